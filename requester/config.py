@@ -1,5 +1,6 @@
 """The requester's settings, and the TOML file that changes them."""
 
+import math
 import os
 import re
 import unicodedata
@@ -16,30 +17,35 @@ from shared.job_check import parse_version
 from shared.text import printable
 from shared.units import exact_size, parse_size
 
-_DAY_S = 86400.0
 _MAX_FILE_BYTES = 2**20
 
 
 class Config(msgspec.Struct, frozen=True, kw_only=True):
-    """`keep_jobs` counts finished jobs, and `keep_tasks` their tasks. Each thing goes at its first bound."""
+    """`keep_jobs` counts finished jobs, and `keep_tasks` their tasks. Each thing goes at its first bound.
+
+    Only `keep_unfetched_s` removes a result that its owner has not fetched. A size of None follows the disk.
+    `store_folder` is no setting: it is where NATS keeps its streams, if that is on this machine.
+    """
 
     min_version: str = ""
     over_ask: int = 3
     lost_after_s: float = 60.0
     restart_grace_s: float = 900.0
     replicas: int = 1
-    keep_jobs_s: float = 7 * _DAY_S
+    keep_jobs_s: float = math.inf
     keep_jobs: int = 100_000
     keep_tasks: int = 2_000_000
-    keep_logs_s: float = 7 * _DAY_S
-    keep_logs_bytes: int = 4 * 2**30
-    keep_bids_s: float = _DAY_S
+    keep_logs_s: float = math.inf
+    keep_logs_bytes: int | None = None
+    keep_bids_s: float = math.inf
     keep_bids_bytes: int = 256 * 2**20
-    keep_files_s: float = 7 * _DAY_S
-    keep_files_bytes: int = 20 * 2**30
+    keep_files_s: float = math.inf
+    keep_files_bytes: int | None = None
+    keep_unfetched_s: float = math.inf
     max_queued_jobs: int = 1_000_000
     reserve_after_s: float = 30.0
     pools: dict[str, Autoscale] = {}
+    store_folder: Path | None = None
 
 
 def _size(value: object) -> int:
@@ -73,6 +79,7 @@ _KEYS: dict[str, tuple[str, Reader]] = {
     "keep_bids_size": ("keep_bids_bytes", _size),
     "keep_files_for": ("keep_files_s", partial(duration, 1)),
     "keep_files_size": ("keep_files_bytes", _size),
+    "keep_unfetched_for": ("keep_unfetched_s", partial(duration, 1)),
     "reserve_after": ("reserve_after_s", partial(duration, 0)),
     "max_queued_jobs": ("max_queued_jobs", partial(whole, 1, 10**8)),
 }

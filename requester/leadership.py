@@ -1,7 +1,6 @@
 """One term as the leader: connects the state machine to the journal, the nodes and the clients."""
 
 import asyncio
-import contextlib
 import random
 from collections.abc import Callable
 from functools import partial
@@ -14,21 +13,24 @@ from nats.aio.msg import Msg
 from requester.autoscale.driver import Driver
 from requester.books import Output
 from requester.clients.desk import Desk
+from requester.clients.watchers import Watchers
 from requester.clock import read_clock
 from requester.config import Config
 from requester.door import Door
 from requester.durable.outbox import Outbox
+from requester.durable.records import StoreRecord
 from requester.durable.state import State
-from requester.machine import Echo, Event, FromNode, Requester
+from requester.log_service import LogService
+from requester.machine import Echo, Event, FromNode, Requester, StoreChanged
 from requester.store.bids import BidStream
-from requester.store.logs import LogStore
-from requester.store.term import Deposed, Term
+from requester.store.space import Space
+from requester.store.term import Term
 from requester.transfers import Transfers
 from shared.address import Address
 from shared.connection import Connection
-from shared.errors import ClusterError, InputError
+from shared.errors import InputError
 from shared.logs import get_logger, log_bid
-from shared.messages import Down, LogBatch, Up, encode_in_parts
+from shared.messages import Down, Up, encode_in_parts
 from shared.sender import Sender
 from shared.stepper import Stepper
 from shared.subjects import Subjects, sender_of
@@ -37,10 +39,7 @@ from shared.wire import MALFORMED, clip, encode
 if TYPE_CHECKING:
     from requester.metrics import Metrics
 
-# Each node has one batch in flight, so this bounds the memory that output takes here.
-_MAX_LOG_BATCHES = 32
 _decode_up = msgspec.msgpack.Decoder(Up).decode
-_decode_logs = msgspec.msgpack.Decoder(LogBatch).decode
 _log = get_logger()
 
 
@@ -71,15 +70,32 @@ class Leadership:
         self._stepper = Stepper(self._step)
         self._outbox: Outbox[Output] = Outbox()
         self._unwritten = asyncio.Event()
-        self._logs = LogStore(self._archive, subjects, config)
+        self._watchers, space = Watchers(), Space(self._archive, subjects, config)
+        self._logs = LogService(
+            self._archive,
+            self._bulk,
+            subjects,
+            self._machine,
+            space,
+            self._watchers,
+            term.confirm,
+            self._journal,
+        )
         self._bids = BidStream(self._archive, subjects, config)
         self._transfers = Transfers(
-            self._archive, self._bulk, subjects, config, state, self._machine.ran, term.confirm
+            self._archive, self._bulk, subjects, config, state, self._machine.ran, term.confirm, self._journal
         )
         self._driver = Driver(config, address, door, self._stepper.put)
-        self._desk = Desk(self._machine, self._logs, self._bids, self._stepper.put, self._reply, term.confirm)
+        self._desk = Desk(
+            self._machine,
+            self._logs,
+            self._bids,
+            self._watchers,
+            self._stepper.put,
+            self._reply,
+            term.confirm,
+        )
         self._echo_subject = subjects.store(f"echo-{term.leader.epoch}")
-        self._log_batches = 0
         self._forgotten: asyncio.Queue[list[str]] = asyncio.Queue()
 
     async def run(self, ready: Callable[[], None]) -> None:
@@ -94,7 +110,7 @@ class Leadership:
                 await self._logs.open()
                 await self._bids.open()
                 self._tasks.start_soon(self._transfers.run)
-                await self._bulk.subscribe(subjects.up_logs("*"), self._on_logs)
+                self._tasks.start_soon(self._logs.run)
                 await self._bulk.open(patient=True)
                 await control.subscribe(subjects.up("*"), self._on_up)
                 await control.subscribe(subjects.api("*"), partial(self._on_request, False))
@@ -131,6 +147,12 @@ class Leadership:
         """An answer may show what is not yet in the journal, so it waits its turn like everything else."""
         self._hold(Output(replies=[(subject, answer)]))
 
+    async def _journal(self, record: StoreRecord) -> None:
+        """Return once the record is stored, which also proves that this requester still leads."""
+        stored = asyncio.Event()
+        self._stepper.put(StoreChanged(record, stored.set))
+        await stored.wait()
+
     def _hold(self, output: Output) -> None:
         self._outbox.add(output.records, output)
         if output.records:
@@ -160,7 +182,9 @@ class Leadership:
             for subject, answer in output.replies:
                 for data in self._desk.parts(answer):
                     self._sender.send(str(subject), data)
-            self._desk.notify(output.changed_jobs)
+            self._watchers.notify(output.changed_jobs)
+            for stored in output.on_stored:
+                stored()
             if output.bids:
                 self._bids.add(output.bids)
                 for event in output.bids:
@@ -192,9 +216,7 @@ class Leadership:
     async def _forget_output(self) -> NoReturn:
         while True:
             jobs = await self._forgotten.get()
-            # What an outage leaves behind goes with the stream's own retention.
-            with contextlib.suppress(ClusterError):
-                await self._logs.forget(jobs)
+            await self._logs.forget(jobs)
             await self._transfers.forget(jobs)
 
     async def _on_echo(self, _: Msg) -> None:
@@ -212,40 +234,6 @@ class Leadership:
             _dropped(message, "its reply subject is not in its sender's inbox")
         elif error := self._desk.receive(client, admin, message.reply, message.data, self._tasks):
             _dropped(message, error)
-
-    async def _on_logs(self, message: Msg) -> None:
-        sender = sender_of(message.subject)
-        if not message.reply.startswith(f"{self._subjects.node_inbox(sender)}."):
-            _dropped(message, "its reply subject is not in its sender's inbox")
-        elif self._log_batches >= _MAX_LOG_BATCHES:
-            await self._bulk.publish(message.reply, b"busy")
-        else:
-            try:
-                batch = _decode_logs(message.data)
-            except MALFORMED as error:
-                return _dropped(message, str(error))
-            self._log_batches += 1
-            self._tasks.start_soon(self._store_logs, sender, batch, message.reply)
-        return None
-
-    async def _store_logs(self, sender: str, batch: LogBatch, reply: str) -> None:
-        chunks = [
-            chunk for chunk in batch.chunks if self._machine.ran(sender, chunk.job, chunk.index, chunk.number)
-        ]
-        answer = b""
-        try:
-            if len(chunks) < len(batch.chunks):
-                # The node drops what is acknowledged, and these may be attempts that a successor awarded.
-                await self._term.confirm()
-            await self._logs.append(chunks)
-            self._desk.notify({chunk.job for chunk in chunks})
-        except Deposed:
-            return
-        except ClusterError:
-            answer = b"not stored"
-        finally:
-            self._log_batches -= 1
-        await self._bulk.publish(reply, answer)
 
 
 def _dropped(message: Msg, why: str) -> None:

@@ -1,7 +1,7 @@
 """The requester's decisions as one state machine: events and the time go in, and commands come out."""
 
 import random
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import filterfalse, islice
 from typing import NamedTuple
 
@@ -47,11 +47,18 @@ class Call(NamedTuple):
     admin: bool = False
 
 
+class StoreChanged(NamedTuple):
+    """What became of a job's files or logs. `on_stored` is called once the journal has it."""
+
+    record: records.StoreRecord
+    on_stored: Callable[[], None]
+
+
 class Echo:
     """The requester heard a message that it sent to itself, as it does every `registry.echo_s`."""
 
 
-Event = FromNode | Call | Echo | ProviderEvent
+Event = FromNode | Call | StoreChanged | Echo | ProviderEvent
 
 
 class Requester:
@@ -91,6 +98,10 @@ class Requester:
                 self.registry.receive(event.sender, event.up)
             elif isinstance(event, Call):
                 self._call(event)
+            elif isinstance(event, StoreChanged):
+                books.record(event.record)
+                books.output.changed_jobs.add(event.record.job)
+                books.output.on_stored.append(event.on_stored)
             elif isinstance(event, ProviderEvent):
                 books.autoscaler.receive(event)
                 provided = True

@@ -24,6 +24,7 @@ from shared.messages import (
 )
 from shared.node_info import NodeInfo
 from shared.subjects import subject_id
+from shared.transfer import result_at
 from shared.units import format_duration
 
 _MAX_RIVALS = 16
@@ -150,6 +151,8 @@ class Registry:
                         attempts.ended(peer, attempt, item)
                     else:
                         attempts.returned(peer, attempt, item)
+                elif isinstance(item, Ended) and item.result:
+                    self._note_late_result(peer, item.result)
                 ack.ended.append(item.seq)
             elif isinstance(item, Bid | Decline):
                 self._auctions.answered(peer, item)
@@ -172,6 +175,15 @@ class Registry:
             books.send(peer, Stop(strays))
         if not node.stopped:
             self._note_alive(peer)
+
+    def _note_late_result(self, peer: Peer, address: str) -> None:
+        """The attempt was given up for lost, but what it wrote can still be had."""
+        books, result = self._books, result_at(address)
+        job = books.state.jobs.get(result.job) if result else None
+        attempt = job.attempt(result.index, result.number) if job and result else None
+        if attempt and attempt.node == peer.name and not attempt.result:
+            books.record(records.ResultPublished(attempt.job, attempt.index, attempt.number))
+            books.output.changed_jobs.add(attempt.job)
 
     def _note_alive(self, peer: Peer) -> None:
         if not peer.connected:

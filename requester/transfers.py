@@ -12,6 +12,7 @@ from anyio.abc import TaskGroup
 from nats.aio.msg import Msg
 
 from requester.config import Config
+from requester.durable.records import ResultPublished, StoreRecord
 from requester.durable.state import State
 from requester.store.file_intake import IDLE_S, Intake
 from requester.store.files import FileStore, result_key, upload_key
@@ -20,8 +21,7 @@ from shared.connection import Connection
 from shared.errors import ClusterError
 from shared.logs import get_logger
 from shared.subjects import Subjects, sender_of, subject_id
-from shared.transfer import Answer, CheckSize, FileRequest, Get, Put, Result, Upload, chunk_size
-from shared.units import format_duration, format_size
+from shared.transfer import Answer, CheckSize, FileRequest, Get, Put, Report, Result, Upload, chunk_size
 from shared.wire import MALFORMED, clip, encode
 
 # Each request in hand may hold a chunk, so these bound the memory that files take here.
@@ -44,7 +44,9 @@ class Transfers:
         state: State,
         ran: Callable[[str, str, int, int], bool],
         confirm: Callable[[], Awaitable[None]],
+        journal: Callable[[StoreRecord], Awaitable[None]],
     ) -> None:
+        self._journal = journal
         self._public, self._subjects, self._config = public, subjects, config
         self._state, self._ran, self._confirm = state, ran, confirm
         self._store = FileStore(store, subjects, config)
@@ -106,6 +108,13 @@ class Transfers:
         if isinstance(request, CheckSize):
             await self._intake.check_size(request.size)
             return Answer()
+        if isinstance(request, Report):
+            result = request.result
+            if node is None or not self._ran(node, result.job, result.index, result.number):
+                await self._confirm()
+                raise ClusterError("a node reports only the results of its own attempts", "forbidden")
+            await self._journal(ResultPublished(result.job, result.index, result.number))
+            return Answer()
         if refusal := self._refusal(node, request):
             # A successor may have awarded the attempt.
             await self._confirm()
@@ -150,11 +159,7 @@ class Transfers:
                 return Answer(size=record.size, sha256=record.sha256, data=record.data)
             if chunk := await self._store.chunk(record, request.chunk, request.after):
                 return Answer(size=record.size, sha256=record.sha256, data=chunk.data, position=chunk.seq)
-        raise ClusterError(
-            f"the cluster no longer has it: files are kept for {format_duration(self._config.keep_files_s)} "
-            f"(keep_files_for), and up to {format_size(self._config.keep_files_bytes)} (keep_files_size)",
-            "expired",
-        )
+        raise ClusterError("the cluster no longer has it", "expired")
 
 
 def _dropped(message: Msg, why: str) -> None:

@@ -88,7 +88,7 @@ class Ended(Wire, tag="ended"):
     """`exited`: by itself, a timeout or a limit. `stopped`: on request. `lost`: its keeper died.
 
     `result` is where its outputs were published. For a job with `verify`, `digest` is the hash of the exit
-    code, stdout and outputs of a command that ran to its own end.
+    code, stdout and outputs of a command that ran to its own end. The sizes are those of its stored output.
     """
 
     seq: Amount
@@ -100,6 +100,8 @@ class Ended(Wire, tag="ended"):
     fresh_folder: bool = False
     result: Annotated[str, Meta(max_length=4096)] | None = None
     digest: Name | None = None
+    stdout_bytes: Amount = 0
+    stderr_bytes: Amount = 0
 
 
 class Returned(Wire, tag="returned"):

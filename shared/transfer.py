@@ -3,6 +3,7 @@
 A file is an archive (`shared.archive`). Every request is safe to send again, and gets one `Answer`.
 """
 
+import re
 from typing import Annotated, Literal
 
 import msgspec
@@ -66,7 +67,16 @@ class Get(Wire, tag="get"):
     after: Amount | None = None
 
 
-FileRequest = CheckSize | Put | Get
+class Report(Wire, tag="report"):
+    """A node has published this result after it reported the attempt's end. Answered once that is journalled.
+
+    This and a result's `Put` fail with the code `removed` if the owner has deleted the job.
+    """
+
+    result: Result
+
+
+FileRequest = CheckSize | Put | Get | Report
 
 
 class Answer(Wire):
@@ -96,3 +106,9 @@ def location(publish: str, result: Result) -> str:
     """Where an attempt's result is, for a job's `publish`. Each attempt has a place of its own."""
     base = "cluster://" if publish == "cluster" else publish if publish.endswith("/") else f"{publish}/"
     return f"{base}{result.job}/{result.index}/{result.number}"
+
+
+def result_at(address: str) -> Result | None:
+    """The attempt whose `location` this is."""
+    found = re.search(r"/([\w-]{1,64})/([0-9]{1,6})/([0-9]{1,16})\Z", address)
+    return Result(found[1], int(found[2]), int(found[3])) if found else None

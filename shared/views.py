@@ -15,10 +15,11 @@ class View(msgspec.Struct, frozen=True, gc=False):
 
 
 class Receipt(View):
-    """`never_fits` says why no known node could ever take the job, if that is so."""
+    """`never_fits` says why no known node could ever take the job, and `no_room` why results must wait."""
 
     id: str
     never_fits: str | None = None
+    no_room: str | None = None
 
 
 class JobSummary(View):
@@ -55,7 +56,10 @@ class GpuShare(View):
 
 
 class AttemptView(View):
-    """`exit_code` is 128+N after signal N, 127 for a command not found and 124 after a timeout."""
+    """`exit_code` is 128+N after signal N, 127 for a command not found and 124 after a timeout.
+
+    `result_removed` says why the cluster no longer has its `result`. The sizes are 0 until it has ended.
+    """
 
     number: int
     node: str
@@ -68,6 +72,10 @@ class AttemptView(View):
     fresh_folder: bool
     result: str | None = None
     digest: str | None = None
+    fetched: bool = False
+    result_removed: str | None = None
+    stdout_bytes: int = 0
+    stderr_bytes: int = 0
 
 
 class TaskView(View):
@@ -88,11 +96,13 @@ class JobStatus(JobSummary):
     """`reason` says why the job waits or how it failed.
 
     Only the owner and admins see `env` values. `spec.matrix` has only names: each task has its `parameters`.
+    `logs_removed` says why some of the job's output is no longer kept.
     """
 
     reason: str | None
     spec: JobSpec
     tasks: list[TaskView]
+    logs_removed: str | None = None
 
 
 class NodeVerdict(View):
@@ -163,7 +173,10 @@ class GpuView(View):
 
 
 class NodeView(View):
-    """`idle_gpu_milli` is the free GPU by class. A node that is not `connected` is not asked."""
+    """`idle_gpu_milli` is the free GPU by class. A node that is not `connected` is not asked.
+
+    `suspended` says why it gets no tasks for now, although nobody drained it.
+    """
 
     id: str
     name: str
@@ -178,6 +191,7 @@ class NodeView(View):
     gpus: list[GpuView]
     fragmentation: float
     idle_gpu_milli: dict[str, float]
+    suspended: str | None = None
 
 
 class InstanceView(View):
@@ -228,13 +242,14 @@ class LogPage(View):
     """Chunks may repeat or overlap: a reader keeps its offset in each attempt's streams.
 
     `more` says that stored output follows the cursor now, and `ended` that none will ever follow.
-    A first chunk past offset 0 means that the earlier output has passed its retention.
+    A gap in the offsets is output that is no longer kept, and `removed` says why.
     """
 
     chunks: list[LogChunk]
     cursor: int
     more: bool
     ended: bool
+    removed: str | None = None
 
 
 class BidPage(View):

@@ -90,6 +90,8 @@ async def _run(spec: JobSpec, address: Address | None) -> int:
             return 1
         if job.never_fits:
             say(f"job {job.id} stays queued: {job.never_fits}")
+        if job.no_room:
+            say(job.no_room)
         for line in opening(job.id, spec, temporary):
             say(line)
         if temporary and spec.outputs and spec.publisher == "cluster":

@@ -67,6 +67,7 @@ def print_status(job: JobStatus) -> None:
             "after": _some(spec.after),
             "verify": spec.verify and f"{spec.verify.agree} of {spec.verify.replicas} must agree",
             "outputs": _some(spec.outputs),
+            "logs": job.logs_removed,
             "tasks": describe_counts(job.counts),
             "at once": spec.max_running and f"at most {spec.max_running:,}",
             "submitted": job.submitted_at,
@@ -99,7 +100,7 @@ def _rows(task: TaskView, compared: bool) -> Iterator[dict[str, object]]:
             "TIME": a.started_at and _took(a.started_at, a.ended_at),
             "GPUS": describe_gpus(a, _GPU_ID_SHOWN),
             "DIGEST": a.digest[:8] if compared and a.digest else None,
-            "RESULT": task.result if accepted else None,
+            "RESULT": f"gone: {a.result_removed}" if a.result_removed else a.result,
             "ERROR": a.error,
         }
     deciding = [a for a in task.attempts if compared] or task.attempts[-1:]

@@ -37,9 +37,11 @@ def submit(dry_run: bool, as_json: bool, **flags: Any) -> None:
         return
     job = with_client(cluster, lambda client: client.submit(spec))
     if as_json:
-        print_json({"id": job.id, "never_fits": job.never_fits})
+        print_json({"id": job.id, "never_fits": job.never_fits, "no_room": job.no_room})
     else:
         print_lines(job.id)
+    if job.no_room:
+        say(job.no_room)
     if job.never_fits:
         say(f"job {job.id} stays queued: {job.never_fits}")
 

@@ -23,14 +23,14 @@ from bidwire.client.arguments import (
 )
 from bidwire.client.async_job import RESULTS, AsyncJob, Folder
 from bidwire.client.channel import Channel
-from bidwire.client.log_reader import Attempt, LogPiece, read_logs
+from bidwire.client.log_reader import Attempt, LogPiece, read_logs, read_stdout
 from bidwire.client.temporary_cluster import TemporaryCluster
 from bidwire.client.waiting import HOLD_S, OnProgress, wait_for
 from bidwire.home import require_cluster
 from bidwire.terminal import can_draw, progress_line
 from shared import api
 from shared.address import Address
-from shared.errors import BidwireError, ClusterError, InputError
+from shared.errors import BidwireError, InputError
 from shared.job import ENDED_STATES, MAX_TASKS, TASK_STATES, JobSpec, TaskState
 from shared.units import format_size
 from shared.views import (
@@ -131,7 +131,9 @@ class AsyncClient:
                 if handles:
                     message += f" (the first {len(handles):,} jobs are queued)"
                 raise type(error)(message, error.code) from None
-            handles += (AsyncJob(self, receipt.id, receipt.never_fits) for receipt in receipts)
+            handles += (
+                AsyncJob(self, receipt.id, receipt.never_fits, receipt.no_room) for receipt in receipts
+            )
         return handles
 
     async def job(self, job: JobRef) -> AsyncJob:
@@ -254,22 +256,7 @@ class AsyncClient:
 
     async def stdout(self, job: JobRef, task: int = 0) -> bytes:
         """The stdout of the task's accepted attempt, else of its latest. `ClusterError` if a part is gone."""
-        job = await self.job(job)
-        status = await self.status(job, tasks=task)
-        (view,) = status.tasks
-        if view.accepted is None and status.spec.verify:
-            raise ClusterError(
-                f"task {task} of job {job.id} has no verified result (state: {view.state}): "
-                "`logs` gives each attempt's output",
-                "unverified",
-            )
-        number = view.accepted or max((attempt.number for attempt in view.attempts), default=1)
-        pieces = [p async for p in self.logs(job, task=task, attempt=number) if p.stream == "stdout"]
-        if any(piece.missed for piece in pieces):
-            raise ClusterError(
-                f"part of the output of job {job.id} is gone: `logs` gives the rest", "expired"
-            )
-        return b"".join(piece.data for piece in pieces)
+        return await read_stdout(self._channel, await self.status(job, tasks=task))
 
     async def get(
         self, job: JobRef, folder: Folder = RESULTS, *, tasks: Tasks = None, force: bool = False

@@ -20,11 +20,15 @@ Folder = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class AsyncJob:
-    """A job's handle. `never_fits` says why no known node or pool could ever take it, if so."""
+    """A job's handle. `never_fits` says why no known node or pool could ever take it, if so.
+
+    `no_room` says why its results would have to wait on their nodes, if the cluster's store is full.
+    """
 
     client: "AsyncClient" = field(repr=False, compare=False)
     id: str
     never_fits: str | None = field(default=None, compare=False)
+    no_room: str | None = field(default=None, compare=False)
 
     async def status(self, *, tasks: Tasks = None, limit: int | None = None) -> JobStatus:
         return await self.client.status(self, tasks=tasks, limit=limit)

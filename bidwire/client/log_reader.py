@@ -6,6 +6,7 @@ from typing import Literal
 from bidwire.client.channel import Channel
 from bidwire.client.waiting import HOLD_S
 from shared import api
+from shared.errors import ClusterError
 from shared.job import ENDED_STATES
 from shared.views import JobStatus, LogPage, View
 
@@ -46,6 +47,24 @@ async def read_logs(
         if not page.more and (page.ended or not follow):
             return
         cursor = page.cursor
+
+
+async def read_stdout(channel: Channel, status: JobStatus) -> bytes:
+    """That of the status's only task."""
+    (view,) = status.tasks
+    if view.accepted is None and status.spec.verify:
+        raise ClusterError(
+            f"task {view.index} of job {status.id} has no verified result (state: {view.state}): "
+            "`logs` gives each attempt's output",
+            "unverified",
+        )
+    number = view.accepted or max((attempt.number for attempt in view.attempts), default=1)
+    pieces = [
+        p async for p in read_logs(channel, status.id, view.index, number, False) if p.stream == "stdout"
+    ]
+    if any(piece.missed for piece in pieces):
+        raise ClusterError(f"part of the output of job {status.id} is gone: `logs` gives the rest", "expired")
+    return b"".join(piece.data for piece in pieces)
 
 
 async def _accepted_attempt(channel: Channel, job: str, index: int, wait: bool) -> int | None:

@@ -30,11 +30,15 @@ _CLOSED = "this client is closed: make a new one"
 
 @dataclass(frozen=True)
 class Job:
-    """A job's handle. `never_fits` says why no known node or pool could ever take it, if so."""
+    """A job's handle. `never_fits` says why no known node or pool could ever take it, if so.
+
+    `no_room` says why its results would have to wait on their nodes, if the cluster's store is full.
+    """
 
     client: "Client" = field(repr=False, compare=False)
     id: str
     never_fits: str | None = field(default=None, compare=False)
+    no_room: str | None = field(default=None, compare=False)
 
     def status(self, *, tasks: Tasks = None, limit: int | None = None) -> JobStatus:
         return self.client.status(self, tasks=tasks, limit=limit)
@@ -207,7 +211,7 @@ class Client:
         return self._call(self._twin.resume(node))
 
     def _handle(self, job: AsyncJob) -> Job:
-        return Job(self, job.id, job.never_fits)
+        return Job(self, job.id, job.never_fits, job.no_room)
 
     def _ref(self, job: AnyJob) -> JobRef:
         return AsyncJob(self._twin, job.id) if isinstance(job, Job) else job

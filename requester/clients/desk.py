@@ -1,9 +1,7 @@
 """Answers clients: passes commands to the state machine, and serves what only reads or waits."""
 
-import asyncio
-import contextlib
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable
 
 import msgspec
 from anyio.abc import TaskGroup
@@ -13,15 +11,16 @@ from requester.clients import explain, views
 from requester.clients.commands import Command
 from requester.clients.lookup import chosen_tasks
 from requester.clients.pieces import Pieces
+from requester.clients.watchers import Watchers, until
 from requester.durable.entities import Job
+from requester.log_service import LogService
 from requester.machine import Call, Requester
 from requester.placing.pools import pool_views
 from requester.store.bids import BidStream
-from requester.store.logs import LogStore
 from shared import api
 from shared.errors import BidwireError, ClusterError, InputError
 from shared.logs import get_logger
-from shared.views import BidPage, JobSummary, LogPage
+from shared.views import BidPage, JobSummary
 from shared.wire import MALFORMED, MAX_MESSAGE_BYTES, clip, encode
 
 _MAX_OPEN_REQUESTS = 20_000
@@ -39,8 +38,9 @@ class Desk:
     def __init__(
         self,
         machine: Requester,
-        logs: LogStore,
+        logs: LogService,
         bids: BidStream,
+        watchers: Watchers,
         call: Callable[[Call], None],
         reply: Callable[[str, object], None],
         confirm: Callable[[], Awaitable[None]],
@@ -48,7 +48,7 @@ class Desk:
         self._books, self._lookup = machine.books, machine.lookup
         self._logs, self._bids = logs, bids
         self._call, self._reply, self._confirm = call, reply, confirm
-        self._watchers: dict[str, set[asyncio.Event]] = {}
+        self._watchers = watchers
         self._open_requests = 0
         self._pieces = Pieces()
 
@@ -88,12 +88,6 @@ class Desk:
             for i, at in enumerate(starts)
         ]
 
-    def notify(self, jobs: Iterable[str]) -> None:
-        """Wake the requests that wait on these jobs."""
-        for job in jobs if self._watchers else ():
-            for changed in self._watchers.get(job, ()):
-                changed.set()
-
     async def _serve(self, client: str, admin: bool, reply: str, request: object) -> None:
         answer: object
         try:
@@ -118,7 +112,7 @@ class Desk:
             case api.Wait():
                 return await self._wait([lookup.job(client, name) for name in request.jobs], request)
             case api.ReadLogs():
-                return await self._read_logs(lookup.job(client, request.job), request)
+                return await self._logs.read(lookup.job(client, request.job), request)
             case api.GetStatus():
                 job = lookup.job(client, request.job)
                 chosen = chosen_tasks(job, request.tasks)
@@ -166,38 +160,5 @@ class Desk:
                     views.job_summary(j, None if request.tasks is None else chosen_tasks(j, request.tasks))
                     for j in jobs
                 ]
-            with self._watching(pending[-1:] if request.seen is None else jobs) as changed:
-                await _until(changed, deadline)
-
-    async def _read_logs(self, job: Job, request: api.ReadLogs) -> LogPage:
-        deadline, cursor = time.monotonic() + request.wait_s, request.cursor
-        tasks = None if request.task is None else ((request.task, request.task + 1),)
-        while True:
-            with self._watching([job]) as changed:
-                # Output is stored before its task ends, so what has ended by now is all there.
-                ended = views.has_ended(self._books, job, tasks)
-                chunks, cursor, more = await self._logs.read(job.id, request.task, cursor)
-                if chunks or more or ended or time.monotonic() >= deadline:
-                    return LogPage(chunks, cursor, more, ended and not more)
-                await _until(changed, deadline)
-
-    @contextlib.contextmanager
-    def _watching(self, jobs: list[Job]) -> Iterator[asyncio.Event]:
-        changed, ids = asyncio.Event(), {job.id for job in jobs}
-        for job in ids:
-            self._watchers.setdefault(job, set()).add(changed)
-        try:
-            yield changed
-        finally:
-            for job in ids:
-                self._watchers[job].discard(changed)
-                if not self._watchers[job]:
-                    del self._watchers[job]
-
-
-async def _until(changed: asyncio.Event, deadline: float) -> None:
-    timer = asyncio.get_running_loop().call_later(max(deadline - time.monotonic(), 0.001), changed.set)
-    try:
-        await changed.wait()
-    finally:
-        timer.cancel()
+            with self._watchers.watching(pending[-1:] if request.seen is None else jobs) as changed:
+                await until(changed, deadline)

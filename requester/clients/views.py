@@ -82,6 +82,7 @@ def job_status(job: Job, trusted: bool, reason: str | None, chosen: Ranges, limi
         reason=reason,
         spec=spec if trusted else spec.without_secrets(),
         tasks=[_task_view(job, index) for index in ranges.first(chosen, limit)],
+        logs_removed=job.logs_removed or None,
     )
 
 
@@ -114,6 +115,10 @@ def _attempt_view(attempt: Attempt) -> AttemptView:
         attempt.fresh_folder,
         attempt.result,
         attempt.digest,
+        attempt.fetched,
+        attempt.result_removed or None,
+        attempt.stdout_bytes,
+        attempt.stderr_bytes,
     )
 
 

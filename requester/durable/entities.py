@@ -26,7 +26,11 @@ class IllegalTransition(Exception):
 
 
 class Attempt(Struct, omit_defaults=True, gc=False):
-    """`stop` says why the node is being told to stop it. `rejected` is verification's word."""
+    """`stop` says why the node is being told to stop it. `rejected` is verification's word.
+
+    `result` is where its outputs were published. Its owner may have `fetched` them since, and
+    `result_removed` says why the cluster no longer has them. The sizes of its output are known once it ends.
+    """
 
     job: str
     index: int
@@ -46,6 +50,10 @@ class Attempt(Struct, omit_defaults=True, gc=False):
     result: str | None = None
     digest: str | None = None
     rejected: bool = False
+    fetched: bool = False
+    result_removed: str = ""
+    stdout_bytes: int = 0
+    stderr_bytes: int = 0
 
 
 class Vote(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -105,7 +113,8 @@ class Job(Struct, omit_defaults=True, gc=False):
 
     `again` has the indices of those in `tasks` that wait for an attempt, and `last_failed` the latest to
     fail. `after` has the ids of its dependencies, and `awaits` those that have yet to succeed. Its
-    unstarted tasks have been free to start since `ready_at`.
+    unstarted tasks have been free to start since `ready_at`. `unfetched` counts the results of which the
+    cluster has the only copy, and `logs_removed` says why some of its output is gone.
     """
 
     id: str
@@ -128,6 +137,8 @@ class Job(Struct, omit_defaults=True, gc=False):
     after: tuple[str, ...] = ()
     awaits: dict[str, None] = {}
     scaled_to: int | None = None
+    unfetched: int = 0
+    logs_removed: str = ""
 
     @property
     def count(self) -> int:
@@ -137,6 +148,14 @@ class Job(Struct, omit_defaults=True, gc=False):
     @property
     def state(self) -> TaskState:
         return overall_state(self.counts)
+
+    def attempt(self, index: int, number: int) -> Attempt | None:
+        return self.tasks[index].attempt(number) if index in self.tasks else None
+
+    def is_unfetched(self, attempt: Attempt) -> bool:
+        """Whether the cluster has the only copy of the attempt's result."""
+        stored = attempt.result is not None and self.spec.publish == "cluster"
+        return stored and not attempt.fetched and not attempt.result_removed
 
     def task_state(self, index: int) -> TaskState:
         if task := self.tasks.get(index):
@@ -184,6 +203,14 @@ def overall_state(counts: dict[TaskState, int]) -> TaskState:
     if counts["cancelled"]:
         return "cancelled"
     return "failed" if counts["failed"] else "succeeded"
+
+
+class Forgotten(Struct, frozen=True, array_like=True, gc=False):
+    """What is left of a job, so that asking for it gets a reason."""
+
+    owner: str
+    name: str
+    reason: str
 
 
 class Node(Struct, omit_defaults=True, gc=False):

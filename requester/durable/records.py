@@ -72,7 +72,42 @@ class Pinned(Wire, tag="pinned"):
 
 
 class JobsForgotten(Wire, tag="jobs_forgotten"):
+    """`reason` is for whoever asks for one of them later."""
+
     jobs: list[str]
+    reason: str = ""
+
+
+class ResultPublished(Wire, tag="published"):
+    """An attempt's outputs came after the attempt had ended, as when its node was lost and came back."""
+
+    job: str
+    index: int
+    number: int
+
+
+class ResultsFetched(Wire, tag="fetched"):
+    """The job's owner has a copy of these results, each a task's index and an attempt's number."""
+
+    job: str
+    attempts: list[tuple[int, int]]
+
+
+class ResultsRemoved(Wire, tag="results_removed"):
+    job: str
+    attempts: list[tuple[int, int]]
+    reason: str
+
+
+class LogsRemoved(Wire, tag="logs_removed"):
+    """Some or all of the job's output is no longer kept."""
+
+    job: str
+    reason: str
+
+
+# These come from the stores, which may not know yet that the job has been forgotten. They then do nothing.
+StoreRecord = ResultPublished | ResultsFetched | ResultsRemoved | LogsRemoved
 
 
 class Awarded(Wire, tag="awarded"):
@@ -109,6 +144,8 @@ class AttemptEnded(Wire, tag="ended"):
     digest: str | None = None
     vote: Vote | None = None
     rejected: tuple[int, ...] = ()
+    stdout_bytes: int = 0
+    stderr_bytes: int = 0
 
 
 class AttemptReturned(Wire, tag="returned"):
@@ -175,6 +212,7 @@ Record = (
     | Scaled
     | Pinned
     | JobsForgotten
+    | StoreRecord
     | Awarded
     | AttemptStarted
     | AttemptEnded

@@ -1,5 +1,6 @@
 """The requester's durable state. Only records change it, the same way live and in replay."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, get_args
 
@@ -9,14 +10,16 @@ from msgspec.structs import replace
 from requester.autoscale.fleet import Fleet
 from requester.autoscale.records import FleetRecord
 from requester.durable import ranges, records
-from requester.durable.entities import Attempt, IllegalTransition, Job, Node, Task, Vote
+from requester.durable.entities import Attempt, Forgotten, IllegalTransition, Job, Node, Task, Vote
 from requester.durable.records import Fragment, Record
 from shared.errors import ClusterError
 from shared.job import TASK_STATES
+from shared.transfer import Result, location
 from shared.wire import encode
 
 # A service's task is restarted without end, so only its latest attempts are remembered.
 KEPT_SERVICE_ATTEMPTS = 20
+_MAX_FORGOTTEN = 100_000
 
 
 class Snapshot(msgspec.Struct):
@@ -24,6 +27,7 @@ class Snapshot(msgspec.Struct):
     nodes: list[Node]
     last_order: int
     fleet: Fleet
+    forgotten: dict[str, Forgotten] = {}
 
 
 _decode_snapshot = msgspec.msgpack.Decoder(Snapshot).decode
@@ -35,6 +39,7 @@ class State:
     """`jobs` are in order of submission, and `ended` in order of ending. Nodes are keyed by name.
 
     `dependants` has, for a job's id, the jobs that were submitted to run after it before it succeeded.
+    `forgotten` has the latest jobs to be forgotten, the oldest first.
     """
 
     def __init__(self) -> None:
@@ -42,7 +47,7 @@ class State:
 
     def snapshot(self) -> bytes:
         jobs, nodes = list(self.jobs.values()), list(self.nodes.values())
-        return encode(Snapshot(jobs, nodes, self.last_order, self.fleet))
+        return encode(Snapshot(jobs, nodes, self.last_order, self.fleet, dict(self.forgotten)))
 
     def load(self, snapshot: bytes) -> None:
         self._restore(_decode_snapshot(snapshot))
@@ -76,6 +81,7 @@ class State:
         self._fragments: list[bytes] = []
         self.last_order, self.fleet = snapshot.last_order, snapshot.fleet
         self.jobs = {job.id: job for job in snapshot.jobs}
+        self.forgotten = OrderedDict(snapshot.forgotten)
         self.nodes = {node.info.name: node for node in snapshot.nodes}
         ended = (job for job in snapshot.jobs if job.ended_at is not None)
         self.ended = {job.id: job for job in sorted(ended, key=lambda job: job.ended_at or 0)}
@@ -85,6 +91,8 @@ class State:
         self.dependants: dict[str, dict[str, Job]] = {}
         for job in snapshot.jobs:
             self._await_dependencies(job)
+            if job.spec.outputs:  # Format 1 did not store the count.
+                job.unfetched = sum(job.is_unfetched(a) for task in job.tasks.values() for a in task.attempts)
             for task in job.tasks.values() if job.counts["running"] else ():
                 for attempt in task.running() if task.state == "running" else ():
                     self.live[attempt.node][attempt.seq] = attempt
@@ -193,6 +201,33 @@ class State:
             self.dependants.pop(job_id, None)
             for other in job.after:
                 self.dependants.get(other, {}).pop(job_id, None)
+            if record.reason:
+                self.forgotten[job_id] = Forgotten(job.owner, job.spec.name, record.reason)
+        while len(self.forgotten) > _MAX_FORGOTTEN:
+            self.forgotten.popitem(last=False)
+
+    def _published(self, record: records.ResultPublished) -> None:
+        job = self.jobs.get(record.job)
+        if job and (attempt := job.attempt(record.index, record.number)) and not attempt.result:
+            attempt.result = location(job.spec.publish, Result(job.id, record.index, record.number))
+            job.unfetched += job.is_unfetched(attempt)
+            job.revision += 1
+
+    def _fetched_or_removed(self, record: records.ResultsFetched | records.ResultsRemoved) -> None:
+        if not (job := self.jobs.get(record.job)):
+            return
+        for attempt in filter(None, (job.attempt(*which) for which in record.attempts)):
+            job.unfetched -= job.is_unfetched(attempt)
+            if isinstance(record, records.ResultsFetched):
+                attempt.fetched = True
+            else:
+                attempt.result_removed = record.reason
+        job.revision += 1
+
+    def _logs_removed(self, record: records.LogsRemoved) -> None:
+        if job := self.jobs.get(record.job):
+            job.logs_removed = record.reason
+            job.revision += 1
 
     def _awarded(self, record: records.Awarded) -> None:
         job, node, live = self.jobs[record.job], self.nodes[record.node], self.live[record.node]
@@ -202,7 +237,8 @@ class State:
             task = job.tasks.setdefault(grant.index, Task("queued", []))
             _begin_attempt(job, grant.index, task)
             if trimmed:
-                del task.attempts[: 1 - KEPT_SERVICE_ATTEMPTS]
+                old = slice(1 - KEPT_SERVICE_ATTEMPTS)
+                task.attempts[old] = filter(job.is_unfetched, task.attempts[old])
             gpu_ids = tuple(node.info.gpu_ids[device] for device, _ in grant.shares)
             live[seq] = Attempt(
                 job.id,
@@ -230,8 +266,12 @@ class State:
         attempt.started_at = attempt.started_at or record.started_at
         attempt.ended_at = record.ended_at or record.at
         attempt.fresh_folder |= record.fresh_folder
-        attempt.result, attempt.digest = record.result, record.digest
+        attempt.digest = record.digest
+        attempt.stdout_bytes, attempt.stderr_bytes = record.stdout_bytes, record.stderr_bytes
         job = self.jobs[attempt.job]
+        if record.result and not attempt.result:
+            attempt.result = record.result
+            job.unfetched += job.is_unfetched(attempt)
         task = job.tasks[attempt.index]
         if record.then != "running":
             job.move(attempt.index, task, record.then)
@@ -346,6 +386,10 @@ _APPLY: dict[type, Callable[[State, Any], None]] = {
     records.Scaled: State._scaled,
     records.Pinned: State._pinned,
     records.JobsForgotten: State._jobs_forgotten,
+    records.ResultPublished: State._published,
+    records.ResultsFetched: State._fetched_or_removed,
+    records.ResultsRemoved: State._fetched_or_removed,
+    records.LogsRemoved: State._logs_removed,
     records.Awarded: State._awarded,
     records.AttemptStarted: State._started,
     records.AttemptEnded: State._ended,

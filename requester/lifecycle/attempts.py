@@ -158,6 +158,8 @@ class Attempts:
                 report.digest,
                 vote,
                 rejected,
+                report.stdout_bytes,
+                report.stderr_bytes,
             )
         )
         # Being busy is no refusal: the node is worth asking again as soon as it has finished something.

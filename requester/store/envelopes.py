@@ -9,7 +9,8 @@ from shared.errors import ClusterError
 from shared.messages import Leader, LogChunk
 from shared.wire import MALFORMED, Amount, Id, Wire
 
-FORMAT = 1
+# Format 2 adds records and fields to format 1, which it reads as it is.
+FORMAT = 2
 
 
 class Envelope(Wire):

@@ -73,7 +73,7 @@ class FileStore:
         """How much the files may take in all. The first call makes the stream."""
         async with self._providing:
             if self._capacity is None:
-                wanted = self._config.keep_files_bytes
+                wanted = self._config.keep_files_bytes or 20 * 2**30
                 size = await patiently(lambda: provide_capped(self._stream, self._config.replicas, wanted))
                 # A record is renewed by writing it again, which must work in a full store.
                 self._capacity = size - footprint(CHUNK_BYTES)

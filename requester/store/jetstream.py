@@ -71,6 +71,8 @@ class Reply(msgspec.Struct, frozen=True):
     config: dict[str, Any] = {}
     state: StreamState = StreamState()
     cluster: _Cluster | None = None
+    storage: int = 0
+    reserved_storage: int = 0
 
 
 _decode_reply = msgspec.json.Decoder(Reply).decode

@@ -76,7 +76,9 @@ class LogStore:
         if state.last_seq and (last := await self._stream.get(state.last_seq)):
             unpack(StoredLogs, last.data, self._stream.name, last.seq)
         config = self._config
-        await provide_bounded(self._stream, config.replicas, config.keep_logs_s, config.keep_logs_bytes)
+        await provide_bounded(
+            self._stream, config.replicas, config.keep_logs_s, config.keep_logs_bytes or 4 * 2**30
+        )
 
     async def _append_block(self, chunks: list[LogChunk]) -> None:
         subject = self._subject(chunks[0].job, chunks[0].index)

@@ -26,7 +26,7 @@ _SHARE = 3
 
 _NOT_ENABLED = 10076
 _NO_JETSTREAM = {_NOT_ENABLED, 10039}
-_NO_STORAGE = {10002, 10023, 10047}
+NO_STORAGE = {10002, 10023, 10047}
 _NAME_TAKEN = 10058
 _NO_PEERS = 10005
 _NOT_CLUSTERED = 10074
@@ -106,7 +106,7 @@ async def provide_bounded(stream: Stream, replicas: int, keep_s: float, keep_byt
     """Provide a stream that drops its oldest messages, and leaves most of the storage to the journal."""
     config = await provide(stream, replicas)
     # JetStream reads a limit of zero as no limit.
-    age_ns = min(max(int(keep_s * 1e9), _SHORTEST_NS), 2**62)
+    age_ns = int(min(max(keep_s * 1e9, _SHORTEST_NS), 2**62))
     config = await _change(stream, config, max_age=age_ns, duplicate_window=min(age_ns, _DUPLICATE_WINDOW_NS))
     await _limit(stream, config, keep_bytes, 0)
 
@@ -128,7 +128,7 @@ async def _limit(stream: Stream, config: dict[str, Any], keep_bytes: int, held_b
             config = await _change(stream, config, max_bytes=max(size * _SHARE, held_bytes))
             break
         except JetStreamError as error:
-            if error.number not in _NO_STORAGE:
+            if error.number not in NO_STORAGE:
                 raise
             size = max(size // 2, _SMALLEST_BYTES)
     await _change(stream, config, max_bytes=max(size, held_bytes))

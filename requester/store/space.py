@@ -1,0 +1,72 @@
+"""Measures how much the logs and files may still grow: by the store's disk, else by the server's limit."""
+
+import shutil
+from typing import NamedTuple
+
+import anyio
+
+from requester.config import Config
+from requester.store.jetstream import NO_STREAM, JetStreamError, Stream, request
+from requester.store.provision import NO_STORAGE, patiently
+from shared.connection import Connection
+from shared.disk import reserve_bytes
+from shared.subjects import Subjects
+
+# The search for a server's limit ends within one part in this many.
+_PRECISION = 16
+_LEAST_BYTES, _MOST_BYTES = 2**20, 2**52
+
+
+class Room(NamedTuple):
+    """`spare_bytes` is what is free, less what is left to the journal and to the machine's other work."""
+
+    total_bytes: int
+    spare_bytes: int
+
+
+class Space:
+    def __init__(self, connection: Connection, subjects: Subjects, config: Config) -> None:
+        self._connection, self._config = connection, config
+        self._probe = Stream(connection, subjects.stream("probe"), subjects.store("probe"))
+        self._probing = anyio.Lock()
+        self._limit: int | None = None
+
+    async def measure(self) -> Room:
+        """Raises `ClusterError` if it has to ask JetStream, and that fails."""
+        if folder := self._config.store_folder:
+            disk = shutil.disk_usage(folder)
+            return Room(disk.total, max(disk.free - 2 * reserve_bytes(disk.total), 0))
+        async with self._probing:
+            if self._limit is None:
+                self._limit = await patiently(self._find_limit)
+        account = await request(self._connection, "$JS.API.INFO")
+        # Other users of the server's disk cannot be seen from here, so more is left free.
+        return Room(self._limit, max(self._limit * 3 // 4 - account.storage // self._config.replicas, 0))
+
+    async def _find_limit(self) -> int:
+        """A client cannot ask a server how much storage it has, only whether it would reserve an amount."""
+        low, high = _LEAST_BYTES, _MOST_BYTES
+        while high - low > low // _PRECISION:
+            middle = int((low * high) ** 0.5)
+            low, high = (middle, high) if await self._would_reserve(middle) else (low, middle)
+        return low + (await request(self._connection, "$JS.API.INFO")).reserved_storage
+
+    async def _would_reserve(self, size: int) -> bool:
+        probe = self._probe
+        config = {"name": probe.name, "subjects": [probe.subject], "storage": "file", "max_bytes": size}
+        await self._drop_probe()
+        try:
+            await probe.call("CREATE", config)
+        except JetStreamError as error:
+            if error.number in NO_STORAGE:
+                return False
+            raise
+        await self._drop_probe()
+        return True
+
+    async def _drop_probe(self) -> None:
+        try:
+            await self._probe.call("DELETE", {})
+        except JetStreamError as error:
+            if error.number != NO_STREAM:
+                raise
