@@ -27,6 +27,7 @@ from shared.transfer import (
     FileRequest,
     Get,
     Put,
+    Report,
     Result,
     Upload,
     chunk_count,
@@ -86,6 +87,10 @@ class TransferLink:
             stored = max(answer.stored for answer in answers)
         progress(size)
         return sha256
+
+    async def report(self, result: Result) -> None:
+        """Say that a result has been published after its attempt's end was reported."""
+        await self._ask(Report(result))
 
     async def receive(
         self, file: Upload | Result, target: Path, progress: Callable[[int], None] = lambda _: None

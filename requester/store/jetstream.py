@@ -23,7 +23,9 @@ NO_ANSWER = -1
 NO_RESPONDERS = -2
 NO_MESSAGE = 10037
 NO_STREAM = 10059
+NO_STORAGE = {10002, 10023, 10047}
 _NOT_DELETED = {10043, 10057}
+_DISK_FULL = ("no space left", "quota exceeded")
 
 # This many of the largest replies stay well below the 64 MB that a server holds for one client.
 WINDOW = 24
@@ -37,6 +39,10 @@ class JetStreamError(ClusterError):
         super().__init__(f"JetStream: {cause}")
         self.cause = cause
         self.number = number
+
+    @property
+    def is_lack_of_space(self) -> bool:
+        return self.number in NO_STORAGE or any(words in self.cause for words in _DISK_FULL)
 
 
 class Stored(msgspec.Struct, frozen=True):
@@ -176,7 +182,7 @@ class Stream:
                 raise
 
     async def trim(self, through: int) -> None:
-        # Asked to purge up to sequence 1, older servers purge everything.
+        # Asked to purge up to sequence 1, a server purges everything.
         if through > 0:
             await self.call("PURGE", {"seq": through + 1})
 

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import anyio
 
-from requester.store.jetstream import NO_ANSWER, NO_RESPONDERS, JetStreamError, Stream, request
+from requester.store.jetstream import NO_ANSWER, NO_RESPONDERS, NO_STORAGE, JetStreamError, Stream, request
 from shared.connection import Connection
 from shared.errors import ClusterError
 from shared.logs import get_logger
@@ -26,7 +26,6 @@ _SHARE = 3
 
 _NOT_ENABLED = 10076
 _NO_JETSTREAM = {_NOT_ENABLED, 10039}
-NO_STORAGE = {10002, 10023, 10047}
 _NAME_TAKEN = 10058
 _NO_PEERS = 10005
 _NOT_CLUSTERED = 10074
@@ -86,13 +85,13 @@ async def check_server(connection: Connection) -> None:
         )
 
 
-async def provide(stream: Stream, replicas: int) -> dict[str, Any]:
-    """Make the stream, without limits, or bring it to `replicas`. Returns its configuration."""
+async def provide(stream: Stream, replicas: int, **settings: int | str) -> dict[str, Any]:
+    """Make the stream, without limits, or bring it to `replicas` and `settings`. Gives its configuration."""
     if info := await stream.info():
         if replicas > 1 and info.cluster is None:
             # An old server would accept the change, and go on keeping one copy.
             raise JetStreamError("the NATS server is not part of a cluster", _NOT_CLUSTERED)
-        return await _change(stream, info.config, num_replicas=replicas)
+        return await _change(stream, info.config, num_replicas=replicas, **settings)
     config = {"name": stream.name, "subjects": [stream.subject], "storage": "file", "num_replicas": replicas}
     try:
         return (await stream.call("CREATE", config, _CHANGE_S)).config
@@ -100,6 +99,11 @@ async def provide(stream: Stream, replicas: int) -> dict[str, Any]:
         if error.number == _NAME_TAKEN:
             raise JetStreamError(f"another requester is making {stream.name}", NO_ANSWER) from None
         raise
+
+
+async def provide_unbounded(stream: Stream, replicas: int) -> None:
+    """Provide a stream that never drops a message by itself. Format 1 had limits on it."""
+    await provide(stream, replicas, max_bytes=-1, max_age=0)
 
 
 async def provide_bounded(stream: Stream, replicas: int, keep_s: float, keep_bytes: int) -> None:

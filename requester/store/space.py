@@ -1,20 +1,25 @@
 """Measures how much the logs and files may still grow: by the store's disk, else by the server's limit."""
 
+import math
 import shutil
+import time
 from typing import NamedTuple
 
 import anyio
 
 from requester.config import Config
-from requester.store.jetstream import NO_STREAM, JetStreamError, Stream, request
-from requester.store.provision import NO_STORAGE, patiently
+from requester.store.jetstream import NO_STORAGE, NO_STREAM, JetStreamError, Stream, request
+from requester.store.provision import patiently
 from shared.connection import Connection
 from shared.disk import reserve_bytes
+from shared.errors import ClusterError
 from shared.subjects import Subjects
 
 # The search for a server's limit ends within one part in this many.
 _PRECISION = 16
 _LEAST_BYTES, _MOST_BYTES = 2**20, 2**52
+# Nodes try again far more often than this.
+_FAILURE_HOLDS_S = 5.0
 
 
 class Room(NamedTuple):
@@ -30,6 +35,23 @@ class Space:
         self._probe = Stream(connection, subjects.stream("probe"), subjects.store("probe"))
         self._probing = anyio.Lock()
         self._limit: int | None = None
+        self._failure, self._failed_at = "", -math.inf
+
+    def note_failure(self, error: ClusterError) -> None:
+        if isinstance(error, JetStreamError) and error.number > 0:
+            self._failure, self._failed_at = self.explain(error), time.monotonic()
+
+    @property
+    def failure(self) -> str | None:
+        """Why the server refuses writes, if it has just done so."""
+        return self._failure if time.monotonic() - self._failed_at < _FAILURE_HOLDS_S else None
+
+    def explain(self, error: JetStreamError) -> str:
+        if not error.is_lack_of_space:
+            return f"its NATS server cannot store anything ({error.cause})"
+        if folder := self._config.store_folder:
+            return f"the head's disk is full: free some space for {folder}, and the cluster goes on"
+        return f"the disk of its NATS server is full ({error.cause}): free some space, and restart the server"
 
     async def measure(self) -> Room:
         """Raises `ClusterError` if it has to ask JetStream, and that fails."""
