@@ -18,7 +18,7 @@ from shared.resources import Device
 from shared.subjects import subject_id
 from shared.units import parse_cpu, parse_gpu, parse_size, quoted
 
-DEFAULT_MAX_LOG_BYTES = 64 * 2**20
+DEFAULT_MAX_LOG_BYTES = 2**62  # No limit, as a number that every keeper understands.
 DEFAULT_CACHE_BYTES = 10 * 2**30
 
 T = TypeVar("T")

@@ -63,7 +63,7 @@ _FLAGS = {
     "bid_hook": _Flag(
         "--bid-hook", "CMD", "A command that reads a job as JSON, and may decline or surcharge."
     ),
-    "max_log": _Flag("--max-log", "SIZE", "The most output kept for each stream of a task. Default: 64MiB."),
+    "max_log": _Flag("--max-log", "SIZE", "The most output kept for each stream of a task. Default: all."),
 }
 
 

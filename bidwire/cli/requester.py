@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 
 import click
+from msgspec.structs import replace
 
 from bidwire.cli.cluster_flags import cluster_flags
 from bidwire.cli.daemon_flags import config_flag, log_format_flag, metrics_host_flag, metrics_port_flag
@@ -39,6 +40,8 @@ def requester(
 
     settings = load_config(config)
     address, door = requester_entrance(url, credentials, prefix)
+    if door:
+        settings = replace(settings, store_folder=door.server_folder)
 
     from bidwire.daemon import run_daemon
     from requester.service import serve

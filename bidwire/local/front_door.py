@@ -33,7 +33,7 @@ class FrontDoor:
     """
 
     def __init__(self, folder: Path) -> None:
-        self._server_folder, self._folder = folder / "nats", folder / "access"
+        self.server_folder, self._folder = folder / "nats", folder / "access"
         self._roster_path = self._folder / "roster.json"
         self.config_path = self._folder / "accounts.conf"
 
@@ -148,9 +148,9 @@ class FrontDoor:
         """A reload has no answer, so the proof is to try the credentials."""
         deadline, signal_at = time.monotonic() + _RELOAD_S, 0.0
         while changed or _is_welcome(address) is not welcome:
-            if not nats_server.is_running(self._server_folder):
+            if not nats_server.is_running(self.server_folder):
                 return
-            if time.monotonic() >= signal_at and nats_server.reload(self._server_folder):
+            if time.monotonic() >= signal_at and nats_server.reload(self.server_folder):
                 signal_at, changed = time.monotonic() + _SIGNAL_AGAIN_S, False
             if time.monotonic() > deadline:
                 raise ClusterError(

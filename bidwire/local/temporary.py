@@ -51,7 +51,7 @@ async def temporary_cluster(nodes: Sequence[Mapping[str, Any]] = ({},)) -> Async
         settings = [node_settings(server.folder.parent / "nodes", **{**_OPEN, **flags}) for flags in nodes]
         server.wait_ready()
         entrance = partial(Address, server.url, DEFAULT_PREFIX)
-        requester = partial(_serve, entrance(staff.requester))
+        requester = partial(_serve, entrance(staff.requester), server.folder)
         agents = [partial(run_agent, entrance(any_node), node) for node in settings]
         with _rescuing([node.state_dir for node in settings]), _lone_error():
             async with anyio.create_task_group() as tasks, contextlib.AsyncExitStack() as running:
@@ -59,14 +59,14 @@ async def temporary_cluster(nodes: Sequence[Mapping[str, Any]] = ({},)) -> Async
                 yield entrance(staff.owner)
 
 
-async def _serve(address: Address, ready: Callable[[], None]) -> None:
+async def _serve(address: Address, store_folder: Path, ready: Callable[[], None]) -> None:
     # Imported only now, while the keepers that the agents have launched are starting.
     from requester.config import Config
     from requester.service import serve
 
     gc.freeze()  # Spares every collection, and the exit, a walk through all that was imported.
     # A node here is silent only while this process is suspended or blocked, and is not lost then.
-    await serve(address, Config(lost_after_s=MAX_SECONDS), ready)
+    await serve(address, Config(lost_after_s=MAX_SECONDS, store_folder=store_folder), ready)
 
 
 @contextlib.contextmanager

@@ -27,7 +27,7 @@ def test_no_flags_give_a_node_named_for_its_host():
     settings = node_settings(ROOT, **flags_from())
     assert settings == node_settings(ROOT)
     assert (settings.name, settings.pool, settings.gpus) == (os.uname().nodename, "default", None)
-    assert settings.max_log_bytes == 64 * 2**20
+    assert settings.max_log_bytes > 2**60
 
 
 def test_each_name_has_its_own_folder_directly_below_the_root():
