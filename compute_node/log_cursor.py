@@ -2,33 +2,38 @@
 
 import contextlib
 import os
+import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from compute_node.keeper.logs import FREEING_STEP_BYTES, read_shipped, shipped_note
 from compute_node.keeper_protocol import Identity
 from shared.logs import get_logger
 
-# A restarted agent sends at most this much of a stream again.
-PROGRESS_STEP_BYTES = 4 * 2**20
 # How long a log that exists but cannot be read is tried.
 PATIENCE_S = 10.0
-LOST_NOTE = b"\n[bidwire: the rest of this output was lost on the node]\n"
 
-_PROGRESS_VERSION = 1
+# The block that holds the note is never freed.
+_NOTE_BLOCK_BYTES = 4096
+# FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
+_PUNCH_HOLE = 0x03
 
 
 @dataclass(slots=True, eq=False)
 class LogCursor:
-    """`size` is what the keeper has told of the file, and `sent` what the cluster has stored."""
+    """`size` is what the keeper has told of the file, and `sent` what the cluster has stored.
+
+    `freed` is what the file's own note says has been stored, and None until that has been read.
+    """
 
     identity: Identity
     stream: Literal["stdout", "stderr"]
     path: Path
     size: int = 0
     sent: int = 0
-    recorded: int | None = None
+    freed: int | None = None
     failing_since: float | None = None
 
     def read(self, size: int, most: int, final: bool) -> tuple[bytes, bool] | None:
@@ -36,12 +41,12 @@ class LogCursor:
 
         None means that the file cannot be read just now.
         """
-        self._keep_progress(size)
-        wanted = min(most, size - self.sent)
         try:
             with open(self.path, "rb") as file:
+                if self.freed is None:
+                    self.sent = self.freed = read_shipped(file.fileno())
                 file.seek(self.sent)
-                data = file.read(wanted)
+                data = file.read(max(min(most, size - self.sent), 0))
         except FileNotFoundError:
             data = b""
         except OSError:
@@ -51,34 +56,31 @@ class LogCursor:
             data = b""
         else:
             self.failing_since = None
-        short = len(data) < wanted
+        short = len(data) < min(most, size - self.sent)
         if short and final:
             get_logger().warning("a task's log is missing, cut short or unreadable", path=str(self.path))
-            data += LOST_NOTE
         return data, short
 
-    def discard_progress(self) -> None:
-        if self.size > PROGRESS_STEP_BYTES:
-            with contextlib.suppress(OSError):
-                os.unlink(self._progress_path())
+    @property
+    def can_free(self) -> bool:
+        return self.freed is not None and self.sent - self.freed >= FREEING_STEP_BYTES
 
-    def _keep_progress(self, size: int) -> None:
-        """Progress only saves sending, so a record that cannot be written or trusted is done without."""
-        if size <= PROGRESS_STEP_BYTES:
-            return
-        owner = self.identity
-        prefix = f"{_PROGRESS_VERSION} {owner.job} {owner.index} {owner.number} ".encode()
-        if self.recorded is None:
-            self.recorded = 0
-            with contextlib.suppress(OSError, ValueError):
-                record = self._progress_path().read_bytes()
-                if record.startswith(prefix) and self.sent < int(record[len(prefix) :]) <= size:
-                    self.sent = self.recorded = int(record[len(prefix) :])
-        elif self.sent - self.recorded >= PROGRESS_STEP_BYTES:
-            self.recorded = self.sent
-            # A write that is cut short leaves a smaller number, which is safe.
-            with contextlib.suppress(OSError):
-                self._progress_path().write_bytes(b"%b%d" % (prefix, self.sent))
+    def free(self) -> None:
+        """Give the disk back what the cluster has stored. Blocks. After a failure it can be tried again."""
+        # The note is on disk first, or a restarted agent would ship the hole as output.
+        with contextlib.suppress(OSError):
+            file = os.open(self.path, os.O_WRONLY | os.O_DSYNC)
+            try:
+                os.pwrite(file, shipped_note(self.sent), 0)
+                _punch_hole(file, _NOTE_BLOCK_BYTES, self.sent - _NOTE_BLOCK_BYTES)
+                self.freed = self.sent
+            finally:
+                os.close(file)
 
-    def _progress_path(self) -> Path:
-        return self.path.with_name(self.path.name + ".sent")
+
+def _punch_hole(file: int, start: int, length: int) -> None:
+    """Where the file system cannot, the log keeps its room until the attempt ends."""
+    if sys.platform == "linux":
+        import ctypes
+
+        ctypes.CDLL(None).fallocate(file, _PUNCH_HOLE, ctypes.c_int64(start), ctypes.c_int64(length))

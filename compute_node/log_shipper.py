@@ -23,7 +23,7 @@ from shared.wire import MAX_MESSAGE_BYTES, encode
 
 REPLY_S = 5.0
 RETRY_S = 0.25
-# Enough for a chunk's other fields and for the note about lost output.
+# Enough for a chunk's other fields.
 _CHUNK_OVERHEAD_BYTES = 256
 # A batch takes no more attempts than can each have this much of it.
 _LEAST_SHARE_BYTES = 2048
@@ -96,9 +96,7 @@ class LogShipper:
         """Send no more of this attempt, and do not report it."""
         self._shipped.pop(seq, None)
         self._waiting.pop(seq, None)
-        if attempt := self._attempts.pop(seq, None):
-            for cursor in attempt.cursors:
-                cursor.discard_progress()
+        self._attempts.pop(seq, None)
 
     async def run(self) -> None:
         """Ship until cancelled."""
@@ -160,10 +158,13 @@ class LogShipper:
             cursor = piece.cursor
             cursor.sent += len(piece.chunk.data) if piece.chunk else 0
             if piece.short and piece.final:
+                # Readers see that the output is shorter than the attempt's report says.
                 cursor.sent = cursor.size
             elif piece.short and not piece.attempt.final:
                 # The keeper's next word on the size makes us look again.
                 cursor.size = cursor.sent
+            if cursor.can_free:
+                await anyio.to_thread.run_sync(cursor.free)
         for seq, attempt in turn:
             if self._waiting.get(seq) is attempt:
                 self._waiting.move_to_end(seq)

@@ -141,7 +141,7 @@ async def test_an_outage_holds_up_only_attempts_with_output(rig, nats_server):
     assert rig.stored[1, "stdout"] == b"kept"
 
 
-async def test_a_missing_short_or_unreadable_log_ends_with_a_note(rig, monkeypatch):
+async def test_a_missing_short_or_unreadable_log_ends_where_it_is_lost(rig, monkeypatch):
     monkeypatch.setattr(log_cursor, "PATIENCE_S", 0.05)
     log_path(rig.folder, 3, "stdout").mkdir(parents=True)
     async with rig.shipping():
@@ -151,8 +151,7 @@ async def test_a_missing_short_or_unreadable_log_ends_with_a_note(rig, monkeypat
         rig.wrote(2, told=8)
         rig.wrote(3, told=8)
         await until(lambda: len(rig.shipped) == 3)
-    note = log_cursor.LOST_NOTE
-    assert [rig.stored[seq, "stdout"] for seq in (1, 2, 3)] == [b"half" + note, note, note]
+    assert [rig.stored[seq, "stdout"] for seq in (1, 2, 3)] == [b"half", b"", b""]
 
 
 async def test_an_attempt_dropped_in_flight_is_not_reported(rig):
@@ -166,24 +165,18 @@ async def test_an_attempt_dropped_in_flight_is_not_reported(rig):
     assert len(rig.stored[1, "stdout"]) < MIB
 
 
-@pytest.mark.parametrize(("job", "resumes"), [("j" * 64, True), ("another", False)])
-async def test_a_restarted_agent_resumes_only_the_same_attempts_log(rig, job, resumes):
-    output = random.Random(2).randbytes(7 * MIB)
+async def test_what_is_stored_is_freed_and_a_restarted_agent_goes_on_after_it(rig):
+    output, path = random.Random(2).randbytes(7 * MIB), log_path(rig.folder, 1, "stdout")
     async with rig.shipping():
         rig.wrote(1, output, final=False)
         await until(lambda: len(rig.stored[1, "stdout"]) == len(output))
+        await until(lambda: path.stat().st_blocks * 512 < 2 * MIB)
     rig.batches.clear()
-    async with rig.shipping():
-        rig.wrote(1, output + b"end", job=job)
-        await until(lambda: rig.shipped)
+    with path.open("ab") as log:
+        log.write(b"end")
+    for restarts in 1, 2:
+        async with rig.shipping():
+            rig.wrote(1, told=len(output) + 3)
+            await until(lambda restarts=restarts: len(rig.shipped) == restarts)
     assert rig.stored[1, "stdout"] == output + b"end"
-    assert (rig.batches[0][1][0].offset > 0) == resumes
-    assert not list(rig.folder.rglob("*.sent"))
-
-
-async def test_progress_in_the_first_format_is_honoured(rig):
-    async with rig.shipping():
-        rig.wrote(1, bytes(5 * MIB), job="job")
-        log_path(rig.folder, 1, "stdout").with_name("1.stdout.sent").write_text("1 job 1 1 5000000")
-        await until(lambda: rig.shipped)
-    assert rig.batches[0][1][0].offset == 5_000_000
+    assert rig.batches[0][1][0].offset > 5 * MIB
