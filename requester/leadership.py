@@ -1,6 +1,7 @@
 """One term as the leader: connects the state machine to the journal, the nodes and the clients."""
 
 import asyncio
+import contextlib
 import random
 from collections.abc import Callable
 from functools import partial
@@ -21,14 +22,14 @@ from requester.durable.outbox import Outbox
 from requester.durable.records import StoreRecord
 from requester.durable.state import State
 from requester.log_service import LogService
-from requester.machine import Echo, Event, FromNode, Requester, StoreChanged
+from requester.machine import Call, Echo, Event, FromNode, Requester, StoreChanged
 from requester.store.bids import BidStream
 from requester.store.space import Space
 from requester.store.term import Term
 from requester.transfers import Transfers
 from shared.address import Address
 from shared.connection import Connection
-from shared.errors import InputError
+from shared.errors import BidwireError, ClusterError, InputError
 from shared.logs import get_logger, log_bid
 from shared.messages import Down, Up, encode_in_parts
 from shared.sender import Sender
@@ -62,7 +63,7 @@ class Leadership:
         metrics: "Metrics | None",
     ) -> None:
         self._subjects, self._state, self._term, self._metrics = subjects, state, term, metrics
-        self._machine = Requester(state, config, term.leader, random.Random(), read_clock())
+        self._machine = machine = Requester(state, config, term.leader, random.Random(), read_clock())
         self._control = Connection(address, on_connect=self._announce, on_trouble=_log.warning)
         self._bulk = Connection(address)
         self._archive = Connection(store.address)
@@ -83,18 +84,30 @@ class Leadership:
         )
         self._bids = BidStream(self._archive, subjects, config)
         self._transfers = Transfers(
-            self._archive, self._bulk, subjects, config, state, self._machine.ran, term.confirm, self._journal
+            self._archive,
+            self._bulk,
+            subjects,
+            config,
+            state,
+            space,
+            machine.ran,
+            term.confirm,
+            self._journal,
         )
         self._driver = Driver(config, address, door, self._stepper.put)
         self._desk = Desk(
-            self._machine,
+            machine,
             self._logs,
+            self._transfers,
+            space,
             self._bids,
             self._watchers,
             self._stepper.put,
+            self._run,
             self._reply,
             term.confirm,
         )
+        self._space = space
         self._echo_subject = subjects.store(f"echo-{term.leader.epoch}")
         self._forgotten: asyncio.Queue[list[str]] = asyncio.Queue()
 
@@ -131,7 +144,7 @@ class Leadership:
 
     def _step(self, events: list[Event]) -> float:
         output = self._machine.step(events, read_clock())
-        for reply in [reply for reply in output.replies if isinstance(reply[1], InputError)]:
+        for reply in [r for r in output.replies if isinstance(r[1], InputError) and isinstance(r[0], str)]:
             output.replies.remove(reply)
             self._tasks.start_soon(self._refuse, *reply)
         self._send_down(output.take_asks())
@@ -146,6 +159,14 @@ class Leadership:
     def _reply(self, subject: str, answer: object) -> None:
         """An answer may show what is not yet in the journal, so it waits its turn like everything else."""
         self._hold(Output(replies=[(subject, answer)]))
+
+    async def _run(self, call: Call) -> object:
+        """The command's answer, once the journal has what it changed."""
+        answered: asyncio.Future[object] = asyncio.Future()
+        self._stepper.put(call._replace(token=answered))
+        if isinstance(answer := await answered, BidwireError):
+            raise answer
+        return answer
 
     async def _journal(self, record: StoreRecord) -> None:
         """Return once the record is stored, which also proves that this requester still leads."""
@@ -179,9 +200,11 @@ class Leadership:
     def _release(self) -> None:
         for output in self._outbox.release():
             self._send_down(output.downs)
-            for subject, answer in output.replies:
-                for data in self._desk.parts(answer):
-                    self._sender.send(str(subject), data)
+            for token, answer in output.replies:
+                if not isinstance(token, asyncio.Future):
+                    self._send_answer(str(token), answer)
+                elif not token.cancelled():
+                    token.set_result(answer)
             self._watchers.notify(output.changed_jobs)
             for stored in output.on_stored:
                 stored()
@@ -197,6 +220,10 @@ class Leadership:
                 self._metrics.observe(output)
             if output.forgotten_jobs:
                 self._forgotten.put_nowait(output.forgotten_jobs)
+
+    def _send_answer(self, subject: str, answer: object) -> None:
+        for data in self._desk.parts(answer):
+            self._sender.send(subject, data)
 
     def _send_down(self, downs: list[tuple[str, Down]]) -> None:
         for node, down in downs:
@@ -217,7 +244,9 @@ class Leadership:
         while True:
             jobs = await self._forgotten.get()
             await self._logs.forget(jobs)
-            await self._transfers.forget(jobs)
+            # What an outage leaves behind is the first to go when room is needed.
+            with contextlib.suppress(ClusterError):
+                await self._transfers.retention.forget(jobs)
 
     async def _on_echo(self, _: Msg) -> None:
         self._stepper.put(Echo())
@@ -232,6 +261,9 @@ class Leadership:
         client = sender_of(message.subject)
         if not message.reply.startswith(f"{self._subjects.client_inbox(client)}."):
             _dropped(message, "its reply subject is not in its sender's inbox")
+        elif refusal := self._term.refusal:
+            # Every other answer waits for the journal.
+            self._send_answer(message.reply, ClusterError(self._space.explain(refusal), "unavailable"))
         elif error := self._desk.receive(client, admin, message.reply, message.data, self._tasks):
             _dropped(message, error)
 

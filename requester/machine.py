@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterable
-from itertools import filterfalse, islice
+from itertools import islice
 from typing import NamedTuple
 
 from requester.autoscale.events import ProviderEvent
@@ -13,7 +13,6 @@ from requester.clients.lookup import Lookup
 from requester.clock import Now
 from requester.config import Config
 from requester.durable import records
-from requester.durable.entities import Job
 from requester.durable.state import State
 from requester.lifecycle import every_node
 from requester.lifecycle.attempts import Attempts
@@ -23,12 +22,14 @@ from requester.placing.auction import Auctions
 from requester.placing.market import Market
 from requester.placing.scheduler import Scheduler
 from requester.registry import Registry
+from requester.retention.jobs import JobRetention
 from shared.errors import BidwireError
 from shared.messages import Down, Leader, Up
 from shared.pricing.mix import WINDOW
 from shared.subjects import subject_id
 
-_FORGET_AT_ONCE = 5000
+# A lost node holds nothing of anyone's, so this much goes for age even by default.
+_LOST_NODES_KEPT_S = 30 * 86400.0
 
 
 class FromNode(NamedTuple):
@@ -79,7 +80,8 @@ class Requester:
         self._attempts = Attempts(books)
         self.auctions = Auctions(books, self._attempts)
         self._scheduler = Scheduler(books, self.auctions)
-        self._commands = Commands(books, self.lookup, self._attempts, self._scheduler)
+        self._retention = JobRetention(books, self.lookup)
+        self._commands = Commands(books, self.lookup, self._attempts, self._scheduler, self._retention)
         for job in state.jobs.values():
             if job.ended_at is None:
                 books.job_changed(job)
@@ -107,7 +109,8 @@ class Requester:
                 provided = True
             else:
                 self.registry.echo()
-                self._forget_old()
+                self._retention.review()
+                self.registry.forget_lost_before(now.wall - min(books.config.keep_jobs_s, _LOST_NODES_KEPT_S))
                 echoed = True
         self.auctions.expire()
         books.run_timers()
@@ -151,25 +154,3 @@ class Requester:
         except BidwireError as error:
             answer = error
         self.books.output.replies.append((call.token, answer))
-
-    def _is_awaited(self, job: Job) -> bool:
-        """A failed job is kept while a `retry` of it would release another."""
-        dependants = self.books.state.dependants.get(job.id, {}).values()
-        return job.state != "succeeded" and any(other.ended_at is None for other in dependants)
-
-    def _forget_old(self) -> None:
-        books = self.books
-        cutoff = books.now.wall - books.config.keep_jobs_s
-        excess = len(books.state.ended) - books.config.keep_jobs
-        excess_tasks = books.state.ended_tasks - books.config.keep_tasks
-        old: list[str] = []
-        for job in islice(filterfalse(self._is_awaited, books.state.ended.values()), _FORGET_AT_ONCE):
-            if len(old) >= excess and excess_tasks <= 0 and (job.ended_at or 0) >= cutoff:
-                break
-            excess_tasks -= len(job.tasks)
-            self.lookup.remove(job)
-            old.append(job.id)
-        if old:
-            books.record(records.JobsForgotten(old))
-            books.output.forgotten_jobs += old
-        self.registry.forget_lost_before(cutoff)

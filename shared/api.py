@@ -107,6 +107,23 @@ class Scale(Wire, tag="scale"):
     count: Count
 
 
+class Remove(Wire, tag="rm"):
+    """Deletes ended jobs, all or none, and answers None. It takes full ids, so that a repeat is safe."""
+
+    jobs: Annotated[list[Id], Meta(min_length=1, max_length=MAX_JOBS_PER_REQUEST)]
+
+
+class MarkFetched(Wire, tag="fetched"):
+    """The caller has a copy of these results, by task and attempt. Only the owner counts. Answers None."""
+
+    job: Id
+    attempts: Annotated[list[tuple[Index, Amount]], Meta(max_length=10_000)]
+
+
+class GetStorage(Wire, tag="storage"):
+    """Answers a `Storage`."""
+
+
 class Why(Wire, tag="why"):
     """Answers an `Explanation`."""
 
@@ -181,6 +198,9 @@ Request = (
     | Wait
     | Cancel
     | Retry
+    | Remove
+    | MarkFetched
+    | GetStorage
     | Why
     | ListNodes
     | Drain

@@ -71,7 +71,7 @@ class TransferLink:
     ) -> str:
         """Store a result, or else an upload, and return its hash. `progress` hears the bytes stored."""
         size, chunks = archive.size, chunk_count(archive.size)
-        if size > _QUICKLY_HASHED_BYTES:
+        if size > _QUICKLY_HASHED_BYTES and not result:
             await self._ask(CheckSize(size))
         sha256 = await in_thread(archive.sha256)
 

@@ -238,6 +238,38 @@ class UsageView(View):
     gpu_hours: float
 
 
+class OwnerStorage(View):
+    """Results are `unfetched` or `fetched`."""
+
+    owner: str
+    unfetched_bytes: int
+    fetched_bytes: int
+    upload_bytes: int
+    log_bytes: int
+
+
+class JobStorage(View):
+    """An upload that several jobs use counts for the newest."""
+
+    id: str
+    name: str
+    owner: str
+    state: TaskState
+    unfetched_bytes: int
+    fetched_bytes: int
+    upload_bytes: int
+    log_bytes: int
+
+
+class Storage(View):
+    """`free_bytes` is the room for files before any has to go. `jobs` has only the largest."""
+
+    used_bytes: int
+    free_bytes: int
+    owners: list[OwnerStorage]
+    jobs: list[JobStorage]
+
+
 class LogPage(View):
     """Chunks may repeat or overlap: a reader keeps its offset in each attempt's streams.
 

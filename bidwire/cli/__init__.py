@@ -31,6 +31,8 @@ COMMANDS = {
     "cancel": "Stop jobs, or some of their tasks.",
     "retry": "Run a job's failed and cancelled tasks again.",
     "scale": "Change how many tasks a service keeps running.",
+    "rm": "Delete ended jobs, with their logs and files.",
+    "storage": "Show who and what holds the store.",
     "why": "Explain why a job waits, or runs where it does.",
     "bids": "Show asks, bids, declines and awards.",
     "top": "Watch the nodes, the queue and the bids, live.",
@@ -54,7 +56,9 @@ COMMANDS = {
 # What people type who know other tools.
 _ELSEWHERE = {
     **dict.fromkeys(("ls", "list", "ps", "queue", "squeue"), "jobs"),
-    **dict.fromkeys(("kill", "stop", "rm", "delete", "scancel"), "cancel"),
+    **dict.fromkeys(("kill", "stop", "scancel"), "cancel"),
+    **dict.fromkeys(("delete", "remove"), "rm"),
+    **dict.fromkeys(("df", "du"), "storage"),
     **dict.fromkeys(("describe", "inspect", "show"), "status"),
     **dict.fromkeys(("download", "fetch"), "get"),
     "sbatch": "submit",

@@ -44,6 +44,7 @@ from shared.views import (
     NodeView,
     PoolView,
     Receipt,
+    Storage,
     TaskView,
     UsageView,
 )
@@ -259,10 +260,21 @@ class AsyncClient:
         return await read_stdout(self._channel, await self.status(job, tasks=task))
 
     async def get(
-        self, job: JobRef, folder: Folder = RESULTS, *, tasks: Tasks = None, force: bool = False
+        self,
+        job: JobRef,
+        folder: Folder = RESULTS,
+        *,
+        tasks: Tasks = None,
+        attempt: int | None = None,
+        force: bool = False,
     ) -> list[Path]:
-        """Write each ended task's outputs to `folder/INDEX/`, and list those. Only `force` overwrites."""
+        """Write each task's outputs to `folder/INDEX/`, and list those. Only `force` overwrites.
+
+        They are those of this `attempt`, else of the accepted one, else the newest that there are.
+        """
         from bidwire.client.results import fetch
+
+        attempt = None if attempt is None else whole_number("`attempt`", attempt, 1, MAX_AMOUNT)
 
         def show(done: int, total: int) -> None:
             progress_line.show(done, total, f"fetched {done:,} of {total:,} results")
@@ -270,9 +282,22 @@ class AsyncClient:
         pages = self._pages(_ref(job), task_ranges(tasks), MAX_TASKS, patient=False)
         try:
             on_progress = show if can_draw(sys.stderr) else None
-            return await fetch(self._channel, pages, Path(folder), force, on_progress)
+            return await fetch(self._channel, pages, Path(folder), attempt, force, on_progress)
         finally:
             progress_line.remove()
+
+    async def rm(self, *jobs: JobRef) -> list[JobSummary]:
+        """Delete ended jobs for good, with their logs and files. One unknown name deletes nothing."""
+        found: dict[str, JobSummary] = {}
+        for names in batches([_ref(job) for job in jobs]):
+            found |= {job.id: job for job in await self._channel.ask(api.Wait(names), list[JobSummary])}
+        for ids in batches(list(found)):
+            await self._channel.ask(api.Remove(ids), type(None))
+        return list(found.values())
+
+    async def storage(self) -> Storage:
+        """Who and what holds the store. The first call may take the cluster a while, to count the files."""
+        return await self._channel.ask(api.GetStorage(), Storage, wait_s=api.MAX_WAIT_S)
 
     async def why(self, job: JobRef, *, node: str | None = None) -> Explanation:
         node = None if node is None else checked_name("node", node)

@@ -47,11 +47,21 @@ class AsyncJob:
     async def stdout(self, task: int = 0) -> bytes:
         return await self.client.stdout(self, task)
 
-    async def get(self, folder: Folder = RESULTS, *, tasks: Tasks = None, force: bool = False) -> list[Path]:
-        return await self.client.get(self, folder, tasks=tasks, force=force)
+    async def get(
+        self,
+        folder: Folder = RESULTS,
+        *,
+        tasks: Tasks = None,
+        attempt: int | None = None,
+        force: bool = False,
+    ) -> list[Path]:
+        return await self.client.get(self, folder, tasks=tasks, attempt=attempt, force=force)
 
     async def cancel(self, *, tasks: Tasks = None) -> Change:
         return await self.client.cancel(self, tasks=tasks)
+
+    async def rm(self) -> None:
+        await self.client.rm(self)
 
     async def retry(self, *, tasks: Tasks = None) -> Change:
         return await self.client.retry(self, tasks=tasks)

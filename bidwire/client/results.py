@@ -1,6 +1,7 @@
 """Fetches a job's results into `FOLDER/INDEX/`, from wherever they were published."""
 
 import contextlib
+import logging
 import os
 import re
 from collections.abc import AsyncIterable, Callable, Iterator
@@ -10,26 +11,29 @@ import anyio
 import msgspec
 
 from bidwire.client.channel import Channel
+from bidwire.client.result_folder import is_taken, put_in_place, read_record, record_of
 from bidwire.client.uploads import transfer_link
-from shared import tree
+from shared import api, tree
 from shared.errors import BidwireError, ClusterError, InputError
 from shared.s3 import S3
 from shared.threads import in_thread
 from shared.transfer import COMPLETION, Completion, Result, location
 from shared.transfer_link import TransferLink
 from shared.units import plural, quoted
-from shared.views import JobStatus, TaskView
+from shared.views import AttemptView, JobStatus, TaskView
 
 _AT_ONCE = 4
 _PARTIAL = re.compile(r"\.([0-9]+)\.partial-[0-9a-f]{8}")
 # The other tasks would fare no better.
 _FATAL = ("unreachable", "refused", "forbidden", "missing_extra")
+_log = logging.getLogger("bidwire")
 
 
 async def fetch(
     channel: Channel,
     pages: AsyncIterable[JobStatus],
     folder: Path,
+    attempt: int | None,
     force: bool,
     on_progress: Callable[[int, int], None] | None = None,
 ) -> list[Path]:
@@ -38,26 +42,42 @@ async def fetch(
     `on_progress` hears how many results are done, of those known so far.
     """
     async with contextlib.aclosing(transfer_link(channel)) as link:
-        fetching = _Fetching(link, folder, force, on_progress)
+        fetching = _Fetching(channel, link, folder, force, on_progress)
         async for page in pages:
-            await fetching.take(page)
+            await fetching.take(page, attempt)
     return fetching.outcome()
+
+
+def _chosen_attempt(job: JobStatus, task: TaskView, number: int | None) -> AttemptView | None:
+    """The one asked for, else the accepted one, else the newest with a result that needs no verdict."""
+    published = {attempt.number: attempt for attempt in task.attempts if attempt.result}
+    if number is not None:
+        return published.get(number)
+    if task.accepted in published:
+        return published[task.accepted]
+    return published[max(published)] if published and not job.spec.verify else None
 
 
 class _Fetching:
     def __init__(
-        self, link: TransferLink, folder: Path, force: bool, on_progress: Callable[[int, int], None] | None
+        self,
+        channel: Channel,
+        link: TransferLink,
+        folder: Path,
+        force: bool,
+        on_progress: Callable[[int, int], None] | None,
     ) -> None:
-        self._link, self._s3 = link, S3()
+        self._channel, self._link, self._s3 = channel, link, S3()
         self._folder, self._force, self._on_progress = folder, force, on_progress
-        self._written: list[int] = []
+        self._written: set[int] = set()
         self._in_the_way: list[int] = []
         self._failures: dict[int, BidwireError] = {}
         self._leftovers: dict[str, list[Path]] = {}
         self._done = self._known = 0
 
-    async def take(self, page: JobStatus) -> None:
-        if not (tasks := [task for task in page.tasks if task.result and task.accepted is not None]):
+    async def take(self, page: JobStatus, number: int | None) -> None:
+        chosen = [(task, found) for task in page.tasks if (found := _chosen_attempt(page, task, number))]
+        if not chosen:
             return
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
@@ -65,13 +85,19 @@ class _Fetching:
                 self._leftovers = _leftovers_in(self._folder)
         except OSError as error:
             raise InputError(f"cannot make the folder {tree.describe(error)}") from None
-        self._known += len(tasks)
-        waiting = iter(tasks)
+        self._known += len(chosen)
+        waiting = iter(chosen)
         async with anyio.create_task_group() as workers:
             for _ in range(_AT_ONCE):
                 workers.start_soon(self._work, page, waiting, workers.cancel_scope)
         if any(error.code in _FATAL for error in self._failures.values()):
             self.outcome()
+        if new := [
+            (task.index, a.number) for task, a in chosen if task.index in self._written and not a.fetched
+        ]:
+            # The files are here all the same, and the cluster only keeps its copies for longer.
+            with contextlib.suppress(ClusterError):
+                await self._channel.ask(api.MarkFetched(page.id, new), type(None))
 
     def outcome(self) -> list[Path]:
         others = f" (fetched {plural(len(self._written), 'other result')})" if self._written else ""
@@ -83,17 +109,21 @@ class _Fetching:
         if self._in_the_way:
             first, more = self._folder / str(min(self._in_the_way)), len(self._in_the_way) - 1
             which = f"{quoted(str(first), 200)} " + (f"and {more:,} more exist" if more else "exists")
+            record = read_record(first)
+            whose = f", from attempt {record.attempt} of job {record.job}" if record else ""
             raise InputError(
-                f"{which} already: overwrite with --force, or choose another folder{others}", "exists"
+                f"{which} already{whose}: overwrite with --force, or choose another folder{others}", "exists"
             )
         return [self._folder / str(index) for index in sorted(self._written)]
 
-    async def _work(self, job: JobStatus, tasks: Iterator[TaskView], scope: anyio.CancelScope) -> None:
-        for task in tasks:
+    async def _work(
+        self, job: JobStatus, chosen: Iterator[tuple[TaskView, AttemptView]], scope: anyio.CancelScope
+    ) -> None:
+        for task, attempt in chosen:
             if self._on_progress:
                 self._on_progress(self._done, self._known)
             try:
-                await self._get(job, task)
+                await self._get(job, task, attempt)
             except OSError as error:
                 self._failures[task.index] = ClusterError(tree.describe(error), "system")
             except BidwireError as error:
@@ -102,15 +132,14 @@ class _Fetching:
                     scope.cancel()
             self._done += 1
 
-    async def _get(self, job: JobStatus, task: TaskView) -> None:
+    async def _get(self, job: JobStatus, task: TaskView, attempt: AttemptView) -> None:
         """The result gets its name only once it is whole."""
         root, name = self._folder.resolve(), str(task.index)
-        if not self._force and _is_taken(root / name):
+        if not self._force and is_taken(root / name):
             self._in_the_way.append(task.index)
             return
-        assert task.accepted is not None
         # Not the address that the node reported, which could be any folder of this machine.
-        result = Result(job.id, task.index, task.accepted)
+        result = Result(job.id, task.index, attempt.number)
         address = location(job.spec.publish, result)
         partial = root / f".{name}.partial-{os.urandom(4).hex()}"
         # One level down, so that writing fails if another `get` takes the folder for a killed one's.
@@ -124,14 +153,18 @@ class _Fetching:
             elif job.spec.publisher == "s3":
                 await in_thread(_from_s3, self._s3, address, draft)
             else:
-                node = next(
-                    (attempt.node for attempt in task.attempts if attempt.number == task.accepted), ""
+                await in_thread(_from_folder, Path(address.removeprefix("file://")), attempt.node, draft)
+            # Another `get` may have written there during a long transfer.
+            if not self._force and is_taken(root / name):
+                self._in_the_way.append(task.index)
+                return
+            if aside := await in_thread(put_in_place, root, draft, record_of(job, task, attempt)):
+                _log.warning(
+                    "bidwire: %s held another result, which is now in %s", self._folder / name, aside
                 )
-                await in_thread(_from_folder, Path(address.removeprefix("file://")), node, draft)
-            await in_thread(tree.move_tree, root, f"{partial.name}/{name}", name)
         finally:
             tree.remove_tree(partial)
-        self._written.append(task.index)
+        self._written.add(task.index)
 
 
 def _leftovers_in(folder: Path) -> dict[str, list[Path]]:
@@ -147,10 +180,6 @@ def _remove_leftover(leftover: Path, partial: Path) -> None:
     """It is moved away first, in case its `get` still runs."""
     with contextlib.suppress(OSError):
         tree.remove_tree(leftover.rename(partial / leftover.name))
-
-
-def _is_taken(path: Path) -> bool:
-    return os.path.lexists(path) and (path.is_symlink() or not path.is_dir() or any(path.iterdir()))
 
 
 def _from_s3(s3: S3, address: str, target: Path) -> None:

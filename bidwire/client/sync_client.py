@@ -21,7 +21,17 @@ from bidwire.client.waiting import OnProgress
 from shared.address import Address
 from shared.errors import ClusterError
 from shared.job import JobSpec, TaskState
-from shared.views import BidEvent, Change, Explanation, JobStatus, JobSummary, NodeView, PoolView, UsageView
+from shared.views import (
+    BidEvent,
+    Change,
+    Explanation,
+    JobStatus,
+    JobSummary,
+    NodeView,
+    PoolView,
+    Storage,
+    UsageView,
+)
 
 Result = TypeVar("Result")
 
@@ -57,8 +67,18 @@ class Job:
     def stdout(self, task: int = 0) -> bytes:
         return self.client.stdout(self, task)
 
-    def get(self, folder: Folder = RESULTS, *, tasks: Tasks = None, force: bool = False) -> list[Path]:
-        return self.client.get(self, folder, tasks=tasks, force=force)
+    def get(
+        self,
+        folder: Folder = RESULTS,
+        *,
+        tasks: Tasks = None,
+        attempt: int | None = None,
+        force: bool = False,
+    ) -> list[Path]:
+        return self.client.get(self, folder, tasks=tasks, attempt=attempt, force=force)
+
+    def rm(self) -> None:
+        self.client.rm(self)
 
     def cancel(self, *, tasks: Tasks = None) -> Change:
         return self.client.cancel(self, tasks=tasks)
@@ -170,9 +190,21 @@ class Client:
         return self._call(self._twin.stdout(self._ref(job), task))
 
     def get(
-        self, job: AnyJob, folder: Folder = RESULTS, *, tasks: Tasks = None, force: bool = False
+        self,
+        job: AnyJob,
+        folder: Folder = RESULTS,
+        *,
+        tasks: Tasks = None,
+        attempt: int | None = None,
+        force: bool = False,
     ) -> list[Path]:
-        return self._call(self._twin.get(self._ref(job), folder, tasks=tasks, force=force))
+        return self._call(self._twin.get(self._ref(job), folder, tasks=tasks, attempt=attempt, force=force))
+
+    def rm(self, *jobs: AnyJob) -> list[JobSummary]:
+        return self._call(self._twin.rm(*map(self._ref, jobs)))
+
+    def storage(self) -> Storage:
+        return self._call(self._twin.storage())
 
     def why(self, job: AnyJob, *, node: str | None = None) -> Explanation:
         return self._call(self._twin.why(self._ref(job), node=node))

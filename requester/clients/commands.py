@@ -1,4 +1,4 @@
-"""What clients change: submit, cancel, retry, scale, drain and resume."""
+"""What clients change: submit, cancel, retry, scale, remove, drain and resume."""
 
 from requester.books import Books
 from requester.clients.explain import never_fits
@@ -13,6 +13,7 @@ from requester.placing.arrivals import Arrivals
 from requester.placing.pools import known_pools
 from requester.placing.queue import Shape
 from requester.placing.scheduler import Scheduler
+from requester.retention.jobs import JobRetention
 from shared import api
 from shared.errors import ClusterError, InputError
 from shared.job import MAX_TASKS, JobSpec, Verify
@@ -20,14 +21,19 @@ from shared.job_check import check_job
 from shared.units import quoted
 from shared.views import Change, NodeView, Receipt
 
-Command = api.Submit | api.Cancel | api.Retry | api.Scale | api.Drain | api.Resume
+Command = (
+    api.Submit | api.Cancel | api.Retry | api.Scale | api.Remove | api.MarkFetched | api.Drain | api.Resume
+)
 
 _ADMIN_HINT = "`bidwire invite client NAME --admin` makes one"
 _MAX_NAMED_POOLS = 10
 
 
 class Commands:
-    def __init__(self, books: Books, lookup: Lookup, attempts: Attempts, scheduler: Scheduler) -> None:
+    def __init__(
+        self, books: Books, lookup: Lookup, attempts: Attempts, scheduler: Scheduler, retention: JobRetention
+    ) -> None:
+        self._retention = retention
         self._books = books
         self._lookup = lookup
         self._attempts = attempts
@@ -43,10 +49,14 @@ class Commands:
                 raise InputError(f"only an admin may drain or resume a node: {_ADMIN_HINT}", "forbidden")
             draining = isinstance(command, api.Drain)
             return self._drain(command.node, draining, isinstance(command, api.Drain) and command.evict)
-        job = self._lookup.job(client, command.job)
-        if job.owner != client and not admin:
-            message = f"job {job.id} belongs to {job.owner}, and only its owner or an admin may change it"
-            raise InputError(f"{message}: {_ADMIN_HINT}", "forbidden")
+        if isinstance(command, api.MarkFetched):
+            self._mark_fetched(client, command)
+            return None
+        if isinstance(command, api.Remove):
+            ids = [job for job in dict.fromkeys(command.jobs) if job in self._books.state.jobs]
+            self._retention.remove(client, [self._own_job(client, admin, job) for job in ids])
+            return None
+        job = self._own_job(client, admin, command.job)
         match command:
             case api.Cancel():
                 changed = self._cancel(job, chosen_tasks(job, command.tasks))
@@ -55,6 +65,20 @@ class Commands:
             case api.Scale():
                 changed = self._scale(job, command.count)
         return Change(job_summary(job), changed)
+
+    def _own_job(self, client: str, admin: bool, text: str) -> Job:
+        job = self._lookup.job(client, text)
+        if job.owner != client and not admin:
+            message = f"job {job.id} belongs to {job.owner}, and only its owner or an admin may change it"
+            raise InputError(f"{message}: {_ADMIN_HINT}", "forbidden")
+        return job
+
+    def _mark_fetched(self, client: str, command: api.MarkFetched) -> None:
+        job = self._books.state.jobs.get(command.job)
+        if job and job.owner == client:
+            attempts = filter(None, (job.attempt(*which) for which in command.attempts))
+            if new := [(a.index, a.number) for a in attempts if a.result and not a.fetched]:
+                self._books.record(records.ResultsFetched(job.id, new))
 
     def _submit(self, client: str, jobs: list[api.NewJob]) -> list[Receipt]:
         books = self._books
@@ -65,6 +89,8 @@ class Commands:
                 " wait for some, or cancel them",
                 "queue_full",
             )
+        if any(record.spec.outputs and record.spec.publish == "cluster" for record in new.values()):
+            self._retention.check_room_for_results()
         for record in new.values():
             books.record(record)
             self._arrivals.add(books.state.jobs[record.job], alone=len(new) == 1)

@@ -2,25 +2,33 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from typing import cast
 
 import msgspec
 from anyio.abc import TaskGroup
+from msgspec.structs import replace
 
 from requester.autoscale.usage import usage
 from requester.clients import explain, views
 from requester.clients.commands import Command
 from requester.clients.lookup import chosen_tasks
 from requester.clients.pieces import Pieces
+from requester.clients.storage import storage_view
 from requester.clients.watchers import Watchers, until
 from requester.durable.entities import Job
 from requester.log_service import LogService
 from requester.machine import Call, Requester
 from requester.placing.pools import pool_views
 from requester.store.bids import BidStream
+from requester.store.space import Space
+from requester.transfers import Transfers
 from shared import api
 from shared.errors import BidwireError, ClusterError, InputError
+from shared.job import JobSpec
 from shared.logs import get_logger
-from shared.views import BidPage, JobSummary
+from shared.transfer import CHUNK_BYTES
+from shared.units import format_size
+from shared.views import BidPage, JobSummary, Receipt
 from shared.wire import MALFORMED, MAX_MESSAGE_BYTES, clip, encode
 
 _MAX_OPEN_REQUESTS = 20_000
@@ -32,6 +40,7 @@ _decode_request = msgspec.msgpack.Decoder(api.Request).decode
 class Desk:
     """`reply` takes a subject and an answer, and sends it once all that it could show is in the journal.
 
+    `call` has the machine reply, and `run` returns its answer.
     `confirm` returns if this requester still leads, and raises if not.
     """
 
@@ -39,14 +48,18 @@ class Desk:
         self,
         machine: Requester,
         logs: LogService,
+        files: Transfers,
+        space: Space,
         bids: BidStream,
         watchers: Watchers,
         call: Callable[[Call], None],
+        run: Callable[[Call], Awaitable[object]],
         reply: Callable[[str, object], None],
         confirm: Callable[[], Awaitable[None]],
     ) -> None:
         self._books, self._lookup = machine.books, machine.lookup
-        self._logs, self._bids = logs, bids
+        self._logs, self._files, self._space, self._bids = logs, files, space, bids
+        self._run = run
         self._call, self._reply, self._confirm = call, reply, confirm
         self._watchers = watchers
         self._open_requests = 0
@@ -66,7 +79,7 @@ class Desk:
         except MALFORMED as error:
             self._reply(reply, InputError(f"the requester cannot read this request: {clip(str(error))}"))
             return str(error)
-        if isinstance(request, Command):
+        if isinstance(request, Command) and not _concerns_files(request):
             self._call(Call(reply, client, request, admin))
         elif self._open_requests >= _MAX_OPEN_REQUESTS:
             limit = f"the requester is at its limit of {_MAX_OPEN_REQUESTS:,} open requests: try again"
@@ -109,6 +122,22 @@ class Desk:
     async def _answer(self, client: str, admin: bool, request: object) -> object:
         books, lookup = self._books, self._lookup
         match request:
+            case api.Submit():
+                return await self._submit_with_outputs(Call(None, client, request, admin), request.jobs)
+            case api.Remove():
+                jobs = [books.state.jobs[job] for job in request.jobs if job in books.state.jobs]
+                await self._run(Call(None, client, request, admin))
+                await self._files.retention.forget(request.jobs)
+                await self._files.retention.drop_uploads(jobs)
+                return None
+            case api.MarkFetched():
+                await self._run(Call(None, client, request, admin))
+                self._files.retention.reconsider()
+                return None
+            case api.GetStorage():
+                retention = self._files.retention
+                sizes = await retention.files(), await self._logs.sizes(), await retention.free_bytes()
+                return storage_view(books.state, retention.rules(), *sizes)
             case api.Wait():
                 return await self._wait([lookup.job(client, name) for name in request.jobs], request)
             case api.ReadLogs():
@@ -120,7 +149,7 @@ class Desk:
                     await self._wait([job], api.Wait([job.id], request.wait_s, request.tasks))
                     chosen = chosen_tasks(job, request.tasks)
                 trusted = admin or client == job.owner
-                return views.job_status(job, trusted, explain.job_reason(books, job), chosen, request.limit)
+                return views.job_status(job, trusted, self._reason(job), chosen, request.limit)
             case api.ListJobs():
                 return views.job_page(books, request)
             case api.ListNodes():
@@ -135,12 +164,36 @@ class Desk:
                 bids = await self._read_bids(
                     job, api.ReadBids(node=peer.name if peer else None, last=_WHY_BIDS)
                 )
-                return explain.explanation(books, job, peer, bids.events)
+                found = explain.explanation(books, job, peer, bids.events)
+                return replace(found, summary=self._reason(job)) if self._held_up(job) else found
             case api.ReadBids():
                 return await self._read_bids(
                     None if request.job is None else lookup.job(client, request.job), request
                 )
         raise AssertionError(request)
+
+    def _held_up(self, job: Job) -> str | None:
+        """What the stores know, and the state machine does not."""
+        if job.counts["running"] and (failure := self._space.failure):
+            return f"its output waits on its node, since {failure}"
+        return self._files.why_held(job.id)
+
+    def _reason(self, job: Job) -> str | None:
+        return "; ".join(filter(None, (self._held_up(job), explain.job_reason(self._books, job)))) or None
+
+    async def _submit_with_outputs(self, call: Call, jobs: list[api.NewJob]) -> list[Receipt]:
+        receipts = cast(list[Receipt], await self._run(call))
+        warnings: dict[int, str | None] = {}
+        for at, job in enumerate(jobs):
+            if _stores_results(job.spec):
+                # All that is known of a result before its run is the disk that the job asks for.
+                size = job.spec.resources.disk_bytes
+                if size not in warnings:
+                    why = await self._files.why_no_room(size or CHUNK_BYTES)
+                    which = f"a result of {format_size(size)}, its --disk," if size else "its results"
+                    warnings[size] = why and f"{which} would have to wait on the node: {why}"
+                receipts[at] = replace(receipts[at], no_room=warnings[size])
+        return receipts
 
     async def _read_bids(self, job: Job | None, request: api.ReadBids) -> BidPage:
         since = views.job_summary(job).submitted_at if job else None
@@ -162,3 +215,13 @@ class Desk:
                 ]
             with self._watchers.watching(pending[-1:] if request.seen is None else jobs) as changed:
                 await until(changed, deadline)
+
+
+def _stores_results(spec: JobSpec) -> bool:
+    return bool(spec.outputs) and spec.publish == "cluster"
+
+
+def _concerns_files(command: Command) -> bool:
+    if isinstance(command, api.Submit):
+        return any(_stores_results(job.spec) for job in command.jobs)
+    return isinstance(command, api.Remove | api.MarkFetched)

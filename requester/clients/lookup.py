@@ -11,6 +11,8 @@ from shared.units import plural, quoted
 
 # Ids are filed under this many of their first letters, since one request may have thousands of prefixes.
 _START = 2
+# A shorter prefix would match some forgotten job by chance.
+_SURE = 6
 
 
 class Lookup:
@@ -47,10 +49,13 @@ class Lookup:
             message = f"{quoted(text)} starts {len(matches):,} ids, such as {matches[0]} and {matches[1]}"
             raise InputError(f"{message}: give more of it", "ambiguous")
         if not matches:
-            raise InputError(self._not_found(text), "not_found")
+            raise InputError(self._not_found(client, text), "not_found")
         return jobs[matches[0]]
 
-    def _not_found(self, text: str) -> str:
+    def _not_found(self, client: str, text: str) -> str:
+        for job_id, gone in reversed(self._books.state.forgotten.items()) if text else ():
+            if (gone.owner, gone.name) == (client, text) or (len(text) >= _SURE and job_id.startswith(text)):
+                return f"job {job_id} is gone, with its logs and files: {gone.reason}"
         others = (next(reversed(jobs.values())) for (_, name), jobs in self._named.items() if name == text)
         if other := max(others, key=lambda job: job.order, default=None):
             return f"you have no job named {quoted(text)}, but {other.owner} has: use its id, {other.id}"

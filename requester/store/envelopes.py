@@ -69,6 +69,7 @@ class FileRecord(Envelope):
     job: str = ""
     draft: str = ""
     data: bytes = b""
+    sender: str = ""
 
 
 class FileChunk(Envelope):

@@ -1,7 +1,6 @@
 """Takes a file in chunk by chunk, and makes it visible once what is stored has the hash that it claims."""
 
 import hashlib
-import math
 import time
 from collections.abc import Awaitable, Callable
 
@@ -9,17 +8,17 @@ import anyio
 from msgspec.structs import replace
 
 from requester.config import Config
+from requester.durable.records import StoreRecord
 from requester.durable.state import State
 from requester.store.envelopes import FORMAT, FileRecord
 from requester.store.file_retention import Retention
 from requester.store.files import FileStore, footprint, result_key, upload_key
+from requester.store.space import Space
 from shared.errors import ClusterError
 from shared.transfer import CHUNK_BYTES, Put, chunk_count
-from shared.units import format_size
 
 # A transfer that is silent for this long gives up its room. It can still resume from its stored chunks.
 IDLE_S = 60.0
-_ELSEWHERE = "raise keep_files_size in the requester's configuration, or use S3 or a shared folder"
 
 
 class _Arrival:
@@ -42,22 +41,24 @@ class _Arrival:
 
 class Intake:
     def __init__(
-        self, store: FileStore, state: State, config: Config, confirm: Callable[[], Awaitable[None]]
+        self,
+        store: FileStore,
+        space: Space,
+        state: State,
+        config: Config,
+        confirm: Callable[[], Awaitable[None]],
+        journal: Callable[[StoreRecord], Awaitable[None]],
     ) -> None:
-        self.retention = Retention(store, state, config.keep_files_s, self._arriving, confirm)
+        self.retention = Retention(store, space, state, config, self._arriving, confirm, journal)
         self._store = store
         self._arrivals: dict[str, _Arrival] = {}
         self._admitting = anyio.Lock()
-        # At least what is stored and promised, so that the stream is measured only when it may be full.
-        self._taken: float = math.inf
 
-    async def check_size(self, size: int) -> None:
-        if footprint(size) > (capacity := await self._store.capacity()):
-            raise ClusterError(
-                f"{format_size(size)} is more than the {format_size(capacity)} of files that the cluster "
-                f"keeps: {_ELSEWHERE}",
-                "too_large",
-            )
+    async def lacking_bytes(self, needed: int) -> int:
+        self._arriving()
+        # Promises first: a chunk that lands in between then counts twice rather than not at all.
+        promised = sum(arrival.promised for arrival in self._arrivals.values())
+        return promised + needed - await self.retention.free_bytes()
 
     async def put(self, sender: str, put: Put) -> int:
         """How many of the file's chunks are stored. A chunk that is not the next one is passed over."""
@@ -67,7 +68,13 @@ class Intake:
         while True:
             if draft not in self._arrivals:
                 record = FileRecord(
-                    FORMAT, key, put.size, put.sha256, time.time(), result.job if result else ""
+                    FORMAT,
+                    key,
+                    put.size,
+                    put.sha256,
+                    time.time(),
+                    result.job if result else "",
+                    sender=sender,
                 )
                 self._arrivals[draft] = _Arrival(
                     replace(record, draft=draft) if put.size > CHUNK_BYTES else record
@@ -113,18 +120,18 @@ class Intake:
             return await self._store.find(record.key) is not None
         async with self.retention.lock:
             if filed := await self._store.find(record.key):
-                await self._store.renew(filed)
+                await self._store.renew(filed._replace(record=replace(filed.record, sender=record.sender)))
             return filed is not None
 
     async def _admit(self, arrival: _Arrival) -> None:
         record = arrival.record
-        await self.check_size(record.size)
+        await self.retention.check_size(record.size)
+        await self._store.provide()
         if record.draft:
             await self._catch_up(arrival)
         needed = max(0, footprint(record.size) - arrival.stored * CHUNK_BYTES)
         async with self._admitting:
-            await self._make_room(needed, record.size)
-            self._taken += needed
+            await self._make_room(needed)
             arrival.promised = needed
         if record.draft:
             await self._store.begin(record)
@@ -136,26 +143,11 @@ class Intake:
             arrival.count(chunk.data)
             after = chunk.seq
 
-    async def _make_room(self, needed: int, size: int) -> None:
-        capacity = await self._store.capacity()
-
-        async def lacking() -> float:
-            if self._taken + needed > capacity:
-                self._arriving()
-                # Promises first: a chunk that lands in between then counts twice rather than not at all.
-                promised = sum(arrival.promised for arrival in self._arrivals.values())
-                self._taken = promised + await self._store.used()
-            return self._taken + needed - capacity
-
-        if await lacking() > 0:
-            await self.retention.drop_drafts(time.time())
-        while (short := await lacking()) > 0:
-            if not await self.retention.evict(int(short)):
-                raise ClusterError(
-                    f"the cluster has no room for {format_size(size)} more, since unfinished jobs and recent "
-                    f"uploads hold its {format_size(capacity)} of files: let jobs end, {_ELSEWHERE}",
-                    "store_full",
-                )
+    async def _make_room(self, needed: int) -> None:
+        if await self.lacking_bytes(needed) > 0:
+            await self.retention.drop_drafts(idle_s=0)
+            if (lacking := await self.lacking_bytes(needed)) > 0:
+                await self.retention.make_room(lacking)
 
     def _arriving(self) -> set[str]:
         """Drop the transfers that have fallen silent, and give the keys of the others."""

@@ -1,20 +1,35 @@
-"""Decides which stored files go, by age and for space, and which must stay."""
+"""Lists the stored files, measures their room, and removes those that the rules let go."""
 
-import math
+import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection
+from typing import NamedTuple
 
 import anyio
 from msgspec.structs import replace
 
+from requester.config import Config
 from requester.durable.entities import Job
+from requester.durable.records import ResultsRemoved, StoreRecord
 from requester.durable.state import State
-from requester.store.envelopes import FileRecord
-from requester.store.files import Filed, FileStore, footprint
+from requester.retention.files import FOR_ROOM, GRACE_S, FileRules, StoredFile
+from requester.store.files import Filed, FileStore, footprint, result_of, upload_key
+from requester.store.space import Space
+from shared.errors import ClusterError
+from shared.units import format_size
 
-# How long an upload waits for the job that it was made for, and an interrupted transfer for its sender.
-GRACE_S = 3600.0
+# Choosing reads every file, so it is done seldom: it frees at least one part in this many,
+# and a refusal stands for a moment.
+_LEAST_FREED = 100
+_REFUSAL_HOLDS_S = 1.0
+_REMOVALS_PER_RECORD = 10_000
+
+
+class _Refusal(NamedTuple):
+    lacking_bytes: int
+    holders: str
+    at: float
 
 
 class Retention:
@@ -23,95 +38,147 @@ class Retention:
     def __init__(
         self,
         store: FileStore,
+        space: Space,
         state: State,
-        keep_s: float,
+        config: Config,
         arriving: Callable[[], Collection[str]],
         confirm: Callable[[], Awaitable[None]],
+        journal: Callable[[StoreRecord], Awaitable[None]],
     ) -> None:
         self.lock = anyio.Lock()
-        self._store, self._state, self._keep_s = store, state, keep_s
-        self._arriving, self._confirm = arriving, confirm
-        self._users: dict[str, list[Job]] = {}
-        self._users_as_of = -1
-        # Every file up to this sequence is a result that one of these jobs holds. It spares a full store
-        # from walking over a large sweep's results for each new one.
-        self._held_through = 0
-        self._holders: set[str] = set()
+        self._store, self._space, self._state, self._config = store, space, state, config
+        self._arriving, self._confirm, self._journal = arriving, confirm, journal
+        # Read from the stream only when something has to go, and from then on only what is new.
+        self._listed: dict[str, tuple[StoredFile, Filed]] = {}
+        self._listed_through = 0
+        self._listing = anyio.Lock()
+        self._refusal: _Refusal | None = None
+
+    async def files(self) -> list[StoredFile]:
+        async with self._listing:
+            async for seq, record in self._store.files(self._listed_through):
+                size, result = footprint(record.size), result_of(record.key)
+                file = StoredFile(record.key, size, record.at, result, record.sha256, record.sender)
+                self._listed[record.key] = file, Filed(seq, replace(record, data=b""))
+                self._listed_through = seq
+        return [file for file, _ in self._listed.values()]
+
+    def rules(self) -> FileRules:
+        return FileRules(self._state, time.time())
+
+    async def free_bytes(self) -> int:
+        """Below zero if the files take more than a setting allows."""
+        free = (await self._space.measure()).spare_bytes
+        if limit := self._config.keep_files_bytes:
+            return min(free, limit - await self._store.used())
+        return free
+
+    async def check_size(self, size: int) -> None:
+        total, limit = (await self._space.measure()).total_bytes, self._config.keep_files_bytes
+        if footprint(size) > min(total, limit or total):
+            bound, fix = (
+                (limit, "raise keep_files_size") if limit and limit < total else (total, "enlarge it")
+            )
+            raise ClusterError(
+                f"{format_size(size)} is more than the {format_size(bound)} that the cluster's store has:"
+                f" {fix}, or use S3 or a shared folder",
+                "too_large",
+            )
+
+    async def make_room(self, lacking_bytes: int) -> None:
+        """Remove nothing unless that frees enough."""
+        victims = await self.choose(lacking_bytes)
+        if await self._remove(dict.fromkeys(victims, FOR_ROOM)) < lacking_bytes:
+            raise ClusterError("the store's files changed while it made room", "busy")
+
+    async def choose(self, lacking_bytes: int) -> list[StoredFile]:
+        """The files that would free so much. Raises `store_full` if there are too few."""
+        known = self._refusal
+        if not known or lacking_bytes < known.lacking_bytes or time.monotonic() > known.at + _REFUSAL_HOLDS_S:
+            listed, arriving, rules = await self.files(), self._arriving(), self.rules()
+            files = [file for file in listed if file.key not in arriving]
+            batch_bytes = sum(file.size_bytes for file in files) // _LEAST_FREED
+            victims = rules.to_free(files, max(lacking_bytes, batch_bytes))
+            if sum(file.size_bytes for file in victims) >= lacking_bytes:
+                return victims
+            known = self._refusal = _Refusal(lacking_bytes, rules.holders(files), time.monotonic())
+        raise ClusterError(await self._explain_full(known.holders), "store_full")
+
+    def reconsider(self) -> None:
+        """Call when files may have become free to go."""
+        self._refusal = None
+
+    async def _explain_full(self, holders: str) -> str:
+        limit, spare = self._config.keep_files_bytes, (await self._space.measure()).spare_bytes
+        if limit and limit - await self._store.used() < spare:
+            bound, fix = f"keep_files_size is {format_size(limit)}", "raise keep_files_size"
+        else:
+            bound, fix = f"its disk has {format_size(spare)} to spare", "free some of that disk"
+        if not holders:
+            return f"the cluster's store is full ({bound}): let other transfers end, or {fix}"
+        return (
+            f"the cluster's store is full ({bound}), and {holders}: fetch results with `bidwire get`,"
+            f" delete jobs with `bidwire rm`, or {fix}; `bidwire storage` shows what is there"
+        )
 
     async def sweep(self) -> None:
-        """Remove what has passed its time."""
-        now = time.time()
-        self._users, self._users_as_of = {}, -1  # It would keep forgotten jobs in memory.
-        await self.drop_drafts(now - GRACE_S)
-        confirmed = False
-        async for filed in self._store.files():
-            if filed.record.at > now - self._keep_s:
-                break
-            if self._last_needed(filed.record) <= now - self._keep_s:
-                if not confirmed:
-                    # A deposed leader does not know the jobs that need a file now.
-                    await self._confirm()
-                    confirmed = True
-                await self._remove(filed)
+        """Remove what is past a time that the cluster's owner has set."""
+        await self._remove(self.rules().expired(await self.files(), self._config))
 
-    async def drop_drafts(self, begun_before: float) -> None:
+    async def drop_drafts(self, idle_s: float = GRACE_S) -> None:
         async for filed in self._store.drafts():
             async with self.lock:
-                if filed.record.at < begun_before and filed.record.key not in self._arriving():
+                if filed.record.at < time.time() - idle_s and filed.record.key not in self._arriving():
                     await self._store.close_draft(filed.record)
 
-    async def evict(self, wanted_bytes: int) -> bool:
-        """Remove the oldest files that nothing needs, but none unless that frees enough. True if any went."""
-        if not all(map(self._holds_results, self._holders)):
-            self._held_through, self._holders = 0, set()
-        victims: list[Filed] = []
-        all_held = True
-        async for seq, record in self._store.files(self._held_through):
-            all_held = all_held and self._holds_results(record.job)
-            if all_held:
-                self._held_through = seq
-                self._holders.add(record.job)
-            elif self._is_unneeded(record):
-                victims.append(Filed(seq, replace(record, data=b"")))
-                wanted_bytes -= footprint(record.size)
-                if wanted_bytes <= 0:
-                    await self._confirm()
-                    removed = [await self._remove(victim) for victim in victims]
-                    return any(removed)
-        return False
+    async def forget(self, jobs: list[str]) -> None:
+        """Remove these jobs' results."""
+        if await self._store.used():
+            for job in jobs:
+                await self._store.forget(job)
+        gone = set(jobs)
+        for key in [key for key, (_, filed) in self._listed.items() if filed.record.job in gone]:
+            del self._listed[key]
+        self.reconsider()
 
-    async def _remove(self, filed: Filed) -> bool:
+    async def drop_uploads(self, jobs: list[Job]) -> None:
+        """Remove these forgotten jobs' uploads, unless another job uses them or is about to."""
+        newest_last = sorted(jobs, key=lambda job: job.order)
+        uses = {i.sha256: job for job in newest_last for i in job.spec.inputs if i.storage == "upload"}
         async with self.lock:
-            if unneeded := self._is_unneeded(filed.record):
-                await self._store.remove(filed)
-            return unneeded
+            rules = self.rules()
+            for sha256, job in uses.items():
+                filed = None if rules.is_used(sha256) else await self._store.find(upload_key(sha256))
+                if filed and filed.record.at <= job.submitted_at:
+                    await self._store.remove(filed)
+                    self._listed.pop(filed.record.key, None)
 
-    def _is_unneeded(self, record: FileRecord) -> bool:
-        return self._last_needed(record) < math.inf and record.key not in self._arriving()
-
-    def _holds_results(self, job_id: str) -> bool:
-        job = self._state.jobs.get(job_id)
-        return job is not None and job.ended_at is None and not job.spec.keeps_running
-
-    def _last_needed(self, record: FileRecord) -> float:
-        """When the file's time began to run, which is never while it must stay."""
-        if record.job:
-            if self._holds_results(record.job):
-                return math.inf
-            job = self._state.jobs.get(record.job)
-            return max(record.at, job.ended_at or 0) if job else 0
-        ends = (math.inf if job.ended_at is None else job.ended_at for job in self._users_of(record.sha256))
-        last_end = max(ends, default=0)
-        if last_end < record.at and time.time() < record.at + GRACE_S:
-            return math.inf
-        return max(record.at, last_end)
-
-    def _users_of(self, sha256: str) -> list[Job]:
-        if self._users_as_of != self._state.last_order:
-            self._users_as_of = self._state.last_order
-            self._users = defaultdict(list)
-            for job in self._state.jobs.values():
-                for item in job.spec.inputs:
-                    if item.sha256:
-                        self._users[item.sha256].append(job)
-        return self._users.get(sha256, [])
+    async def _remove(self, reasons: dict[StoredFile, str]) -> int:
+        """Returns the bytes freed. The journal hears first, so that no result vanishes without a reason."""
+        if not reasons:
+            return 0
+        removals: defaultdict[tuple[str, str], list[tuple[int, int]]] = defaultdict(list)
+        for file, reason in reasons.items():
+            if (result := file.result) and reason:
+                removals[result.job, reason].append((result.index, result.number))
+        # A deposed leader does not know the jobs that need a file now.
+        await self._confirm()
+        await asyncio.gather(
+            *(
+                self._journal(ResultsRemoved(job, attempts[at : at + _REMOVALS_PER_RECORD], reason))
+                for (job, reason), attempts in removals.items()
+                for at in range(0, len(attempts), _REMOVALS_PER_RECORD)
+            )
+        )
+        freed = 0
+        async with self.lock:
+            # An upload may have been sent again meanwhile, or have got a new job.
+            await self.files()
+            rules, arriving = self.rules(), self._arriving()
+            for file in reasons:
+                now, filed = self._listed.get(file.key, (None, None))
+                if filed and now == file and file.key not in arriving and rules.standing(file).may_go:
+                    await self._store.remove(filed)
+                    self._listed.pop(file.key, None)
+                    freed += file.size_bytes
+        return freed

@@ -17,11 +17,12 @@ from msgspec.structs import replace
 from requester.config import Config
 from requester.store.envelopes import FORMAT, FileChunk, FileRecord, unpack
 from requester.store.jetstream import NO_STREAM, JetStreamError, Stored, Stream
-from requester.store.provision import patiently, provide_capped
+from requester.store.provision import patiently, provide_unbounded
+from requester.store.space import Space
 from shared.connection import Connection
 from shared.errors import ClusterError
 from shared.subjects import Subjects
-from shared.transfer import CHUNK_BYTES, chunk_count
+from shared.transfer import CHUNK_BYTES, Result, chunk_count
 from shared.wire import encode
 
 # At most what a message's subject, header and envelope add to its data.
@@ -30,7 +31,8 @@ _OVERHEAD_BYTES = 1024
 _CALLS = 16
 _ONLY_IF_NEW = {"Nats-Expected-Last-Subject-Sequence": "0"}
 _NOT_NEW = 10071
-_NO_SPACE = {10002, 10023, 10047, 10077}
+# A cluster's answer while another write to the subject is on its way, which may yet fail.
+_UNDECIDED = 10164
 
 
 class Filed(NamedTuple):
@@ -53,6 +55,11 @@ def result_key(job: str, index: int, number: int) -> str:
     return f"job-{job}.{index}-{number}"
 
 
+def result_of(key: str) -> Result | None:
+    kind, _, attempt = key.partition(".")
+    return None if kind == "upload" else Result(kind.removeprefix("job-"), *map(int, attempt.split("-")))
+
+
 def footprint(size: int) -> int:
     """At most what a file takes of the stream."""
     return size + (chunk_count(size) + (size > CHUNK_BYTES) * 2) * _OVERHEAD_BYTES
@@ -61,23 +68,20 @@ def footprint(size: int) -> int:
 class FileStore:
     """Every method raises `ClusterError` if JetStream fails it."""
 
-    def __init__(self, connection: Connection, subjects: Subjects, config: Config) -> None:
+    def __init__(self, connection: Connection, subjects: Subjects, config: Config, space: Space) -> None:
         self._root = subjects.store("files")
         self._stream = Stream(connection, subjects.stream("files"), f"{self._root}.>")
-        self._config = config
+        self._config, self._space = config, space
         self._calls = anyio.Semaphore(_CALLS)
         self._providing = anyio.Lock()
-        self._capacity: int | None = None
+        self._provided = False
 
-    async def capacity(self) -> int:
-        """How much the files may take in all. The first call makes the stream."""
+    async def provide(self) -> None:
+        """Make the stream, unless it is known to be there."""
         async with self._providing:
-            if self._capacity is None:
-                wanted = self._config.keep_files_bytes or 20 * 2**30
-                size = await patiently(lambda: provide_capped(self._stream, self._config.replicas, wanted))
-                # A record is renewed by writing it again, which must work in a full store.
-                self._capacity = size - footprint(CHUNK_BYTES)
-            return self._capacity
+            if not self._provided:
+                await patiently(lambda: provide_unbounded(self._stream, self._config.replicas))
+                self._provided = True
 
     async def used(self) -> int:
         return (await self._stream.state()).bytes
@@ -165,13 +169,13 @@ class FileStore:
         except JetStreamError as error:
             if error.number == _NOT_NEW:
                 return False
-            if error.number in _NO_SPACE:
+            if error.number == _UNDECIDED:
+                raise ClusterError("an earlier write of the file is still on its way", "busy") from None
+            if error.is_lack_of_space:
                 raise ClusterError(
-                    f"the cluster's NATS server has no space for the file ({error.cause}): free some of its "
-                    "disk, or use S3 or a shared folder",
-                    "store_full",
+                    f"the cluster cannot store it, since {self._space.explain(error)}", "store_full"
                 ) from None
-            self._capacity = None  # Someone may have deleted the stream.
+            self._provided = False  # Someone may have deleted the stream.
             raise
         return True
 

@@ -1,5 +1,6 @@
 """Checks that a NATS server can hold the stores, makes their streams, and applies changed settings."""
 
+import math
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
@@ -110,37 +111,30 @@ async def provide_bounded(stream: Stream, replicas: int, keep_s: float, keep_byt
     """Provide a stream that drops its oldest messages, and leaves most of the storage to the journal."""
     config = await provide(stream, replicas)
     # JetStream reads a limit of zero as no limit.
-    age_ns = int(min(max(keep_s * 1e9, _SHORTEST_NS), 2**62))
-    config = await _change(stream, config, max_age=age_ns, duplicate_window=min(age_ns, _DUPLICATE_WINDOW_NS))
-    await _limit(stream, config, keep_bytes, 0)
+    age_ns = int(min(max(keep_s * 1e9, _SHORTEST_NS), 2**62)) if keep_s < math.inf else 0
+    window_ns = min(age_ns or _DUPLICATE_WINDOW_NS, _DUPLICATE_WINDOW_NS)
+    config = await _change(stream, config, max_age=age_ns, duplicate_window=window_ns)
+    await _limit(stream, config, keep_bytes)
 
 
-async def provide_capped(stream: Stream, replicas: int, keep_bytes: int) -> int:
-    """Provide a stream that refuses messages when full, and never drops one. Returns the size to keep to."""
-    config = await _change(stream, await provide(stream, replicas), discard="new")
-    return await _limit(stream, config, keep_bytes, (await stream.state()).bytes)
-
-
-async def _limit(stream: Stream, config: dict[str, Any], keep_bytes: int, held_bytes: int) -> int:
-    """A limit below what a stream holds drops messages, so it is never set below `held_bytes`."""
+async def _limit(stream: Stream, config: dict[str, Any], keep_bytes: int) -> None:
     size = wanted = max(keep_bytes, _SMALLEST_BYTES)
     if config["max_bytes"] == wanted:
-        return wanted
+        return
     # A client cannot ask a server how much storage it has, only whether it would reserve an amount.
     while size > _SMALLEST_BYTES:
         try:
-            config = await _change(stream, config, max_bytes=max(size * _SHARE, held_bytes))
+            config = await _change(stream, config, max_bytes=size * _SHARE)
             break
         except JetStreamError as error:
             if error.number not in NO_STORAGE:
                 raise
             size = max(size // 2, _SMALLEST_BYTES)
-    await _change(stream, config, max_bytes=max(size, held_bytes))
+    await _change(stream, config, max_bytes=size)
     if size < wanted:
         get_logger().warning(
             "JetStream has little storage, so less is kept", stream=stream.name, bytes=size, wanted=wanted
         )
-    return size
 
 
 async def _change(stream: Stream, config: dict[str, Any], **settings: int | str) -> dict[str, Any]:

@@ -43,13 +43,17 @@ class Deposed(ClusterError):
 
 
 class Term:
-    """Made by `take_lead`. Run `keep` for as long as it is in use."""
+    """Made by `take_lead`. Run `keep` for as long as it is in use.
+
+    `refusal` is the server's error for as long as it has no space for a write.
+    """
 
     def __init__(
         self, journal: Stream, snapshots: Snapshots, ping: str, replay: Replay, tuning: Tuning
     ) -> None:
         before = replay.leader or Leader(secrets.token_hex(8), 0)
         self.leader = msgspec.structs.replace(before, epoch=before.epoch + 1)
+        self.refusal: JetStreamError | None = None
         self._journal = journal
         self._snapshots = snapshots
         self._ping = ping
@@ -177,6 +181,7 @@ class Term:
                 await self._send(data)
             except JetStreamError:
                 await self._settle(entry, data)
+                self.refusal = None
             self._sequence += 1
             self._backlog += len(data) + ENTRY_COST_BYTES
             self._written_at = time.monotonic()
@@ -209,6 +214,8 @@ class Term:
                     if time.monotonic() - short_since > self._tuning.heartbeat_s:
                         raise self._end(f"the journal has lost its entries after {max(last, 0)}")
             except JetStreamError as error:
+                if error.is_lack_of_space:
+                    self.refusal = error
                 if error.number != said:
                     said = error.number
                     get_logger().warning("cannot write to the journal, still trying", cause=error.cause)

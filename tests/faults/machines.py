@@ -13,6 +13,7 @@ from requester.durable.outbox import Outbox
 from requester.machine import Call, Echo, FromNode, Requester
 from shared.messages import Leader
 from shared.subjects import subject_id
+from shared.transfer import Result, location
 from shared.wire import encode
 from tests.faults import promises
 
@@ -98,6 +99,9 @@ class RequesterProcess(Stepped):
         for output in self._outbox.release():
             world.bids += output.bids
             self._send_down(output.downs)
+            for stored in output.on_stored:
+                stored()
+            world.store.forget(output.forgotten_jobs)
             for call in output.provider_calls:
                 world.provider_call(self, call)
             for token, answer in output.replies:
@@ -174,9 +178,20 @@ class Agent(Stepped):
     def _publish(self, identity, exited):
         lie = self._host.info.name if self._host.lies else ""
         digest = f"{exited.exit_code}{lie}" if identity.staged.hashed and exited.how == "exited" else None
-        result = f"{identity.job}/{identity.index}/{identity.number}"
+        published = Result(identity.job, identity.index, identity.number)
         self.put(Cleared(exited.seq))
-        self.world.after(self.world.rng.uniform(0, 0.3), self.put, Delivered(exited.seq, result, digest))
+        delivered = Delivered(exited.seq, location("cluster", published), digest)
+        self.world.after(self.world.rng.uniform(0, 0.3), self._deliver, published, delivered)
+
+    def _deliver(self, result, delivered):
+        world, leader = self.world, self.world.leader
+        if not self.alive:
+            return
+        if not leader or world.nats_down or self._host in world.cut_off:
+            world.after(0.5, self._deliver, result, delivered)
+            return
+        world.store.put(result)
+        self.put(delivered)
 
     def _dies(self):
         if self._host.frailty and self.world.rng.random() < self._host.frailty:

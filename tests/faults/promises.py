@@ -10,10 +10,13 @@ from requester.placing.follow_on import FOLLOW_ON_S
 from requester.placing.pools import full_pools
 from shared.node_info import offered_room
 from shared.resources import Resources, fits, whole_room
+from shared.transfer import Result, location
 
 
 def check_acknowledged(world):
-    missing = world.acknowledged - world.journal.committed.jobs.keys()
+    missing = (
+        world.acknowledged - world.journal.committed.jobs.keys() - world.journal.committed.forgotten.keys()
+    )
     assert not missing, f"acknowledged jobs are not in the journal: {missing}"
 
 
@@ -69,6 +72,8 @@ def check_journal(world):
             i for i, task in job.tasks.items() if task.state == "queued" or (task.vote and task.vote.owed)
         }
         assert job.again == {index for index in waiting if job.tasks[index].state != "failed"}
+        attempts = (attempt for task in job.tasks.values() for attempt in task.attempts)
+        assert job.unfetched == sum(map(job.is_unfetched, attempts))
         for index, task in job.tasks.items():
             _check_task(world, job, index, task)
         if job.spec.on_every_node:
@@ -84,7 +89,8 @@ def _check_task(world, job, index, task):
     if (accepted := task.accepted()) and accepted.state != "lost":
         key = (job.id, index, accepted.number)
         assert accepted.exit_code == world.runs.get(key), f"not the real result: {task}"
-        assert accepted.result == ("/".join(map(str, key)) if job.spec.verify or job.spec.outputs else None)
+        staged = job.spec.verify or job.spec.outputs
+        assert accepted.result == (location("cluster", Result(*key)) if staged else None)
     if job.spec.verify:
         _check_vote(job.spec, task)
         return
@@ -188,6 +194,14 @@ def is_at_rest(world):
     return len(state.ended) == len(state.jobs) and not any(
         machine.kept or machine.agent.machine.holdings.attempts for machine in world.machines if machine.on
     )
+
+
+def check_results(world):
+    """Whatever a node published, also for an attempt that was given up, is known and can be fetched."""
+    jobs = world.journal.committed.jobs
+    for result in world.store.files.keys() - world.store.fetched:
+        assert result.job in jobs, f"the job of {result} was forgotten"
+        assert jobs[result.job].attempt(result.index, result.number).result, f"{result} cannot be fetched"
 
 
 def check_all_free(world):

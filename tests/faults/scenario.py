@@ -40,6 +40,7 @@ def _random_job(rng, gpus):
         retries=rng.choice([0, 0, 1, 4]) if count < 5 else 0,
         on_lost=rng.choice(["retry", "retry", "fail"]),
         priority=rng.choice([0, 0, 1]),
+        outputs=("out",) if count < 5 and rng.random() < 0.5 else (),
         placement=rng.choice(["auto", "auto", "spread", "binpack"]),
     )
 
@@ -225,6 +226,9 @@ def run_seed(seed):
         calls += _stream(world, storm)
     for _ in range(rng.randint(1, 5)):
         world.after(rng.uniform(0, STORM_S), storm.strike)
+    for _ in range(3):
+        world.after(rng.uniform(0, STORM_S), world.store.fetch_some)
+        world.after(rng.uniform(0, STORM_S), world.store.squeeze)
     world.run(STORM_S + 0.1)
     _calm(world, infos)
     assert world.run(CALM_S, lambda: all(call in world.answers for call in calls))
@@ -242,7 +246,20 @@ def run_seed(seed):
         jobs = world.journal.committed.jobs.values()
         lost = [a for job in jobs for task in job.tasks.values() for a in task.attempts if a.state == "lost"]
         assert not lost, f"restarts and outages alone lost {lost}"
+    _retire(world)
     return world
+
+
+def _retire(world):
+    """A requester with the least retention that can be set must still keep every unfetched result."""
+    world.store.fetch_some()
+    world.config = replace(world.config, keep_jobs=1, keep_tasks=1, keep_jobs_s=1.0)
+    world.leader.alive = False
+    world.start_requester()
+    world.run(3.5)
+    world.store.squeeze()
+    world.run(0.1)
+    promises.check_results(world)
 
 
 def _calm(world, infos):

@@ -27,7 +27,15 @@ def test_the_seeds_reach_adoption_eviction_hand_back_loss_and_every_kind_of_job(
     records = [record for payload in payloads for record in msgspec.msgpack.decode(payload)]
     kinds = {record["type"] for record in records}
     assert kinds >= {"adopted", "returned", "node_lost", "node_stopped", "cancelled", "retried"}
-    assert kinds >= {"given_up", "extended", "pinned"}
+    assert kinds >= {
+        "given_up",
+        "extended",
+        "pinned",
+        "published",
+        "fetched",
+        "results_removed",
+        "jobs_forgotten",
+    }
     assert any(record.get("rejected") for record in records)
     assert any(record.get("after") for record in records)
     assert any(record.get("error") == "evicted by a drain" for record in records)
@@ -65,6 +73,18 @@ def test_it_catches_a_node_that_applies_an_award_twice(monkeypatch):
 def test_it_catches_replicas_on_one_node(monkeypatch):
     monkeypatch.setattr("requester.placing.history._voters", lambda task: set())
     with pytest.raises(AssertionError, match="votes twice"):
+        _run_all()
+
+
+def test_it_catches_a_job_that_is_forgotten_with_an_unfetched_result(monkeypatch):
+    monkeypatch.setattr("requester.retention.jobs.must_stay", lambda state, job: False)
+    with pytest.raises(AssertionError, match="has not fetched it"):
+        _run_all()
+
+
+def test_it_catches_a_store_that_makes_room_with_an_unfetched_result(monkeypatch):
+    monkeypatch.setattr("requester.retention.files.Standing.may_go", True)
+    with pytest.raises(AssertionError, match="has not fetched it"):
         _run_all()
 
 

@@ -13,6 +13,7 @@ from shared.messages import Down, Up
 from shared.wire import encode
 from tests.faults import promises
 from tests.faults.machines import Machine, RequesterProcess
+from tests.faults.store import Store
 
 CONFIG = Config(lost_after_s=6.0, restart_grace_s=12.0)
 _DECODE = {kind: msgspec.msgpack.Decoder(kind).decode for kind in (Up, Down)}
@@ -53,6 +54,7 @@ class World:
         self.time = 0.0
         self.wall_offset = 1.8e9
         self.journal = Journal()
+        self.store = Store(self)
         self.requesters = []
         self.machines = []
         self.loss = self.repeats = self.delays = 0.0

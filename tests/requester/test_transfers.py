@@ -13,11 +13,13 @@ from pathlib import Path
 import pytest
 
 from requester.config import Config
-from requester.durable.entities import Attempt, Job
+from requester.durable.entities import Attempt, Job, Task
+from requester.durable.records import ResultsFetched
 from requester.durable.state import State
-from requester.store import file_retention
-from requester.store.files import FileStore
+from requester.retention import files as file_rules
 from requester.store.jetstream import Stream
+from requester.store.provision import provide
+from requester.store.space import Space
 from requester.transfers import Transfers
 from shared import transfer_link
 from shared.address import Address
@@ -62,11 +64,16 @@ class Rig:
         async def confirm():
             pass
 
+        async def journal(record):
+            self.state.record(record)
+
         async def run():
             connection = Connection(self.address)
             await connection.open(patient=True)
+            settings = Config(store_folder=self.folder, **config)
+            space = Space(connection, SUBJECTS, settings)
             self.transfers = Transfers(
-                connection, connection, SUBJECTS, Config(**config), self.state, self._ran, confirm
+                connection, connection, SUBJECTS, settings, self.state, space, self._ran, confirm, journal
             )
             try:
                 await self.transfers.run()
@@ -91,12 +98,20 @@ class Rig:
     def _ran(self, node, job, index, number):
         return (node, index, number) == ("a", 0, 1) and job in self.state.jobs
 
-    def add_job(self, name, *hashes):
+    def add_job(self, name, *hashes, owner="me"):
         self.state.last_order = order = self.state.last_order + 1
         spec = JobSpec(inputs=tuple(Input("upload:/a", sha256, sha256=sha256) for sha256 in hashes))
-        self.state.jobs[name] = Job(name, "me", spec, order, time.time(), {})
-        self.state.live.setdefault("a", {})[order] = Attempt(name, 0, 1, "a", order)
+        self.state.jobs[name] = Job(name, owner, spec, order, time.time(), {})
+        self.state.live.setdefault("a", {})[order] = attempt = Attempt(name, 0, 1, "a", order)
+        self.state.jobs[name].tasks[0] = Task("running", [attempt])
         return self.state.jobs[name]
+
+    async def add_result(self, name, size, owner="me", fetched=False):
+        job = self.add_job(name, owner=owner)
+        await self.a.send(self.archive(size), Result(name, 0, 1))
+        job.ended_at = time.time()
+        self.state.record(ResultsFetched(name, [(0, 1)] if fetched else []))
+        return job.tasks[0].attempts[0]
 
     def archive(self, size, seed=0):
         path = self.folder / f"{size}-{seed}"
@@ -125,7 +140,7 @@ async def rig(nats_server, tmp_path, monkeypatch):
 @contextlib.contextmanager
 def refused(code):
     with pytest.raises(ClusterError) as caught:
-        yield
+        yield caught
     assert caught.value.code == code, caught.value.message
 
 
@@ -152,18 +167,21 @@ async def test_files_of_any_size_come_back_and_are_stored_once(rig):
 async def test_the_stream_is_made_only_for_the_first_file(rig):
     with refused("expired"):
         await rig.read(rig.client, Result("job", 0, 1))
-    await rig.transfers.forget(["job"])
+    await rig.transfers.retention.forget(["job"])
     assert await rig.stream.info() is None
 
 
 async def test_a_store_of_format_1_is_read(rig):
-    await FileStore(rig.looking, SUBJECTS, Config()).capacity()
+    await provide(rig.stream, 1)
     for line in Path(__file__).with_name("files_1.txt").read_text().splitlines():
         subject, data = line.split()
         await rig.stream.publish(SUBJECTS.store(f"files.{subject}"), bytes.fromhex(data))
     for index in 0, 1:
         await rig.client.receive(Result("job", index, 1), rig.folder / str(index))
     assert read_files(rig.folder) == {"0/a": "in the record", "1/a": "in a chunk"}
+    assert [file.result for file in await rig.transfers.retention.files()] == [
+        Result("job", n, 1) for n in (0, 1)
+    ]
 
 
 async def test_each_may_read_and_write_only_what_is_theirs(rig):
@@ -255,7 +273,7 @@ async def test_a_file_that_changes_while_it_is_sent_is_not_kept(rig):
 
 
 async def test_a_full_store_drops_the_oldest_that_no_unfinished_job_needs(rig, monkeypatch):
-    monkeypatch.setattr(file_retention, "GRACE_S", 0)
+    monkeypatch.setattr(file_rules, "GRACE_S", 0)
     await rig.serve(keep_files_bytes=4 * MIB)
     with refused("too_large"):
         await rig.client.send(rig.archive(4 * MIB))
@@ -269,8 +287,39 @@ async def test_a_full_store_drops_the_oldest_that_no_unfinished_job_needs(rig, m
         await rig.client.send(rig.archive(2 * MIB))
     assert await rig.has("job-running.0-1")
     running.ended_at = time.time()
+    with refused("store_full"):
+        await rig.client.send(rig.archive(2 * MIB))
+    rig.state.record(ResultsFetched("running", [(0, 1)]))
+    rig.transfers.retention.reconsider()
     await rig.client.send(rig.archive(2 * MIB))
     assert await rig.read(rig.a, Upload("waiting", hashes[0])) == random.Random(0).randbytes(MIB)
+
+
+async def test_room_is_taken_from_the_fetched_results_of_whoever_holds_most(rig):
+    await rig.serve(keep_files_bytes=5 * MIB)
+    oldest = await rig.add_result("small", MIB, "ada", fetched=True)
+    unfetched = await rig.add_result("unfetched", 2 * MIB, "bob")
+    fetched = await rig.add_result("fetched", MIB, "bob", fetched=True)
+    with refused("store_full") as caught:
+        await rig.client.send(rig.archive(3 * MIB))
+    assert "bob has 2MiB of unfetched results" in caught.value.message.replace(".01", "")
+    assert await rig.has("job-fetched.0-1"), "nothing goes unless that makes enough room"
+    await rig.client.send(rig.archive(MIB))
+    assert [bool(a.result_removed) for a in (oldest, unfetched, fetched)] == [False, False, True]
+    with refused("expired") as caught:
+        await rig.read(rig.client, Result("fetched", 0, 1))
+    assert "it had been fetched, and the store needed the room" in caught.value.message
+
+
+async def test_only_keep_unfetched_for_removes_an_unfetched_result(rig):
+    await rig.serve(keep_unfetched_s=0.01)
+    attempt = await rig.add_result("done", 9)
+
+    async def gone():
+        return not await rig.has("job-done.0-1")
+
+    await until(gone)
+    assert "keep_unfetched_for" in attempt.result_removed
 
 
 async def test_an_upload_waits_for_its_job(rig):
@@ -288,14 +337,17 @@ async def test_files_expire_once_their_jobs_have_ended(rig):
     for job in "waiting", "done":
         await rig.a.send(rig.archive(9), Result(job, 0, 1))
     done.ended_at = time.time()
+    await rig.add_result("unfetched", 9)
+    rig.state.record(ResultsFetched("done", [(0, 1)]))
 
     async def gone():
         return not await rig.has("job-done.0-1") and not await rig.has(f"upload.{spent}")
 
     await until(gone)
     assert await rig.has(f"upload.{needed}") and await rig.has("job-waiting.0-1")
+    assert await rig.has("job-unfetched.0-1")
     assert (await rig.stream.state()).bytes < 1.1 * MIB
-    await rig.transfers.forget(["waiting"])
+    await rig.transfers.retention.forget(["waiting"])
     assert not await rig.has("job-waiting.0-1")
 
 

@@ -1,0 +1,1 @@
+"""Decides which ended jobs and stored files go. Nothing here does I/O."""

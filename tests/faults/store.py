@@ -1,0 +1,44 @@
+"""The store of results, as a model that the real rules of retention empty, and an owner who fetches some."""
+
+from requester.durable.records import ResultsRemoved
+from requester.machine import StoreChanged
+from requester.retention.files import FOR_ROOM, FileRules, StoredFile
+from shared import api
+from shared.transfer import Result
+
+
+class Store:
+    """Each result takes one byte. `fetched` is what owners really have, whatever the requester believes."""
+
+    def __init__(self, world):
+        self.world = world
+        self.files = {}
+        self.fetched = set()
+        self.removed = 0
+
+    def put(self, result):
+        self.files.setdefault(result, StoredFile(str(result), 1, self.world.now.wall, result))
+
+    def fetch_some(self):
+        for job in self.world.journal.committed.jobs.values():
+            for attempt in [a for task in job.tasks.values() for a in task.attempts if a.result]:
+                result = Result(job.id, attempt.index, attempt.number)
+                if result in self.files and self.world.rng.random() < 0.5:
+                    self.fetched.add(result)
+                    self.world.call(api.MarkFetched(job.id, [(attempt.index, attempt.number)]))
+
+    def squeeze(self):
+        """Any requester that thinks it leads wants all the room that it can get, as `Retention` would."""
+        for process in self.world.requesters:
+            rules = FileRules(process.machine.books.state, self.world.now.wall)
+            for result in [file.result for file in rules.to_free(self.files.values(), len(self.files))]:
+                record = ResultsRemoved(result.job, [(result.index, result.number)], FOR_ROOM)
+                process.put(StoreChanged(record, lambda result=result: self.remove(result)))
+
+    def forget(self, jobs):
+        for result in [result for result in self.files if result.job in jobs]:
+            self.remove(result)
+
+    def remove(self, result):
+        assert result in self.fetched, f"{result} was removed, and its owner has not fetched it"
+        self.removed += self.files.pop(result, None) is not None
