@@ -53,6 +53,8 @@ class Retention:
         self._listed_through = 0
         self._listing = anyio.Lock()
         self._refusal: _Refusal | None = None
+        # For an upload that other jobs still use, when the last of its deleted jobs was submitted.
+        self._last_submitted: dict[str, float] = {}
 
     async def files(self) -> list[StoredFile]:
         async with self._listing:
@@ -143,13 +145,17 @@ class Retention:
 
     async def drop_uploads(self, jobs: list[Job]) -> None:
         """Remove these forgotten jobs' uploads, unless another job uses them or is about to."""
-        newest_last = sorted(jobs, key=lambda job: job.order)
-        uses = {i.sha256: job for job in newest_last for i in job.spec.inputs if i.storage == "upload"}
+        used = {
+            (i.sha256, job.submitted_at) for job in jobs for i in job.spec.inputs if i.storage == "upload"
+        }
+        for sha256, at in used:
+            self._last_submitted[sha256] = max(at, self._last_submitted.get(sha256, 0))
         async with self.lock:
             rules = self.rules()
-            for sha256, job in uses.items():
-                filed = None if rules.is_used(sha256) else await self._store.find(upload_key(sha256))
-                if filed and filed.record.at <= job.submitted_at:
+            for sha256 in [sha256 for sha256 in self._last_submitted if not rules.is_used(sha256)]:
+                submitted_at = self._last_submitted.pop(sha256, 0)
+                # If it was sent again since, a job is on its way.
+                if (filed := await self._store.find(upload_key(sha256))) and filed.record.at <= submitted_at:
                     await self._store.remove(filed)
                     self._listed.pop(filed.record.key, None)
 
