@@ -23,10 +23,10 @@ def write_files(folder, files):
 
 
 def read_files(folder):
-    """The inverse of `write_files`, with texts."""
+    """The inverse of `write_files`, with texts. It passes over the records that `get` adds."""
     found = {}
     for parent, folders, files in os.walk(folder):
-        for name in folders + files:
+        for name in {*folders, *files} - {".bidwire.json"}:
             path = os.path.join(parent, name)
             key = os.path.relpath(path, folder)
             if os.path.islink(path):

@@ -1,15 +1,24 @@
 """A cluster on this machine that lasts as long as a `with` block."""
 
 import contextlib
+import logging
+import os
 from collections.abc import Mapping
 from typing import Any, Self
 
 from shared.address import Address
-from shared.errors import ClusterError, InputError
+from shared.errors import BidwireError, ClusterError, InputError
+from shared.job import MAX_TASKS
+from shared.views import TaskView
+
+# One request can choose so many separate tasks.
+_MAX_CHOSEN = 10_000
 
 
 class TemporaryCluster:
-    """Pass it to `Client` or `AsyncClient`. Leaving the block kills its tasks and removes all that it kept.
+    """Pass it to `Client` or `AsyncClient`. Leaving the block kills its tasks and removes the cluster.
+
+    Results that were not fetched by then are written to a folder in TMPDIR, which a warning names.
 
     Each of `nodes` holds one node's flags, such as `{"cpu": 4, "gpus": "2xT4:16GiB"}`. Without any, one node
     offers the whole machine. Under `with` it runs on a thread, and under `async with` in the caller's loop.
@@ -47,8 +56,42 @@ class TemporaryCluster:
         return self
 
     async def __aexit__(self, *error: Any) -> bool | None:
-        self._address = None
-        return await self._running.__aexit__(*error)
+        import anyio
+
+        address, self._address = self.address, None
+        try:
+            with anyio.CancelScope(shield=True):
+                await _save_unfetched(address)
+        finally:
+            swallowed = await self._running.__aexit__(*error)
+        return swallowed
+
+
+async def _save_unfetched(address: Address) -> None:
+    import tempfile
+
+    from bidwire.client.async_client import AsyncClient
+
+    log, folder = logging.getLogger("bidwire"), ""
+    try:
+        async with AsyncClient(address) as client:
+            if not any(owner.unfetched_bytes for owner in (await client.storage()).owners):
+                return
+            for job in await client.jobs():
+                tasks = (await client.status(job, limit=MAX_TASKS)).tasks
+                if wanted := [task.index for task in tasks if _is_unfetched(task)]:
+                    folder = folder or tempfile.mkdtemp(prefix="bidwire-results-")
+                    whole = len(wanted) > _MAX_CHOSEN
+                    await client.get(job, os.path.join(folder, job.id), tasks=None if whole else wanted)
+    except (BidwireError, OSError) as error:
+        log.warning("bidwire: cannot save the results that were not fetched: %s", error)
+    if folder:
+        log.warning("bidwire: the results that were not fetched are now in %s", folder)
+
+
+def _is_unfetched(task: TaskView) -> bool:
+    stored = [attempt for attempt in task.attempts if (attempt.result or "").startswith("cluster:")]
+    return bool(stored) and not any(attempt.fetched for attempt in stored)
 
 
 def _flags(node: Mapping[str, Any], name: str) -> dict[str, Any]:

@@ -171,7 +171,7 @@ class FileStore:
                 return False
             if error.number == _UNDECIDED:
                 raise ClusterError("an earlier write of the file is still on its way", "busy") from None
-            if error.is_lack_of_space:
+            if self._space.is_to_blame(error):
                 raise ClusterError(
                     f"the cluster cannot store it, since {self._space.explain(error)}", "store_full"
                 ) from None

@@ -25,7 +25,6 @@ NO_MESSAGE = 10037
 NO_STREAM = 10059
 NO_STORAGE = {10002, 10023, 10047}
 _NOT_DELETED = {10043, 10057}
-_DISK_FULL = ("no space left", "quota exceeded")
 
 # This many of the largest replies stay well below the 64 MB that a server holds for one client.
 WINDOW = 24
@@ -42,7 +41,8 @@ class JetStreamError(ClusterError):
 
     @property
     def is_lack_of_space(self) -> bool:
-        return self.number in NO_STORAGE or any(words in self.cause for words in _DISK_FULL)
+        """A server whose disk fills up says nothing, so this is only about its own limit."""
+        return self.number in NO_STORAGE or "insufficient resources" in self.cause
 
 
 class Stored(msgspec.Struct, frozen=True):

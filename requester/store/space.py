@@ -38,20 +38,30 @@ class Space:
         self._failure, self._failed_at = "", -math.inf
 
     def note_failure(self, error: ClusterError) -> None:
-        if isinstance(error, JetStreamError) and error.number > 0:
+        if isinstance(error, JetStreamError):
             self._failure, self._failed_at = self.explain(error), time.monotonic()
 
     @property
     def failure(self) -> str | None:
-        """Why the server refuses writes, if it has just done so."""
+        """Why the server takes no writes, if one has just failed."""
         return self._failure if time.monotonic() - self._failed_at < _FAILURE_HOLDS_S else None
 
+    def is_to_blame(self, error: JetStreamError) -> bool:
+        return error.is_lack_of_space or self._disk_is_full()
+
     def explain(self, error: JetStreamError) -> str:
-        if not error.is_lack_of_space:
-            return f"its NATS server cannot store anything ({error.cause})"
-        if folder := self._config.store_folder:
-            return f"the head's disk is full: free some space for {folder}, and the cluster goes on"
-        return f"the disk of its NATS server is full ({error.cause}): free some space, and restart the server"
+        if self._disk_is_full():
+            return f"the head's disk is full: free some space for {self._config.store_folder}"
+        if error.is_lack_of_space:
+            return "its NATS server is at its limit of storage: raise its max_file_store"
+        return (
+            f"its NATS server takes no writes ({error.cause}): if its disk has been full, it needs space and"
+            " then a restart, which `bidwire up` does by itself"
+        )
+
+    def _disk_is_full(self) -> bool:
+        disk = shutil.disk_usage(folder) if (folder := self._config.store_folder) else None
+        return disk is not None and disk.free < reserve_bytes(disk.total)
 
     async def measure(self) -> Room:
         """Raises `ClusterError` if it has to ask JetStream, and that fails."""

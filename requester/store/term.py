@@ -45,7 +45,7 @@ class Deposed(ClusterError):
 class Term:
     """Made by `take_lead`. Run `keep` for as long as it is in use.
 
-    `refusal` is the server's error for as long as it has no space for a write.
+    `refusal` is the last error for as long as the server answers reads and takes no write.
     """
 
     def __init__(
@@ -199,6 +199,7 @@ class Term:
         said = None
         short_since = None
         while True:
+            last = None
             try:
                 last = await self._last_sequence()
                 if last > self._sequence:
@@ -214,8 +215,7 @@ class Term:
                     if time.monotonic() - short_since > self._tuning.heartbeat_s:
                         raise self._end(f"the journal has lost its entries after {max(last, 0)}")
             except JetStreamError as error:
-                if error.is_lack_of_space:
-                    self.refusal = error
+                self.refusal = error if last == self._sequence else None
                 if error.number != said:
                     said = error.number
                     get_logger().warning("cannot write to the journal, still trying", cause=error.cause)

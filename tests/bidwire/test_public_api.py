@@ -12,9 +12,10 @@ import bidwire
 
 HANDLE = """
 cancel(*, tasks=None)
-get(folder='results', *, tasks=None, force=False)
+get(folder='results', *, tasks=None, attempt=None, force=False)
 logs(*, task=None, attempt=None, follow=False)
 retry(*, tasks=None)
+rm()
 scale(count)
 status(*, tasks=None, limit=None)
 stdout(task=0)
@@ -27,7 +28,7 @@ bids(*, job=None, node=None, last=200, follow=False)
 cancel(job, *, tasks=None)
 close()
 drain(node, *, evict=False)
-get(job, folder='results', *, tasks=None, force=False)
+get(job, folder='results', *, tasks=None, attempt=None, force=False)
 job(job)
 jobs(*, limit=None, states=())
 logs(job, *, task=None, attempt=None, follow=False)
@@ -35,9 +36,11 @@ nodes()
 pools()
 resume(node)
 retry(job, *, tasks=None)
+rm(*jobs)
 scale(job, count)
 status(job, *, tasks=None, limit=None)
 stdout(job, task=0)
+storage()
 submit(job=None, /, **fields)
 submit_many(jobs)
 upload(job=None, /, **fields)
@@ -57,8 +60,9 @@ def test_the_names_are_pinned_and_load_on_first_use():
     assert sorted(dir(bidwire)) == [
         *["Amounts", "AsyncClient", "AsyncJob", "AttemptView", "AutoscaleView", "BidEvent", "BidwireError"],
         *["Change", "Client", "ClusterError", "Explanation", "Fragmentation", "GpuShare", "GpuView", "Input"],
-        *["InputError", "InstanceView", "Job", "JobSpec", "JobStatus", "JobSummary", "LogPiece"],
-        *["NodeVerdict", "NodeView", "Origin", "PoolShare", "PoolView", "Resources", "TaskView"],
+        *["InputError", "InstanceView", "Job", "JobSpec", "JobStatus", "JobStorage", "JobSummary"],
+        *["LogPiece", "NodeVerdict", "NodeView", "Origin", "OwnerStorage", "PoolShare", "PoolView"],
+        *["Resources", "Storage", "TaskView"],
         *["TemporaryCluster", "UsageView", "VerdictGroup", "Verify", "__version__"],
     ]
     assert all(getattr(bidwire, name) for name in bidwire.__all__)

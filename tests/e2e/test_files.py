@@ -114,7 +114,15 @@ def test_get_brings_what_failed_tasks_left_and_overwrites_only_when_forced(site)
     job = submit(site, {"command": script, "count": 3, "outputs": ["log", "model"]})
     assert [state for _, state in finish(site, job)] == ["succeeded", "failed", "failed"]
     assert "missing output" in attempts(site, job)[1]["error"]
-    assert site.json("get", job, "--task", "1")["tasks"] == [{"index": 1, "path": "results/1"}]
+    (told,) = site.json("get", job, "--task", "1")["tasks"]
+    assert told == {
+        "index": 1,
+        "path": "results/1",
+        "attempt": 1,
+        "state": "failed",
+        "accepted": True,
+        "parameters": {},
+    }
     mine = {"1/log": "edited", "1/notes": "mine"}
     results = write_files(site.work / "results", mine)
     assert "--force" in site.cli("get", job, code=2).stderr

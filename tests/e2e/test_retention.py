@@ -121,3 +121,20 @@ def test_get_says_whose_outputs_it_wrote_and_never_mixes_two_jobs(cluster):
     assert "results/.replaced/0-" in cluster.cli("get", second, "--force").stderr
     assert os.listdir(folder / "out") == ["other"]
     assert sorted(path.name for path in folder.parent.glob(".replaced/*/out/*")) == ["1", "2"]
+
+
+def test_a_temporary_cluster_leaves_behind_the_results_that_were_not_fetched(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with (
+        pytest.raises(ZeroDivisionError),
+        bidwire.TemporaryCluster() as cluster,
+        bidwire.Client(cluster) as client,
+    ):
+        job = client.submit(
+            "echo $BIDWIRE_TASK_INDEX > out", count=2, inputs=["seed=data:,x"], outputs=["out"]
+        )
+        job.wait()
+        job.get(tmp_path / "mine", tasks=0)
+        raise ZeroDivisionError
+    (saved,) = tmp_path.glob(f"bidwire-results-*/{job.id}/*/out")
+    assert saved.read_text() == "1\n" and str(saved.parents[2]) in caplog.text
