@@ -15,7 +15,9 @@ from requester.clients import views
 from requester.clients.watchers import Watchers, until
 from requester.durable.entities import Job
 from requester.durable.records import LogsRemoved
+from requester.log_retention import LogRetention
 from requester.machine import Requester
+from requester.store.log_subject import size_of
 from requester.store.logs import LogStore
 from requester.store.space import Space
 from requester.store.term import Deposed
@@ -24,7 +26,7 @@ from shared.connection import Connection
 from shared.errors import ClusterError
 from shared.logs import get_logger
 from shared.messages import LogBatch
-from shared.subjects import Subjects, sender_of
+from shared.subjects import Subjects, sender_of, subject_id
 from shared.views import LogPage
 from shared.wire import MALFORMED, clip
 
@@ -48,8 +50,10 @@ class LogService:
         journal: Callable[[LogsRemoved], Awaitable[None]],
     ) -> None:
         self._public, self._subjects, self._machine = public, subjects, machine
-        self._space, self._watchers, self._confirm, self._journal = space, watchers, confirm, journal
-        self._store = LogStore(store, subjects, machine.books.config)
+        self._space, self._watchers, self._confirm = space, watchers, confirm
+        books = machine.books
+        self._store = LogStore(store, subjects, books.config)
+        self._retention = LogRetention(self._store, books.state, books.config, space, journal)
         self._batches = 0
 
     async def open(self) -> None:
@@ -58,16 +62,17 @@ class LogService:
     async def run(self) -> NoReturn:
         async with anyio.create_task_group() as tasks:
             await self._public.subscribe(self._subjects.up_logs("*"), partial(self._receive, tasks))
-            await anyio.sleep_forever()
+            await self._retention.run()
         raise AssertionError("the task group swallows no error")
 
     async def sizes(self) -> dict[str, int]:
         """How many bytes each job's output takes in the store, by the job's id."""
-        return {}
+        return await self._retention.sizes()
 
     async def forget(self, jobs: list[str]) -> None:
+        # After a failure, retention finds what is left.
         with contextlib.suppress(ClusterError):
-            await self._store.forget(jobs)
+            await self._store.forget([subject_id(job) for job in jobs])
 
     async def read(self, job: Job, request: api.ReadLogs) -> LogPage:
         deadline, cursor = time.monotonic() + request.wait_s, request.cursor
@@ -78,7 +83,7 @@ class LogService:
                 ended = views.has_ended(self._machine.books, job, tasks)
                 chunks, cursor, more = await self._store.read(job.id, request.task, cursor)
                 if chunks or more or ended or time.monotonic() >= deadline:
-                    return LogPage(chunks, cursor, more, ended and not more)
+                    return LogPage(chunks, cursor, more, ended and not more, job.logs_removed or None)
                 await until(changed, deadline)
 
     async def _receive(self, tasks: TaskGroup, message: Msg) -> None:
@@ -106,9 +111,11 @@ class LogService:
                 await self._confirm()
             await self._store.append(chunks)
             self._watchers.notify({chunk.job for chunk in chunks})
+            await self._retention.grew(sum(map(size_of, chunks)))
         except Deposed:
             return
-        except ClusterError:
+        except ClusterError as error:
+            self._space.note_failure(error)
             answer = b"not stored"
         finally:
             self._batches -= 1

@@ -8,7 +8,7 @@ import click
 from bidwire.cli.cluster_flags import cluster_flags
 from bidwire.cli.output import json_flag, print_json_line, say
 from bidwire.cli.session import with_client
-from bidwire.cli.task_output import TaskPrinter, WholeLines, has_several_tasks, say_missed
+from bidwire.cli.task_output import Gaps, TaskPrinter, WholeLines, has_several_tasks
 from bidwire.client.async_client import AsyncClient
 from bidwire.client.log_reader import Attempt, LogPiece
 from shared.units import plural, quoted
@@ -42,6 +42,8 @@ def logs(
 ) -> None:
     """Print a job's output: its stdout on stdout, and its stderr on stderr.
 
+    If some of it is gone, this says why and exits with 125.
+
     \b
     Example:
       bidwire logs sweep --task 3 -f
@@ -53,12 +55,14 @@ def logs(
             say(f"job {status.id} is queued: {status.reason}")
         chosen = attempt or ("accepted" if status.spec.verify else None)
         outputs = client.logs(status.id, task=task, attempt=chosen, follow=follow)
+        gaps = Gaps()
         if as_json:
-            await _print_json(outputs)
+            await _print_json(outputs, gaps)
         else:
-            await _print_bytes(outputs, several=task is None and has_several_tasks(status.spec))
+            await _print_bytes(outputs, gaps, several=task is None and has_several_tasks(status.spec))
         if chosen:
             _say_what_is_absent(await client.status(status.id, tasks=task), chosen)
+        gaps.check()
 
     with_client(cluster, show)
 
@@ -75,19 +79,20 @@ def _say_what_is_absent(status: JobStatus, chosen: Attempt) -> None:
         )
 
 
-async def _print_bytes(outputs: AsyncIterator[LogPiece], several: bool) -> None:
+async def _print_bytes(outputs: AsyncIterator[LogPiece], gaps: Gaps, several: bool) -> None:
     printer, attempt = TaskPrinter(several), None
     try:
         async for output in outputs:
             if not several and attempt not in (None, output.attempt):
                 say(f"attempt {output.attempt}:")
             attempt = output.attempt
+            gaps.note(output)
             printer.print(output)
     finally:
         printer.finish()
 
 
-async def _print_json(outputs: AsyncIterator[LogPiece]) -> None:
+async def _print_json(outputs: AsyncIterator[LogPiece], gaps: Gaps) -> None:
     def emit(pieces: list[LogPiece]) -> None:
         for piece in pieces:
             text = piece.data.decode(errors="replace")
@@ -99,7 +104,7 @@ async def _print_json(outputs: AsyncIterator[LogPiece]) -> None:
     lines = WholeLines()
     try:
         async for output in outputs:
-            say_missed(output)
+            gaps.note(output)
             emit(lines.add(output))
     finally:
         emit(lines.rest())

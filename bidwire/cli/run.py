@@ -17,7 +17,7 @@ from bidwire.cli.narration import Narrator, ending, exit_code, opening
 from bidwire.cli.output import say
 from bidwire.cli.progress import Progress
 from bidwire.cli.session import say_outage
-from bidwire.cli.task_output import TaskPrinter, has_several_tasks
+from bidwire.cli.task_output import Gaps, TaskPrinter, has_several_tasks
 from bidwire.client.async_client import AsyncClient
 from bidwire.client.async_job import RESULTS, AsyncJob
 from bidwire.home import find_cluster, require_cluster
@@ -145,9 +145,14 @@ async def _attend(job: AsyncJob, spec: JobSpec, signals: asyncio.Queue[int], tem
             return following.result()
         _say_left(job, temporary)
         return obeying.result()
-    except OSError:  # Nobody reads the output any more, which is no reason to lose the work.
+    except OSError as error:  # The output cannot be written, which is no reason to lose the work.
         _say_left(job, temporary)
-        raise
+        if isinstance(error, BrokenPipeError):
+            raise
+        # Python flushes stdout once more as it exits, and would complain there.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        again = "" if temporary else f": `bidwire logs {job.id} -f` prints it again"
+        raise ClusterError(f"cannot write the job's output ({error.strerror}){again}", "system") from None
 
 
 def _say_left(job: AsyncJob, temporary: bool) -> None:
@@ -176,13 +181,14 @@ async def _follow(job: AsyncJob, spec: JobSpec) -> int:
     with Progress() as progress:
         narrating = asyncio.create_task(narrate(progress))
         try:
-            printer, latest = TaskPrinter(several), 0
+            printer, gaps, latest = TaskPrinter(several), Gaps(), 0
             async for output in job.logs(attempt="accepted" if spec.verify else None, follow=True):
                 # Where an attempt runs is said before what it prints, however quick it is.
                 if output.attempt > latest:
                     latest = output.attempt
                     with contextlib.suppress(ClusterError):
                         tell(await job.status(limit=_WATCHED_TASKS), latest)
+                gaps.note(output)
                 # On a thread, so that a stalled reader such as `less` cannot hold up a cancel.
                 await asyncio.to_thread(printer.print, output)
             printer.finish()
@@ -191,6 +197,9 @@ async def _follow(job: AsyncJob, spec: JobSpec) -> int:
             narrating.cancel()
     for line in narrator.news(status, 0) + ending(status):
         say(line)
+    # A job that failed keeps its own code, and the gaps have been said.
+    if status.state == "succeeded":
+        gaps.check()
     return exit_code(status)
 
 

@@ -5,11 +5,14 @@ import sys
 from msgspec.structs import replace
 
 from bidwire.cli.output import say, write_bytes
-from bidwire.client.log_reader import LogPiece
+from bidwire.client.log_reader import LogPiece, describe_gap
+from shared.errors import ClusterError
 from shared.job import JobSpec
+from shared.units import plural
 
 _MAX_LINE_BYTES = 1 << 20
 _MAX_HELD_BYTES = 32 << 20
+_GAPS_SAID = 10
 
 
 def has_several_tasks(spec: JobSpec) -> bool:
@@ -53,7 +56,6 @@ class TaskPrinter:
         self._unfinished: dict[str, tuple[int, int] | None] = {}
 
     def print(self, output: LogPiece) -> None:
-        say_missed(output)
         if self._lines is None:
             write_bytes(getattr(sys, output.stream), output.data)
         else:
@@ -74,6 +76,19 @@ class TaskPrinter:
         self._unfinished[output.stream] = None if last == b"\n" else writer
 
 
-def say_missed(output: LogPiece) -> None:
-    if output.missed:
-        say(f"{output.missed:,} bytes of task {output.index}'s {output.stream} are no longer kept")
+class Gaps:
+    """Says where output is gone, and fails the command at its end, so that no script takes it for whole."""
+
+    def __init__(self) -> None:
+        self._count = self._bytes = 0
+
+    def note(self, output: LogPiece) -> None:
+        if output.gone:
+            self._count, self._bytes = self._count + 1, self._bytes + output.missed
+            if self._count <= _GAPS_SAID:
+                say(describe_gap(output))
+
+    def check(self) -> None:
+        if self._count:
+            amount = f": {self._bytes:,} bytes are gone, in {plural(self._count, 'place')}"
+            raise ClusterError(f"the output is incomplete{amount if self._bytes else ''}", "expired")

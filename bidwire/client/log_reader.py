@@ -1,7 +1,7 @@
-"""Reads a job's stored output, whose chunks may repeat or overlap, and gives each byte once."""
+"""Reads a job's stored output, whose chunks may repeat or overlap: gives each byte once, and each gap."""
 
 from collections.abc import AsyncGenerator
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from bidwire.client.channel import Channel
 from bidwire.client.waiting import HOLD_S
@@ -12,41 +12,121 @@ from shared.views import JobStatus, LogPage, View
 
 # An attempt's number, or each task's accepted one. None means every attempt.
 Attempt = int | Literal["accepted"] | None
+Stream = Literal["stdout", "stderr"]
+
+_STATUS_TASKS = 10_000
+_REMOVED_UNRECORDED = "the cluster's retention removed them"
+_LOST_ON_NODE = "the node did not keep them (its --max-log, or a fault of its disk)"
 
 
 class LogPiece(View):
-    """A piece of what an attempt printed. `missed` counts the bytes before it that are no longer kept."""
+    """A piece of what an attempt printed. If output is gone before it, `gone` says why.
+
+    `missed` then counts those bytes, or is 0 if that is not known. A stream's missing end has no `data`.
+    """
 
     index: int
     attempt: int
-    stream: Literal["stdout", "stderr"]
+    stream: Stream
     data: bytes
     missed: int = 0
+    gone: str | None = None
 
 
-async def read_logs(
+class _Place(NamedTuple):
+    task: int
+    attempt: int
+    stream: Stream
+
+
+class _Reader:
+    def __init__(self, channel: Channel, job: str, task: int | None, attempt: Attempt, follow: bool) -> None:
+        self._channel, self._job, self._task = channel, job, task
+        self._attempt, self._follow = attempt, follow
+        self._offsets: dict[_Place, int] = {}
+        self._accepted: dict[int, int | None] = {}
+        self._cursor = 0
+        self._removed: str | None = None
+
+    async def pieces(self) -> AsyncGenerator[LogPiece, None]:
+        async for piece in self._stored(self._follow):
+            yield piece
+        short: dict[_Place, int] = {}
+        ended = None
+        async for place, size in self._ended_streams():
+            ended = ended or place
+            if size > self._offsets.get(place, 0):
+                short[place] = size
+        if short:
+            # Output is stored before its attempt ends, which may have been since the last page.
+            async for piece in self._stored(False):
+                yield piece
+        elif ended and self._removed and not self._offsets and await self._is_all_gone():
+            # An attempt that was lost, or that ended in store format 1, has no sizes.
+            yield LogPiece(*ended, b"", 0, self._removed)
+        for place, size in short.items():
+            if (missed := size - self._offsets.get(place, 0)) > 0:
+                yield LogPiece(*place, b"", missed, self._removed or _LOST_ON_NODE)
+
+    async def _stored(self, follow: bool) -> AsyncGenerator[LogPiece, None]:
+        wait_s = HOLD_S if follow else 0
+        while True:
+            request = api.ReadLogs(self._job, self._task, self._cursor, wait_s)
+            page = await self._channel.ask(request, LogPage, wait_s=wait_s, patient=self._follow)
+            self._cursor, self._removed = page.cursor, page.removed
+            for chunk in page.chunks:
+                # Reading pauses until the task has its verdict, so that no output has to be held here.
+                if self._attempt == "accepted" and chunk.index not in self._accepted:
+                    accepted = await _accepted_attempt(self._channel, self._job, chunk.index, follow)
+                    self._accepted[chunk.index] = accepted
+                if not self._wants(chunk.index, chunk.number):
+                    continue
+                place = _Place(chunk.index, chunk.number, chunk.stream)
+                missed = chunk.offset - self._offsets.get(place, 0)
+                if data := chunk.data[max(-missed, 0) :]:
+                    self._offsets[place] = chunk.offset + len(chunk.data)
+                    gone = (page.removed or _REMOVED_UNRECORDED) if missed > 0 else None
+                    yield LogPiece(*place, data, max(missed, 0), gone)
+            if not page.more and (page.ended or not follow):
+                return
+
+    def _wants(self, index: int, number: int) -> bool:
+        return self._attempt is None or number == self._accepted.get(index, self._attempt)
+
+    async def _ended_streams(self) -> AsyncGenerator[tuple[_Place, int], None]:
+        """Each with its size."""
+        tasks: api.TaskRanges = None if self._task is None else ((self._task, self._task + 1),)
+        while True:
+            request = api.GetStatus(self._job, tasks, _STATUS_TASKS)
+            status = await self._channel.ask(request, JobStatus, patient=self._follow)
+            for task in status.tasks:
+                if self._attempt == "accepted" and task.accepted:
+                    self._accepted.setdefault(task.index, task.accepted)
+                for attempt in task.attempts:
+                    if attempt.ended_at and self._wants(task.index, attempt.number):
+                        yield _Place(task.index, attempt.number, "stdout"), attempt.stdout_bytes
+                        yield _Place(task.index, attempt.number, "stderr"), attempt.stderr_bytes
+            if len(status.tasks) < _STATUS_TASKS:
+                return
+            if (done := status.tasks[-1].index + 1) >= status.spec.count:
+                return
+            tasks = ((done, status.spec.count),)
+
+    async def _is_all_gone(self) -> bool:
+        return not (await self._channel.ask(api.ReadLogs(self._job), LogPage, patient=self._follow)).chunks
+
+
+def read_logs(
     channel: Channel, job: str, task: int | None, attempt: Attempt, follow: bool
 ) -> AsyncGenerator[LogPiece, None]:
-    offsets: dict[tuple[int, int, str], int] = {}
-    accepted: dict[int, int | None] = {}
-    cursor, wait_s = 0, HOLD_S if follow else 0
-    while True:
-        request = api.ReadLogs(job, task, cursor, wait_s)
-        page = await channel.ask(request, LogPage, wait_s=wait_s, patient=follow)
-        for chunk in page.chunks:
-            # Reading pauses until the task has its verdict, so that no output has to be held here.
-            if attempt == "accepted" and chunk.index not in accepted:
-                accepted[chunk.index] = await _accepted_attempt(channel, job, chunk.index, follow)
-            if attempt is not None and chunk.number != accepted.get(chunk.index, attempt):
-                continue
-            key = (chunk.index, chunk.number, chunk.stream)
-            already = offsets.get(key, 0) - chunk.offset
-            if data := chunk.data[max(already, 0) :]:
-                offsets[key] = chunk.offset + len(chunk.data)
-                yield LogPiece(chunk.index, chunk.number, chunk.stream, data, max(-already, 0))
-        if not page.more and (page.ended or not follow):
-            return
-        cursor = page.cursor
+    return _Reader(channel, job, task, attempt, follow).pieces()
+
+
+def describe_gap(piece: LogPiece) -> str:
+    amount = f"{piece.missed:,} bytes" if piece.missed else "all"
+    verb = "are" if piece.missed else "is"
+    stream = piece.stream if piece.missed else "output"
+    return f"{amount} of task {piece.index}'s {stream} (attempt {piece.attempt}) {verb} gone: {piece.gone}"
 
 
 async def read_stdout(channel: Channel, status: JobStatus) -> bytes:
@@ -62,8 +142,8 @@ async def read_stdout(channel: Channel, status: JobStatus) -> bytes:
     pieces = [
         p async for p in read_logs(channel, status.id, view.index, number, False) if p.stream == "stdout"
     ]
-    if any(piece.missed for piece in pieces):
-        raise ClusterError(f"part of the output of job {status.id} is gone: `logs` gives the rest", "expired")
+    if gap := next((piece for piece in pieces if piece.gone), None):
+        raise ClusterError(f"in job {status.id}, {describe_gap(gap)}. `logs` gives what is left", "expired")
     return b"".join(piece.data for piece in pieces)
 
 

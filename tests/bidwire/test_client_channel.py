@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import socket
+from datetime import UTC, datetime
 
 import msgspec
 import pytest
@@ -14,9 +15,10 @@ from bidwire.client.arguments import batches, task_ranges
 from shared import api
 from shared.address import Address
 from shared.connection import Connection
+from shared.job import JobSpec
 from shared.messages import LogChunk
 from shared.subjects import Subjects
-from shared.views import LogPage, Receipt
+from shared.views import JobStatus, LogPage, Receipt
 from shared.wire import MAX_MESSAGE_BYTES, encode
 
 pytestmark = pytest.mark.anyio
@@ -120,8 +122,13 @@ async def test_repeated_and_overlapping_chunks_give_each_byte_once(nats_server):
         0: LogPage([chunk(0, b"abc"), chunk(0, b"ab"), chunk(1, b"bcde")], 1, more=True, ended=False),
         1: LogPage([chunk(3, b"de"), chunk(9, b"z"), chunk(0, b"new", 2)], 2, more=False, ended=True),
     }
+    status = JobStatus("j", "", "me", "running", {}, datetime.now(UTC), None, 1, "batch", None, JobSpec(("true",)), [])
+
+    def script(request):
+        return whole(pages[request.cursor] if isinstance(request, api.ReadLogs) else status)
+
     async with (
-        scripted_requester(nats_server.url, lambda request: whole(pages[request.cursor])),
+        scripted_requester(nats_server.url, script),
         AsyncClient(nats_server.url) as client,
     ):
         pieces = [(o.attempt, o.data, o.missed) async for o in bidwire.AsyncJob(client, "j").logs()]

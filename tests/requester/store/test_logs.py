@@ -2,7 +2,7 @@ import pytest
 
 from requester.config import Config
 from requester.store.envelopes import FORMAT
-from requester.store.logs import BLOCK_TASKS, LogStore
+from requester.store.logs import BLOCK_TASKS, HEAD_BYTES, LogStore
 from shared.errors import ClusterError
 from shared.messages import LogChunk
 from shared.wire import encode
@@ -40,7 +40,7 @@ async def test_tasks_share_messages_and_one_is_read_without_the_others(logs, con
     sent = connection.client.stats["out_msgs"]
     assert (await logs.read("big", 5000, 0))[0] == [chunk("big", 5000)]
     assert await logs.read("quiet", None, 0) == ([], 0, False)
-    assert connection.client.stats["out_msgs"] - sent == 3
+    assert connection.client.stats["out_msgs"] - sent == 5
 
 
 async def test_much_output_is_split_and_paged_in_order(logs):
@@ -51,7 +51,8 @@ async def test_much_output_is_split_and_paged_in_order(logs):
         page, cursor, more = await logs.read("a", 0, cursor)
         assert sum(len(one.data) for one in page) < 2_400_000
         read += page
-    assert read == written
+    assert [one.offset for one in read] == [0, HEAD_BYTES, *(one.offset for one in written[1:])]
+    assert b"".join(one.data for one in read) == b"".join(one.data for one in written)
 
 
 async def test_forgetting_a_job_leaves_the_others(logs):
@@ -63,7 +64,7 @@ async def test_forgetting_a_job_leaves_the_others(logs):
 
 async def test_output_that_was_not_stored_is_an_error(logs, nats_server, connection):
     with pytest.raises(ClusterError):
-        await logs.append([chunk("a", 0, b"x" * 2**20)])
+        await logs.append([chunk("a", 0, b"x" * 2**21)])
     await logs.append([chunk("a", 0)])
     nats_server.kill()
     with pytest.raises(ClusterError):
