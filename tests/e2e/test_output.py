@@ -92,7 +92,9 @@ def test_run_fails_if_the_nodes_limit_cut_the_output(cluster):
 def test_a_task_prints_more_than_its_nodes_disk_holds_and_waits_out_an_outage(small_disk, cluster):
     start(cluster, a=f"--state-dir {small_disk}/node")
     gate, size = cluster.work / "gate", 48 * MIB
-    job = cluster.submit("--shell", f"echo; until [ -e {gate} ]; do sleep 0.1; done; head -c {size} /dev/zero")
+    job = cluster.submit(
+        "--shell", f"echo; until [ -e {gate} ]; do sleep 0.1; done; head -c {size} /dev/zero"
+    )
     until(lambda: look(cluster, "stdout", job), "the start")
     with paused(cluster.requester):
         gate.touch()
