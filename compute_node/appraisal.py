@@ -15,6 +15,7 @@ from compute_node.engine_set import EngineSet
 from compute_node.files import Files
 from compute_node.settings import NodeSettings
 from compute_node.terms import ACCEPTED, Appraisal
+from shared.disk import reserve_bytes
 from shared.job import JobSpec
 from shared.units import format_size, quoted
 from shared.wire import clip
@@ -22,8 +23,6 @@ from shared.wire import clip
 MAX_HOOKS = 4
 ANSWER_KEPT_S = 5.0
 _DISK_KEPT_S = 0.1
-# Kept free for the records and logs of tasks that ask for no disk. A small disk keeps a twentieth.
-_RESERVE_BYTES = 64 * 2**20
 _RESERVE_FILES = 16
 
 
@@ -111,7 +110,7 @@ class Appraiser:
         except OSError as error:
             return f"the node's disk has failed: {error.strerror}"
         free = disk.f_bavail * disk.f_frsize
-        self._spare_bytes = free - min(_RESERVE_BYTES, disk.f_blocks * disk.f_frsize // 20)
+        self._spare_bytes = free - reserve_bytes(disk.f_blocks * disk.f_frsize)
         if disk.f_flag & os.ST_RDONLY:
             return "the node's disk is read-only"
         if self._spare_bytes < 0:

@@ -35,6 +35,11 @@ class Runtime(NamedTuple):
         source = f"docker://{image}" if self.is_podman else image
         return await ask((self.client, "pull", "--quiet", "--", source), _PULL_S)
 
+    async def store(self) -> str:
+        """The folder with the containers' layers. Empty if the runtime does not say."""
+        field = ".Store.GraphRoot" if self.is_podman else ".DockerRootDir"
+        return (await self._ask("info", f"--format={{{{{field}}}}}")).stdout.strip()
+
     async def ran_out_of_memory(self, name: str) -> bool:
         answer = await self._ask("container", "inspect", "--format={{.State.OOMKilled}}", name)
         return answer.stdout.strip() == "true"

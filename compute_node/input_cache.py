@@ -7,22 +7,28 @@ import contextlib
 import hashlib
 import os
 import re
+import shutil
 import zlib
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import NoReturn
 
 import anyio
 
+from compute_node.keeper.space import TIGHT_RESERVES
 from shared import tree
+from shared.disk import reserve_bytes
 from shared.errors import InputError
 from shared.threads import in_thread
 from shared.tree import Listing
 
 # Each holds a few megabytes of memory.
 MAX_FETCHES = 8
+CACHE = "cache-1"
+_LOOK_EVERY_S = 1.0
 _BLOCK_BYTES = 4096
 _CONTENT = "content"
 _NAME = re.compile(r"([0-9a-f]{32})\.([0-9a-f]{32})\.(\d+)\.(\d+)\.[0-9a-f]+")
@@ -49,7 +55,7 @@ class InputCache:
     """Touches the disk only once a job has an input. The least recently used entries go first."""
 
     def __init__(self, state_dir: Path, limit_bytes: int) -> None:
-        self._root, self._limit_bytes = state_dir.resolve() / "cache-1", limit_bytes
+        self._root, self._limit_bytes = state_dir.resolve() / CACHE, limit_bytes
         self._locks: dict[str, anyio.Lock] = {}
         self._wanted: Counter[str] = Counter()
         self._fetches = anyio.Semaphore(MAX_FETCHES)
@@ -85,6 +91,20 @@ class InputCache:
                 del self._locks[key]
             with anyio.CancelScope(shield=True):
                 await self._trim()
+
+    async def watch_disk(self) -> NoReturn:
+        """Give the room back when the disk runs low, since all of it can be fetched again."""
+        while True:
+            if self._disk_shortage() and self._entries:
+                await self._trim()
+            await anyio.sleep(_LOOK_EVERY_S)
+
+    def _disk_shortage(self) -> int:
+        try:
+            disk = shutil.disk_usage(self._root)
+        except OSError:
+            return 0
+        return max(TIGHT_RESERVES * reserve_bytes(disk.total) - disk.free, 0)
 
     @cached_property
     def _entries(self) -> dict[str, _Entry]:
@@ -144,6 +164,8 @@ class InputCache:
 
     async def _trim(self) -> None:
         excess = sum(entry.size for entry in self._entries.values() if entry.kept) - self._limit_bytes
+        if shortage := self._disk_shortage():
+            excess = max(excess, shortage)
         for key, entry in list(self._entries.items()):
             if key not in self._wanted and (excess > 0 or not entry.kept):
                 excess -= entry.size if entry.kept else 0

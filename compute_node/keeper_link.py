@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import fcntl
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -196,6 +198,23 @@ def _connect(layout: Layout) -> socket.socket | None:
         connection.close()
         return None
     return connection
+
+
+def make_room(state_dir: Path) -> None:
+    """On a low disk, free what a node that is not running can. For whoever must write before it starts."""
+    from compute_node.input_cache import CACHE
+    from compute_node.keeper.space import gauges_for
+
+    layout = Layout(state_dir)
+    if not os.path.exists(layout.lock) or not any(gauge.low for gauge in gauges_for(layout.state)):
+        return
+    with contextlib.suppress(OSError), open(state_dir / "lock", "rb") as agents_lock:
+        fcntl.flock(agents_lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        shutil.rmtree(state_dir / CACHE, ignore_errors=True)
+        # A keeper with no agent and no task frees what it can, and exits.
+        subprocess.run(
+            [sys.executable, "-P", "-m", _KEEPER_MODULE, layout.state], capture_output=True, check=False
+        )
 
 
 def stop_keeper(state_dir: Path) -> None:

@@ -13,14 +13,17 @@ NODE_FAILED = 125
 CANNOT_RUN = 126
 NOT_FOUND = 127
 OUT_OF_MEMORY = 137
+# As after any SIGKILL.
+OUT_OF_DISK = 137
 
 
 class Container(Wire):
-    """`client` is the full path of the program that made it."""
+    """`client` is the full path of the program that made it. `store` is the folder with its layers."""
 
     client: str
     name: str
     memory_bytes: int
+    store: str = ""
 
 
 class Staged(Wire):
@@ -41,7 +44,7 @@ class Staged(Wire):
 
 
 class Identity(Wire):
-    """Which attempt a process is. The keeper stores it for the next agent, and does not read it."""
+    """Which attempt a process is. The keeper stores it for the next agent."""
 
     job: str
     index: int
@@ -66,6 +69,9 @@ class Spawn(Wire, tag="spawn"):
 
     With `kill_with`, `argv` only stands for work that runs elsewhere, as a container's client does. SIGTERM
     then goes to it alone, and SIGKILL comes only after that command has had its chance.
+
+    `task_folder` is a folder that the agent made for this attempt alone. What it holds beyond
+    `input_bytes` counts against the identity's `disk_bytes`.
     """
 
     seq: int
@@ -80,6 +86,8 @@ class Spawn(Wire, tag="spawn"):
     memory_bytes: int = 0
     hash_stdout: bool = False
     kill_with: tuple[str, ...] = ()
+    task_folder: str | None = None
+    input_bytes: int = 0
 
 
 class Kill(Wire, tag="kill"):
@@ -119,9 +127,9 @@ class Exited(Wire, tag="exited"):
     """Sent once it is on disk, the whole tree is dead and the log files are complete.
 
     `exit_code` is 128+N after signal N, 127 for a command not found, 126 for one that cannot run,
-    124 after a timeout, 137 when out of memory, 125 when the node failed it (a full disk) and None
+    124 after a timeout, 137 when out of memory or disk, 125 when the node failed it and None
     when lost. `error` says in words what Bidwire knows beyond the code. `stdout_sha256` covers the
-    whole stream, also past the log's limit.
+    whole stream, also past the log's limit. `stdout_lost` and `stderr_lost` count bytes that a log lacks.
     """
 
     seq: int
@@ -133,6 +141,8 @@ class Exited(Wire, tag="exited"):
     stdout_bytes: int = 0
     stderr_bytes: int = 0
     stdout_sha256: str | None = None
+    stdout_lost: int = 0
+    stderr_lost: int = 0
 
 
 Notice = Running | Output | Exited

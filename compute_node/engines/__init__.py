@@ -6,9 +6,13 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from msgspec.structs import replace
+
+from compute_node.keeper.usage import folder_bytes
 from compute_node.keeper_protocol import NODE_FAILED, Exited, Spawn, Staged
 from compute_node.terms import Appraisal
 from shared.job import JobSpec
+from shared.threads import in_thread
 
 if TYPE_CHECKING:
     from compute_node.settings import NodeSettings
@@ -53,6 +57,12 @@ class Engine(Protocol):
 
     async def clear(self, staged: Staged, exited: Exited, private: Path) -> str | None:
         """Return once nothing of the task is left, with the cause of its failure if the engine knows one."""
+
+
+async def with_task_folder(spec: JobSpec, order: Spawn, site: Site) -> Spawn:
+    """Tell the keeper which folder to measure, and how much of it is not the task's doing."""
+    input_bytes = await in_thread(folder_bytes, str(site.folder)) if spec.inputs else 0
+    return replace(order, task_folder=str(site.folder), input_bytes=input_bytes)
 
 
 def load_engine(name: str, settings: "NodeSettings", node_id: str) -> Engine:

@@ -15,7 +15,8 @@ from msgspec.structs import replace
 from compute_node.capacity import detect_memory_bytes
 from compute_node.container_mounts import drop_unwritten, make_mounts, open_to_all
 from compute_node.container_runtime import Runtime, find_runtime
-from compute_node.engines import CannotStart, Site
+from compute_node.engines import CannotStart, Site, with_task_folder
+from compute_node.keeper.oom import TASK_SCORE
 from compute_node.keeper_protocol import NOT_FOUND, OUT_OF_MEMORY, Container, Exited, Spawn, Staged
 from compute_node.settings import NodeSettings
 from compute_node.terms import ACCEPTED, Appraisal
@@ -39,6 +40,7 @@ class Runner:
     def __init__(self, settings: NodeSettings, node_id: str) -> None:
         self._client, self._node = settings.container_runtime, node_id[:12]
         self._label = f"bidwire.node={self._node}"
+        self._store = ""
         self._appraisals: OrderedDict[str, tuple[float, Appraisal]] = OrderedDict()
         self._locks: weakref.WeakValueDictionary[tuple[str, str], asyncio.Lock] = (
             weakref.WeakValueDictionary()
@@ -90,9 +92,11 @@ class Runner:
             flags.append(f"--entrypoint={arguments[0]}")
             arguments = arguments[1:]
         argv = (runtime.client, "run", f"--name={name}", f"--label={self._label}", *flags, "--", image)
-        staged = replace(identity.staged, container=Container(runtime.client, name, order.memory_bytes))
+        self._store = self._store or await runtime.store()
+        container = Container(runtime.client, name, order.memory_bytes, self._store)
+        staged = replace(identity.staged, container=container)
         return replace(
-            order,
+            await with_task_folder(spec, order, site),
             identity=replace(identity, staged=staged),
             argv=(*argv, *arguments),
             env=_client_env(),
@@ -146,6 +150,7 @@ def run_flags(runtime: Runtime, spec: JobSpec, env: dict[str, str], site: Site) 
     visible = "void" if runtime.is_podman else ",".join(site.devices) or "void"
     env_file = _write_env(site.private / "env", env | {"NVIDIA_VISIBLE_DEVICES": visible})
     flags = ["--pull=never", "--log-driver=none", f"--env-file={env_file}", *runtime.gpu_flags(site.devices)]
+    flags.append(f"--oom-score-adj={TASK_SCORE}")
     if runtime.is_podman:
         flags.append("--http-proxy=false")
     if need.cpu_milli:

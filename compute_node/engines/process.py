@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from compute_node.engines import Site
+from compute_node.engines import Site, with_task_folder
 from compute_node.keeper_protocol import Exited, Spawn, Staged
 from compute_node.settings import NodeSettings
 from compute_node.terms import ACCEPTED, Appraisal
@@ -26,6 +26,7 @@ class Runner:
         pass
 
     async def prepare(self, spec: JobSpec, order: Spawn, site: Site) -> Spawn:
+        order = await with_task_folder(spec, order, site)
         if not spec.inputs:
             return order
         # A workdir is someone's own, so inputs never go there. This is how such a task finds them.

@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from compute_node import wasm_host
-from compute_node.engines import CannotStart, Site
+from compute_node.engines import CannotStart, Site, with_task_folder
 from compute_node.keeper_protocol import NOT_FOUND, Exited, Spawn, Staged
 from compute_node.programs import ask
 from compute_node.settings import NodeSettings
@@ -48,6 +48,7 @@ class Runner:
             if output.startswith("/"):
                 path = within(site.folder, output)
                 (path.parent if names_a_file(output) else path).mkdir(parents=True, exist_ok=True)
+        order = await with_task_folder(spec, order, site)
         # Renamed, because the likes of PYTHONPATH and LD_PRELOAD would act on the host.
         env = {wasm_host.ENV_PREFIX + name: value for name, value in order.env.items()}
         env |= {name: value for name, value in os.environ.items() if name.startswith(("PYTHON", "LD_"))}

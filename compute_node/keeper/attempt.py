@@ -3,15 +3,18 @@
 import math
 import signal
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from compute_node.keeper import memory
 from compute_node.keeper.ledger import Intent
 from compute_node.keeper.logs import Log
+from compute_node.keeper.oom import OomKills
 from compute_node.keeper.spawn import cause
-from compute_node.keeper_protocol import NODE_FAILED, OUT_OF_MEMORY, TIMED_OUT, Exited, Spawn
+from compute_node.keeper.usage import Unit, Written
+from compute_node.keeper_protocol import NODE_FAILED, OUT_OF_DISK, OUT_OF_MEMORY, TIMED_OUT, Exited, Spawn
 from shared.units import format_duration, format_size
+from shared.wire import clip
 
 NEVER = math.inf
 
@@ -33,6 +36,12 @@ class Attempt:
     cgroup: str | None
     stdout: Log
     stderr: Log
+    # The folders that only it writes in, each with the size of its inputs.
+    own_folders: dict[str, int]
+    # Its caller's folder or its workdir.
+    shared_folder: str | None
+    # What ended tasks had written when it started.
+    written_before: Written
     # Monotonic times at which something is due.
     settle_at: float
     timeout_at: float
@@ -40,14 +49,27 @@ class Attempt:
     output_at: float = NEVER
     term_at: float = NEVER
     kill_at: float = NEVER
+    pump_at: float = NEVER
+    give_up_output_at: float = NEVER
     told_output_at: float = -NEVER
     returncode: int | None = None
     verdict: Verdict | None = None
     # Whether its order's `kill_with` has been started.
     killing: bool = False
+    # What its main process and that one's children wrote, once it is reaped.
+    written: Written = field(default_factory=Written)
+    # When its processes were found gone, if its use of the disk then needed a last look; and how that went.
+    gone_at: float = NEVER
+    within_limit: bool = False
+    measured: bool = False
 
 
 _ORDINARY = Verdict()
+_NODE_OUT_OF_MEMORY = Verdict(
+    exit_code=OUT_OF_MEMORY,
+    error="killed, most likely by the kernel because the node ran out of memory:"
+    " ask for what the task needs with --memory",
+)
 
 
 def timed_out(order: Spawn) -> Verdict:
@@ -59,17 +81,46 @@ def out_of_memory(order: Spawn) -> Verdict:
     return Verdict(exit_code=OUT_OF_MEMORY, error=error)
 
 
+def out_of_disk(order: Spawn, used_bytes: int) -> Verdict:
+    error = (
+        f"out of disk: the task wrote {format_size(used_bytes)}, and its limit is"
+        f" {format_size(order.identity.disk_bytes)}; raise it with --disk"
+    )
+    return Verdict(exit_code=OUT_OF_DISK, error=error)
+
+
+def filling_disk(path: str, unit: Unit, used: int) -> Verdict:
+    if unit == "bytes":
+        what = (
+            f"wrote {format_size(used)}; ask for what it needs with --disk, so that it gets a node with room"
+        )
+    else:
+        what = f"made {used:,} files, and inodes are running out; have it write fewer"
+    return Verdict(
+        exit_code=OUT_OF_DISK, error=clip(f"out of disk: the task was filling the disk of {path}. It {what}")
+    )
+
+
+def _killed_for_memory(attempt: Attempt, oom_kills: OomKills) -> bool:
+    staged = attempt.order.identity.staged
+    # A container with a limit has probably met that, which its engine finds out.
+    limited = staged and staged.container and staged.container.memory_bytes
+    return attempt.returncode in (-signal.SIGKILL, OUT_OF_MEMORY) and not limited and oom_kills.any_lately()
+
+
 def unwritable(failure: OSError) -> Verdict:
     return Verdict(exit_code=NODE_FAILED, error=f"cannot store the task's output: {cause(failure)}")
 
 
-def describe_exit(attempt: Attempt) -> Exited:
+def describe_exit(attempt: Attempt, oom_kills: OomKills) -> Exited:
     code, verdict = attempt.returncode or 0, attempt.verdict
     if verdict is None:
         if attempt.cgroup and memory.cgroup_ran_out(attempt.cgroup):
             verdict = out_of_memory(attempt.order)
         elif failure := attempt.stdout.failure or attempt.stderr.failure:
             verdict = unwritable(failure)
+        elif _killed_for_memory(attempt, oom_kills):
+            verdict = _NODE_OUT_OF_MEMORY
         elif code < 0:
             verdict = Verdict(error=f"killed by signal {-code} ({signal.strsignal(-code)})")
         else:
@@ -84,4 +135,6 @@ def describe_exit(attempt: Attempt) -> Exited:
         attempt.stdout.size,
         attempt.stderr.size,
         attempt.stdout.sha256,
+        attempt.stdout.lost,
+        attempt.stderr.lost,
     )

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from compute_node.keeper.layout import Layout
 from compute_node.keeper.ledger import Entry, Intent
+from compute_node.keeper_protocol import Spawn
 
 _MODE = 0o700
 _OUTSIDE = "/var/tmp"
@@ -35,6 +36,17 @@ def closed_folder(path: Path, user: pwd.struct_passwd) -> Path | None:
 
 def outside_name() -> str:
     return f"{_OUTSIDE}/bidwire-task-{os.urandom(8).hex()}"
+
+
+def temp_name(order: Spawn) -> str | None:
+    """A TMPDIR of its own for a process with a disk limit, unless its job names one. Only so can it count."""
+    given, staged = order.env.get("TMPDIR"), order.identity.staged
+    if not order.identity.disk_bytes or (staged and staged.engine != "process"):
+        return None
+    if not given or given not in ("/tmp", os.environ.get("TMPDIR")) or not os.path.isdir(given):
+        return None
+    # Short, because programs make sockets there.
+    return f"{given}/bidwire-{os.urandom(6).hex()}"
 
 
 class Folders:
@@ -67,14 +79,35 @@ class Folders:
         if path in self._spare:
             del self._spare[path]
             self._remove(path)
+        self.create(path, user)
+        return path
+
+    def create(self, path: str, user: pwd.struct_passwd | None) -> None:
         os.mkdir(path, _MODE)
         if user:
             os.chown(path, user.pw_uid, user.pw_gid)
-        return path
+
+    def release_temp(self, intent: Intent) -> None:
+        if intent.temp_folder:
+            try:
+                os.rmdir(intent.temp_folder)
+            except FileNotFoundError:
+                return
+            except OSError:
+                self._doomed.append(intent.temp_folder)
+
+    def release_scratch(self, intent: Intent) -> None:
+        """Ahead of `release`, remove what an ended attempt left, unless some of it may be an output."""
+        if not (staged := intent.identity.staged):
+            self.release(intent)
+        elif intent.identity.fresh_folder and not staged.outputs and os.path.lexists(staged.folder):
+            self._doomed.append(staged.folder)
 
     def release(self, intent: Intent) -> None:
+        self.release_temp(intent)
         if intent.outside_folder:
-            self._doomed.append(intent.outside_folder)
+            if os.path.lexists(intent.outside_folder):
+                self._doomed.append(intent.outside_folder)
             return
         path = self._layout.folder(intent.seq)
         try:

@@ -17,6 +17,7 @@ class Layout:
         self.ledger = f"{self.private}/ledger"
         self.stderr = f"{self.private}/keeper.log"
         self.logs = f"{self.private}/logs"
+        self.ballast = f"{self.private}/ballast"
         self.trash = f"{self.private}/trash"
         self.work = f"{self.state}/work"
 

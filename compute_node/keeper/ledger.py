@@ -33,6 +33,7 @@ class Intent(Wire, tag="intent"):
     mark: int
     cgroup: str | None = None
     outside_folder: str | None = None
+    temp_folder: str | None = None
 
 
 class Started(Wire, tag="started"):

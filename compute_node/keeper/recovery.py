@@ -32,7 +32,13 @@ def recover(ledger: Ledger, layout: Layout) -> None:
             started_at=entry.intent.at,
         )
         # Logs are not synced, so after a power cut they may be shorter than the ledger says.
-        ended = replace(old, stdout_bytes=stdout, stderr_bytes=stderr)
+        ended = replace(
+            old,
+            stdout_bytes=stdout,
+            stderr_bytes=stderr,
+            stdout_lost=old.stdout_lost + max(old.stdout_bytes - stdout, 0),
+            stderr_lost=old.stderr_lost + max(old.stderr_bytes - stderr, 0),
+        )
         if ended != entry.exited:
             ledger.note(ended)
     for path in sizes:

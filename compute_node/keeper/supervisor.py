@@ -12,6 +12,8 @@ import selectors
 import signal
 import time
 
+from msgspec.structs import replace
+
 from compute_node.keeper import memory, tree
 from compute_node.keeper.attempt import (
     NEVER,
@@ -22,11 +24,14 @@ from compute_node.keeper.attempt import (
     timed_out,
     unwritable,
 )
-from compute_node.keeper.folders import Folders
+from compute_node.keeper.disk_watch import DiskWatch, ended_tasks_wrote
+from compute_node.keeper.folders import Folders, temp_name
 from compute_node.keeper.layout import Layout
 from compute_node.keeper.ledger import Intent, Ledger, Started
 from compute_node.keeper.logs import Log
+from compute_node.keeper.oom import OomKills, OomScore
 from compute_node.keeper.spawn import StartError, cause, find_user, start_process
+from compute_node.keeper.usage import Written
 from compute_node.keeper_protocol import (
     NODE_FAILED,
     Exited,
@@ -46,6 +51,8 @@ _MEMORY_EVERY_S = 0.25
 _ENDING_EVERY_S = 0.1
 _UPKEEP_AFTER_S = 1.0
 _KILL_WITH_S = 5.0
+# How long an ended task's last output waits for room on a full disk.
+_ROOM_S, _STOPPED_ROOM_S = 300.0, 2.0
 
 
 class Supervisor:
@@ -66,6 +73,10 @@ class Supervisor:
         self._cgroups.sweep()
         self._folders = Folders(layout)
         self._folders.sweep(ledger.entries)
+        self._oom_score, self._oom_kills = OomScore(), OomKills()
+        self._disks = DiskWatch(layout, self.running, self._members)
+        # Before the server makes its socket, which takes an inode.
+        self._make_room()
 
     def inventory(self) -> Inventory:
         attempts = []
@@ -87,6 +98,7 @@ class Supervisor:
             self._record(Exited(order.seq, time.time(), exit_code=error.exit_code, error=clip(str(error))))
             return
         self.running[order.seq] = self._by_pid[attempt.pid] = attempt
+        self._disks.add(attempt)
         self.wake_at = min(self.wake_at, attempt.settle_at, attempt.timeout_at)
 
     def _start(self, order: Spawn) -> Attempt:
@@ -97,7 +109,8 @@ class Supervisor:
         except (StartError, OSError) as error:
             refusal = StartError(NODE_FAILED, cause(error))
         cgroup = self._cgroups.path_for(self._mark) if order.memory_bytes else None
-        intent = Intent(order.seq, order.identity, time.time(), self._mark, cgroup, outside)
+        temp = temp_name(order)
+        intent = Intent(order.seq, order.identity, time.time(), self._mark, cgroup, outside, temp)
         pipes: list[int] = []
         step = "record the task"
         try:
@@ -106,12 +119,16 @@ class Supervisor:
                 raise refusal
             step = "make the task's folder"
             cwd = self._folders.make(intent, user) if order.cwd is None else order.cwd
+            if temp:
+                self._folders.create(temp, user)
+                order = replace(order, env=order.env | {"TMPDIR": temp})
             step = "start the task"
             self._allow_enough_files()
             pipes += os.pipe()
             pipes += os.pipe()
             entrance = memory.make_cgroup(cgroup, order.memory_bytes) if cgroup else None
             self._parenthood.wear(intent.mark)
+            self._oom_score.as_task()
             pid = start_process(order, cwd, (pipes[1], pipes[3]), user, entrance)
         except (StartError, OSError) as error:
             for fd in pipes:
@@ -122,11 +139,15 @@ class Supervisor:
                 raise StartError(NODE_FAILED, f"cannot {step}: {cause(error)}") from None
             raise
         finally:
+            self._oom_score.as_keeper()
             self._parenthood.wear(None)
         for reader, writer in pipes[:2], pipes[2:]:
             os.close(writer)
             os.set_blocking(reader, False)
         now = time.monotonic()
+        self._oom_kills.sample(now)
+        own = {cwd if order.cwd is None else order.task_folder: order.input_bytes, temp: 0}
+        shared = None if order.identity.fresh_folder else order.cwd
         return Attempt(
             order,
             intent,
@@ -134,6 +155,9 @@ class Supervisor:
             cgroup if entrance else None,
             Log(pipes[0], self._layout.log(order.seq, "stdout"), order.max_log_bytes, order.hash_stdout),
             Log(pipes[2], self._layout.log(order.seq, "stderr"), order.max_log_bytes),
+            own_folders={folder: inputs for folder, inputs in own.items() if folder},
+            shared_folder=shared,
+            written_before=ended_tasks_wrote() if shared else Written(),
             # Without a mark, only the recorded pid leads a later keeper to the process.
             settle_at=now + _SETTLE_S if self._parenthood.marks else now,
             timeout_at=NEVER if order.timeout_s is None else now + order.timeout_s,
@@ -178,7 +202,10 @@ class Supervisor:
         self._plan_upkeep()
 
     def reap(self) -> None:
+        # Only a task in a shared folder needs its count, and only if it is measured after its end.
+        counting = any(attempt.shared_folder for attempt in self._by_pid.values())
         while True:
+            before = ended_tasks_wrote() if counting else None
             try:
                 pid, status = os.waitpid(-1, os.WNOHANG)
             except ChildProcessError:
@@ -188,6 +215,8 @@ class Supervisor:
             if attempt := self._by_pid.pop(pid, None):
                 attempt.returncode = os.waitstatus_to_exitcode(status)
                 attempt.timeout_at = NEVER
+                if before:
+                    attempt.written = ended_tasks_wrote().minus(before)
             elif pid == self._folders.cleaner:
                 self._folders.cleaner = None
         if len(self._by_pid) < len(self.running):
@@ -198,20 +227,42 @@ class Supervisor:
         self.wake_at = NEVER
         if now >= self._upkeep_at:
             self.upkeep()
+        if now >= self._disks.due_at:
+            self._oom_kills.sample(now)
+            for attempt, verdict in self._disks.look(now):
+                self._end_for_disk(attempt, verdict)
+            self._disks.drop_ballast_if_full()
         for attempt in list(self.running.values()):
             self._tick_attempt(attempt, now)
-        self.wake_at = min(self.wake_at, self._upkeep_at)
+        self.wake_at = min(self.wake_at, self._upkeep_at, self._disks.due_at)
+
+    def _end_for_disk(self, attempt: Attempt, verdict: Verdict) -> None:
+        """With no grace, in which it would write on."""
+        if attempt.order.kill_with:
+            # Its runtime takes a while to kill it. Podman's containers are in the tree, so need not wait.
+            tree.send_signal(tree.in_other_namespaces(self._members(attempt)), signal.SIGKILL)
+        self._end(attempt, verdict, 0)
+
+    def _make_room(self) -> None:
+        """On a tight disk, wait for no acknowledgement: the cluster may need the room to give one."""
+        if self._disks.is_tight():
+            for entry in self._ledger.entries.values():
+                if entry.exited:
+                    self._folders.release_scratch(entry.intent)
+            self._disks.drop_ballast_if_full()
 
     def upkeep(self) -> bool:
         """Do what was put off. Returns whether a folder is still being removed."""
         self._upkeep_at = NEVER
+        self._make_room()
         self._ledger.maintain()
         if not self.running:
             # An orphan that shed both its mark and its session can now be nobody's.
             strays = set(self._parenthood.children()) - {self._folders.cleaner or 0}
             tree.send_signal(tree.with_descendants(strays) if strays else (), signal.SIGKILL)
         self._folders.tidy()
-        if self._folders.untidy or self._ledger.behind:
+        # While ended attempts are held, the disk may yet run low and need their room.
+        if self._folders.untidy or self._ledger.behind or len(self._ledger.entries) > len(self.running):
             self._plan_upkeep()
         return self._folders.cleaner is not None
 
@@ -224,6 +275,11 @@ class Supervisor:
         order = attempt.order
         if now >= attempt.settle_at:
             self._settle(attempt)
+        if now >= attempt.pump_at:
+            attempt.pump_at = NEVER
+            for log in attempt.stdout, attempt.stderr:
+                if log.blocked:
+                    self._pump(attempt, log)
         if now >= attempt.output_at:
             attempt.output_at, attempt.told_output_at = NEVER, now
             self.notices.append(Output(order.seq, attempt.stdout.size, attempt.stderr.size))
@@ -251,7 +307,7 @@ class Supervisor:
         if attempt.returncode is not None and self._finish_if_gone(attempt):
             return
         due = attempt.settle_at, attempt.output_at, attempt.timeout_at, attempt.memory_at, attempt.term_at
-        self.wake_at = min(self.wake_at, attempt.kill_at, *due)
+        self.wake_at = min(self.wake_at, attempt.kill_at, attempt.pump_at, *due)
 
     def _start_killer(self, attempt: Attempt) -> None:
         """It is one of the attempt's processes, so the exit waits for it, and SIGKILL ends it if it hangs."""
@@ -264,18 +320,25 @@ class Supervisor:
     def _settle(self, attempt: Attempt) -> None:
         attempt.settle_at = NEVER
         for log in attempt.stdout, attempt.stderr:
-            self._selector.register(
-                log.pipe, selectors.EVENT_READ, functools.partial(self._pump, attempt, log)
-            )
+            self._watch(attempt, log)
         if attempt.returncode is None and (birth := tree.birth_of(attempt.pid)):
             self._ledger.note(Started(attempt.order.seq, attempt.pid, birth))
         self._plan_upkeep()
         self.notices.append(Running(attempt.order.seq, attempt.intent.at))
 
+    def _watch(self, attempt: Attempt, log: Log) -> None:
+        self._selector.register(log.pipe, selectors.EVENT_READ, functools.partial(self._pump, attempt, log))
+
     def _pump(self, attempt: Attempt, log: Log) -> None:
         size = log.size
-        if log.pump() is False:
+        more, watched = log.pump() is not False, log.pipe in self._selector.get_map()
+        if watched and (log.blocked or not more):
             self._selector.unregister(log.pipe)
+        elif more and not (watched or log.blocked):
+            self._watch(attempt, log)
+        if log.blocked:
+            attempt.pump_at = min(attempt.pump_at, time.monotonic() + _ENDING_EVERY_S)
+            self.wake_at = min(self.wake_at, attempt.pump_at)
         if log.size != size and attempt.output_at == NEVER:
             attempt.output_at = attempt.told_output_at + _OUTPUT_EVERY_S
             self.wake_at = min(self.wake_at, attempt.output_at)
@@ -309,15 +372,36 @@ class Supervisor:
                 attempt.kill_at = attempt.term_at + attempt.order.kill_grace_s
             self.wake_at = min(self.wake_at, now + _ENDING_EVERY_S)
             return False
+        if not self._disks.is_done_with(attempt, time.monotonic()):
+            self.wake_at = min(self.wake_at, self._disks.due_at)
+            return False
+        if not (attempt.stdout.drain() and attempt.stderr.drain()) and self._waits_for_room(attempt):
+            return False
         del self.running[attempt.order.seq]
+        self._disks.remove(attempt)
+        self._folders.release_temp(attempt.intent)
         for log in attempt.stdout, attempt.stderr:
             if attempt.settle_at == NEVER and log.pipe in self._selector.get_map():
                 self._selector.unregister(log.pipe)
             log.close()
-        self._record(describe_exit(attempt))
+        self._record(describe_exit(attempt, self._oom_kills))
         if attempt.cgroup:
             memory.remove_cgroup(attempt.cgroup)
+        if attempt.returncode and self._disks.is_tight():
+            self._upkeep_at = self.wake_at = 0.0
         return True
+
+    def _waits_for_room(self, attempt: Attempt) -> bool:
+        """For the last of its output. Its own files may be what takes the room."""
+        now = time.monotonic()
+        if attempt.give_up_output_at == NEVER:
+            self._folders.release_temp(attempt.intent)
+            self._folders.release_scratch(attempt.intent)
+            self._upkeep_at = now
+        patience_s = _STOPPED_ROOM_S if attempt.verdict else _ROOM_S
+        attempt.give_up_output_at = min(attempt.give_up_output_at, now + patience_s)
+        self.wake_at = min(self.wake_at, self._upkeep_at, now + _ENDING_EVERY_S)
+        return now < attempt.give_up_output_at
 
     def _record(self, exited: Exited) -> None:
         self._ledger.note(exited)

@@ -99,6 +99,16 @@ def _mark_of(pid: int) -> int | None:
     return int(soft[0]) if soft and soft[0].isdigit() and int(soft[0]) in _MARKS else None
 
 
+def in_other_namespaces(pids: Iterable[int]) -> list[int]:
+    """Those that are in a pid namespace below the keeper's, as a container's processes are."""
+    found = []
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            if os.readlink(f"/proc/{pid}/ns/pid") != os.readlink("/proc/self/ns/pid"):
+                found.append(pid)
+    return found
+
+
 def all_pids() -> list[int]:
     import psutil
 

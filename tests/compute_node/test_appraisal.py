@@ -64,10 +64,10 @@ def test_an_engine_is_declined_for_good_and_a_workdir_until_it_exists(appraiser,
 @pytest.mark.parametrize(
     ("free_mib", "free_files", "flags", "need_mib", "words"),
     [
-        (1000, 99, 0, 900, None),
-        (1000, 99, 0, 990, "needs 990MiB of disk, and the node has only 936MiB left"),
+        (2000, 99, 0, 900, None),
+        (2000, 99, 0, 990, "needs 990MiB of disk, and the node has only 976MiB left"),
         (10, 99, 0, 0, "disk is full: only 10MiB"),
-        (1000, 0, 0, 0, "no inodes"),
+        (2000, 0, 0, 0, "no inodes"),
         (1000, 99, os.ST_RDONLY, 0, "read-only"),
     ],
 )

@@ -24,11 +24,12 @@ class Agent:
     def keeper(self):
         return psutil.Process(int((self.state_dir / "keeper/lock").read_text()))
 
-    def start(self, command, **fields):
+    def start(self, command, disk_bytes=0, **fields):
         self.seq += 1
         argv = ("sh", "-c", command) if isinstance(command, str) else tuple(command)
         fields = {"seq": self.seq, "env": {"PATH": os.defpath}, "max_log_bytes": 1 << 20} | fields
-        self.link.send([Spawn(identity=Identity("job", fields["seq"], 1), argv=argv, **fields)])
+        identity = Identity("job", fields["seq"], 1, disk_bytes=disk_bytes)
+        self.link.send([Spawn(identity=identity, argv=argv, **fields)])
         return fields["seq"]
 
     async def until(self, condition):

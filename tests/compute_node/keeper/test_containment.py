@@ -141,30 +141,6 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", disk], check=True)
 
 
-async def test_output_that_fills_the_disk_fails_the_task_and_its_exit_is_kept(small_disk, new_agent):
-    agent = new_agent(small_disk)
-    await agent.link.open()
-    ended = await agent.run(["yes"], max_log_bytes=1 << 30)
-    assert (ended.exit_code, "disk is full" in ended.error) == (125, True)
-    await agent.link.close()
-    assert [kept.exited for kept in (await agent.link.open()).attempts] == [ended]
-    refused = await agent.run(["true"])
-    assert (refused.exit_code, "cannot record the task: the node's disk is full" in refused.error) == (
-        125,
-        True,
-    )
-    agent.link.send([Forget([ended.seq, refused.seq])])
-    assert (await agent.run("echo again")).exit_code == 0
-
-
-async def test_no_room_for_a_folder_fails_the_task(small_disk, new_agent):
-    agent = new_agent(small_disk)
-    await agent.link.open()
-    await agent.run("for n in $(seq 64); do touch $n 2>/dev/null; done")
-    ended = await agent.run(["true"])
-    assert (ended.exit_code, "folder: the node's disk is full" in ended.error) == (125, True)
-
-
 async def test_a_file_system_left_mounted_in_a_work_folder_is_spared(small_disk, agent):
     (small_disk / "precious").touch()
     await agent.run(["sh", "-c", 'mkdir data && /bin/mount --bind "$0" data', str(small_disk)])

@@ -174,7 +174,7 @@ async def test_an_unusable_state_folder_is_a_clear_error(new_agent, tmp_path):
 
 @linux
 async def test_an_idle_keeper_never_wakes(agent):
-    await agent.run(["true"])
+    agent.link.send([Forget([(await agent.run(["true"])).seq])])
     keeper = agent.keeper
     # epoll_wait's fourth argument is its timeout, and -1 is none.
     call = Path(f"/proc/{keeper.pid}/syscall")

@@ -1,0 +1,135 @@
+"""One attempt's use of the disks, measured in threads so that no large or slow folder stalls the keeper."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from compute_node.keeper import usage
+from compute_node.keeper.attempt import Attempt
+from compute_node.keeper.usage import FileId, OpenFiles, Usage, Written
+
+_EVERY_S = 0.25
+# A measurement is repeated only after this many times as long as it took.
+_REST = 20
+
+
+class Writers(NamedTuple):
+    """What the task has written, and what the node's other tasks may have written into its folder."""
+
+    own: Written
+    others: Written
+
+
+class Measurement:
+    """Repeats one way of measuring. `value` is the newest result, from the run begun at `as_of`."""
+
+    def __init__(self, measure: Callable[[], Usage]) -> None:
+        self.value = Usage()
+        # The value that each gauge's last inquiry saw.
+        self.noted = Usage()
+        self.as_of = 0.0
+        self.due_at = time.monotonic() + _EVERY_S
+        self.running = False
+        self._measure = measure
+
+    def refresh(self, since: float) -> bool:
+        """Whether `value` is at least that new. If not, it is on its way."""
+        if self.as_of < since and not self.running:
+            self.running = True
+            try:
+                threading.Thread(target=self._run, daemon=True).start()
+            except RuntimeError:
+                # The node has no processes left, so the old value has to do.
+                self._ended(time.monotonic())
+        return self.as_of >= since
+
+    def _run(self) -> None:
+        began = time.monotonic()
+        try:
+            self.value = self._measure()
+        finally:
+            self._ended(began)
+
+    def _ended(self, began: float) -> None:
+        now = time.monotonic()
+        self.due_at = now + max(_EVERY_S, _REST * (now - began))
+        self.as_of, self.running = began, False
+
+
+class Meter:
+    """`parts` are lower bounds of what the attempt has added, and overlap: the largest is the best.
+
+    Its open files are a part of their own because they are known at once, however large its folders are.
+    """
+
+    def __init__(
+        self,
+        attempt: Attempt,
+        members: Callable[[], set[int]],
+        writers: Callable[[], Writers],
+        left_out: Collection[str],
+    ) -> None:
+        self._attempt, self._members, self._writers, self._left_out = attempt, members, writers, left_out
+        self._open = OpenFiles(attempt.intent.at)
+        self._layer_bytes = self._shared_bytes = self._own_written = 0
+        self.parts = Measurement(self._measure_open_files), Measurement(self._measure_all)
+
+    @property
+    def total_bytes(self) -> int:
+        return max(sum(n for (_, unit), n in part.value.items() if unit == "bytes") for part in self.parts)
+
+    def _measure_open_files(self) -> Usage:
+        total = Usage()
+        for file, size in self._open.look(self._members()).items():
+            total[file.device, "bytes"] += size
+        return total
+
+    def _measure_all(self) -> Usage:
+        order, total = self._attempt.order, Usage()
+        staged = order.identity.staged
+        container = staged.container if staged else None
+        # A container's open files are in its layer or its folder, and would count twice.
+        elsewhere = {} if container else self._open.look(self._members())
+        for folder, input_bytes in self._attempt.own_folders.items():
+            found = Usage()
+            for _, info in usage.walk(folder):
+                elsewhere.pop(FileId(info.st_dev, info.st_ino), None)
+                found[info.st_dev, "bytes"] += usage.allocated(info)
+                found[info.st_dev, "files"] += 1
+            with contextlib.suppress(OSError):
+                found[os.stat(folder).st_dev, "bytes"] -= input_bytes
+            total += +found
+        if shared := self._attempt.shared_folder:
+            with contextlib.suppress(OSError):
+                total[os.stat(shared).st_dev, "bytes"] += self._added_to(shared, elsewhere)
+        if container:
+            if (size := usage.container_bytes(container)) is not None:
+                self._layer_bytes = size
+            device = os.stat(container.store).st_dev if os.path.exists(container.store) else 0
+            total[device, "bytes"] += self._layer_bytes
+        # Only what is still there, or a file and the one that replaced it would both count.
+        still = self._open.look(self._members()) if elsewhere else {}
+        for file, size in elsewhere.items():
+            total[file.device, "bytes"] += min(size, still.get(file, 0))
+        return total
+
+    def _added_to(self, folder: str, elsewhere: dict[FileId, int]) -> int:
+        """Others write in a caller's folder too, and no file names its writer.
+
+        So new files count only as far as no other task can have written them, and this one can.
+        """
+        device = os.stat(folder).st_dev
+        if (own := self._writers().own.at_most(device)) <= 0:
+            return 0
+        new = seen_open = 0
+        for path, info in usage.walk(folder, self._left_out):
+            if usage.born_since(path, info, self._attempt.intent.at):
+                new += usage.allocated(info)
+                seen_open += elsewhere.pop(FileId(info.st_dev, info.st_ino), 0)
+        possible = self._shared_bytes + max(own - self._own_written, 0)
+        self._shared_bytes = max(min(new - self._writers().others.at_most(device), possible), 0)
+        self._own_written = max(own, self._own_written)
+        return max(self._shared_bytes, seen_open)

@@ -1,0 +1,57 @@
+"""Has the kernel kill a task before a daemon when the machine runs out of memory, and notices when it did."""
+
+import contextlib
+import os
+import time
+
+# The highest. Among tasks, the kernel then chooses the one that uses most.
+TASK_SCORE = 1000
+_SAMPLE_EVERY_S = 1.0
+
+
+class OomScore:
+    """The keeper raises its own score around a spawn: set afterwards, it would miss the first children.
+
+    No privilege is needed to raise it, or to put it back.
+    """
+
+    def __init__(self) -> None:
+        self._file, self._own = -1, b""
+        with contextlib.suppress(OSError):
+            self._file = os.open("/proc/self/oom_score_adj", os.O_RDWR)
+            self._own = os.read(self._file, 16)
+
+    def as_task(self) -> None:
+        self._set(b"%d" % TASK_SCORE)
+
+    def as_keeper(self) -> None:
+        self._set(self._own)
+
+    def _set(self, score: bytes) -> None:
+        if self._own:
+            with contextlib.suppress(OSError):
+                os.pwrite(self._file, score, 0)
+
+
+class OomKills:
+    """The kernel counts its kills for the whole machine, and does not tell a parent whom it killed."""
+
+    def __init__(self) -> None:
+        self._older = self._newer = _count()
+        self._sampled_at = time.monotonic()
+
+    def sample(self, now: float) -> None:
+        if now >= self._sampled_at + _SAMPLE_EVERY_S:
+            count, paused = _count(), now > self._sampled_at + 5 * _SAMPLE_EVERY_S
+            self._older, self._newer, self._sampled_at = count if paused else self._newer, count, now
+
+    def any_lately(self) -> bool:
+        return _count() > self._older
+
+
+def _count() -> int:
+    try:
+        with open("/proc/vmstat", "rb") as file:
+            return int(file.read().partition(b"\noom_kill ")[2].split()[0])
+    except (OSError, IndexError):
+        return 0
