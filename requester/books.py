@@ -26,6 +26,8 @@ from shared.views import BidEvent
 
 if TYPE_CHECKING:
     from requester.autoscale.scaler import Autoscaler
+    from requester.health.suspensions import Health
+    from requester.placing.auction import Auction
 
 _TIMERS_PER_STEP = 128
 
@@ -81,6 +83,7 @@ class Books:
     """
 
     autoscaler: "Autoscaler"
+    health: "Health"
 
     def __init__(self, state: State, config: Config, leader: Leader, market: Market, now: Now) -> None:
         self.leader = leader
@@ -93,6 +96,7 @@ class Books:
         self.peers: dict[str, Peer] = {}
         self.reserved: dict[Peer, Ticket] = {}
         self.untimed: list[Ticket] = []
+        self.auctions: dict[int, Auction] = {}
         self.output = Output()
         self.mail: dict[Peer, list[DownItem]] = {}
         self._timers: list[tuple[float, int, Callable[[], None]]] = []

@@ -24,7 +24,7 @@ _READ_PATIENCE_S = 5.0
 _WAIT_BUCKETS = (0.01, 0.1, 1, 10, 30, 60, 300, 900, 3600, 4 * 3600, 12 * 3600, 86400, 3 * 86400)
 _AUCTION_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5)
 _EVENTS = ("asked", "bid", "declined", "no_reply", "awarded")
-_NODE_STATES = ("ready", "draining", "disconnected", "lost")
+_NODE_STATES = ("ready", "suspended", "draining", "disconnected", "lost")
 # A node chooses its word, so one that is not listed here must not become a series.
 _CAUSES = ("busy", "engine", "workdir", "disk", "input", "bid_hook", "other")
 
@@ -160,7 +160,9 @@ def _node_state(books: Books, peer: Peer) -> str:
     node = books.node(peer)
     if node.lost_at is not None:
         return "lost"
-    return "disconnected" if not peer.connected else "draining" if node.draining else "ready"
+    if not peer.connected:
+        return "disconnected"
+    return "draining" if node.draining else "suspended" if books.health.describe(peer) else "ready"
 
 
 class _IdleGpus:

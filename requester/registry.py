@@ -120,6 +120,8 @@ class Registry:
             peer.applied = up.applied
         if restarted:
             peer.mix_version = 0
+            if old:  # Restarting the agent is how a node is usually mended.
+                books.health.resume(peer)
             peer.rivals.clear()
             for ticket in [t for t in books.queue.tickets.values() if peer in t.declines] if old else ():
                 del ticket.declines[peer]

@@ -89,6 +89,7 @@ class Ended(Wire, tag="ended"):
 
     `result` is where its outputs were published. For a job with `verify`, `digest` is the hash of the exit
     code, stdout and outputs of a command that ran to its own end. The sizes are those of its stored output.
+    With `rerun`, the node says that the failure is its own, and asks that it cost the task no retry.
     """
 
     seq: Amount
@@ -102,6 +103,7 @@ class Ended(Wire, tag="ended"):
     digest: Name | None = None
     stdout_bytes: Amount = 0
     stderr_bytes: Amount = 0
+    rerun: bool = False
 
 
 class Returned(Wire, tag="returned"):

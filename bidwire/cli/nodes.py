@@ -51,6 +51,7 @@ def print_nodes(views: list[NodeView]) -> None:
         map(_row, views),
     )
     notes = [f"{v.name} withholds {g.id}: {g.withheld}" for v in views for g in v.gpus if g.withheld]
+    notes += [f"{view.name} is suspended {view.suspended}" for view in views if view.suspended]
     if notes:
         print_lines("", *notes)
     _print_idle_gpu([view for view in views if view.state != "lost"])

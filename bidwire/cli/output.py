@@ -28,6 +28,7 @@ STATE_COLOURS = {
     "failed": "red",
     "lost": "red",
     "ready": "green",
+    "suspended": "red",
     "draining": "yellow",
     "silent": "yellow",
 }
@@ -92,7 +93,9 @@ def describe_counts(counts: Mapping[str, int]) -> str:
 
 def shown_state(node: "NodeView") -> str:
     """A node that is not connected takes no tasks, although it is not yet lost."""
-    return node.state if node.connected or node.state == "lost" else "silent"
+    if not node.connected and node.state != "lost":
+        return "silent"
+    return "suspended" if node.suspended and node.state == "ready" else node.state
 
 
 def local_time(moment: datetime) -> str:

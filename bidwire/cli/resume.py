@@ -1,4 +1,4 @@
-"""`bidwire resume`: gives a drained node tasks again."""
+"""`bidwire resume`: gives a drained or suspended node tasks again."""
 
 import click
 
@@ -12,7 +12,7 @@ from bidwire.cli.session import with_client
 @json_flag
 @cluster_flags
 def resume(node: str, as_json: bool, **cluster: str | None) -> None:
-    """Give a drained node tasks again.
+    """Give a drained or suspended node tasks again.
 
     \b
     Example:

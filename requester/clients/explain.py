@@ -26,6 +26,7 @@ _MAX_CAUSES = 3
 _MAX_COUNTED_AHEAD = 1000
 _SHARED_S = 1.0
 _HAS_ROOM = "has room"
+_SUSPENDED = "suspended: tasks keep failing there"
 _LOST = "lost: start its agent again"
 _DRAINING = "draining: `bidwire resume` opens it again"
 
@@ -82,7 +83,8 @@ def _ahead_of(books: Books, ticket: Ticket) -> Iterator[Ticket]:
 def job_reason(books: Books, job: Job) -> str | None:
     """None for a job that is simply running, or has succeeded."""
     if job.counts["queued"] or job.again:
-        return _waiting(books, books.queue.tickets[job.id])
+        ticket = books.queue.tickets[job.id]
+        return _waiting(books, ticket) + _suspensions(books, ticket)
     if job.state == "cancelled":
         return "cancelled"
     if job.state == "failed":
@@ -97,6 +99,14 @@ def job_reason(books: Books, job: Job) -> str | None:
         if any(attempt.job == job.id and attempt.stop for attempt in attempts):
             return "stopping: waiting for its processes to end"
     return None
+
+
+def _suspensions(books: Books, ticket: Ticket) -> str:
+    if ticket.job.awaits or not (reasons := books.health.reasons(ticket)):
+        return ""
+    peer, reason = next(iter(reasons.items()))
+    more = f", like {len(reasons) - 1:,} more," if len(reasons) > 1 else ""
+    return f". Node {peer.name}{more} is suspended {reason}"
 
 
 def _waiting(books: Books, ticket: Ticket) -> str:
@@ -164,7 +174,7 @@ def _standings(books: Books, ticket: Ticket) -> str:
     """Every client that waits asks for this, so on a large cluster equal jobs share it for a moment."""
     shape, history = ticket.shape, histories(books, ticket, next_task(ticket))
     its_own = history or ticket.declines or ticket.pins is not None or ticket.job.spec.pools
-    shared = len(books.peers) > _MAX_LISTED_NODES and not its_own
+    shared = len(books.peers) > _MAX_LISTED_NODES and not (its_own or books.health.barred(ticket))
     if shared and books.now.mono < shape.standings[0]:
         return shape.standings[1]
     peers: Iterable[Peer] = books.market.suitable(shape.terms)
@@ -189,6 +199,7 @@ class _Standing:
         self._books, self._job, self._ticket = books, job, ticket
         self._closed = closed_to(books, ticket) if ticket else []
         self._full = full_pools(ticket) if ticket else []
+        self._suspended = books.health.reasons(ticket) if ticket else {}
 
     def of(self, peer: Peer) -> str:
         books, ticket = self._books, self._ticket
@@ -199,6 +210,8 @@ class _Standing:
             return _DRAINING
         if not peer.connected:
             return "its agent is stopped" if node.stopped else "not answering"
+        if peer in self._suspended:
+            return _SUSPENDED
         if peer.info.pool in self._full:
             return f"pool {peer.info.pool} has the job's maximum there"
         holder = books.reserved.get(peer)
@@ -246,7 +259,7 @@ def explanation(books: Books, job: Job, only: Peer | None, bids: list[BidEvent])
     return Explanation(
         id=job.id,
         state=job.state,
-        summary=job_reason(books, job) or _progress(job, ticket),
+        summary=job_reason(books, job) or _progress(books, job, ticket),
         ahead=ahead,
         nodes=verdicts[:_MAX_LISTED_NODES],
         groups=[
@@ -258,8 +271,9 @@ def explanation(books: Books, job: Job, only: Peer | None, bids: list[BidEvent])
     )
 
 
-def _progress(job: Job, ticket: Ticket | None) -> str:
+def _progress(books: Books, job: Job, ticket: Ticket | None) -> str:
     if not ticket:
         return job.state
     names = sorted(peer.name for peer in ticket.placed)
-    return f"running on {', '.join(names) if len(names) <= _MAX_CAUSES else plural(len(names), 'node')}"
+    where = ", ".join(names) if len(names) <= _MAX_CAUSES else plural(len(names), "node")
+    return f"running on {where}{_suspensions(books, ticket)}"

@@ -144,4 +144,5 @@ def node_view(books: Books, peer: Peer) -> NodeView:
         ],
         fragmentation=pricer.fragmentation(hardware, room) if hardware.gpus else 0.0,
         idle_gpu_milli=pricer.classes(hardware, room) if hardware.gpus else {},
+        suspended=books.health.describe(peer),
     )

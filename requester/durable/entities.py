@@ -30,6 +30,7 @@ class Attempt(Struct, omit_defaults=True, gc=False):
 
     `result` is where its outputs were published. Its owner may have `fetched` them since, and
     `result_removed` says why the cluster no longer has them. The sizes of its output are known once it ends.
+    A `free` failure is put down to the node, and costs the task no retry.
     """
 
     job: str
@@ -54,6 +55,7 @@ class Attempt(Struct, omit_defaults=True, gc=False):
     result_removed: str = ""
     stdout_bytes: int = 0
     stderr_bytes: int = 0
+    free: bool = False
 
 
 class Vote(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -99,7 +101,7 @@ class Task(Struct, omit_defaults=True, gc=False):
         return [attempt for attempt in latest if attempt.state == "running"]
 
     def spent(self, state: AttemptState) -> int:
-        return sum(attempt.state == state for attempt in self.after(self.forgiven))
+        return sum(attempt.state == state and not attempt.free for attempt in self.after(self.forgiven))
 
     def accepted(self) -> Attempt | None:
         """The attempt whose result stands."""

@@ -128,6 +128,7 @@ class AttemptEnded(Wire, tag="ended"):
     """`then` is the task's next state. `at` is by the requester's clock, the other times by the node's.
 
     For a verified task, `vote` is where it stands now, and `rejected` has the numbers of the outvoted.
+    A `free` failure costs the task no retry.
     """
 
     node: str
@@ -146,6 +147,7 @@ class AttemptEnded(Wire, tag="ended"):
     rejected: tuple[int, ...] = ()
     stdout_bytes: int = 0
     stderr_bytes: int = 0
+    free: bool = False
 
 
 class AttemptReturned(Wire, tag="returned"):

@@ -266,7 +266,7 @@ class State:
         attempt.started_at = attempt.started_at or record.started_at
         attempt.ended_at = record.ended_at or record.at
         attempt.fresh_folder |= record.fresh_folder
-        attempt.digest = record.digest
+        attempt.digest, attempt.free = record.digest, record.free
         attempt.stdout_bytes, attempt.stderr_bytes = record.stdout_bytes, record.stderr_bytes
         job = self.jobs[attempt.job]
         if record.result and not attempt.result:

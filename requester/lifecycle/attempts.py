@@ -9,6 +9,8 @@ from msgspec.structs import replace
 from requester.books import Books
 from requester.durable import records
 from requester.durable.entities import Attempt, Job
+from requester.health.evidence import is_rerun_free
+from requester.health.suspensions import Health
 from requester.lifecycle.outcome import backoff_s, outcome_of, pause_before_next
 from requester.peer import Peer
 from requester.placing.queue import Declined, Ticket
@@ -27,6 +29,7 @@ _LONGEST_SAMPLE_S = 0.05
 class Attempts:
     def __init__(self, books: Books) -> None:
         self._books = books
+        books.health = Health(books)
         self._awaited: set[Peer] = set()
         self._turned_away: dict[Peer, set[Ticket]] = {}
 
@@ -134,14 +137,19 @@ class Attempts:
             runtime_s = min(max(report.at - (report.started_at or 0), 0), _LONGEST_SAMPLE_S)
             shape = ticket.shape
             shape.runtime_s = 0.8 * (shape.runtime_s or runtime_s) + 0.2 * runtime_s
-            if shape.listed_at is not None:
+            if shape.listed_at is not None and state == "succeeded":
                 shape.hungry[peer] = books.now.mono
                 books.queue.feeding[shape] = None
         elif report.how == "stopped" and attempt.stop:
             state, error = "cancelled", "evicted by a drain" if attempt.stop == "evict" else None
         else:
             state, error = "lost", error or "its node stopped it"
-        then, vote, rejected = outcome_of(ticket.job, attempt, state, report.digest)
+        free = False
+        if state == "failed" and attempt.stop != "cancel":
+            unstarted = attempt.started_at is None and report.started_at is None
+            free = (unstarted or report.rerun) and is_rerun_free(books, ticket, peer, attempt, report.rerun)
+        digest = None if free else report.digest
+        then, vote, rejected = outcome_of(ticket.job, attempt, state, digest, free)
         books.record(
             records.AttemptEnded(
                 peer.name,
@@ -155,11 +163,12 @@ class Attempts:
                 report.at,
                 report.fresh_folder,
                 report.result,
-                report.digest,
+                digest,
                 vote,
                 rejected,
                 report.stdout_bytes,
                 report.stderr_bytes,
+                free=free,
             )
         )
         # Being busy is no refusal: the node is worth asking again as soon as it has finished something.
@@ -167,6 +176,10 @@ class Attempts:
             waiting.declines.pop(peer, None)
             books.queue.wake(waiting)
         self._settle(peer, attempt, ticket)
+        if state == "succeeded":
+            books.health.succeeded(peer, ticket, attempt)
+        elif state == "failed":
+            books.health.failed(peer, ticket, attempt)
 
     def lose(self, peer: Peer, attempt: Attempt, error: str) -> None:
         books = self._books
@@ -200,6 +213,7 @@ class Attempts:
 
     def forget(self, peer: Peer) -> None:
         self._turned_away.pop(peer, None)
+        self._books.health.resume(peer)
 
     def _settle(self, peer: Peer, attempt: Attempt, ticket: Ticket) -> None:
         books, job = self._books, ticket.job

@@ -28,18 +28,20 @@ def backoff_s(times: int, most: float) -> float:
     return min(_FIRST_BACKOFF_S * 2.0 ** min(times - 1, 20), most)
 
 
-def outcome_of(job: Job, attempt: Attempt, state: AttemptState, digest: str | None) -> Outcome:
-    """For an attempt that is about to end in `state`."""
+def outcome_of(
+    job: Job, attempt: Attempt, state: AttemptState, digest: str | None, free: bool = False
+) -> Outcome:
+    """For an attempt that is about to end in `state`. After a `free` failure, another takes its place."""
     spec, task = job.spec, job.tasks[attempt.index]
     if task.vote:
-        return _count_vote(spec, task, task.vote, replace(attempt, state=state, digest=digest))
+        return _count_vote(spec, task, task.vote, replace(attempt, state=state, digest=digest, free=free))
     if state == "succeeded" and not spec.keeps_running:
         return _SUCCEEDED
     if attempt.stop == "cancel":
         return Outcome("cancelled")
     if state == "lost":
         return Outcome("queued" if _may_be_lost(spec, task) else "failed")
-    if state == "failed" and not spec.keeps_running and task.spent("failed") >= spec.retries:
+    if state == "failed" and not (free or spec.keeps_running) and task.spent("failed") >= spec.retries:
         return Outcome("failed")
     return Outcome("queued")
 
@@ -55,7 +57,7 @@ def _count_vote(spec: JobSpec, task: Task, vote: Vote, ended: Attempt) -> Outcom
     running = any(replica.state == "running" for replica in replicas)
     if ended.stop == "cancel":
         return Outcome("running" if running else "cancelled", vote)
-    if ended.state == "cancelled" or (ended.state == "lost" and _may_be_lost(spec, task)):
+    if ended.free or ended.state == "cancelled" or (ended.state == "lost" and _may_be_lost(spec, task)):
         vote = replace(vote, owed=vote.owed + 1)
     if running or vote.owed:
         return Outcome("running" if running else "queued", vote)
@@ -89,7 +91,7 @@ def agreeing_groups(replicas: list[Attempt]) -> list[list[Attempt]]:
 
 def pause_before_next(job: Job, task: Task, ended: Attempt) -> float:
     """How long a task that is to run again waits, once this attempt of it has ended."""
-    if ended.state == "running":  # It was handed back unstarted.
+    if ended.free or ended.state == "running":  # The latter was handed back unstarted.
         return 0
     if task.vote:
         times = task.vote.failed_rounds if task.vote.since == task.last_number else 0

@@ -79,7 +79,7 @@ class Auctions:
         self._attempts = attempts
         self._numbers = count(books.first_number + 1)
         self._claim_keys = count(-1, -1)
-        self.running: dict[int, Auction] = {}
+        self.running = books.auctions
 
     def open(self, ticket: Ticket, index: int | None, most: int, shortlist: Shortlist) -> int:
         """Auction up to `most` tasks, and return for how many there is room."""
@@ -249,6 +249,7 @@ class Auctions:
         """Award the offers that the books have room for, taking their tasks out of `indices`."""
         peer, job = bidder.peer, auction.ticket.job
         need, room = job.spec.resources, peer.room
+        offers = offers[: self._books.health.most_tasks(auction.ticket, peer)] if offers else offers
         grants: list[Grant] = []
         for offer in offers[: len(indices)]:
             if not (room.holds(need, offer.shares) and suits(peer.info.hardware, need, offer.shares)):

@@ -62,6 +62,8 @@ def _top_up(books: Books, auctions: Auctions, peer: Peer, lane: Lane, shape: Sha
     if wanted * 3 < depth:
         return
     while wanted and (ticket := shape.head()) and _may_follow(ticket) and peer not in ticket.declines:
+        if books.health.most_tasks(ticket, peer) is not None:
+            break
         tasks = min(wanted, ticket.unplanned)
         auctions.open_follow_on(ticket, peer, lane, tasks)
         wanted -= tasks

@@ -13,7 +13,7 @@ from requester.placing.market import Terms
 from shared.job import JobSpec
 
 Turn = tuple[int, int]
-_ShapeKey = tuple[Terms, float, str]
+_ShapeKey = tuple[Terms, float, str, str]
 _Key = TypeVar("_Key")
 _FRONT = 7
 
@@ -45,7 +45,7 @@ def _most_at_once(spec: JobSpec) -> int | None:
 
 
 class Shape:
-    """The jobs with equal needs, constraints and timeout, or else one job for every node.
+    """One owner's jobs with equal needs, constraints and timeout, or else one job for every node.
 
     `blocked` means that no node had room at the last look, so only nodes that open up need another.
     """
@@ -68,7 +68,7 @@ class Shape:
 
     def __init__(self, key: _ShapeKey) -> None:
         self.key = key
-        self.terms, self.longest_s, _ = key
+        self.terms, self.longest_s, *_ = key
         # When a task of it was last placed, and before when it need not look for a node to reserve.
         self.awarded_at = self.review_at = -math.inf
         self.tickets: list[tuple[Turn, Ticket]] = []
@@ -209,7 +209,7 @@ class Queue:
         cpu_milli = terms.need.cpu_milli
         self.least_cpu_milli = min(self.least_cpu_milli, cpu_milli) if self.tickets else cpu_milli
         # A task that waits for one node must not stand at the head of jobs that could go to any.
-        key = (terms, longest_run_s(job.spec), job.id if job.spec.on_every_node else "")
+        key = (terms, longest_run_s(job.spec), job.owner, job.id if job.spec.on_every_node else "")
         shape = self._shapes.get(key) or self._shapes.setdefault(key, Shape(key))
         shape.jobs += 1
         ticket = self.tickets[job.id] = Ticket(job, shape)

@@ -53,8 +53,9 @@ def takers(books: Books, ticket: Ticket, among: list[Peer] | None = None) -> Ite
     """The nodes that would be given the job's next task if they had room."""
     market, terms = books.market, ticket.terms
     history, full = histories(books, ticket, next_task(ticket)), full_pools(ticket)
+    suspended = books.health.reasons(ticket)
     for peer in market.suitable(terms) if among is None else among:
-        if peer not in market.seats or peer.info.pool in full or not ticket.wants(peer):
+        if peer not in market.seats or peer in suspended or peer.info.pool in full or not ticket.wants(peer):
             continue
         if _may_decline_again(books, ticket, peer) or market.merit(terms, peer) < 0:
             continue

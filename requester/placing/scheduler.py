@@ -186,7 +186,10 @@ class Scheduler:
     def _shortlist(self, ticket: Ticket, terms: Terms, among: list[Peer] | None) -> Shortlist:
         books = self._books
         barred, reserved = ticket.barred(books.now.mono), closed_to(books, ticket) if books.reserved else ()
-        return Shortlist(books.market, terms, among, ticket.placed, barred, reserved)
+        barred, closed = barred + books.health.barred(ticket), [*reserved, *books.health.closed_to(ticket)]
+        return Shortlist(
+            books.market, terms, among, ticket.placed, dict.fromkeys(barred), dict.fromkeys(closed)
+        )
 
     def _recheck_soon(self, ticket: Ticket) -> None:
         """A job that passed over a node with room may get it without any event, as its history changes."""
