@@ -1,4 +1,4 @@
-# Each target does its own set-up: a virtual environment in .venv, and nats-server if none is installed.
+# Each target does its own set-up: a virtual environment in .venv, and nats-server if no fit one is installed.
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -11,6 +11,7 @@ demo: setup
 	$(BIN)/bidwire demo
 
 test: setup
+	@scripts/get-old-nats-server $(VENV)
 	$(BIN)/pytest $(PYTEST_FLAGS)
 
 lint: $(VENV)/.installed
