@@ -58,7 +58,7 @@ services:
   cpu-node:
     <<: *daemon
     hostname: cpu-node
-    command: [node, --name, cpu-node, --gpus, none]
+    command: [node, --reset, --name, cpu-node, --gpus, none]
     environment:
       BIDWIRE_URL: nats://nats:4222
       BIDWIRE_NATS_USER: cpu-node
@@ -69,7 +69,7 @@ services:
   gpu-node:
     <<: *daemon
     hostname: gpu-node
-    command: [node, --name, gpu-node, --gpus, "2xT4:16GiB"]
+    command: [node, --reset, --name, gpu-node, --gpus, "2xT4:16GiB"]
     environment:
       BIDWIRE_URL: nats://nats:4222
       BIDWIRE_NATS_USER: gpu-node

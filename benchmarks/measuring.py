@@ -14,7 +14,7 @@ from pathlib import Path
 import click
 import psutil
 
-from bidwire.local.nats_server import can_sync, find_server, version_of
+from bidwire.local.server_choice import find_server
 
 BIDWIRE = str(Path(sys.executable).with_name("bidwire"))
 MIB = 2**20
@@ -76,10 +76,8 @@ def figure(value: float) -> str:
 def describe_machine() -> str:
     server = find_server()
     version = subprocess.check_output([server, "-v"], text=True).strip().replace(": v", " ")
-    syncing = "syncs each write" if can_sync(version_of(server)) else "cannot sync each write"
     return (
-        f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}, Python {sys.version.split()[0]}, "
-        f"{version} ({syncing})"
+        f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}, Python {sys.version.split()[0]}, {version}"
     )
 
 

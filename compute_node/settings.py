@@ -85,7 +85,7 @@ def node_settings(
     cache_bytes = _flag("--cache-size", parse_size, cache_size)
     return NodeSettings(
         name=name,
-        state_dir=_absolute(state_dir or state_root / _folder_name(name)),
+        state_dir=_absolute(state_dir or state_root / folder_name(name)),
         pool=_flag("--pool", parse_name, pool) or "default",
         labels=_flag("--label", parse_labels, labels if isinstance(labels, Mapping) else _several(labels))
         or {},
@@ -126,7 +126,7 @@ def _absolute(path: str | Path) -> Path:
     return Path(os.path.abspath(os.path.expanduser(path)))
 
 
-def _folder_name(name: str) -> str:
+def folder_name(name: str) -> str:
     """Hosts may share a home folder, and a file system may ignore letter case: hence the digest."""
     # A Mac's host name follows its network. A container's machine id changes when it restarts.
     host = machine_id() if sys.platform == "darwin" else os.uname().nodename

@@ -14,8 +14,9 @@ from requester.store.journal import take_lead
 from requester.store.term import Deposed
 from shared.address import Address
 from shared.connection import Connection, try_entering
+from shared.errors import ClusterError
 from shared.logs import get_logger
-from shared.server_version import bypass_warning, parse_version
+from shared.server_version import parse_version, why_unfit
 from shared.subjects import Subjects
 
 _log = get_logger()
@@ -27,8 +28,12 @@ async def serve(
     ready: Callable[[], None] = lambda: None,
     door: Door | None = None,
     metrics_at: tuple[str, int] | None = None,
+    lasting: bool = True,
 ) -> None:
-    """Run until cancelled. `ready` is called when this requester first leads."""
+    """Run until cancelled. `ready` is called when this requester first leads.
+
+    A cluster that is not `lasting` takes any server, since it has nothing to keep through a power cut.
+    """
     subjects, metrics = Subjects(address.prefix), None
     store = Connection(address.for_store(), on_trouble=_log.warning)
     try:
@@ -41,8 +46,12 @@ async def serve(
             # A standby would otherwise learn of a wrong password only when it is needed.
             await try_entering(address)
         version = parse_version(str(store.client.connected_server_version))
-        if not address.is_loopback and (warning := bypass_warning(version)):
-            _log.warning(warning)
+        if lasting and (reason := why_unfit(version, on_network=not address.is_loopback)):
+            raise ClusterError(
+                f"the server at {address} is {reason}. Upgrade it to 2.12.6 or newer, with"
+                " `sync_interval: always` in its `jetstream` settings. Its streams stay as they are",
+                "unfit_nats_server",
+            )
         while True:
             state = State()
             on_standby = partial(_log.info, "standing by, since another requester leads")

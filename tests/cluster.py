@@ -172,7 +172,7 @@ class Cluster:
 
     def add_node(self, name, *flags, wait=True):
         """With `wait=False`, several start at once: call `wait_ready` on each."""
-        self.nodes[name] = self._daemon(name, ["node", "--name", name, *flags], wait)
+        self.nodes[name] = self._daemon(name, ["node", "--reset", "--name", name, *flags], wait)
         return self.nodes[name]
 
     def popen(self, *args, env=None, **options):

@@ -11,7 +11,8 @@ import msgspec
 import pytest
 
 from bidwire.local.accounts import Member, accounts_config, new_password, new_staff
-from bidwire.local.nats_server import HOST, find_server, listening_port, url_of
+from bidwire.local.nats_server import HOST, listening_port, url_of
+from bidwire.local.server_choice import find_server
 from shared.address import Address
 from shared.subjects import DEFAULT_PREFIX
 

@@ -11,7 +11,7 @@ import click
 from bidwire import tokens
 from bidwire.home import given_credentials, home, keep_token, token_path
 from bidwire.local.entrance import node_cluster, node_entrance
-from bidwire.tokens import Token, given_token
+from bidwire.tokens import Token
 from compute_node.settings import NodeSettings, node_settings
 from shared.address import Address
 from shared.connection import try_entering
@@ -28,12 +28,16 @@ join_flag = click.option(
 
 
 def enter_as_node(
-    join: str | None, url: str | None, credentials: str | None, prefix: str | None, flags: Mapping[str, Any]
+    join: str | None,
+    token: Token | None,
+    url: str | None,
+    credentials: str | None,
+    prefix: str | None,
+    flags: Mapping[str, Any],
 ) -> tuple[Address, NodeSettings]:
-    """A token brings the node's name. Given on the command line, it makes this process start again."""
+    """`token` is what `join` gave. As a word of the command line, it makes this process start again."""
     if join and credentials:
         raise InputError("--join and --credentials both say who this node is: keep one")
-    token = given_token(join) if join else None
     given = token.address() if token else given_credentials(credentials)
     # A bid hook or a container engine would inherit them.
     for variable in (_VARIABLE, tokens.VARIABLE):

@@ -65,6 +65,7 @@ _FLAGS = {
     ),
     "max_log": _Flag("--max-log", "SIZE", "The most output kept for each stream of a task. Default: all."),
 }
+NODE_FLAGS = {flag.flag for flag in _FLAGS.values()}
 
 
 def node_flags(command: Command) -> Command:
@@ -82,6 +83,11 @@ def node_flags(command: Command) -> Command:
             envvar=[f"BIDWIRE_NODE_{word.upper()}" for word in words],
         )(command)
     return command
+
+
+def node_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a command's parameters that describe the node."""
+    return {name: parameters[name] for name in _FLAGS}
 
 
 def node_arguments(flags: Mapping[str, Any]) -> list[str]:

@@ -1,15 +1,15 @@
 """`bidwire up`: run NATS, a requester and a node on this machine."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
-from click.core import ParameterSource
 
 from bidwire.cli.daemon_flags import config_flag, log_format_flag, metrics_host_flag, metrics_port_flag
-from bidwire.cli.node_flags import node_arguments, node_flags
+from bidwire.cli.node_flags import NODE_FLAGS, node_arguments, node_flags, node_parameters
 from bidwire.cli.output import say
+from bidwire.cli.remembering import Recall, forgetting_flags
 from bidwire.local.detach import fork_to_background
+from bidwire.local.last_flags import NO_FLAGS, last_up_flags
 from bidwire.local.supervisor import become_supervisor, hold_signals
 from shared.errors import InputError
 from shared.logs import LogFormat, configure_logging, fill_standard_streams, flush_logs, get_logger
@@ -37,22 +37,14 @@ if TYPE_CHECKING:
 @metrics_host_flag
 @log_format_flag
 @node_flags
-def up(
-    detach: bool,
-    no_node: bool,
-    port: int | None,
-    listen: str | None,
-    config: Path | None,
-    metrics_port: int | None,
-    metrics_host: str,
-    log_format: LogFormat,
-    **flags: Any,
-) -> None:
+@forgetting_flags
+def up(detach: bool, reset: bool, **_: Any) -> None:
     """Start NATS, a requester and a node on this machine, and restart any that dies.
 
     Other commands then find this cluster by themselves. Its state lasts, under BIDWIRE_HOME.
     Only you can use it, and those whom you `bidwire invite`.
     Ctrl-C stops the cluster and leaves its tasks running, for the next `up` to take back.
+    Flags are remembered: the next `up` has them too, but for those that it is given anew.
 
     \b
     Examples:
@@ -60,26 +52,42 @@ def up(
       bidwire up --cpu 8 --gpus 2xT4:16GiB
       bidwire up --detach --listen 0.0.0.0
     """
-    source = click.get_current_context().get_parameter_source
-    typed = node_arguments({k: v for k, v in flags.items() if source(k) == ParameterSource.COMMANDLINE})
-    if no_node and typed:
-        raise InputError(f"{typed[0].partition('=')[0]} describes the node, and --no-node starts none")
+    recall = Recall(click.get_current_context(), NO_FLAGS if reset else last_up_flags())
+    given, log_format = recall.parameters, recall.parameters["log_format"]
+    if given["no_node"] and (flag := next((one for one in recall.typed if one in NODE_FLAGS), None)):
+        advice = ". It is remembered: add --forget no-node" if "--no-node" in recall.remembered else ""
+        raise InputError(f"{flag} describes the node, and --no-node starts none{advice}")
     fill_standard_streams()
     # Both come before the imports, since a library may start threads.
     let_go = fork_to_background() if detach else None
     stops = hold_signals()
+    recall.announce(as_json=log_format == "json" and not detach)
 
     from bidwire.home import home
     from bidwire.local.bring_up import Wishes, bring_up
     from compute_node.settings import node_settings
     from requester.config import load_config
 
-    load_config(config)
-    node = None if no_node else node_settings(home() / "nodes", **flags)
-    for_requester = [f"--config={config.absolute()}"] if config else []
-    if metrics_port:
-        for_requester += [f"--metrics-port={metrics_port}", f"--metrics-host={metrics_host}"]
-    started = bring_up(Wishes(detach, port, listen, for_requester, log_format, node, typed), stops)
+    load_config(given["config"])
+    node = None if given["no_node"] else node_settings(home() / "nodes", **node_parameters(given))
+    for_requester = [f"--config={given['config']}"] if given["config"] else []
+    if given["metrics_port"]:
+        for_requester += [
+            f"--metrics-port={given['metrics_port']}",
+            f"--metrics-host={given['metrics_host']}",
+        ]
+    wishes = Wishes(
+        detached=detach,
+        port=given["port"],
+        listen=given["listen"],
+        requester_arguments=for_requester,
+        log_format=log_format,
+        node=node,
+        node_arguments=node_arguments(given),
+        flags=recall.record(),
+        reset=reset,
+    )
+    started = bring_up(wishes, stops)
     _announce(started, log_format)
     if let_go and started.log:
         let_go(started.log)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import shlex
 import signal
 import sys
 import time
@@ -24,30 +23,33 @@ from bidwire.home import (
     up_folder,
 )
 from bidwire.local import listening, nats_server
+from bidwire.local.ballast import make_room
 from bidwire.local.front_door import FrontDoor
+from bidwire.local.last_flags import LastFlags, last_up_flags, up_path, write_flags
 from bidwire.local.ownership import Lock, end_process, leftovers
 from bidwire.local.plan import VERSION, Child, Plan, read_plan, write_plan
 from bidwire.local.roster import Roster
+from bidwire.local.server_choice import lasting_server
+from bidwire.local.server_output import ServerOutput
 from bidwire.local.supervisor import Process
+from compute_node import keeper_link
 from compute_node.settings import NodeSettings
-from shared.address import Address
+from shared.address import Address, is_loopback
 from shared.credentials import VARIABLE
 from shared.errors import ClusterError
 from shared.logs import LogFormat
-from shared.server_version import Version, bypass_warning
 from shared.subjects import DEFAULT_PREFIX, Subjects
 
 _READY_S = 180.0
 _LAST_WORDS_BYTES = 4000
-_NO_SYNC = (
-    "this nats-server cannot sync each write: jobs survive a crash, but a power loss may take the last "
-    "two minutes. nats-server 2.10 or newer closes that gap"
-)
 
 
 @dataclass(frozen=True)
 class Wishes:
-    """A `port` of 0 is any, and None prefers the usual one. Without `node`, none is started."""
+    """A `port` of 0 is any, and None prefers the usual one. Without `node`, none is started.
+
+    `flags` are stored once the cluster is up.
+    """
 
     detached: bool
     port: int | None
@@ -56,10 +58,8 @@ class Wishes:
     log_format: LogFormat
     node: NodeSettings | None
     node_arguments: list[str]
-
-    @property
-    def flags(self) -> list[str]:
-        return self.requester_arguments + (self.node_arguments if self.node else ["--no-node"])
+    flags: LastFlags
+    reset: bool
 
 
 @dataclass(frozen=True)
@@ -74,29 +74,31 @@ class Started:
 
 def bring_up(wishes: Wishes, stops: set[signal.Signals]) -> Started:
     """Return once the cluster takes jobs. An error, or one of the held `stops`, leaves nothing running."""
-    prefix = Subjects(os.environ.get("BIDWIRE_PREFIX") or DEFAULT_PREFIX).prefix
-    program = nats_server.find_server()
-    version = nats_server.version_of(program)
-    ip = nats_server.HOST if wishes.listen is None else listening.resolve(wishes.listen)
     folder = up_folder()
+    door = FrontDoor(folder)
+    before = door.earlier_roster()
+    # Under another prefix, the cluster would have none of its jobs.
+    last_prefix = before.prefix if before and not wishes.reset else DEFAULT_PREFIX
+    prefix = Subjects(os.environ.get("BIDWIRE_PREFIX") or last_prefix).prefix
+    ip = nats_server.HOST if wishes.listen is None else listening.resolve(wishes.listen)
+    program = lasting_server(on_network=not is_loopback(ip))
+    if wishes.node:
+        keeper_link.make_room(wishes.node.state_dir)
     lock = _claim(folder)
+    if not up_path().exists():
+        write_flags(up_path(), last_up_flags())  # They may be in the plan that is about to be replaced.
     earlier = read_plan(folder)
     for leftover in leftovers(folder, earlier) if earlier else []:
         end_process(leftover)
 
     port = listening.choose_port(ip, wishes.port, earlier.port if earlier else None)
-    door = FrontDoor(folder)
-    before = door.earlier_roster()
     roster = door.prepare(*listening.urls(wishes.listen, ip, port), prefix)
     if wishes.node:
         door.let_in("node", wishes.node.name)  # Now, it takes no reload.
     address = roster.address(roster.staff.owner)
-    warnings = list(_warnings(version, before, roster))
-    if dropped := _dropped(earlier.flags if earlier else [], wishes.flags):
-        warnings.append(f"flags are not remembered, and the last `up` also had {shlex.join(dropped)}")
+    warnings = list(_warnings(before, roster))
     log = str(folder / "up.log") if wishes.detached else None
-    syncs = nats_server.can_sync(version)
-    server = nats_server.server_command(program, folder / "nats", port, syncs, door.config_path, ip)
+    server = nats_server.server_command(program, folder / "nats", port, True, door.config_path, ip)
     plan = Plan(
         VERSION,
         port,
@@ -106,13 +108,13 @@ def bring_up(wishes: Wishes, stops: set[signal.Signals]) -> Started:
         node_state_dir=str(wishes.node.state_dir) if wishes.node else None,
         # A detached cluster that a shutdown stopped stays known, so that no job runs elsewhere by surprise.
         remove_on_stop=[] if wishes.detached else [str(record_path())],
-        flags=wishes.flags,
     )
     write_plan(folder, plan)
 
     os.environ["BIDWIRE_HOME"] = str(home())
     _drop_other_credentials()
     processes = [Process(child, folder) for child in plan.children]
+    processes[0].output = ServerOutput(str(folder / "nats.log"))
     with _watching(processes, stops) as check:
         processes[0].start()
         while nats_server.listening_port(folder / "nats") is None:
@@ -121,6 +123,7 @@ def bring_up(wishes: Wishes, stops: set[signal.Signals]) -> Started:
         for process in processes[1:]:
             process.start()
         asyncio.run(_wait_until_served(address, wishes.node.name if wishes.node else None, check))
+        write_flags(up_path(), wishes.flags)
         record_cluster(address)
     return Started(roster.public_url, folder, log, warnings, lock, processes)
 
@@ -137,20 +140,22 @@ def _claim(folder: Path) -> Lock:
             " stop it with `bidwire down`, or set another BIDWIRE_HOME for a second one",
             "already_up",
         )
+    if not make_room(folder):
+        raise ClusterError(
+            f"the disk of {home()} is full: free at least 2MiB of it, and run `bidwire up` again. Remove"
+            f" nothing from {folder / 'nats'}, which has the jobs. Tasks' files are in {home() / 'nodes'}",
+            "disk_full",
+        )
     lock.sign()
     return lock
 
 
-def _warnings(version: Version, before: Roster | None, roster: Roster) -> Iterator[str]:
-    if not nats_server.can_sync(version):
-        yield _NO_SYNC
-    if not Address(roster.public_url).is_loopback and (bypass := bypass_warning(version)):
-        yield bypass
+def _warnings(before: Roster | None, roster: Roster) -> Iterator[str]:
     if before and any(member.invited for member in before.members):
         if before.public_url != roster.public_url:
             yield (
                 f"the tokens made so far name {before.public_url}, where the cluster was last up:"
-                " give the same --listen and --port again, or pass on what `bidwire invite` prints now"
+                " go back to that --listen and --port, or pass on what `bidwire invite` prints now"
             )
         elif (before.prefix, before.authority) != (roster.prefix, roster.authority):
             yield "the prefix or the authority has changed: pass on what `bidwire invite` prints now"
@@ -160,11 +165,6 @@ def _warnings(version: Version, before: Roster | None, roster: Roster) -> Iterat
         yield f"commands will use the credentials in {names[0]}, and not this cluster's, until it is unset"
     elif joined := joined_cluster():
         yield f"commands use this cluster, and not the one at {joined} that you joined, until `bidwire down`"
-
-
-def _dropped(before: list[str], now: list[str]) -> list[str]:
-    given = {flag.partition("=")[0] for flag in now}
-    return [flag for flag in before if flag.partition("=")[0] not in given]
 
 
 def _credential_variables() -> list[str]:
@@ -186,7 +186,7 @@ def _daemons(wishes: Wishes, address: Address, log: str | None) -> list[Child]:
         return Child(name, [sys.executable, "-P", "-m", "bidwire", name, *flags, *more], log)
 
     requester = daemon("requester", *wishes.requester_arguments)
-    return [requester, daemon("node", *wishes.node_arguments)] if wishes.node else [requester]
+    return [requester, daemon("node", "--managed", *wishes.node_arguments)] if wishes.node else [requester]
 
 
 @contextlib.contextmanager
@@ -200,7 +200,10 @@ def _watching(processes: list[Process], stops: set[signal.Signals]) -> Iterator[
         if signal.sigpending() & stops:
             raise KeyboardInterrupt
         for process in processes:
-            if ending := process.ending():
+            ending = process.ending()
+            if not ending and process.output and process.output.has_failed:
+                ending = "could not write to its disk, which may be full,"
+            if ending:
                 name, log = process.child.name, process.child.log
                 said = f": {_last_words(log, log_starts[log])} (see {log})" if log else ""
                 raise ClusterError(f"the {name} {ending} while starting{said}", "start_failed")
@@ -219,7 +222,7 @@ def _watching(processes: list[Process], stops: set[signal.Signals]) -> Iterator[
 
 
 def _last_words(log: str, start: int) -> str:
-    with open(log, "rb") as file:
+    with open(log, "a+b") as file:
         file.seek(max(start, os.path.getsize(log) - _LAST_WORDS_BYTES))
         lines = file.read().decode(errors="replace").splitlines() or ["it said nothing"]
     mark = "bidwire: error: "

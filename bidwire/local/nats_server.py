@@ -1,4 +1,4 @@
-"""Find nats-server and run it, with JetStream."""
+"""Run nats-server, with JetStream."""
 
 import contextlib
 import json
@@ -6,51 +6,15 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 import time
 from pathlib import Path
 
 from bidwire.local.accounts import quoted
+from bidwire.local.server_choice import find_server, lasting_server
 from shared.errors import ClusterError
-from shared.server_version import Version, parse_version
 
 HOST = "127.0.0.1"
 START_S = 60.0
-
-_OLDEST = (2, 9, 10)
-_FIRST_WITH_SYNC = (2, 10, 0)
-_INSTALL = (
-    "install it with `apt-get install nats-server`, `brew install nats-server` or "
-    "`conda install -c conda-forge nats-server`, or name one in BIDWIRE_NATS_SERVER"
-)
-
-
-def find_server() -> str:
-    """The server named by BIDWIRE_NATS_SERVER, else on PATH, beside the interpreter or in /usr/sbin."""
-    if named := os.environ.get("BIDWIRE_NATS_SERVER"):
-        if found := shutil.which(os.path.expanduser(named)):
-            return os.path.abspath(found)
-        raise ClusterError(f"BIDWIRE_NATS_SERVER names {named!r}, which is not a program", "no_nats_server")
-    folders = [*os.get_exec_path(), os.path.dirname(sys.executable), "/usr/sbin"]
-    if found := shutil.which("nats-server", path=os.pathsep.join(folders)):
-        return os.path.abspath(found)
-    raise ClusterError(f"a cluster on this machine needs nats-server: {_INSTALL}", "no_nats_server")
-
-
-def version_of(program: str) -> Version:
-    try:
-        said = subprocess.run([program, "-v"], capture_output=True, timeout=START_S, check=False).stdout
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise ClusterError(f"cannot run {program}: {error}", "no_nats_server") from None
-    version = parse_version(said.decode(errors="replace").partition("nats-server: v")[2])
-    if version < _OLDEST:
-        raise ClusterError(f"{program} is not nats-server 2.9.10 or newer: {_INSTALL}", "no_nats_server")
-    return version
-
-
-def can_sync(version: Version) -> bool:
-    """Whether this server can put each write on disk before it acknowledges it."""
-    return version >= _FIRST_WITH_SYNC
 
 
 def server_command(
@@ -131,8 +95,7 @@ def url_of(port: int) -> str:
 class NatsServer:
     """A server as a child of this process. It starts again on the same port and store.
 
-    A `durable` one syncs each write where its version can, which takes running it once to ask.
-    Without `access`, anyone on this machine may connect.
+    A `durable` one syncs each write. Without `access`, anyone on this machine may connect.
     """
 
     def __init__(self, folder: Path, port: int = 0, durable: bool = True, access: Path | None = None) -> None:
@@ -141,8 +104,8 @@ class NatsServer:
         self.port = port
         self.log_path = folder / "server.log"
         self.process: subprocess.Popen[bytes] | None = None
-        self._program = find_server()
-        self._sync = durable and can_sync(version_of(self._program))
+        self._program = lasting_server(on_network=False) if durable else find_server()
+        self._sync = durable
 
     @property
     def url(self) -> str:

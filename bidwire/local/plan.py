@@ -22,9 +22,9 @@ class Child(msgspec.Struct, frozen=True):
 
 
 class Plan(Versioned, frozen=True):
-    """`children` start in order and stop in reverse. `remove_on_stop` are files.
+    """`children` start in order, NATS first, and stop in reverse. `remove_on_stop` are files.
 
-    `flags` are those of `up` that described the requester and the node, each as one word.
+    `flags` is only read: earlier releases put those of `up` there, each as one word.
     """
 
     port: int

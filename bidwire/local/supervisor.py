@@ -1,4 +1,4 @@
-"""Keep the children of `bidwire up` running, and their log files bounded.
+"""Keep the children of `bidwire up` running, through a full disk too, and their log files bounded.
 
 Once its cluster is ready, `up` turns into this program by exec. That keeps the children and the lock,
 and frees the memory of everything that starting needed, so this module must import little.
@@ -12,7 +12,9 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
+from bidwire.local.ballast import keep_ballast, make_room
 from bidwire.local.plan import MARK, Child, Plan, read_plan
+from bidwire.local.server_output import ServerOutput
 from shared.logs import configure_logging, get_logger
 
 MAX_LOG_BYTES = 32 * 2**20
@@ -21,7 +23,7 @@ STOP_S = 15.0
 _FIRST_BACKOFF_S = 0.1
 _LONGEST_BACKOFF_S = 30.0
 _STEADY_S = 10.0
-_LOG_CHECK_S = 5.0
+_CHECK_S = 1.0
 
 
 def hold_signals() -> set[signal.Signals]:
@@ -58,11 +60,12 @@ def rotate(path: str, limit: int = MAX_LOG_BYTES) -> None:
 
 
 class Process:
-    """A child, across its restarts. `pid` is None while it is not running."""
+    """A child, across its restarts. `pid` is None while it is not running. NATS has an `output`."""
 
     def __init__(self, child: Child, folder: Path, pid: int | None = None) -> None:
         self.child = child
         self.pid = pid
+        self.output: ServerOutput | None = None
         self.start_at = 0.0
         self._folder = folder
         self._started_at = time.monotonic()
@@ -72,7 +75,9 @@ class Process:
         self._started_at = time.monotonic()
         with contextlib.ExitStack() as opened:
             log = 2
-            if self.child.log:
+            if self.output:
+                log, self.output.has_failed = self.output.fd, False
+            elif self.child.log:
                 log = open_log(self.child.log)
                 opened.callback(os.close, log)
             # In its own session Ctrl-C misses it, so the children stop in the right order.
@@ -94,6 +99,8 @@ class Process:
         if self.pid is None:
             return None
         pid, status = os.waitpid(self.pid, os.WNOHANG)
+        if self.output:
+            self.output.pass_on()
         if not pid:
             return None
         self.pid = None
@@ -108,6 +115,9 @@ class Process:
         self.start_at = now + self._backoff_s
         return self._backoff_s
 
+    def forget_back_off(self) -> None:
+        self._backoff_s = 0.0
+
     def stop(self) -> None:
         deadline = time.monotonic() + STOP_S
         if self.pid:
@@ -120,18 +130,23 @@ class Process:
 
 
 def become_supervisor(folder: Path, lock_fd: int, processes: list[Process]) -> NoReturn:
-    os.set_inheritable(lock_fd, True)
-    pids = [str(process.pid) for process in processes]
-    os.execv(sys.executable, [sys.executable, "-P", "-m", __name__, str(folder), str(lock_fd), *pids])
+    output = processes[0].output
+    assert output
+    output.pass_on()
+    output.clear()
+    for fd in (lock_fd, output.fd):
+        os.set_inheritable(fd, True)
+    numbers = [lock_fd, output.fd, *(process.pid for process in processes)]
+    os.execv(sys.executable, [sys.executable, "-P", "-m", __name__, str(folder), *map(str, numbers)])
 
 
-def _supervise(plan: Plan, processes: list[Process]) -> None:
+def _supervise(folder: Path, plan: Plan, processes: list[Process]) -> None:
     stops = hold_signals()
     logging_on = False
     try:
         while True:
             for process in processes:
-                if trouble := _tend(process):
+                if trouble := _tend(folder, process):
                     if not logging_on:  # Not before, since structlog would double this process's memory.
                         configure_logging(plan.log_format)
                         logging_on = True
@@ -139,8 +154,9 @@ def _supervise(plan: Plan, processes: list[Process]) -> None:
                     get_logger().warning("restarting", child=process.child.name, why=trouble, in_s=wait_s)
                 if process.child.log:
                     rotate(process.child.log)
+            keep_ballast(folder)
             waits = [process.start_at - time.monotonic() for process in processes if process.pid is None]
-            signal.setitimer(signal.ITIMER_REAL, max(min([_LOG_CHECK_S, *waits]), 0.001))
+            signal.setitimer(signal.ITIMER_REAL, max(min([_CHECK_S, *waits]), 0.001))
             if signal.sigwait({*stops, signal.SIGCHLD, signal.SIGALRM}) in stops:
                 return
     finally:
@@ -150,22 +166,32 @@ def _supervise(plan: Plan, processes: list[Process]) -> None:
             Path(path).unlink(missing_ok=True)
 
 
-def _tend(process: Process) -> str | None:
+def _tend(folder: Path, process: Process) -> str | None:
     """Start the child if that is due. Returns what went wrong with it."""
     if process.pid is None and time.monotonic() >= process.start_at:
         try:
             process.start()
         except OSError as error:
             return str(error)
-    return process.ending()
+    if ending := process.ending():
+        return ending
+    # Until there is room, the server is left to serve what it has.
+    if process.pid and process.output and process.output.has_failed and make_room(folder):
+        process.stop()
+        process.forget_back_off()
+        return "a write to its store failed, and the disk now has room"
+    return None
 
 
-def _main(folder: Path, lock_fd: int, pids: list[str]) -> None:
-    os.set_inheritable(lock_fd, False)
+def _main(folder: Path, lock_fd: int, output_fd: int, *pids: int) -> None:
+    for fd in (lock_fd, output_fd):
+        os.set_inheritable(fd, False)
     plan = read_plan(folder)
     assert plan, "`up` writes the plan and holds its lock"
-    _supervise(plan, [Process(c, folder, int(pid)) for c, pid in zip(plan.children, pids, strict=True)])
+    processes = [Process(child, folder, pid) for child, pid in zip(plan.children, pids, strict=True)]
+    processes[0].output = ServerOutput(str(plan.children[0].log), output_fd)
+    _supervise(folder, plan, processes)
 
 
 if __name__ == "__main__":
-    _main(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])
+    _main(Path(sys.argv[1]), *map(int, sys.argv[2:]))

@@ -11,6 +11,7 @@ import psutil
 
 from bidwire.client.async_client import AsyncClient
 from bidwire.home import forget_cluster, home, up_folder
+from bidwire.local.ballast import make_room
 from bidwire.local.front_door import FrontDoor
 from bidwire.local.ownership import Lock, end_process, leftovers
 from bidwire.local.plan import Plan, read_plan, write_plan
@@ -59,7 +60,8 @@ def _stop_the_rest(folder: Path, plan: Plan, force: bool) -> None:
         stop_keeper(Path(plan.node_state_dir))
     stop_all(home())
     # Only the port is still ours: a node started by hand may take over the state folder.
-    write_plan(folder, msgspec.structs.replace(plan, children=[], node_name=None, node_state_dir=None))
+    if make_room(folder):
+        write_plan(folder, msgspec.structs.replace(plan, children=[], node_name=None, node_state_dir=None))
 
 
 def _busy(running: int, advice: str) -> ClusterError:

@@ -66,7 +66,7 @@ async def _serve(address: Address, store_folder: Path, ready: Callable[[], None]
 
     gc.freeze()  # Spares every collection, and the exit, a walk through all that was imported.
     # A node here is silent only while this process is suspended or blocked, and is not lost then.
-    await serve(address, Config(lost_after_s=MAX_SECONDS, store_folder=store_folder), ready)
+    await serve(address, Config(lost_after_s=MAX_SECONDS, store_folder=store_folder), ready, lasting=False)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 from bidwire.cli import cli
-from bidwire.local.nats_server import can_sync, find_server, version_of
+from bidwire.local.server_choice import find_server
 from compute_node.keeper.memory import DAEMONS_LEAF
 from tests.cluster import BIDWIRE, until
 from tests.nats_cluster import free_ports
@@ -77,7 +77,6 @@ def test_the_services_own_commands_make_a_healthy_cluster_that_runs_jobs(passwor
         (":8222", f":{monitor}"),
         ("/etc/nats/bidwire.conf", str(config)),
         ('"/data"', f'"{cluster.folder}/data"'),
-        *([] if can_sync(version_of(find_server())) else [(", sync_interval: always", "")]),
     ]
     config.write_text(replaced((ROOT / "deploy" / "nats.conf").read_text(), replacements))
     all_services = services(passwords, replacements)

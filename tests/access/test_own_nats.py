@@ -17,7 +17,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 import bidwire
 from bidwire.home import find_cluster
-from bidwire.local.nats_server import find_server, version_of
+from bidwire.local.server_choice import find_server, version_of
 from shared.connection import try_entering
 from shared.errors import BidwireError, ClusterError, InputError
 from tests.cluster import PATIENCE_S

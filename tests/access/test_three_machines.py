@@ -6,8 +6,6 @@ import subprocess
 
 import pytest
 
-from bidwire.local.nats_server import find_server, version_of
-from shared.server_version import bypass_warning
 from tests.cluster import Cluster
 
 # The namespaces have links to the head's and to nothing else.
@@ -48,8 +46,6 @@ def test_one_up_and_two_joins_run_a_job_over_tls(machines):
     head, worker, laptop = machines
     said = head.cli("up", "--detach", "--no-node", "--listen", "0.0.0.0").stderr
     assert f"up at tls://{HEAD}:4222" in said
-    old = bool(bypass_warning(version_of(find_server())))
-    assert ("known ways around its authentication" in said) == old
 
     worker.popen("node", "--join", head.cli("invite", "node", "worker").stdout.strip())
     joined = laptop.cli("join", head.cli("invite", "client", "ada").stdout.strip()).stderr
@@ -59,5 +55,5 @@ def test_one_up_and_two_joins_run_a_job_over_tls(machines):
 
     # The node comes back by itself, and the tokens hold, after the head has restarted.
     head.cli("down")
-    assert "the tokens made so far" not in head.cli("up", "-d", "--no-node", "--listen", HEAD).stderr
+    assert f"up at tls://{HEAD}:4222" in head.cli("up", "--detach").stderr
     assert laptop.cli("run", "--", "echo", "again").stdout == "again\n"

@@ -18,7 +18,6 @@ from bidwire.tokens import Token, given_token, parse_token
 from shared.address import Address
 from shared.credentials import Credentials
 from shared.errors import BidwireError, ClusterError, InputError
-from shared.server_version import bypass_warning
 
 FIXTURES = Path(__file__).with_name("fixtures")
 SECRET = "not-a-real-password"
@@ -201,8 +200,3 @@ def test_a_token_can_name_another_address_and_stays_tls(typed, url):
 def test_a_bad_address_for_a_token_is_refused(typed):
     with pytest.raises(InputError, match="HOST:PORT"):
         url_for_tokens(ADA.url, typed)
-
-
-def test_servers_with_known_bypasses_are_warned_of():
-    assert all(map(bypass_warning, [(2, 9, 10), (2, 11, 15), (2, 12, 0), (2, 12, 6)]))
-    assert not any(map(bypass_warning, [(2, 11, 16), (2, 12, 7), (2, 15, 1), (3, 0, 0)]))

@@ -66,7 +66,7 @@ def test_a_detached_cluster_serves_at_once_and_keeps_its_jobs_and_port_across_do
     assert "no cluster was up" in cluster.cli("down").stderr
 
     again = cluster.cli(*UP, "--detach", "--no-node")
-    assert "the last `up` also had --name=here --label=zone=eu --gpus=2xT4:16GiB\n" in again.stderr
+    assert "--gpus=2xT4:16GiB --label=zone=eu --name=here" in again.stderr
     assert url(cluster) == first_url
     assert cluster.cli("logs", "kept").stdout == "hello\n"
     assert [job["name"] for job in cluster.json("jobs", env={"BIDWIRE_TOKEN": token.stdout})] == ["kept"]
@@ -151,7 +151,7 @@ def test_up_interrupted_while_it_starts_leaves_nothing_running(cluster):
     silent.write_text('#!/bin/sh\n[ "$1" = -v ] && exec echo nats-server: v2.10.0\nexec sleep 100\n')
     silent.chmod(0o755)
     up = cluster.popen(*UP, "--detach", env={"BIDWIRE_NATS_SERVER": str(silent)})
-    until((cluster.home / "up" / "nats.log").exists)
+    until(lambda: any(process.name() == "sleep" for process in cluster.processes()))
     up.terminate()
     assert up.wait() != 0
     assert cluster.processes() == []

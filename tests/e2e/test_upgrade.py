@@ -1,0 +1,93 @@
+"""What the last release stored and started, on nats-server 2.9.10, goes on under today's code and server."""
+
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.cluster import until
+from tests.last_release import old_code, old_server
+
+TRAINING = """
+echo start >> {0}/starts; echo before
+until [ -e {0}/go ]; do sleep 0.05; done
+echo after; cp in/data model
+"""
+# A requester takes a snapshot once the journal has grown by 8 MiB.
+FILL_THE_JOURNAL = """
+import bidwire
+with bidwire.Client() as client:
+    for n in range(100):
+        client.submit(["true"], env={"A": "x" * 50_000, "B": "y" * 50_000}).wait()
+"""
+
+
+def stop_up(cluster):
+    supervisor = psutil.Process(int((cluster.home / "up" / "lock").read_text()))
+    supervisor.terminate()
+    until(lambda: supervisor not in cluster.processes(), "`up` to stop")
+
+
+def has_snapshot(cluster):
+    blocks = cluster.home.glob("up/nats/jetstream/*/streams/*[sS][nN][aA][pP]*/msgs/*.blk")
+    return sum(block.stat().st_size for block in blocks) > 1000
+
+
+@pytest.mark.timeout(300)
+def test_a_store_tokens_flags_and_a_running_task_survive_the_upgrade(cluster):
+    today = cluster.env
+    cluster.env = today | old_code(cluster.folder / "old") | {"BIDWIRE_NATS_SERVER": old_server()}
+    work = cluster.work
+    (work / "in").mkdir()
+    (work / "in" / "data").write_bytes(data := os.urandom(1_500_000))
+    (work / "keep.toml").write_text('keep_jobs_for = "90d"')
+    flags = ("--listen=127.0.0.1", "--config=keep.toml", "--name=head", "--label=zone=eu", "--cpu=4")
+    assert "cannot sync" in cluster.cli("up", "--detach", "--port=0", *flags).stderr
+    ada = {"BIDWIRE_TOKEN": cluster.cli("invite", "client", "ada").stdout}
+    (work / "node.token").write_text(cluster.cli("invite", "node", "later").stdout)
+
+    def submit(script, *more):
+        return cluster.cli(
+            "submit", "--upload=in", "--output=model", *more, "--shell", script, env=ada
+        ).stdout.strip()
+
+    in_snapshot = submit("echo out; echo err >&2; cp in/data model")
+    cluster.cli("wait", in_snapshot)
+    subprocess.run([sys.executable, "-c", FILL_THE_JOURNAL], env=cluster.env, cwd=work, check=True)
+    until(lambda: has_snapshot(cluster), "a snapshot")
+    failed = submit("echo out; cp in/data model; exit 3")
+    cluster.cli("wait", failed, code=1)
+    running = submit(TRAINING.format(work), "--cpu=4")
+    until(lambda: cluster.cli("logs", running).stdout == "before\n", "the task to run")
+    queued = submit("cp in/data model")
+    (keeper,) = [one for one in cluster.processes() if "compute_node.keeper" in " ".join(one.cmdline())]
+    listed = {job["id"]: job["state"] for job in cluster.json("jobs", "--limit=200")}
+    assert (len(listed), listed[queued]) == (104, "queued")
+    stop_up(cluster)
+
+    cluster.env = today
+    said = cluster.cli("up", "--detach", cwd=cluster.tmp).stderr
+    assert f"--config={work}/keep.toml" in said and "up at tls://127.0.0.1:" in said
+    assert (
+        "Version:  2.9.10"
+        not in (cluster.home / "up" / "nats.log").read_text().rpartition("Starting nats")[2]
+    )
+    assert {job["id"]: job["state"] for job in cluster.json("jobs", "--limit=200", env=ada)} == listed
+    assert [(node["name"], node["labels"]["zone"]) for node in cluster.json("nodes")] == [("head", "eu")]
+    assert keeper.is_running()
+
+    cluster.popen("node", "--join=node.token", stderr=subprocess.DEVNULL)
+    cluster.cli("wait", queued)
+    (work / "go").touch()
+    cluster.cli("wait", running)
+    assert (work / "starts").read_text() == "start\n"
+    assert cluster.cli("logs", running).stdout == "before\nafter\n"
+    assert cluster.cli("logs", failed).stdout == "out\n"
+    logs = cluster.cli("logs", in_snapshot)
+    assert logs.stdout == "out\n" and "err\n" in logs.stderr
+    for job in (in_snapshot, failed, queued, running):
+        (target := work / job).mkdir()
+        cluster.cli("get", job, env=ada, cwd=target)
+        assert [path.read_bytes() == data for path in target.rglob("model")] == [True]
