@@ -79,7 +79,7 @@ class Books:
     """`peers` are keyed by node name. Auctions and mixes are numbered from `first_number`.
 
     `reserved` has the nodes that are kept for a starved job, and `untimed` the jobs whose queue timeout
-    has to be set going.
+    has to be set going. `auctions` are those that still await an answer, by number.
     """
 
     autoscaler: "Autoscaler"

@@ -88,7 +88,7 @@ def job_reason(books: Books, job: Job) -> str | None:
     if job.state == "cancelled":
         return "cancelled"
     if job.state == "failed":
-        return failure_of(job)
+        return failure_of(job) + _past_suspensions(books, job)
     if job.counts["running"]:
         away = [peer.name for peer in books.queue.tickets[job.id].placed if not peer.connected]
         if away:
@@ -107,6 +107,14 @@ def _suspensions(books: Books, ticket: Ticket) -> str:
     peer, reason = next(iter(reasons.items()))
     more = f", like {len(reasons) - 1:,} more," if len(reasons) > 1 else ""
     return f". Node {peer.name}{more} is suspended {reason}"
+
+
+def _past_suspensions(books: Books, job: Job) -> str:
+    if not (names := books.health.at_fault(job.id)):
+        return ""
+    more = f", like {len(names) - 1:,} more," if names[1:] else ""
+    advice = f": `bidwire retry {job.id}` runs the failed ones elsewhere" if job.counts["failed"] else ""
+    return f". Node {names[0]}{more} was suspended for it, since its tasks kept failing there{advice}"
 
 
 def _waiting(books: Books, ticket: Ticket) -> str:
@@ -273,7 +281,7 @@ def explanation(books: Books, job: Job, only: Peer | None, bids: list[BidEvent])
 
 def _progress(books: Books, job: Job, ticket: Ticket | None) -> str:
     if not ticket:
-        return job.state
+        return job.state + _past_suspensions(books, job)
     names = sorted(peer.name for peer in ticket.placed)
     where = ", ".join(names) if len(names) <= _MAX_CAUSES else plural(len(names), "node")
     return f"running on {where}{_suspensions(books, ticket)}"

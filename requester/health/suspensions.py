@@ -222,6 +222,11 @@ class Health:
         found = self._proven.get(peer)
         return self._words(peer, *found) if found else None
 
+    def at_fault(self, job_id: str) -> list[str]:
+        """The names of the nodes that are known to fail this job, also for a while after its end."""
+        scope = self._jobs.get(job_id)
+        return [peer.name for peer, streak in scope.suspended.items() if streak.proven] if scope else []
+
     def reasons(self, ticket: Ticket) -> dict[Peer, str]:
         """Why each node is out for this job."""
         return {

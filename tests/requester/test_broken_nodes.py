@@ -83,6 +83,7 @@ def test_a_retry_of_the_lost_tasks_avoids_the_node():
     sweep = submit(world, job(0.3, count=30))
     finish(world, sweep)
     world.run(1.5)
+    assert "Node bad was suspended for it" in status(world, sweep).reason
     assert call(world, api.Retry(sweep.id, token="t")).changed >= 3
     finish(world, sweep)
     assert sweep.state == "succeeded"
