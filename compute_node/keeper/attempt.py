@@ -38,8 +38,8 @@ class Attempt:
     stderr: Log
     # The folders that only it writes in, each with the size of its inputs.
     own_folders: dict[str, int]
-    # Its caller's folder or its workdir.
-    shared_folder: str | None
+    # Those that others write in too: its caller's folder or workdir, and the node's TMPDIR.
+    shared_folders: list[str]
     # What ended tasks had written when it started.
     written_before: Written
     # Monotonic times at which something is due.

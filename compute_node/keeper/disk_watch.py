@@ -42,7 +42,7 @@ class DiskWatch:
         self._running, self._members = running, members
         self._gauges = gauges_for(layout.state)
         self._ballast = Ballast(layout.ballast, self._gauges[0])
-        self._left_out = {os.path.realpath(gauge.path) for gauge in self._gauges}
+        self._watched = {os.path.realpath(gauge.path): gauge.key[0] for gauge in self._gauges}
         self._meters: dict[int, Meter] = {}
         self._inquiries: dict[Gauge, _Inquiry] = {}
         self._ballast.keep()
@@ -164,26 +164,26 @@ class DiskWatch:
     def _meter(self, attempt: Attempt) -> Meter:
         if not (meter := self._meters.get(attempt.order.seq)):
             meter = self._meters[attempt.order.seq] = Meter(
-                attempt, lambda: self._members(attempt), lambda: self._writers(attempt), self._left_out
+                attempt, lambda: self._members(attempt), lambda: self._writers(attempt), self._watched
             )
         return meter
 
     def _writers(self, attempt: Attempt) -> Writers:
-        folder = os.path.join(attempt.shared_folder or "", "")
-        neighbours = [
-            other
-            for other in list(self._running.values())
-            if other is not attempt
-            and other.shared_folder
-            and (
-                (theirs := os.path.join(other.shared_folder, "")).startswith(folder)
-                or folder.startswith(theirs)
-            )
-        ]
+        neighbours = [other for other in list(self._running.values()) if _may_share(attempt, other)]
         others = written_by(pid for other in neighbours for pid in self._members(other))
         # Last, so that a task which ends meanwhile counts twice rather than not at all.
         ended = ended_tasks_wrote().minus(attempt.written_before).minus(attempt.written)
-        return Writers(attempt.written.plus(written_by(self._members(attempt))), others.plus(ended))
+        printed = Written(sum(log.size + log.lost for log in (attempt.stdout, attempt.stderr)))
+        own = attempt.written.plus(written_by(self._members(attempt))).minus(printed)
+        return Writers(own, others.plus(ended))
+
+
+def _may_share(attempt: Attempt, other: Attempt) -> bool:
+    return other is not attempt and any(
+        f"{ours}/".startswith(f"{theirs}/") or f"{theirs}/".startswith(f"{ours}/")
+        for ours in attempt.shared_folders
+        for theirs in (*other.shared_folders, *other.own_folders)
+    )
 
 
 def ended_tasks_wrote() -> Written:

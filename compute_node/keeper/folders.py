@@ -38,12 +38,17 @@ def outside_name() -> str:
     return f"{_OUTSIDE}/bidwire-task-{os.urandom(8).hex()}"
 
 
+def host_temp(order: Spawn) -> str | None:
+    """The task's TMPDIR, if it is a plain process. Another engine's variables are not the task's."""
+    staged = order.identity.staged
+    return None if staged and staged.engine != "process" else order.env.get("TMPDIR")
+
+
 def temp_name(order: Spawn) -> str | None:
-    """A TMPDIR of its own for a process with a disk limit, unless its job names one. Only so can it count."""
-    given, staged = order.env.get("TMPDIR"), order.identity.staged
-    if not order.identity.disk_bytes or (staged and staged.engine != "process"):
+    """A process with a disk limit gets a TMPDIR to itself, to be measured, unless its job names one."""
+    if not (order.identity.disk_bytes and (given := host_temp(order))):
         return None
-    if not given or given not in ("/tmp", os.environ.get("TMPDIR")) or not os.path.isdir(given):
+    if given not in ("/tmp", os.environ.get("TMPDIR")) or not os.path.isdir(given):
         return None
     # Short, because programs make sockets there.
     return f"{given}/bidwire-{os.urandom(6).hex()}"

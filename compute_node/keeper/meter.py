@@ -4,7 +4,8 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 from compute_node.keeper import usage
@@ -21,6 +22,15 @@ class Writers(NamedTuple):
 
     own: Written
     others: Written
+
+
+class _Share(NamedTuple):
+    """How much of the new files in its shared folders was `counted` as the task's, and from what."""
+
+    counted: int = 0
+    new_bytes: int = 0
+    own_wrote: int = 0
+    others_wrote: int = 0
 
 
 class Measurement:
@@ -63,6 +73,7 @@ class Meter:
     """`parts` are lower bounds of what the attempt has added, and overlap: the largest is the best.
 
     Its open files are a part of their own because they are known at once, however large its folders are.
+    `watched` has the folders that Bidwire itself writes in, each with its device.
     """
 
     def __init__(
@@ -70,11 +81,12 @@ class Meter:
         attempt: Attempt,
         members: Callable[[], set[int]],
         writers: Callable[[], Writers],
-        left_out: Collection[str],
+        watched: dict[str, int],
     ) -> None:
-        self._attempt, self._members, self._writers, self._left_out = attempt, members, writers, left_out
+        self._attempt, self._members, self._writers, self._watched = attempt, members, writers, watched
         self._open = OpenFiles(attempt.intent.at)
-        self._layer_bytes = self._shared_bytes = self._own_written = 0
+        self._layer_bytes = 0
+        self._shares: dict[int, _Share] = {}
         self.parts = Measurement(self._measure_open_files), Measurement(self._measure_all)
 
     @property
@@ -102,9 +114,8 @@ class Meter:
             with contextlib.suppress(OSError):
                 found[os.stat(folder).st_dev, "bytes"] -= input_bytes
             total += +found
-        if shared := self._attempt.shared_folder:
-            with contextlib.suppress(OSError):
-                total[os.stat(shared).st_dev, "bytes"] += self._added_to(shared, elsewhere)
+        for device, folders in self._shared_folders().items():
+            total[device, "bytes"] += self._added_to(device, folders, elsewhere, total[device, "bytes"])
         if container:
             if (size := usage.container_bytes(container)) is not None:
                 self._layer_bytes = size
@@ -116,20 +127,34 @@ class Meter:
             total[file.device, "bytes"] += min(size, still.get(file, 0))
         return total
 
-    def _added_to(self, folder: str, elsewhere: dict[FileId, int]) -> int:
-        """Others write in a caller's folder too, and no file names its writer.
+    def _shared_folders(self) -> dict[int, list[str]]:
+        """By device, and none inside another. Without a limit, only the watched disks matter."""
+        found: dict[int, list[str]] = {}
+        for folder in sorted(map(os.path.realpath, self._attempt.shared_folders)):
+            with contextlib.suppress(OSError):
+                device = os.stat(folder).st_dev
+                matters = self._attempt.order.identity.disk_bytes or device in self._watched.values()
+                if matters and not any(Path(folder).is_relative_to(above) for above in found.get(device, ())):
+                    found.setdefault(device, []).append(folder)
+        return found
 
-        So new files count only as far as no other task can have written them, and this one can.
+    def _added_to(self, device: int, folders: list[str], elsewhere: dict[FileId, int], placed: int) -> int:
+        """No file names its writer, so new ones count as far as only this task can have written them.
+
+        `placed` is how much of what it wrote is known to be in its own folders.
         """
-        device = os.stat(folder).st_dev
-        if (own := self._writers().own.at_most(device)) <= 0:
+        before = self._writers()
+        if (own := before.own.at_most(device) - placed) <= 0:
             return 0
         new = seen_open = 0
-        for path, info in usage.walk(folder, self._left_out):
-            if usage.born_since(path, info, self._attempt.intent.at):
-                new += usage.allocated(info)
-                seen_open += elsewhere.pop(FileId(info.st_dev, info.st_ino), 0)
-        possible = self._shared_bytes + max(own - self._own_written, 0)
-        self._shared_bytes = max(min(new - self._writers().others.at_most(device), possible), 0)
-        self._own_written = max(own, self._own_written)
-        return max(self._shared_bytes, seen_open)
+        for folder in folders:
+            for path, info in usage.walk(folder, self._watched):
+                if usage.born_since(path, info, self._attempt.intent.at):
+                    new += usage.allocated(info)
+                    seen_open += elsewhere.pop(FileId(info.st_dev, info.st_ino), 0)
+        last = self._shares.get(device, _Share())
+        by_others = max(self._writers().others.at_most(device) - last.others_wrote, 0)
+        gained = min(new - last.new_bytes - by_others, max(own - last.own_wrote, 0))
+        counted = max(last.counted + gained, 0)
+        self._shares[device] = _Share(counted, new, own, before.others.at_most(device))
+        return max(counted, seen_open)

@@ -25,13 +25,12 @@ from compute_node.keeper.attempt import (
     unwritable,
 )
 from compute_node.keeper.disk_watch import DiskWatch, ended_tasks_wrote
-from compute_node.keeper.folders import Folders, temp_name
+from compute_node.keeper.folders import Folders, host_temp, temp_name
 from compute_node.keeper.layout import Layout
 from compute_node.keeper.ledger import Intent, Ledger, Started
 from compute_node.keeper.logs import Log
 from compute_node.keeper.oom import OomKills, OomScore
 from compute_node.keeper.spawn import StartError, cause, find_user, start_process
-from compute_node.keeper.usage import Written
 from compute_node.keeper_protocol import (
     NODE_FAILED,
     Exited,
@@ -147,7 +146,7 @@ class Supervisor:
         now = time.monotonic()
         self._oom_kills.sample(now)
         own = {cwd if order.cwd is None else order.task_folder: order.input_bytes, temp: 0}
-        shared = None if order.identity.fresh_folder else order.cwd
+        shared = None if order.identity.fresh_folder else order.cwd, None if temp else host_temp(order)
         return Attempt(
             order,
             intent,
@@ -156,8 +155,8 @@ class Supervisor:
             Log(pipes[0], self._layout.log(order.seq, "stdout"), order.max_log_bytes, order.hash_stdout),
             Log(pipes[2], self._layout.log(order.seq, "stderr"), order.max_log_bytes),
             own_folders={folder: inputs for folder, inputs in own.items() if folder},
-            shared_folder=shared,
-            written_before=ended_tasks_wrote() if shared else Written(),
+            shared_folders=[folder for folder in shared if folder],
+            written_before=ended_tasks_wrote(),
             # Without a mark, only the recorded pid leads a later keeper to the process.
             settle_at=now + _SETTLE_S if self._parenthood.marks else now,
             timeout_at=NEVER if order.timeout_s is None else now + order.timeout_s,
@@ -202,10 +201,8 @@ class Supervisor:
         self._plan_upkeep()
 
     def reap(self) -> None:
-        # Only a task in a shared folder needs its count, and only if it is measured after its end.
-        counting = any(attempt.shared_folder for attempt in self._by_pid.values())
         while True:
-            before = ended_tasks_wrote() if counting else None
+            before = ended_tasks_wrote()
             try:
                 pid, status = os.waitpid(-1, os.WNOHANG)
             except ChildProcessError:
@@ -215,7 +212,8 @@ class Supervisor:
             if attempt := self._by_pid.pop(pid, None):
                 attempt.returncode = os.waitstatus_to_exitcode(status)
                 attempt.timeout_at = NEVER
-                if before:
+                # Only these are ever measured after their end.
+                if attempt.returncode or attempt.order.identity.disk_bytes:
                     attempt.written = ended_tasks_wrote().minus(before)
             elif pid == self._folders.cleaner:
                 self._folders.cleaner = None

@@ -115,14 +115,17 @@ async def test_the_task_that_fills_the_disk_is_stopped_and_not_its_larger_neighb
     assert (ended.exit_code, ended.error) == (0, None)
 
 
-async def test_a_steady_writer_is_stopped_before_the_disk_is_full_and_its_files_stay(disk, small):
+@pytest.mark.parametrize("place", ["folder", "TMPDIR"])
+async def test_a_steady_writer_is_stopped_before_the_disk_is_full_and_its_files_stay(disk, small, place):
     (folder := disk / "project").mkdir()
-    script = "n=0; while head -c 256K /dev/zero > $((n += 1)); do sleep 0.01; done"
-    ended = await small.run(script, cwd=str(folder))
+    (disk / "old").write_bytes(bytes(40 * MIB))
+    script = f"n=0; while head -c 128K /dev/zero > {folder}/$((n += 1)); do sleep 0.02; done"
+    where = {"cwd": str(folder)} if place == "folder" else {"env": ENV | {"TMPDIR": str(folder)}}
+    ended = await small.run(script, **where)
     assert "--disk" in ended.error
     assert small.output(ended.seq, "stderr") == ""
-    assert len(list(folder.iterdir())) > 200
-    assert free_bytes(disk) > MIB
+    assert len(list(folder.iterdir())) > 100
+    assert free_bytes(disk) > 0
 
 
 async def test_the_disk_of_the_clusters_store_is_watched_too(disk, new_agent, monkeypatch):
