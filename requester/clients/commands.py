@@ -181,6 +181,8 @@ class Commands:
     def _drain(self, name: str, draining: bool, evict: bool) -> NodeView:
         books, peer = self._books, self._lookup.node(name)
         books.record(records.NodeDrained(peer.name, draining, evict))
+        if not draining:
+            books.health.resume(peer)
         books.refresh_offer(peer)
         self._attempts.deliver(peer)
         # An ops job that found every matching node draining has yet to choose its nodes.

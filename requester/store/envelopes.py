@@ -6,7 +6,7 @@ from typing import TypeVar
 import msgspec
 
 from shared.errors import ClusterError
-from shared.messages import Leader, LogChunk
+from shared.messages import Leader
 from shared.wire import MALFORMED, Amount, Id, Wire
 
 # Format 2 adds records and fields to format 1, which it reads as it is.
@@ -42,10 +42,6 @@ class SnapshotChunk(Envelope):
 
     checksum: int
     data: bytes
-
-
-class StoredLogs(Envelope):
-    chunks: list[LogChunk]
 
 
 class StoredBids(Envelope):

@@ -219,6 +219,7 @@ class Machine:
         self.on = True
         self.frailty = 0.0
         self.lies = False
+        self.cannot_start = False
         self.appraise = lambda job, spec: Appraisal()
         self.consult = lambda ask: Appraisal()
 
@@ -250,6 +251,12 @@ class Machine:
         code = int(codes[min(grant.number, len(codes)) - 1])
         promises.check_spawn(world, self, launch, code)
         kept = self.kept[launch.seq] = Kept(launch.seq, identity, world.now.wall)
+        if self.cannot_start:
+            world.runs[launch.job, grant.index, grant.number] = 127
+            exited = Exited(launch.seq, world.now.wall, exit_code=127, error="command not found")
+            kept = self.kept[launch.seq] = replace(kept, exited=exited)
+            world.after(0.001, self._tell, kept, exited)
+            return
         promises.check_capacity(self)
         durations = seconds.split(",")
         duration = float(durations[grant.index % len(durations)])

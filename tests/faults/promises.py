@@ -5,6 +5,7 @@ from collections import Counter
 from compute_node.holdings import TAKING_ROOM
 from requester.clients.explain import explanation
 from requester.durable import ranges, records
+from requester.health.evidence import MAX_FREE_RERUNS
 from requester.lifecycle.outcome import MAX_LOSSES
 from requester.placing.follow_on import FOLLOW_ON_S
 from requester.placing.pools import full_pools
@@ -100,7 +101,8 @@ def _check_task(world, job, index, task):
         assert task.state != "succeeded", task
         return
     assert not any(attempt.state == "succeeded" for attempt in earlier), task
-    causes = Counter(attempt.state for attempt in earlier if attempt.number > task.forgiven)
+    causes = Counter("free" if a.free else a.state for a in earlier if a.number > task.forgiven)
+    assert causes["free"] <= MAX_FREE_RERUNS, f"too many free reruns: {task}"
     assert causes["failed"] <= job.spec.retries, f"more runs than its retries: {task}"
     assert causes["lost"] <= (MAX_LOSSES if job.spec.on_lost == "retry" else 0), f"lost too often: {task}"
 
@@ -109,7 +111,9 @@ def _check_vote(spec, task):
     """A lying node's digest has its name after the exit code."""
     voters = [a for a in task.after(task.vote.since) if a.state in ("running", "succeeded", "failed")]
     assert len({voter.node for voter in voters}) == len(voters), f"a node votes twice: {task}"
-    assert len(voters) + task.vote.owed <= spec.verify.replicas, f"too many replicas: {task}"
+    assert sum(not voter.free for voter in voters) + task.vote.owed <= spec.verify.replicas, (
+        f"too many replicas: {task}"
+    )
     assert task.vote.failed_rounds <= spec.retries, f"more rounds than its retries: {task}"
     if accepted := task.accepted():
         assert accepted.digest.isdigit(), f"a lie was accepted: {task}"
@@ -165,6 +169,8 @@ def check_books(requester, thoroughly):
             terms, full = ticket.terms, full_pools(ticket)
             offered = (peer for peer in books.market.suitable(terms) if peer in books.market.seats)
             allowed = (peer for peer in offered if peer not in books.reserved and peer.info.pool not in full)
+            suspended = {peer for scope in books.health.scopes() for peer in scope.suspended}
+            allowed = (peer for peer in allowed if peer not in suspended)
             idle = [peer.name for peer in allowed if fits(peer.info.hardware, peer.room, terms.need)]
             assert not idle, f"{ticket.job.id} waits though {idle} have room"
         assert ticket.placed == {peer: n for (owner, peer), n in placed.items() if owner is ticket and n}

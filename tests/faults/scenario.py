@@ -92,6 +92,7 @@ class Storm:
         if not gentle:
             self.faults += [self.usurp, self.partition, self.pause, self.crash_keeper, self.cut_power]
             self.faults += [self.replace_machine, self.drain, self.withhold_gpu, self.partition]
+            self.faults.append(self.break_node)
         self._recovers_at = {}
 
     def strike(self):
@@ -173,6 +174,11 @@ class Storm:
 
     def drain(self):
         self.world.call(api.Drain(self._machine().info.name, evict=self.rng.random() < 0.7))
+
+    def break_node(self):
+        machine = self._machine()
+        machine.cannot_start = True
+        self.world.after(self.rng.uniform(0.1, 20), setattr, machine, "cannot_start", False)
 
     def withhold_gpu(self):
         machine = self._machine()

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from requester.config import Config
 from requester.store.bids import BidStream
-from requester.store.envelopes import Entry, SnapshotChunk, StoredBids, StoredLogs, unpack
+from requester.store.envelopes import Entry, SnapshotChunk, StoredBids, unpack
+from requester.store.log_subject import StoredLogs
 from requester.store.logs import LogStore
 from requester.store.provision import provide
 from shared.errors import ClusterError

@@ -43,7 +43,8 @@ async def test_the_store_outlives_its_leading_server_and_then_its_requester(nats
     with pytest.raises(Deposed):
         await leader.append(b"late")
     await standby.append(b"on")
-    assert (await patiently(lambda: logs.read("job", 0, 0)))[0] == [CHUNK]
+    chunks = (await patiently(lambda: logs.read("job", 0, 0)))[0]
+    assert b"".join(chunk.data for chunk in chunks) == CHUNK.data
     bids.add([BidEvent(datetime.now(UTC), "asked")])
     page = await patiently(lambda: bids.read(None, None, None, 10, 0))
     assert [event.event for event in page.events] == ["asked"]
@@ -62,4 +63,5 @@ async def test_more_replicas_reach_existing_streams(nats_cluster, connect):
     assert [config["num_replicas"] for config, _ in streams] == [3] * 4
     assert streams[2][0]["max_bytes"] < 50 * 2**30
     assert second.records.items == [b"a", b"b"]
-    assert (await patiently(lambda: logs.read("job", 0, 0)))[0] == [CHUNK]
+    chunks = (await patiently(lambda: logs.read("job", 0, 0)))[0]
+    assert b"".join(chunk.data for chunk in chunks) == CHUNK.data
