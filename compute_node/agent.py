@@ -77,12 +77,12 @@ class _Agent:
             folder.incarnation,
             boot_id(),
             folder.applied,
-            self._with_features(self._survey.info),
+            self._survey.info,
             self._appraiser.appraise,
         )
         self._stepper = Stepper(self._step)
         self._stagehand = Stagehand(
-            settings.state_dir, self._launcher, self._engines, self._files, tasks, self._stepper.put
+            settings, self._launcher, self._engines, self._files, tasks, self._stepper.put, self._describe
         )
         self._keeper = KeeperLink(settings.state_dir, self._on_notices, self._on_keeper_lost)
         self._shipper = LogShipper(
@@ -101,8 +101,8 @@ class _Agent:
         try:
             # First, so that a new keeper starts while a temporary cluster imports its requester.
             inventory = await self._keeper.open()
-            await self._connection.open()
             self._stagehand.sweep(inventory)
+            await self._connection.open()
             staged = [kept.identity.staged for kept in inventory.attempts if kept.identity.staged]
             self._tasks.start_soon(self._check_engines, staged)
             await self._engines.await_named()
@@ -118,6 +118,7 @@ class _Agent:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._sender.run)
                 tasks.start_soon(self._shipper.run)
+                tasks.start_soon(self._stagehand.deliver_late)
                 if self._survey.watches_gpus:
                     tasks.start_soon(self._watch_gpus)
                 await self._stepper.run()
@@ -138,19 +139,21 @@ class _Agent:
         await self._keeper.close()
         if self._machine.refusal:
             await anyio.to_thread.run_sync(stop_keeper, self._settings.state_dir)
+            for folder in self._stagehand.unpublished():
+                _log.warning("a task's outputs stay here until this node rejoins", folder=str(folder))
 
     def _with_features(self, info: NodeInfo) -> NodeInfo:
         files = self._files
         features = Features(self._engines.offered, files.storages, files.publishers, verifiers=("hash",))
-        return replace(info, features=features)
+        return replace(info, features=features, keeps_results=self._stagehand.keeps_results)
 
     async def _check_engines(self, staged: list[Staged]) -> None:
         # The checks start programs, so those that nobody asked for wait until the node is at work.
         if not self._settings.engines:
             await self._joined.wait()
-        await self._engines.check(staged, self._on_engine_found)
+        await self._engines.check(staged, self._describe)
 
-    def _on_engine_found(self) -> None:
+    def _describe(self) -> None:
         if self._started:
             self._stepper.put(self._with_features(self._machine.info))
 

@@ -1,11 +1,13 @@
-"""The child that copies a task's outputs, reading with its user's rights: `USER FOLDER COPY OUTPUT...`.
+"""The child that reads a task's outputs with its user's rights: `USER FOLDER COPY BEFORE OUTPUT...`.
 
 The agent is root, and the task's user can swap any path for a link at any moment. So the agent publishes
 this copy, which only root can change, and which holds nothing that the user could not read. It prints
-what is wrong with the outputs and the note on their stray links, as JSON.
+the outputs' fault and note, as JSON. The file BEFORE has the stamps of what is not to be copied. With
+an empty COPY, the child writes that file instead. An empty USER is the agent's own.
 """
 
 import contextlib
+import errno
 import json
 import os
 import pwd
@@ -14,45 +16,56 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from compute_node.outputs import list_outputs, note_on_strays
+from compute_node.outputs import find_outputs, stamp_outputs
 from shared import tree
 from shared.errors import InputError
 from shared.tree import Listing
 
+# A copy that filled the disk would fail the node's other tasks.
+_MOST_OF_FREE_SPACE = 0.9
 
-def main(name: str, folder: str, copy: str, *outputs: str) -> None:
-    user = pwd.getpwnam(name)
-    os.initgroups(user.pw_name, user.pw_gid)
-    os.setegid(user.pw_gid)
-    os.seteuid(user.pw_uid)
+
+def main(name: str, folder: str, copy: str, before: str, *outputs: str) -> None:
     try:
-        listing, fault = list_outputs(Path(folder), outputs)
+        with open(before, "rb" if copy else "wb") as stamps:
+            if name:
+                user = pwd.getpwnam(name)
+                os.initgroups(user.pw_name, user.pw_gid)
+                os.setegid(user.pw_gid)
+                os.seteuid(user.pw_uid)
+            if not copy:
+                stamps.write(stamp_outputs(Path(folder), outputs))
+                return
+            listing, fault, note = find_outputs(Path(folder), outputs, stamps.read())
         _copy(listing, Path(copy))
     except OSError as error:
         sys.exit(tree.describe(error))
     except InputError as error:
         sys.exit(error.message)
-    print(json.dumps([fault, note_on_strays(listing)]))
+    print(json.dumps([fault, note]))
 
 
 def _copy(listing: Listing, copy: Path) -> None:
+    with _as_agent():
+        if sum(entry.size for entry in listing.entries) > shutil.disk_usage(copy).free * _MOST_OF_FREE_SPACE:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     for entry in listing.entries:
         if entry.kind in ("folder", "link"):
-            with _as_root():
+            with _as_agent():
                 tree.copy_tree(listing._replace(entries=[entry]), copy, "")
         else:
             with (
                 tree.open_file(listing.root, entry.source) as file,
-                _as_root(),
+                _as_agent(),
                 tree.create_file(copy, entry.name, entry.kind == "program") as written,
             ):
                 shutil.copyfileobj(file, written, tree.BLOCK_BYTES)
 
 
 @contextlib.contextmanager
-def _as_root() -> Iterator[None]:
+def _as_agent() -> Iterator[None]:
     uid = os.geteuid()
-    os.seteuid(0)
+    os.seteuid(os.getuid())
     try:
         yield
     finally:

@@ -31,12 +31,19 @@ class Prepared(NamedTuple):
 
 
 class Unprepared(NamedTuple):
-    """The other answer: the task cannot start, and fails."""
+    """Another answer: the task cannot start, and fails."""
 
     seq: int
     at: float
     exit_code: int
     error: str
+
+
+class Postponed(NamedTuple):
+    """The third answer: the task cannot start here yet, and goes back to the queue."""
+
+    seq: int
+    reason: str
 
 
 class Cleared(NamedTuple):
@@ -50,8 +57,14 @@ class Cleared(NamedTuple):
     lost: bool = False
 
 
+class Stalled(NamedTuple):
+    """The store is full or down, so the outputs wait on the node."""
+
+    seq: int
+
+
 class Delivered(NamedTuple):
-    """The second answer: the outputs are published at `result`, except as `error` says.
+    """The last answer: the outputs are published at `result`, except as `error` says.
 
     `stderr_bytes` is that log's size, if the agent has added a note to it.
     """
@@ -71,7 +84,7 @@ class Leaving:
     """The agent is about to stop."""
 
 
-Progress = Prepared | Unprepared | Cleared | Delivered
+Progress = Prepared | Unprepared | Postponed | Cleared | Stalled | Delivered
 # An `Inventory` comes first, and again after a keeper died. A `Leader` is a new one's announcement.
 Event = Down | Notice | Inventory | Leader | NodeInfo | Appraised | Shipped | Progress | Reconnected | Leaving
 

@@ -1,17 +1,19 @@
 """Brings a task's inputs into its folder and publishes its outputs, by the storages and publishers."""
 
 import errno
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import anyio
 from msgspec.structs import replace
 
+from compute_node.engines import CannotStart
 from compute_node.input_cache import InputCache
 from compute_node.inputs import STORAGES
 from compute_node.inputs.target import target_of
-from compute_node.outputs import list_outputs, note_on_strays
+from compute_node.keeper.spawn import cause
+from compute_node.outputs import find_outputs
 from compute_node.publishers import PUBLISHERS
 from compute_node.reach import Reach
 from compute_node.settings import NodeSettings
@@ -30,7 +32,10 @@ from shared.transfer_link import TransferLink
 from shared.tree import describe
 from shared.wire import clip
 
-PUBLISH_AGAIN_S = 60.0
+FIRST_PAUSE_S = 1.0
+LONGEST_PAUSE_S = 30.0
+# The cluster's owner can make room, or raise its limit.
+_NO_ROOM = ("store_full", "too_large")
 # Each holds a few megabytes of memory.
 _MAX_PUBLISHING = 4
 # A cache must not undo a placement that the job chose, nor gather a service on one node.
@@ -39,6 +44,14 @@ _TIE_BREAK = 1e-5
 
 class TaskFailure(Exception):
     """Fails an attempt. The message is the cause, for the job's owner."""
+
+    def __init__(self, message: str, error: BidwireError | OSError | None = None) -> None:
+        super().__init__(message)
+        code = error.code if isinstance(error, BidwireError) else None
+        disk_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+        self.store_full = code in _NO_ROOM
+        self.may_pass = self.store_full or disk_full or code == "unavailable"
+        self.job_removed = code == "removed"
 
 
 class Published(NamedTuple):
@@ -101,48 +114,68 @@ class Files:
 
     async def publish(
         self,
-        job: str,
-        index: int,
-        number: int,
+        result: Result,
         outputs: Sequence[str],
         publish: str,
         folder: Path,
         hashed: bool,
-        patience_s: float = 0.0,
+        before: bytes = b"",
+        patience_s: float | None = None,
+        stalled: Callable[[], None] = lambda: None,
     ) -> Published:
         """Raises `TaskFailure`. The `digest`, of the outputs' names and contents, is made only if `hashed`.
 
-        A store that is down or full is tried again for `patience_s`.
+        What has its stamp in `before` is left out. Without `patience_s` there is one try. With it, a store
+        that is down or full is tried for that long, and the cluster's own until it has room. `stalled` is
+        called before the first wait.
         """
         try:
-            listing, fault = await in_thread(list_outputs, folder, outputs)
+            listing, fault, note = await in_thread(find_outputs, folder, outputs, before)
             digest = await in_thread(content_digest, listing) if hashed else ""
         except (BidwireError, OSError) as error:
             raise TaskFailure(f"cannot read the outputs: {_cause(error)}") from None
         if not listing.entries:
             return Published(None, digest, fault)
-        result, name = Result(job, index, number), JobSpec(publish=publish).publisher
-        address, deadline = location(publish, result), anyio.current_time() + patience_s
+        name, address = JobSpec(publish=publish).publisher, location(publish, result)
+        began, pause_s = anyio.current_time(), FIRST_PAUSE_S
         while True:
             try:
                 _require("publisher", name, self.publishers)
                 PUBLISHERS[name].check(self._reach, address)
                 async with self._publishing:
                     await PUBLISHERS[name].publish(self._reach, listing, result, address)
-                return Published(address, digest, fault, note_on_strays(listing))
+                return Published(address, digest, fault, note)
             except (BidwireError, OSError) as error:
-                if not _may_pass(error) or anyio.current_time() + PUBLISH_AGAIN_S > deadline:
-                    raise TaskFailure(
-                        f"cannot publish to {shown_address(publish)}: {_cause(error)}"
-                    ) from None
-                get_logger().warning("cannot publish a result yet", job=job, task=index, cause=_cause(error))
-            await anyio.sleep(PUBLISH_AGAIN_S)
+                failure = TaskFailure(f"cannot publish to {shown_address(publish)}: {_cause(error)}", error)
+            if patience_s is None or not failure.may_pass:
+                raise failure
+            if not failure.store_full and anyio.current_time() + pause_s > began + patience_s:
+                raise failure
+            if pause_s == FIRST_PAUSE_S:
+                get_logger().warning(
+                    "holding a result", job=result.job, task=result.index, cause=str(failure)
+                )
+                stalled()
+            await anyio.sleep(pause_s)
+            pause_s = min(pause_s * 2, LONGEST_PAUSE_S)
+
+    async def report(self, result: Result) -> None:
+        """Tell the cluster of a result that was published after its attempt's end. Raises `TaskFailure`."""
+        try:
+            await self._reach.link.report(result)
+        except BidwireError as error:
+            raise TaskFailure(f"cannot report the result: {error.message}", error) from None
 
 
-def _may_pass(error: BidwireError | OSError) -> bool:
-    if isinstance(error, OSError):
-        return error.errno in (errno.ENOSPC, errno.EDQUOT)
-    return error.code in ("unavailable", "store_full")
+def explain(step: str, error: Exception) -> str:
+    """No job may stop the agent, so even a fault of ours fails only its attempt."""
+    if isinstance(error, CannotStart | TaskFailure | BidwireError):
+        return str(error)
+    if not isinstance(error, OSError):
+        import traceback
+
+        get_logger().warning(f"failed to {step}", trace="".join(traceback.format_exception(error)))
+    return f"cannot {step}: {cause(error)}"
 
 
 def _require(kind: str, name: str, offered: tuple[str, ...]) -> None:

@@ -29,7 +29,7 @@ class Held:
     """An attempt is held until its end is acknowledged.
 
     `report` is the latest word on it that the requester has yet to acknowledge. `since` is when it was
-    awarded, and `stopped_at` when a stop first found it publishing.
+    awarded, and `stopped_at` when a stop first found it publishing. A `stalled` one waits for its store.
     """
 
     seq: int
@@ -42,6 +42,7 @@ class Held:
     report: Started | Ended | Returned | None = None
     exited: Exited | None = None
     stopped_at: float | None = None
+    stalled: bool = False
 
 
 class Holdings:

@@ -16,14 +16,15 @@ from compute_node.events import (
     Launch,
     Leaving,
     Output,
+    Postponed,
     Prepared,
     Progress,
     Shipped,
+    Stalled,
     Unprepared,
 )
 from compute_node.holdings import Held, Holdings
 from compute_node.keeper_protocol import NODE_FAILED, Exited, Identity, Inventory, Running
-from compute_node.shelf import SHELF
 from compute_node.terms import Appraisal, is_staged
 from shared import messages
 from shared.errors import InputError
@@ -270,6 +271,10 @@ class ComputeNode:
                 self._output.spawns.append(event.order)
             case Unprepared(), Held(phase="preparing") as held:
                 self._fail(held, event)
+            case Postponed(), Held(phase="preparing") as held:
+                self._hand_back(held, clip(event.reason))
+            case Stalled(), Held(phase="publishing") as held:
+                held.stalled = True
             case Cleared(), Held(phase="clearing", exited=Exited() as exited) as held:
                 self.holdings.move(held, "publishing")
                 how = "lost" if event.lost else exited.how
@@ -307,10 +312,9 @@ class ComputeNode:
             # A stop repeats until the attempt ends, so this needs no timer.
             if held.stopped_at is None:
                 held.stopped_at = self._now
-            elif self._now >= held.stopped_at + STOPPED_PUBLISHING_S:
+            if held.stalled or self._now >= held.stopped_at + STOPPED_PUBLISHING_S:
                 self._output.abandons.append(held.seq)
-                where = f", in {SHELF}/ in its state folder" if held.identity.fresh_folder else ""
-                error = f"it was stopped before its outputs were published (they stay on the node{where})"
+                error = "it was stopped before its outputs were published, which its node will do later"
                 cut = Delivered(held.seq, error=error)
                 self._end(held, replace(held.exited, how="stopped"), cut)
 

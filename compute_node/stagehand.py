@@ -2,9 +2,7 @@
 
 import contextlib
 import hashlib
-import json
 import os
-import sys
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -12,90 +10,120 @@ from functools import partial
 from pathlib import Path
 
 import anyio
-import msgspec
 from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
+from compute_node import collecting
+from compute_node.attempt_folder import AttemptFolder, Receipt, name_of
+from compute_node.claims import Claimed, Claims
 from compute_node.engine_set import EngineSet
 from compute_node.engines import CannotStart, Site
-from compute_node.events import Cleared, Delivered, Event, Finish, Launch, Output, Prepared, Unprepared
-from compute_node.files import Files, Published, TaskFailure
-from compute_node.keeper.spawn import cause
+from compute_node.events import (
+    Cleared,
+    Delivered,
+    Event,
+    Finish,
+    Launch,
+    Output,
+    Postponed,
+    Prepared,
+    Stalled,
+    Unprepared,
+)
+from compute_node.files import Files, Published, TaskFailure, explain
 from compute_node.keeper_link import log_path
 from compute_node.keeper_protocol import NODE_FAILED, TIMED_OUT, Exited, Identity, Inventory, Spawn, Staged
+from compute_node.late_delivery import LateDelivery
 from compute_node.launch import Launcher
-from compute_node.programs import ask
-from compute_node.staging_area import StagingArea
-from shared.errors import BidwireError
+from compute_node.settings import NodeSettings
+from compute_node.staging_area import StagingArea, is_wanted
 from shared.logs import get_logger
 from shared.machine import boot_id
 from shared.threads import in_thread
 from shared.units import format_duration
-from shared.wire import MALFORMED, Wire, encode
 
-_COPY_OUTPUTS = (sys.executable, "-P", "-m", "compute_node.copy_outputs")
 _TIDY_ON_LEAVING_S = 3.0
 # A job's timeout bounds its preparing too, but a short one must leave time to fetch an image.
 LEAST_PREPARING_S = 600.0
-# A store that is down or full is tried for as long as the task ran, up to this.
+# S3 or a folder that is down or full is tried for as long as the task ran, up to this.
 _MAX_PATIENCE_S = 3600.0
-# A task that ran this long and succeeded has probably left its missing output under another name.
-_WORTH_KEEPING_S = 60.0
+_LONG_RUN_S = 60.0
 _REBOOTED = "the machine restarted before the outputs were published, so they may be incomplete"
-
-
-class _Receipt(Wire, tag="receipt-1"):
-    """Spares a restarted agent publishing again, from a caller's folder that may have changed since."""
-
-    result: str | None
-    digest: str | None
-    error: str | None
-    stderr_bytes: int = 0
+_OVERTAKEN = "its node was away for so long that another task was let write the same outputs"
 
 
 @dataclass(slots=True)
 class _Work:
+    """`keep` is the attempt from its task's end until its outputs are known to be published."""
+
     scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
     done: anyio.Event = field(default_factory=anyio.Event)
     abandoned: bool = False
-    finish: Finish | None = None
+    keep: Identity | None = None
 
 
 class Stagehand:
-    """Carries out the machine's commands for staged attempts, and reports their `Progress` to `put`."""
+    """Carries out the machine's commands for staged attempts, and reports their `Progress` to `put`.
+
+    `changed` is called when `keeps_results` may have.
+    """
 
     def __init__(
         self,
-        state_dir: Path,
+        settings: NodeSettings,
         launcher: Launcher,
         engines: EngineSet,
         files: Files,
         tasks: TaskGroup,
         put: Callable[[Event], None],
+        changed: Callable[[], None] = lambda: None,
     ) -> None:
         self._launcher, self._engines, self._files = launcher, engines, files
-        self._state_dir, self._tasks, self._put, self._boot = state_dir, tasks, put, boot_id()
-        self._area = StagingArea(state_dir, launcher.user)
+        self._state_dir, self._tasks, self._put, self._boot = settings.state_dir, tasks, put, boot_id()
+        self._area = StagingArea(settings.state_dir, launcher.user)
+        self._claims = Claims(settings.state_dir, settings.shared_paths)
+        self._late, self._changed = LateDelivery(self._area, files, changed), changed
+        self.deliver_late = self._late.run
         # The latest work on each attempt that may have a folder.
         self._work: dict[int, _Work] = {}
+        # The folders that are on their way to the shelf.
+        self._shelving: set[Path] = set()
+
+    @property
+    def keeps_results(self) -> bool:
+        return self._late.pending or bool(self._shelving)
+
+    def unpublished(self) -> list[Path]:
+        """The folders, not yet on the shelf, that may hold outputs."""
+        return [folder.path for folder in self._area.folders() if is_wanted(folder)]
 
     def sweep(self, inventory: Inventory) -> None:
-        self._tasks.start_soon(self._area.remove, self._area.sweep([kept.seq for kept in inventory.attempts]))
+        """Deal with what earlier agents left."""
+        folders, held = self._area.folders(), {str(kept.seq) for kept in inventory.attempts}
+        left = [folder for folder in folders if folder.path.name not in held]
+        self._shelving.update(folder.path for folder in left if is_wanted(folder))
+
+        async def sweep() -> None:
+            await self._claims.resume(folder.private for folder in folders)
+            for folder in left:
+                await self._dispose(folder, folder.identity())
+
+        self._tasks.start_soon(sweep)
 
     def carry_out(self, output: Output) -> None:
         for launch in output.prepares:
             self._begin(launch.seq, partial(self._prepare, launch))
         for finish in output.finishes:
-            self._begin(finish.exited.seq, partial(self._finish, finish), finish)
+            self._begin(finish.exited.seq, partial(self._finish, finish), _keepable(finish))
         for seq in output.abandons:
             abandoned = self._work[seq]
             abandoned.abandoned = True
             abandoned.scope.cancel()
-            if abandoned.finish:
-                self._keep(abandoned.finish)
+            if abandoned.keep:
+                self._plan_to_shelve(seq)
         for seq in output.forgets if self._work else ():
             if work := self._work.pop(seq, None):
-                self._tasks.start_soon(self._remove, seq, work)
+                self._tasks.start_soon(self._forget, seq, work)
 
     async def leave(self) -> None:
         """Stop all work, and remove the folders that the next agent will have no use for."""
@@ -103,10 +131,10 @@ class Stagehand:
             work.scope.cancel()
         with anyio.move_on_after(_TIDY_ON_LEAVING_S):
             for seq, work in self._work.items():
-                await (self._remove(seq, work) if work.abandoned else work.done.wait())
+                await (self._forget(seq, work) if work.abandoned and not work.keep else work.done.wait())
 
-    def _begin(self, seq: int, act: Callable[[], Awaitable[None]], finish: Finish | None = None) -> None:
-        work = self._work[seq] = _Work(finish=finish)
+    def _begin(self, seq: int, act: Callable[[], Awaitable[None]], keep: Identity | None = None) -> None:
+        work = self._work[seq] = _Work(keep=keep)
 
         async def run() -> None:
             try:
@@ -117,9 +145,54 @@ class Stagehand:
 
         self._tasks.start_soon(run)
 
-    async def _remove(self, seq: int, work: _Work) -> None:
+    def _plan_to_shelve(self, seq: int) -> None:
+        """Before the attempt's end is reported, so that the node never looks idle meanwhile."""
+        self._shelving.add(self._area.folder(seq).path)
+        self._changed()
+
+    async def _forget(self, seq: int, work: _Work) -> None:
         await work.done.wait()
-        await self._area.remove(self._area.discard(seq))
+        await self._dispose(self._area.folder(seq), work.keep)
+
+    async def _dispose(self, folder: AttemptFolder, identity: Identity | None) -> None:
+        """Shelve the folder if it is among `_shelving`, and else remove it."""
+        path = folder.path
+        keep = path in self._shelving and os.path.exists(path)
+        if keep:
+            await collecting.drop_copies(folder)
+        if keep and identity and identity.staged and not identity.fresh_folder:
+            keep = await self._save(folder, identity.staged)
+        await self._claims.release(folder.private)
+        if keep:
+            try:
+                folder = self._area.shelf.put(
+                    folder, name_of(identity) if identity else folder.name_on_shelf()
+                )
+            except OSError as error:
+                get_logger().warning(
+                    "a task's folder stays where it is", folder=str(path), error=error.strerror
+                )
+            if identity:
+                with contextlib.suppress(OSError):
+                    folder.expect_outputs(identity)
+            self._late.add(folder)
+        if path in self._shelving:
+            self._shelving.remove(path)
+            self._changed()
+        if not keep:
+            await self._area.remove(folder)
+
+    async def _save(self, folder: AttemptFolder, staged: Staged) -> bool:
+        """Whether the folder now has a copy of the outputs."""
+        try:
+            if not folder.saved.exists() and not await self._claims.was_taken(folder.private):
+                await collecting.save(folder, staged)
+        except Exception as error:
+            cause = explain("copy the outputs", error)
+            get_logger().warning(
+                "a task's outputs stay only in its folder", folder=staged.folder, cause=cause
+            )
+        return folder.saved.exists()
 
     async def _prepare(self, launch: Launch) -> None:
         limit_s = launch.spec.timeout_s and max(launch.spec.timeout_s, LEAST_PREPARING_S)
@@ -128,110 +201,98 @@ class Stagehand:
                 return self._put(Prepared(launch.seq, await self._order(launch)))
             limit = format_duration(limit_s or 0)
             raise CannotStart(f"timed out after {limit} of fetching its inputs or its image", TIMED_OUT)
+        except Claimed as claimed:
+            self._put(Postponed(launch.seq, str(claimed)))
         except Exception as error:
+            await self._claims.release(self._area.folder(launch.seq).private)
             code = error.exit_code if isinstance(error, CannotStart) else NODE_FAILED
-            self._put(Unprepared(launch.seq, time.time(), code, _explain("prepare the task", error)))
+            self._put(Unprepared(launch.seq, time.time(), code, explain("prepare the task", error)))
 
     async def _order(self, launch: Launch) -> Spawn:
         seq, job, spec, grant = launch
         launcher, area = self._launcher, self._area
         engine = await self._engines.working(spec.engine)
-        area.make(seq)
-        site = Site(area.task_folder(seq), area.private_folder(seq), launcher.user, launcher.devices(grant))
+        folder = area.make(seq)
+        site = Site(folder.task, folder.private, launcher.user, launcher.devices(grant))
+        order = launcher.spawn_order(seq, job, spec, grant)
+        if order.cwd and spec.outputs:
+            await self._claims.take(folder.private, order.identity, order.cwd, spec.outputs)
         if spec.inputs:
             await self._files.stage(job, spec, site.folder)
-        order = launcher.spawn_order(seq, job, spec, grant)
         cwd, hashed = order.cwd or str(site.folder), spec.verify is not None
         staged = Staged(spec.engine, cwd, spec.outputs, spec.publish, hashed, order.user, boot=self._boot)
         order = replace(order, identity=replace(order.identity, staged=staged), cwd=cwd, hash_stdout=hashed)
         order = await engine.prepare(spec, order, site)
         if site.user:
-            await in_thread(area.hand_over, seq)
+            await in_thread(area.hand_over, folder)
+        if spec.outputs:
+            # Last, since a change of a file's owner or mode would pass for a write.
+            await collecting.stamp(folder, staged, order.identity.fresh_folder)
+            folder.expect_outputs(order.identity)
         # An engine that opens the folder as root keeps it closed, so that no other task can swap a mount.
         if order.user:
-            area.let_in(seq, order.user)
+            folder.let_in(order.user)
         return order
 
     async def _finish(self, finish: Finish) -> None:
         identity, exited = finish
         seq, staged = exited.seq, identity.staged
         assert staged
-        private, trouble = self._area.private_folder(seq), None
+        folder, work, trouble = self._area.folder(seq), self._work[seq], None
         try:
-            trouble = await self._engines[staged.engine].clear(staged, exited, private)
+            trouble = await self._engines[staged.engine].clear(staged, exited, folder.private)
         except Exception as error:
-            trouble = _explain("clean up after the task", error)
-        receipt = _read_receipt(private)
+            trouble = explain("clean up after the task", error)
+        receipt = folder.receipt()
         # The exit was synced to disk, but the task's files were not.
-        if staged.outputs and staged.boot != self._boot and exited.how == "exited" and not receipt:
-            self._put(Cleared(seq, _REBOOTED, lost=True))
-            exited = replace(exited, how="lost")
+        rebooted = bool(staged.outputs) and staged.boot != self._boot and exited.how == "exited"
+        lost = receipt.lost if receipt else rebooted
+        self._put(Cleared(seq, _REBOOTED if lost else trouble, lost))
+        if receipt:
+            kept = folder.must_stay()
         else:
-            self._put(Cleared(seq, trouble))
-        if not receipt:
-            published = await self._deliver(Finish(identity, exited), staged)
+            ran_s = exited.at - (exited.started_at or exited.at)
+            ran_well = exited.exit_code == 0 and ran_s >= _LONG_RUN_S
+            published, kept = Published(), False
+            if work.keep:
+                published, kept = await self._deliver(seq, identity, min(ran_s, _MAX_PATIENCE_S), ran_well)
             digest = None
-            own_end = exited.how == "exited" and not exited.error and not trouble
+            own_end = exited.how == "exited" and not (lost or exited.error or trouble)
             if own_end and exited.stdout_sha256 and (published.digest or not staged.outputs):
                 parts = f"{exited.exit_code} {exited.stdout_sha256} {published.digest}"
                 digest = hashlib.sha256(parts.encode()).hexdigest()
             stderr_bytes = self._add_to_stderr(exited, published.note) if published.note else 0
-            receipt = _Receipt(published.result, digest, published.error, stderr_bytes)
-            if exited.how != "lost":
-                with contextlib.suppress(OSError, UnicodeError):
-                    (private / "receipt").write_bytes(encode(receipt))
+            receipt = Receipt(published.result, digest, published.error, stderr_bytes, kept, ran_well, lost)
+            folder.write_receipt(receipt)
+        if kept:
+            self._plan_to_shelve(seq)
+        else:
+            work.keep = None
+            await self._claims.release(folder.private)
         self._put(Delivered(seq, receipt.result, receipt.digest, receipt.error, receipt.stderr_bytes))
 
-    async def _deliver(self, finish: Finish, staged: Staged) -> Published:
-        """Publish the outputs, or else see to it that the task's work stays on the node."""
-        identity, exited = finish
-        if exited.started_at is None or not staged.outputs:
-            return Published()
-        if not os.path.isdir(self._area.private_folder(exited.seq)):
-            return Published(error="the node lost the task's folder before its outputs were published")
-        ran_s = exited.at - exited.started_at
-        try:
-            published = await self._publish(identity, staged, exited.seq, min(ran_s, _MAX_PATIENCE_S))
-            if not published.error or exited.exit_code != 0 or ran_s < _WORTH_KEEPING_S:
-                return published
-        except Exception as error:
-            published = Published(error=_explain("publish the outputs", error))
-        if folder := self._keep(finish):
-            return published._replace(error=f"{published.error} (its files stay on the node, in {folder})")
-        return published
-
-    async def _publish(self, identity: Identity, staged: Staged, seq: int, patience_s: float) -> Published:
-        folder, fault, note = Path(staged.folder), None, None
-        if staged.user:
-            self._area.let_in(seq, staged.user)
-            private = self._area.private_folder(seq)
-            # An earlier agent's copy takes the room, and its child may still be writing it.
-            await self._area.remove(list(private.glob("copy-*")))
-            folder = private / f"copy-{os.urandom(4).hex()}"
-            folder.mkdir()
-            copied = await ask((*_COPY_OUTPUTS, staged.user, staged.folder, str(folder), *staged.outputs))
-            if copied.complaint:
-                raise TaskFailure(f"cannot copy the outputs as {staged.user}: {copied.complaint}")
-            fault, note = json.loads(copied.stdout)
-        published = await self._files.publish(
-            identity.job,
-            identity.index,
-            identity.number,
-            staged.outputs,
-            staged.publish,
-            folder,
-            staged.hashed,
-            patience_s,
-        )
-        return published._replace(error=fault or published.error, note=note or published.note)
-
-    def _keep(self, finish: Finish) -> Path | None:
-        """Where the task's files will stay. A folder that is not the node's own is never removed."""
-        identity, exited = finish
+    async def _deliver(
+        self, seq: int, identity: Identity, patience_s: float, ran_well: bool
+    ) -> tuple[Published, bool]:
+        """Publish the outputs, and say whether the attempt's folder must stay."""
         assert identity.staged
-        if not identity.fresh_folder:
-            return Path(identity.staged.folder)
-        return self._area.keep(exited.seq, f"{identity.job}-{identity.index}-{identity.number}")
+        folder, fresh = self._area.folder(seq), identity.fresh_folder
+        if not os.path.isdir(folder.private):
+            return Published(error="the node lost the task's folder before its outputs were published"), False
+        if await self._claims.was_taken(folder.private):
+            return Published(error=_OVERTAKEN), False
+        where = self._area.shelf.path / name_of(identity) / "task" if fresh else identity.staged.folder
+        try:
+            stalled = partial(self._put, Stalled(seq))
+            published = await collecting.publish(self._files, folder, identity, patience_s, stalled)
+        except Exception as error:
+            if isinstance(error, TaskFailure) and error.job_removed:
+                return Published(error=str(error)), False
+            cause = explain("publish the outputs", error)
+            return Published(error=f"{cause} (the node will try again, and its files stay in {where})"), True
+        if not (published.error and ran_well):
+            return published, False
+        return published._replace(error=f"{published.error} (its files stay on the node, in {where})"), fresh
 
     def _add_to_stderr(self, exited: Exited, note: str) -> int:
         """Returns the log's new size. A restarted agent writes the same bytes to the same place."""
@@ -245,19 +306,7 @@ class Stagehand:
         return exited.stderr_bytes + len(line)
 
 
-def _read_receipt(private: Path) -> _Receipt | None:
-    try:
-        return msgspec.msgpack.decode((private / "receipt").read_bytes(), type=_Receipt)
-    except (OSError, *MALFORMED):
-        return None
-
-
-def _explain(step: str, error: Exception) -> str:
-    """No job may stop the agent, so even a fault of ours fails only its attempt."""
-    if isinstance(error, CannotStart | TaskFailure | BidwireError):
-        return str(error)
-    if not isinstance(error, OSError):
-        import traceback
-
-        get_logger().warning(f"failed to {step}", trace="".join(traceback.format_exception(error)))
-    return f"cannot {step}: {cause(error)}"
+def _keepable(finish: Finish) -> Identity | None:
+    """The attempt, if its task ran and may have written outputs."""
+    identity, exited = finish
+    return identity if identity.staged and identity.staged.outputs and exited.started_at is not None else None

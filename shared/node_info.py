@@ -35,7 +35,8 @@ class NodeInfo(Wire):
     """`gpu_ids` are what CUDA_VISIBLE_DEVICES takes, in the order of `hardware.gpus`.
 
     `withheld_gpus` maps the index of a device that is not on offer to the reason, such as use outside
-    Bidwire. `labels` include `name`, `pool`, `os` and `arch`.
+    Bidwire. `labels` include `name`, `pool`, `os` and `arch`. `keeps_results` says that the node has the
+    only copy of a result, which it is still trying to publish.
     """
 
     name: Annotated[str, Meta(min_length=1, max_length=253)]
@@ -47,6 +48,7 @@ class NodeInfo(Wire):
     labels: Annotated[dict[Name, Name], Meta(max_length=128)] = {}
     job_limits: JobLimits | None = None
     features: Features = Features()
+    keeps_results: bool = False
 
     def __post_init__(self) -> None:
         if len(self.gpu_ids) != len(self.hardware.gpus):

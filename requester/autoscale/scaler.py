@@ -95,8 +95,15 @@ class Autoscaler:
         return Facts(node, serial, watch.stage, watch.since, heard_at, connected, working, watch.worked_at)
 
     def _is_working(self, node: str) -> bool:
+        """A result that it has yet to publish counts as work, since it would go with the machine."""
         state = self._books.state
-        return any(state.jobs[each.job].spec.type != "daemon" for each in state.live[node].values())
+        return self._keeps_results(node) or any(
+            state.jobs[each.job].spec.type != "daemon" for each in state.live[node].values()
+        )
+
+    def _keeps_results(self, node: str) -> bool:
+        peer = self._books.peers.get(node)
+        return bool(peer and peer.info.keeps_results)
 
     def _supply(self, pool: Pool, facts: list[Facts]) -> Supply:
         incoming = sum(state_of(each, pool.settings, self._now)[0] in INCOMING for each in facts)
@@ -193,6 +200,8 @@ class Autoscaler:
             _instance_view(w.instance, self._shown(its, w)) for w in its.watches.values() if not w.gone
         ]
         problems += words.problems(its, self._now)
+        if keeping := [node for node in its.watches if self._keeps_results(node)]:
+            problems.append(words.keeping_results(keeping))
         decision, decided_at = self._decisions.get(pool, (None, None))
         settings, error = its.settings, "; ".join(problems) or None
         return AutoscaleView(

@@ -88,3 +88,10 @@ def outlook(pool: Pool, supply: Supply, ticket: Ticket, now: float) -> str:
         )
         return f"waiting for {_nodes(supply.incoming)} being launched{full}"
     return f"pool {pool.name} may launch a node for it" if supply.most else f"pool {pool.name} is {maximum}"
+
+
+def keeping_results(nodes: list[str]) -> str:
+    return (
+        f"not removing {', '.join(nodes[:5])}, which cannot yet publish a result: mend the cause that"
+        " `bidwire status` gives for its job, or delete the job with `bidwire rm`"
+    )

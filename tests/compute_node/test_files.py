@@ -21,6 +21,7 @@ from compute_node.settings import NodeSettings
 from shared.address import Address
 from shared.job import Input, JobSpec
 from shared.threads import in_thread
+from shared.transfer import Result
 from tests.file_servers import Web, read_files, s3_server, web, write_files  # noqa: F401
 from tests.nats_cluster import until
 
@@ -65,7 +66,7 @@ class Node:
     async def publish(self, files, outputs, to=None, number=1, patience_s=0):
         folder = write_files(self.folder(), files)
         return await self.files.publish(
-            "job", 7, number, outputs, to or f"file://{self.allowed}", folder, True, patience_s
+            Result("job", 7, number), outputs, to or f"file://{self.allowed}", folder, True, b"", patience_s
         )
 
     def cached(self):
@@ -310,7 +311,7 @@ async def test_s3_failures_name_their_cause(node, s3_server):
 
 
 async def test_publishing_outlasts_an_outage_of_s3(node, s3_server, monkeypatch, warnings_said):
-    monkeypatch.setattr("compute_node.files.PUBLISH_AGAIN_S", 0.01)
+    monkeypatch.setattr("compute_node.files.FIRST_PAUSE_S", 0.01)
     monkeypatch.setattr("shared.s3.TRIES", 1)
     with monkeypatch.context() as outage, socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))

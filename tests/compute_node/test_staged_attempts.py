@@ -3,7 +3,17 @@
 import pytest
 from msgspec.structs import replace
 
-from compute_node.events import Cleared, Delivered, Finish, Leaving, Prepared, Shipped, Unprepared
+from compute_node.events import (
+    Cleared,
+    Delivered,
+    Finish,
+    Leaving,
+    Postponed,
+    Prepared,
+    Shipped,
+    Stalled,
+    Unprepared,
+)
 from compute_node.keeper_protocol import Exited, Identity, Inventory, Kept, Spawn, Staged
 from compute_node.machine import STOPPED_PUBLISHING_S, ComputeNode
 from compute_node.terms import ACCEPTED
@@ -136,6 +146,19 @@ def test_a_stop_lets_publishing_finish_but_not_for_ever():
     assert cut.hear(Stop([1])).abandons == [1]
     cut.step(Delivered(1, "late"))
     assert (cut.last(Ended).how, cut.last(Ended).exit_code, cut.last(Ended).result) == ("stopped", 0, None)
+
+
+def test_a_stop_does_not_wait_for_a_full_store():
+    node = publishing()
+    node.step(Stalled(1))
+    assert (node.hear(Stop([1])).abandons, node.last(Ended).how) == ([1], "stopped")
+
+
+def test_a_postponed_attempt_goes_back_with_its_reason_and_frees_its_room():
+    node = Node()
+    node.award()
+    node.step(Postponed(1, "another writes it"))
+    assert (node.last(Returned), node.is_free) == (Returned(1, "another writes it"), True)
 
 
 @pytest.mark.parametrize(

@@ -33,9 +33,7 @@ def finish(tmp_path):
         launcher, events = Launcher(settings, Survey(settings).info), []
         files = Files(settings, Address("nats://127.0.0.1:1"))
         async with anyio.create_task_group() as tasks:
-            stagehand = Stagehand(
-                settings.state_dir, launcher, EngineSet(settings, "id"), files, tasks, events.append
-            )
+            stagehand = Stagehand(settings, launcher, EngineSet(settings, "id"), files, tasks, events.append)
             stagehand.carry_out(Output(finishes=[work]))
         return events
 

@@ -5,14 +5,13 @@ import pwd
 import socket
 import subprocess
 import tempfile
-import time
 from contextlib import asynccontextmanager
 from pathlib import Path
 
 import anyio
 import pytest
 
-from compute_node import shelf, stagehand
+from compute_node import stagehand
 from compute_node.engine_set import EngineSet
 from compute_node.events import Cleared, Finish, Launch, Output
 from compute_node.files import Files
@@ -46,15 +45,16 @@ class Node:
         launcher, engines = Launcher(settings, Survey(settings).info), EngineSet(settings, "id")
         files = Files(settings, Address("nats://127.0.0.1:1"))
         async with anyio.create_task_group() as tasks:
-            yield stagehand.Stagehand(self.state, launcher, engines, files, tasks, self.events.append)
+            yield stagehand.Stagehand(settings, launcher, engines, files, tasks, self.events.append)
         await files.close()
 
     def ran(self, seq, files=WORK, publish="file:///not-allowed", exit_code=0, ran_s=1):
-        self.area.make(seq)
-        folder = write_files(self.area.task_folder(seq), files)
-        self.area.hand_over(seq)
+        made = self.area.make(seq)
+        folder = write_files(made.task, files)
+        self.area.hand_over(made)
         staged = Staged("process", str(folder), ("out",), publish, user=self.user, boot=boot_id())
         identity = Identity("job", seq, 1, fresh_folder=True, staged=staged)
+        made.expect_outputs(identity)
         return Finish(identity, Exited(seq, 1.0 + ran_s, exit_code=exit_code, started_at=1.0))
 
     async def finish(self, *arguments, **fields):
@@ -71,8 +71,7 @@ class Node:
 
 
 @pytest.fixture
-def node(tmp_path, monkeypatch):
-    monkeypatch.setattr(shelf, "_WANTED_FREE_BYTES", 0)
+def node(tmp_path):
     return Node(tmp_path.resolve())
 
 
@@ -81,7 +80,7 @@ async def test_each_failed_task_of_a_sweep_keeps_its_files_where_its_error_says(
     for seq, error in enumerate(errors, 1):
         folder = node.state / f"unpublished/job-{seq}-1/task"
         assert "--allow-path does not cover" in error and f"in {folder})" in error
-        assert read_files(folder.parent) == {"task/out/model": "days of work"}
+        assert read_files(folder) == WORK
 
 
 async def test_a_long_run_that_misnamed_its_output_is_kept_but_no_short_or_failed_one(node):
@@ -106,7 +105,7 @@ async def test_an_agent_honours_the_first_format_of_the_mark_to_keep_a_folder(no
     write_files(node.state / "staged/5", {"task/a": "1", "private/keep-1": ("link", "job-0-1")})
     async with node.agent() as agent:
         agent.sweep(Inventory([]))
-    assert read_files(node.state / "unpublished") == {"job-0-1/task/a": "1"}
+    assert read_files(node.state / "unpublished/job-0-1/task") == {"a": "1"}
 
 
 async def test_a_temporary_node_can_hand_on_what_it_was_to_keep(node, tmp_path):
@@ -117,15 +116,37 @@ async def test_a_temporary_node_can_hand_on_what_it_was_to_keep(node, tmp_path):
     assert read_files(tmp_path / "saved/job-1-1/task") == WORK
 
 
-async def test_folders_go_with_age_or_for_room_but_the_newest_never_for_room(node, monkeypatch):
-    for seq in 1, 2:
-        await node.finish(seq)
-    os.utime(node.state / "unpublished/job-1-1", (0, time.time() - shelf.KEPT_S - 1))
-    await node.finish(3)
-    assert node.shelved() == ["job-2-1", "job-3-1"]
-    monkeypatch.setattr(shelf, "_disk_is_tight", lambda _: True)
-    await node.finish(4)
-    assert node.shelved() == ["job-4-1"]
+async def test_a_folder_without_any_record_is_kept_and_one_being_prepared_is_not(node):
+    write_files(node.state / "staged/5", {"task/a": "1", "private": None})
+    write_files(node.area.make(6).task, {"input": "1"})
+    async with node.agent() as agent:
+        agent.sweep(Inventory([]))
+    assert read_files(node.state / "unpublished/unknown-5/task") == {"a": "1"}
+    assert (node.shelved(), os.listdir(node.state / "staged")) == (["unknown-5"], [])
+
+
+async def test_work_is_kept_though_no_record_of_its_end_can_be_written(node):
+    finish = node.ran(1)
+    (node.area.folder(1).private / "receipt").mkdir()
+    async with node.agent() as agent:
+        agent.carry_out(Output(finishes=[finish]))
+    async with node.agent() as agent:
+        agent.sweep(Inventory([]))
+    assert read_files(node.state / "unpublished/job-1-1/task") == WORK
+
+
+async def test_a_temporary_node_hands_on_a_killed_tasks_outputs_but_no_empty_folder(node, tmp_path):
+    node.ran(1)
+    node.ran(2, {"input": "1"})
+    assert rescue(node.state, tmp_path / "saved")
+    assert os.listdir(tmp_path / "saved") == ["job-1-1"]
+
+
+async def test_nothing_goes_for_its_age(node):
+    await node.finish(1)
+    os.utime(node.state / "unpublished/job-1-1", (0, 0))
+    await node.finish(2)
+    assert node.shelved() == ["job-1-1", "job-2-1"]
 
 
 @pytest.fixture

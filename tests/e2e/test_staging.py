@@ -268,6 +268,14 @@ def test_the_agent_publishes_nothing_that_the_tasks_user_cannot_read(guarded, op
         ]
     ]
     assert [guarded.end(job).state for job in jobs[:3]] == ["failed"] * 3
-    assert "Permission denied" in guarded.end(jobs[2]).error
+    assert "did not write it" in guarded.end(jobs[2]).error
+    (open_folder / "open").mkdir()
+    (open_folder / "open").chmod(0o777)
+    jobs.append(
+        guarded.submit(
+            "echo 1 > a; chmod 0 a", select="name=guarded", outputs=("a",), workdir=f"{open_folder}/open"
+        )
+    )
+    assert "Permission denied" in guarded.end(jobs[-1]).error
     for job in jobs:
         assert not guarded.end(job).result or guarded.results(job) == {}

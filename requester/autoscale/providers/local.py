@@ -150,7 +150,7 @@ def _signal(folder: Path, number: signal.Signals) -> None:
             os.killpg(int((folder / "group").read_text()), number)
 
 
-def _stop(folder: Path) -> None:
+def _stop(folder: Path, *rescue_to: str) -> None:
     _signal(folder, signal.SIGTERM)
     _signal(folder, signal.SIGCONT)
     deadline = time.monotonic() + _GRACE_S
@@ -161,7 +161,7 @@ def _stop(folder: Path) -> None:
         if time.monotonic() > deadline:
             _signal(folder, signal.SIGKILL)
         time.sleep(0.01)
-    halt = [sys.executable, "-P", "-m", "compute_node.halt", str(folder / "state")]
+    halt = [sys.executable, "-P", "-m", "compute_node.halt", str(folder / "state"), *rescue_to]
     halted = subprocess.run(halt, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
     if halted.returncode:
         raise ClusterError(halted.stderr.strip())
@@ -169,7 +169,8 @@ def _stop(folder: Path) -> None:
 
 def _remove(folder: Path) -> None:
     if folder.exists():
-        _stop(folder)
+        # An agent that died may have left outputs that it had yet to publish.
+        _stop(folder, str(folder.parents[2] / "unpublished" / folder.name))
         (folder / "group").unlink(missing_ok=True)
         # What a task left there and made undeletable is no reason to keep the instance on the books.
         shutil.rmtree(folder, ignore_errors=True)
