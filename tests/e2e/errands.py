@@ -46,7 +46,7 @@ class Errands:
         folder = self.cluster.work / f"results-{time.monotonic_ns()}"
         job.get(folder)
         files = (path for path in folder.rglob("*") if path.is_file() and not path.is_symlink())
-        return {str(path.relative_to(folder)): path.read_text() for path in files}
+        return {str(p.relative_to(folder)): p.read_text() for p in files if p.name != ".bidwire.json"}
 
     def leftovers(self, node):
         state = self.state(node)
