@@ -102,6 +102,7 @@ class _Agent:
             # First, so that a new keeper starts while a temporary cluster imports its requester.
             inventory = await self._keeper.open()
             self._stagehand.sweep(inventory)
+            self._tasks.start_soon(self._files.watch_disk)
             await self._connection.open()
             staged = [kept.identity.staged for kept in inventory.attempts if kept.identity.staged]
             self._tasks.start_soon(self._check_engines, staged)

@@ -12,7 +12,8 @@ def ended(identity: Identity, exited: Exited, delivered: Delivered | None = None
     """An error fails the task, whatever its exit code."""
     error, fresh = exited.error and clip(exited.error), identity.fresh_folder
     report = Ended(exited.seq, exited.at, exited.how, exited.exit_code, error, exited.started_at, fresh)
-    report = replace(report, stdout_bytes=exited.stdout_bytes, stderr_bytes=exited.stderr_bytes)
+    printed = exited.stdout_bytes + exited.stdout_lost, exited.stderr_bytes + exited.stderr_lost
+    report = replace(report, stdout_bytes=printed[0], stderr_bytes=printed[1])
     if delivered is None:
         return report
     if delivered.error:

@@ -84,6 +84,9 @@ class Files:
     async def close(self) -> None:
         await self._reach.link.aclose()
 
+    async def watch_disk(self) -> None:
+        await self._reach.cache.watch_disk()
+
     def appraise(self, spec: JobSpec) -> Appraisal:
         if not spec.inputs and not spec.outputs:
             return ACCEPTED

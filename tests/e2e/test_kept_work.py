@@ -123,7 +123,8 @@ def test_a_result_that_could_not_be_published_follows_once_it_can(site, tmp_path
 
 
 def test_an_autoscaled_machine_stays_until_its_result_is_delivered(site):
-    pool = '[pools.p.autoscale]\nprovider = "local"\nmax = 1\nmax_idle = "0.1s"\nnode = {cpu = 1, memory = "1GiB"}\n'
+    pool = '[pools.p.autoscale]\nprovider = "local"\nmax = 1\nmax_idle = "0.1s"\n'
+    pool += 'node = {cpu = 1, memory = "1GiB"}\n'
     requester = site.cluster.start_requester(f'keep_files_size = "2MiB"\n{pool}')
     job = site.submit(f"{TOO_LARGE}; echo ready; sleep 600")
     site.printed(job, "ready")
