@@ -156,7 +156,7 @@ class Transfers:
         if isinstance(request, Get):
             return await self._get(request)
         if isinstance(request, Report):
-            await self._note_late(request.result)
+            await self._note_published(request.result)
             return Answer()
         if request.result:
             return Answer(stored=await self._put_result(sender, request, request.result))
@@ -171,14 +171,11 @@ class Transfers:
             raise
         self._held.get(result.job, {}).pop(result, None)
         if stored == chunk_count(put.size):
-            job = self._state.jobs.get(result.job)
-            attempt = job and job.attempt(result.index, result.number)
-            if not attempt or attempt.state != "running":
-                await self._note_late(result)
+            await self._note_published(result)
         return stored
 
-    async def _note_late(self, result: Result) -> None:
-        """The node removes its copy on our answer, so the job must be sure to stay by then."""
+    async def _note_published(self, result: Result) -> None:
+        """The node may remove its copy on our answer, or die before it reports the attempt's end."""
         await self._journal(ResultPublished(result.job, result.index, result.number))
         if result.job not in self._state.jobs:
             raise self._not_its_own(result)

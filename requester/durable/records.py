@@ -79,7 +79,7 @@ class JobsForgotten(Wire, tag="jobs_forgotten"):
 
 
 class ResultPublished(Wire, tag="published"):
-    """An attempt's outputs came after the attempt had ended, as when its node was lost and came back."""
+    """An attempt's outputs are stored. That may be before its end is known, or after it was given up."""
 
     job: str
     index: int

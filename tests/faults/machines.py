@@ -10,7 +10,8 @@ from compute_node.keeper_protocol import Exited, Identity, Inventory, Kept, Runn
 from compute_node.machine import ComputeNode
 from compute_node.terms import Appraisal
 from requester.durable.outbox import Outbox
-from requester.machine import Call, Echo, FromNode, Requester
+from requester.durable.records import ResultPublished
+from requester.machine import Call, Echo, FromNode, Requester, StoreChanged
 from shared.messages import Leader
 from shared.subjects import subject_id
 from shared.transfer import Result, location
@@ -190,8 +191,16 @@ class Agent(Stepped):
         if not leader or world.nats_down or self._host in world.cut_off:
             world.after(0.5, self._deliver, result, delivered)
             return
-        world.store.put(result)
-        self.put(delivered)
+        # As `Transfers` does, the store has the journal note a result before the upload counts as done.
+        stored = []
+
+        def done():
+            stored.append(result)
+            world.store.put(result)
+            self.put(delivered)
+
+        leader.put(StoreChanged(ResultPublished(result.job, result.index, result.number), done))
+        world.after(1.0, lambda: stored or self._deliver(result, delivered))
 
     def _dies(self):
         if self._host.frailty and self.world.rng.random() < self._host.frailty:
