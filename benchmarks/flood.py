@@ -23,7 +23,7 @@ from bidwire.local.server_choice import find_server
 from tests.cluster import Cluster
 
 FLOOD_BYTES = 10**9
-DEFAULT_LOG_BYTES = 64 * 2**20
+SMALL_LOG_BYTES = 64 * 2**20
 MAX_RSS_MB = 300
 # A twentieth of the default, so that a delayed heartbeat shows.
 LOST_AFTER = "3s"
@@ -72,7 +72,7 @@ def flood(cluster: Cluster, node_flags: list[str], least_bytes: int) -> bool:
 def main() -> int:
     subprocess.run([find_server(), "-v"], check=True)
     passed = []
-    for flags, least_bytes in ([], DEFAULT_LOG_BYTES), (["--max-log", "2GB"], FLOOD_BYTES):
+    for flags, least_bytes in (["--max-log", "64MiB"], SMALL_LOG_BYTES), ([], FLOOD_BYTES):
         print(" ".join(flags) or "the default log limit")
         with tempfile.TemporaryDirectory(prefix="bidwire-flood-") as folder:
             cluster = Cluster(Path(folder))
