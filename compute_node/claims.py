@@ -16,6 +16,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import anyio
 import msgspec
@@ -25,7 +26,7 @@ from compute_node.keeper_protocol import Identity
 from shared import tree
 from shared.machine import machine_id
 from shared.threads import in_thread
-from shared.units import quoted
+from shared.units import format_duration, quoted
 from shared.wire import MALFORMED, Wire, encode
 
 MACHINE_CLAIMS = Path("/var/tmp/bidwire-claims-1")
@@ -67,6 +68,15 @@ class _Claim(Wire, tag="claim-1"):
     above: frozenset[bytes]
 
 
+class _Rival(NamedTuple):
+    """`silent_s` is the time since its claim was renewed."""
+
+    file: Path
+    claim: _Claim
+    silent_s: float
+    lapses_s: float
+
+
 class Claims:
     """An attempt is named by its private folder."""
 
@@ -97,9 +107,8 @@ class Claims:
         if (renewer := self._renewers.pop(private, None)) and renewer.returncode is None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(renewer.pid, signal.SIGKILL)
-        if files := _files_of(private):
-            await in_thread(_remove, [*files, *(Path(f"{file}{_TAKEN}") for file in files)])
-            _remove([private / _INDEX])
+        if _files_of(private):
+            await in_thread(drop_claim, private)
 
     def _renew(self, private: Path, files: list[Path]) -> None:
         layout = self._layout
@@ -128,19 +137,15 @@ class Claims:
                     os.fchmod(written.fileno(), 0o644)
                     written.write(encode(claim))
             rivals = [rival for file in files for rival in _rivals(file, claim)]
-            if not (live := next((other for _, other, lapsed in rivals if not lapsed), None)):
+            if not (live := next((rival for rival in rivals if rival.silent_s < rival.lapses_s), None)):
                 break
             _remove(files)
             if not tries_left:
-                shared = next(name for path, name in paths.items() if _overlaps(path, live))
-                raise Claimed(
-                    f"task {live.index} of job {live.job} also writes {quoted(shared, 200)} in"
-                    f" {quoted(folder, 200)}, so this one waits for it. To run them together, give each"
-                    " its own output, or its own folder with --upload"
-                )
+                output = next(name for path, name in paths.items() if _overlaps(path, live.claim))
+                raise Claimed(_why_it_waits(live, output, folder))
             # The rival may be stepping back too.
             time.sleep(random.uniform(0, 0.01))
-        for file, _, _ in rivals:
+        for file, *_ in rivals:
             with contextlib.suppress(OSError), tree.open_folder(file.parent, "") as claims:
                 os.rename(file.name, file.name + _TAKEN, src_dir_fd=claims, dst_dir_fd=claims)
         return files
@@ -158,6 +163,12 @@ class Claims:
         return [MACHINE_CLAIMS, *(each for each in found if os.access(each, os.W_OK))]
 
 
+def drop_claim(private: Path) -> None:
+    """Its renewer then ends by itself. Blocks."""
+    files = _files_of(private)
+    _remove([*files, *(Path(f"{file}{_TAKEN}") for file in files), private / _INDEX])
+
+
 def _make(claims: Path) -> None:
     """Open to all, since the agents of several users may write one output."""
     with contextlib.suppress(FileExistsError):
@@ -166,8 +177,8 @@ def _make(claims: Path) -> None:
             os.fchmod(made, 0o777)
 
 
-def _rivals(own_file: Path, own: _Claim) -> Iterator[tuple[Path, _Claim, bool]]:
-    """The other claims there on any of the same outputs, and whether each has lapsed."""
+def _rivals(own_file: Path, own: _Claim) -> Iterator[_Rival]:
+    """The other claims there on any of the same outputs."""
     # By the clock that dates the others.
     claims, now = own_file.parent, own_file.lstat().st_mtime
     for name in set(os.listdir(claims)) - {own_file.name}:
@@ -183,7 +194,16 @@ def _rivals(own_file: Path, own: _Claim) -> Iterator[tuple[Path, _Claim, bool]]:
             own.outputs & other.outputs or own.outputs & other.above or own.above & other.outputs
         ):
             is_retry = (other.job, other.index) == (own.job, own.index) and other.number <= own.number
-            yield claims / name, other, age_s > (_LAPSES_FOR_RETRY_S if is_retry else LAPSES_S)
+            yield _Rival(claims / name, other, age_s, _LAPSES_FOR_RETRY_S if is_retry else LAPSES_S)
+
+
+def _why_it_waits(rival: _Rival, output: str, folder: str) -> str:
+    other = f"task {rival.claim.index} of job {rival.claim.job}"
+    why = f"{other} also writes {quoted(output, 200)} in {quoted(folder, 200)}, so this one waits for it"
+    if rival.silent_s > _LAPSES_FOR_RETRY_S:
+        left = format_duration(round(rival.lapses_s - rival.silent_s))
+        return f"{why}. Its node is down: start it to have that output published, or wait {left} more"
+    return f"{why}. To run them together, give each its own output, or its own folder with --upload"
 
 
 def _overlaps(path: Path, other: _Claim) -> bool:

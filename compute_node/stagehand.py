@@ -283,8 +283,7 @@ class Stagehand:
             return Published(error=_OVERTAKEN), False
         where = self._area.shelf.path / name_of(identity) / "task" if fresh else identity.staged.folder
         try:
-            stalled = partial(self._put, Stalled(seq))
-            published = await collecting.publish(self._files, folder, identity, patience_s, stalled)
+            published = await self._publish(seq, identity, patience_s)
         except Exception as error:
             if isinstance(error, TaskFailure) and error.job_removed:
                 return Published(error=str(error)), False
@@ -293,6 +292,21 @@ class Stagehand:
         if not (published.error and ran_well):
             return published, False
         return published._replace(error=f"{published.error} (its files stay on the node, in {where})"), fresh
+
+    async def _publish(self, seq: int, identity: Identity, patience_s: float) -> Published:
+        assert identity.staged
+        folder, stalled = self._area.folder(seq), partial(self._put, Stalled(seq))
+        if not identity.fresh_folder:
+            try:
+                return await collecting.publish(self._files, folder, identity)
+            except TaskFailure as failure:
+                if not failure.may_pass:
+                    raise
+            # The wait may take days, in which the folder's owner will go on working there.
+            stalled()
+            if await self._save(folder, identity.staged):
+                await self._claims.release(folder.private)
+        return await collecting.publish(self._files, folder, identity, patience_s, stalled)
 
     def _add_to_stderr(self, exited: Exited, note: str) -> int:
         """Returns the log's new size. A restarted agent writes the same bytes to the same place."""

@@ -11,6 +11,7 @@ import shutil
 from pathlib import Path
 
 from compute_node.attempt_folder import AttemptFolder
+from compute_node.claims import drop_claim
 from compute_node.keeper.folders import REMOVE_SCRIPT, closed_folder, outside_name
 from compute_node.outputs import find_outputs
 from compute_node.programs import ask
@@ -79,6 +80,8 @@ def rescue(state_dir: Path, target: Path) -> bool:
     False if there was none.
     """
     area = StagingArea(state_dir, None)
+    for folder in area.folders():
+        drop_claim(folder.private)
     named = [(folder, folder.name_on_shelf()) for folder in area.folders() if is_wanted(folder)]
     named += [(folder, folder.path.name) for folder in area.shelf.folders()]
     named = [(folder, name) for folder, name in named if _holds_work(folder)]

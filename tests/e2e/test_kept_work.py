@@ -76,6 +76,20 @@ def test_a_node_that_returns_after_it_was_lost_delivers_its_attempts(site):
     site.wait_until_tidy("a")
 
 
+def test_a_node_refused_for_its_name_keeps_its_work_until_it_has_the_name_again(site):
+    site.cluster.start_requester('lost_after = "3s"')
+    agent = site.add_node("a")
+    job = site.submit(TRAIN, on_lost="fail")
+    site.printed(job, "ready")
+    with paused(agent):
+        job.wait(PATIENCE_S)
+        other = site.cluster.add_node("a")
+    assert agent.process.wait(PATIENCE_S) and "outputs stay here" in agent.log
+    other.stop()
+    agent.start()
+    assert fetched(site, job, 1) == "1\n"
+
+
 def test_work_outlives_the_keepers_record_of_it_as_after_a_power_cut(site):
     site.cluster.start_requester()
     agent = site.add_node("a")
@@ -95,6 +109,7 @@ def test_a_full_store_holds_results_and_a_cancel_keeps_them_for_later(site, tmp_
     held, removed, fresh = (site.submit(TOO_LARGE) for _ in range(3))
     shared = site.submit(TOO_LARGE, workdir=str(tmp_path))
     until(lambda: agent.log.count("holding a result") == 4, "the results to be held")
+    (tmp_path / "model").write_text("edited while it was held")
     for job in removed, fresh, shared:
         job.cancel()
         assert job.wait(PATIENCE_S).state == "cancelled"
