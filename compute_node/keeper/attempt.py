@@ -76,8 +76,11 @@ def timed_out(order: Spawn) -> Verdict:
     return Verdict(exit_code=TIMED_OUT, error=f"timed out after {format_duration(order.timeout_s or 0)}")
 
 
-def out_of_memory(order: Spawn) -> Verdict:
-    error = f"out of memory: the task's limit is {format_size(order.memory_bytes)}; raise it with --memory"
+def out_of_memory(attempt: Attempt) -> Verdict:
+    if attempt.cgroup and not memory.cgroup_met_limit(attempt.cgroup):
+        return Verdict(exit_code=OUT_OF_MEMORY, error="killed by the kernel: the node ran out of memory")
+    limit = format_size(attempt.order.memory_bytes)
+    error = f"out of memory: the task's limit is {limit}; raise it with --memory"
     return Verdict(exit_code=OUT_OF_MEMORY, error=error)
 
 
@@ -116,7 +119,7 @@ def describe_exit(attempt: Attempt, oom_kills: OomKills) -> Exited:
     code, verdict = attempt.returncode or 0, attempt.verdict
     if verdict is None:
         if attempt.cgroup and memory.cgroup_ran_out(attempt.cgroup):
-            verdict = out_of_memory(attempt.order)
+            verdict = out_of_memory(attempt)
         elif failure := attempt.stdout.failure or attempt.stderr.failure:
             verdict = unwritable(failure)
         elif _killed_for_memory(attempt, oom_kills):

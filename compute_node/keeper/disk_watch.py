@@ -4,6 +4,7 @@ A task without a limit is measured only when a disk's free space has fallen by a
 """
 
 import os
+import signal
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -45,6 +46,10 @@ class DiskWatch:
         self._watched = {os.path.realpath(gauge.path): gauge.key[0] for gauge in self._gauges}
         self._meters: dict[int, Meter] = {}
         self._inquiries: dict[Gauge, _Inquiry] = {}
+        # Those that took most of the last fall that tasks caused.
+        self._suspects: set[int] = set()
+        self._paused: set[int] = set()
+        self._resume_at = NEVER
         self._ballast.keep()
 
     def is_tight(self) -> bool:
@@ -89,6 +94,8 @@ class DiskWatch:
         for gauge in self._gauges:
             gauge.read()
             if gauge.has_fallen:
+                if gauge.tight:
+                    self._pause_suspects(now)
                 self._inquire(gauge, attempts, now)
             for attempt in self._fillers(gauge, attempts, now):
                 # One that has finished well takes no more room, and its work stands.
@@ -153,10 +160,28 @@ class DiskWatch:
         gauge.read()
         if (answered and not gauge.has_fallen) or (explained and inquiry.low):
             del self._inquiries[gauge]
-        if not (explained and inquiry.low and gauge.low):
+        if not explained:
             return []
         most = max(growth.values())
-        return [attempt for attempt in attempts if 2 * growth[attempt.order.seq] > most]
+        self._suspects = {seq for seq, grown in growth.items() if 2 * grown > most}
+        return [a for a in attempts if a.order.seq in self._suspects] if inquiry.low and gauge.low else []
+
+    def _pause_suspects(self, now: float) -> None:
+        """A small disk's reserve can be gone in less time than a measurement takes."""
+        if self._resume_at == NEVER:
+            self._paused, self._resume_at = self._suspects, now + _LATEST_S
+            self._signal_paused(signal.SIGSTOP)
+
+    def resume(self, now: float) -> None:
+        """Let the suspects go on, once they are judged. Those that were blamed have been killed by then."""
+        if now >= self._resume_at or not self._inquiries:
+            self._signal_paused(signal.SIGCONT)
+            self._paused, self._resume_at = set(), NEVER
+        self.due_at = min(self.due_at, self._resume_at)
+
+    def _signal_paused(self, number: int) -> None:
+        attempts = filter(None, map(self._running.get, self._paused))
+        tree.send_signal((-attempt.pid for attempt in attempts if attempt.returncode is None), number)
 
     def _use(self, attempt: Attempt, gauge: Gauge) -> int:
         return max(part.value[gauge.key] for part in self._meter(attempt).parts)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 # In cgroups v2, a group that limits its children may hold no process itself: they move to this leaf.
 DAEMONS_LEAF = "bidwire-daemons"
+_LARGEST_CHARGE_BYTES = 2 * 2**20
 
 
 def find_own_cgroup(memberships: str, mounts: str) -> Path | None:
@@ -124,6 +125,18 @@ def cgroup_ran_out(path: str) -> bool:
             counts = dict(line.split() for line in Path(path, name).read_text().splitlines())
             return counts.get("oom_kill", "0") != "0"
     return False
+
+
+def cgroup_met_limit(path: str) -> bool:
+    """If it never did, a kill was for want of the machine's memory. True where that cannot be told."""
+    with contextlib.suppress(OSError):
+        return "oom 0" not in Path(path, "memory.events").read_text().splitlines()
+    with contextlib.suppress(OSError):
+        names = "memory.max_usage_in_bytes", "memory.limit_in_bytes"
+        peak, limit = (int(Path(path, name).read_text()) for name in names)
+        # A charge of several pages is refused a little short of the limit.
+        return peak + _LARGEST_CHARGE_BYTES >= limit
+    return True
 
 
 def remove_cgroup(path: str) -> None:

@@ -232,6 +232,7 @@ class Supervisor:
             self._disks.drop_ballast_if_full()
         for attempt in list(self.running.values()):
             self._tick_attempt(attempt, now)
+        self._disks.resume(now)
         self.wake_at = min(self.wake_at, self._upkeep_at, self._disks.due_at)
 
     def _end_for_disk(self, attempt: Attempt, verdict: Verdict) -> None:
@@ -290,7 +291,7 @@ class Supervisor:
                 if attempt.cgroup
                 else memory.uses_more_than(self._members(attempt), order.memory_bytes)
             ):
-                self._end(attempt, out_of_memory(order), 0)
+                self._end(attempt, out_of_memory(attempt), 0)
         if now >= attempt.kill_at and order.kill_with and not attempt.killing:
             attempt.killing, attempt.term_at, attempt.kill_at = True, NEVER, now + _KILL_WITH_S
             self._start_killer(attempt)

@@ -128,6 +128,8 @@ def test_v2_limits_and_reports(tmp_path):
     for kills in 0, 1:
         (tmp_path / "memory.events").write_text(f"max 7\noom_kill {kills}\n")
         assert memory.cgroup_ran_out(str(tmp_path)) == bool(kills)
+        (tmp_path / "memory.events").write_text(f"oom {kills}\noom_kill 1\n")
+        assert memory.cgroup_met_limit(str(tmp_path)) == bool(kills)
 
 
 @pytest.fixture
