@@ -9,6 +9,7 @@ from pathlib import Path
 
 # In cgroups v2, a group that limits its children may hold no process itself: they move to this leaf.
 DAEMONS_LEAF = "bidwire-daemons"
+EVERY_S = 0.25
 _LARGEST_CHARGE_BYTES = 2 * 2**20
 
 

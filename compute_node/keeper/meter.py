@@ -1,8 +1,8 @@
 """One attempt's use of the disks, measured in threads so that no large or slow folder stalls the keeper."""
 
+import _thread
 import contextlib
 import os
-import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -50,7 +50,8 @@ class Measurement:
         if self.as_of < since and not self.running:
             self.running = True
             try:
-                threading.Thread(target=self._run, daemon=True).start()
+                # `Thread.start` would wait for it to be scheduled, and meanwhile a small disk fills.
+                _thread.start_new_thread(self._run, ())
             except RuntimeError:
                 # The node has no processes left, so the old value has to do.
                 self._ended(time.monotonic())

@@ -7,12 +7,9 @@ A short task's whole cost here is two ledger writes, two pipes, a spawn and a wa
 import contextlib
 import functools
 import os
-import resource
 import selectors
 import signal
 import time
-
-from msgspec.structs import replace
 
 from compute_node.keeper import memory, tree
 from compute_node.keeper.attempt import (
@@ -25,14 +22,14 @@ from compute_node.keeper.attempt import (
     unwritable,
 )
 from compute_node.keeper.disk_watch import DiskWatch, ended_tasks_wrote
-from compute_node.keeper.folders import Folders, host_temp, temp_name
+from compute_node.keeper.folders import Folders
 from compute_node.keeper.layout import Layout
-from compute_node.keeper.ledger import Intent, Ledger, Started
+from compute_node.keeper.ledger import Ledger, Started
 from compute_node.keeper.logs import Log
-from compute_node.keeper.oom import OomKills, OomScore
-from compute_node.keeper.spawn import StartError, cause, find_user, start_process
+from compute_node.keeper.oom import OomKills
+from compute_node.keeper.spawn import StartError
+from compute_node.keeper.starter import Starter
 from compute_node.keeper_protocol import (
-    NODE_FAILED,
     Exited,
     Forget,
     Inventory,
@@ -44,9 +41,7 @@ from compute_node.keeper_protocol import (
 )
 from shared.wire import clip
 
-_SETTLE_S = 0.01
 _OUTPUT_EVERY_S = 0.2
-_MEMORY_EVERY_S = 0.25
 _ENDING_EVERY_S = 0.1
 _UPKEEP_AFTER_S = 1.0
 _KILL_WITH_S = 5.0
@@ -66,13 +61,10 @@ class Supervisor:
         self._selector = selector
         self._by_pid: dict[int, Attempt] = {}
         self._parenthood = tree.Parenthood()
-        self._mark = tree.first_mark()
-        self._file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._cgroups = memory.Cgroups(layout.state)
-        self._cgroups.sweep()
         self._folders = Folders(layout)
         self._folders.sweep(ledger.entries)
-        self._oom_score, self._oom_kills = OomScore(), OomKills()
+        self._starter = Starter(layout, ledger, self._folders, self._parenthood)
+        self._oom_kills = OomKills()
         self._disks = DiskWatch(layout, self.running, self._members)
         # Before the server makes its socket, which takes an inode.
         self._make_room()
@@ -90,88 +82,15 @@ class Supervisor:
     def spawn(self, order: Spawn) -> None:
         if order.seq in self._ledger.entries:
             return
-        self._mark += 1
         try:
-            attempt = self._start(order)
+            attempt = self._starter.start(order, len(self.running))
         except StartError as error:
             self._record(Exited(order.seq, time.time(), exit_code=error.exit_code, error=clip(str(error))))
             return
         self.running[order.seq] = self._by_pid[attempt.pid] = attempt
+        self._oom_kills.sample(time.monotonic())
         self._disks.add(attempt)
         self.wake_at = min(self.wake_at, attempt.settle_at, attempt.timeout_at)
-
-    def _start(self, order: Spawn) -> Attempt:
-        user = outside = refusal = None
-        try:
-            if (user := find_user(order.user)) and order.cwd is None:
-                outside = self._folders.outside_path(user)
-        except (StartError, OSError) as error:
-            refusal = StartError(NODE_FAILED, cause(error))
-        cgroup = self._cgroups.path_for(self._mark) if order.memory_bytes else None
-        temp = temp_name(order)
-        intent = Intent(order.seq, order.identity, time.time(), self._mark, cgroup, outside, temp)
-        pipes: list[int] = []
-        step = "record the task"
-        try:
-            self._ledger.intend(intent, len(self.running))
-            if refusal:
-                raise refusal
-            step = "make the task's folder"
-            cwd = self._folders.make(intent, user) if order.cwd is None else order.cwd
-            if temp:
-                self._folders.create(temp, user)
-                order = replace(order, env=order.env | {"TMPDIR": temp})
-            step = "start the task"
-            self._allow_enough_files()
-            pipes += os.pipe()
-            pipes += os.pipe()
-            entrance = memory.make_cgroup(cgroup, order.memory_bytes) if cgroup else None
-            self._parenthood.wear(intent.mark)
-            self._oom_score.as_task()
-            pid = start_process(order, cwd, (pipes[1], pipes[3]), user, entrance)
-        except (StartError, OSError) as error:
-            for fd in pipes:
-                os.close(fd)
-            if cgroup:
-                memory.remove_cgroup(cgroup)
-            if isinstance(error, OSError):
-                raise StartError(NODE_FAILED, f"cannot {step}: {cause(error)}") from None
-            raise
-        finally:
-            self._oom_score.as_keeper()
-            self._parenthood.wear(None)
-        for reader, writer in pipes[:2], pipes[2:]:
-            os.close(writer)
-            os.set_blocking(reader, False)
-        now = time.monotonic()
-        self._oom_kills.sample(now)
-        own = {cwd if order.cwd is None else order.task_folder: order.input_bytes, temp: 0}
-        shared = None if order.identity.fresh_folder else order.cwd, None if temp else host_temp(order)
-        return Attempt(
-            order,
-            intent,
-            pid,
-            cgroup if entrance else None,
-            Log(pipes[0], self._layout.log(order.seq, "stdout"), order.max_log_bytes, order.hash_stdout),
-            Log(pipes[2], self._layout.log(order.seq, "stderr"), order.max_log_bytes),
-            own_folders={folder: inputs for folder, inputs in own.items() if folder},
-            shared_folders=[folder for folder in shared if folder],
-            written_before=ended_tasks_wrote(),
-            # Without a mark, only the recorded pid leads a later keeper to the process.
-            settle_at=now + _SETTLE_S if self._parenthood.marks else now,
-            timeout_at=NEVER if order.timeout_s is None else now + order.timeout_s,
-            memory_at=now + _MEMORY_EVERY_S if order.memory_bytes else NEVER,
-        )
-
-    def _allow_enough_files(self) -> None:
-        """Only when needed, because tasks inherit the limit and old programs dislike a high one."""
-        if 0 <= self._file_limit < (needed := 4 * len(self.running) + 64):
-            hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-            self._file_limit = 2 * needed if hard < 0 else min(2 * needed, hard)
-            with contextlib.suppress(ValueError):
-                resource.setrlimit(resource.RLIMIT_NOFILE, (self._file_limit, hard))
-            if self._file_limit < needed:
-                raise StartError(NODE_FAILED, f"the node may open only {hard} files: raise its `ulimit -n`")
 
     def kill(self, seq: int) -> None:
         if (attempt := self.running.get(seq)) and attempt.returncode is None:
@@ -285,7 +204,7 @@ class Supervisor:
         if now >= attempt.timeout_at:
             self._end(attempt, timed_out(order), order.kill_grace_s)
         if now >= attempt.memory_at:
-            attempt.memory_at = now + _MEMORY_EVERY_S
+            attempt.memory_at = now + memory.EVERY_S
             if (
                 memory.cgroup_ran_out(attempt.cgroup)
                 if attempt.cgroup

@@ -1,6 +1,7 @@
 """`--disk` on each engine, and a one-machine cluster whose disk a task fills."""
 
 import contextlib
+import os
 
 import pytest
 
@@ -9,7 +10,7 @@ from shared.resources import Resources
 from tests.cluster import Cluster, until
 from tests.e2e.errands import errands, inline  # noqa: F401
 from tests.podman import IMAGE, podman  # noqa: F401
-from tests.small_disk import free_bytes, mounted_tmpfs
+from tests.small_disk import fill, free_bytes, mounted_tmpfs
 
 MIB = 2**20
 LIMIT = Resources(disk_bytes=4 * MIB)
@@ -73,4 +74,19 @@ def test_a_one_machine_cluster_survives_tasks_that_fill_its_disk(one_machine):
     cli("down")
     cli("up", "--detach", "--port=0")
     (one_machine.work / "big").unlink()
+    assert cli("run", "--", "echo", "again").stdout == "again\n"
+
+
+def test_the_input_cache_gives_way_and_the_cluster_restarts_on_a_full_disk(one_machine, tmp_path):
+    cli, disk = one_machine.cli, one_machine.folder
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/data").write_bytes(os.urandom(9 * MIB))
+    cli("run", "--upload=.", "--", "true", cwd=tmp_path / "project")
+    assert list(disk.rglob("cache-1/*"))
+    fill(disk / "other")
+    until(lambda: not list(disk.rglob("cache-1/*")), "the cache to be emptied")
+    fill(disk / "other")
+    cli("down")
+    cli("up", "--detach", "--port=0")
+    (disk / "other").unlink()
     assert cli("run", "--", "echo", "again").stdout == "again\n"
