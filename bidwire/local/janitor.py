@@ -1,6 +1,7 @@
 """Remove a temporary cluster, also after the command that made it was killed."""
 
 import contextlib
+import os
 import shutil
 import subprocess
 import sys
@@ -47,10 +48,14 @@ def _sweep(folder: Path) -> None:
 
     from bidwire.local.nats_server import serves_from
     from bidwire.local.ownership import end_process
+    from compute_node.staging_area import rescue
 
     for process in psutil.process_iter(["cmdline"]):
         if serves_from(folder / "nats", process.info["cmdline"] or []):
             end_process(process, grace_s=0)
+    for state_dir in folder.glob("nodes/*"):
+        stop_keeper(state_dir)
+        rescue(state_dir, folder.with_name(f"bidwire-unpublished-{os.urandom(6).hex()}"))
     remove_cluster(folder)
 
 

@@ -164,3 +164,12 @@ def test_a_task_that_down_kills_has_its_result_after_the_next_up(cluster):
     cluster.cli("wait", job, code=None)
     cluster.cli("get", job)
     assert (cluster.work / "results/0/model").read_text() == "1\n"
+
+
+def test_a_temporary_cluster_whose_command_is_killed_leaves_the_tasks_outputs(cluster):
+    script = f"echo 1 > model; touch {cluster.tmp}/ready; sleep 600"
+    run = cluster.popen("run", "--upload", ".", "--output", "model", "--shell", script)
+    until((cluster.tmp / "ready").exists)
+    run.kill()
+    [model] = until(lambda: list(cluster.tmp.glob("bidwire-unpublished-*/*/task/model")))
+    assert model.read_text() == "1\n"
