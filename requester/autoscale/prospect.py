@@ -28,12 +28,14 @@ class Prospect:
         self.hardware, self.room = info.hardware, whole_room(info.hardware)
         self._peers: Collection[Peer] = ()
         self._now = 0.0
+        self._suspended: list[Peer] = []
         # By a shape's demand, or by a job's id.
         self._refusals: dict[Demand | str, Backoff] = {}
 
     def refresh(self, peers: Collection[Peer], now: float) -> None:
         """`peers` are the pool's launched nodes that are connected."""
         self._peers, self._now = peers, now
+        self._suspended = [peer for peer in peers if self._books.health.describe(peer)]
         self._refusals = {key: each for key, each in self._refusals.items() if now < each.until + _DAY_S}
         self.room = whole_room(self.hardware)
         for ticket in self._books.queue.on_every_node:
@@ -42,7 +44,7 @@ class Prospect:
 
     @property
     def has_refused(self) -> bool:
-        return bool(self._refusals)
+        return bool(self._refusals or self._suspended)
 
     def merit(self, terms: Terms) -> int:
         return self._kind.merit(terms)
@@ -70,10 +72,13 @@ class Prospect:
     def takes_job(self, ticket: Ticket) -> bool:
         job = ticket.job.id
         declines = (item for item in ticket.declines.items() if item[0] in self._peers and not item[1].busy)
-        if any(peer in self._peers for peer in ticket.placed):
+        failing = [p for p in self._suspended if self._books.health.most_tasks(ticket, p) is not None]
+        if any(peer in self._peers and peer not in failing for peer in ticket.placed):
             self._refusals.pop(job, None)
         elif first := next(declines, None):
             self._refuse(job, f"{first[0].name} declined: {first[1].reason}")
+        elif failing:
+            self._refuse(job, f"its tasks keep failing on {failing[0].name}")
         return not self._refusal(job)
 
     def refusal_of(self, ticket: Ticket) -> str | None:

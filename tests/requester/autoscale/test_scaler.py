@@ -264,6 +264,25 @@ def test_a_job_that_launched_nodes_turn_down_launches_no_more_but_others_do(caus
     assert attempts(world, "b") == ["succeeded"]
 
 
+def test_a_job_that_fails_only_on_launched_nodes_launches_no_more():
+    world = started()
+    world.add_machine(node("fixed"))
+
+    def break_launched(job, spec):
+        for box in world.boxes:
+            if box.machine:
+                box.machine.cannot_start = True
+        return Appraisal()
+
+    world.appraise = break_launched
+    world.submit("a", job(1000, count=40))
+    world.run(30)
+    launched = len(world.boxes)
+    world.run(400)
+    assert len(world.boxes) == launched and not world.live()
+    assert "its tasks keep failing on" in why(world)
+
+
 def test_an_instance_that_turns_up_after_it_was_forgotten_is_terminated():
     world = started(a=job(1))
     world.run(100)
