@@ -25,9 +25,11 @@ from compute_node.settings import NodeSettings
 from compute_node.stagehand import Stagehand
 from compute_node.state_folder import StateFolder
 from compute_node.survey import Survey
+from compute_node.terms import Appraisal
 from shared.address import Address
 from shared.connection import Connection
 from shared.errors import ClusterError
+from shared.job import JobSpec
 from shared.logs import get_logger, log_bid
 from shared.machine import boot_id
 from shared.messages import Ask, Bid, Decline, Down, Leader, encode_in_parts
@@ -78,7 +80,7 @@ class _Agent:
             boot_id(),
             folder.applied,
             self._survey.info,
-            self._appraiser.appraise,
+            self._appraise,
         )
         self._stepper = Stepper(self._step)
         self._stagehand = Stagehand(
@@ -208,6 +210,11 @@ class _Agent:
             return BidEvent(now, "declined", ask.job, name, reason=answer.reason, job_name=ask.spec.name)
         details = offer_details(answer.offers, answer.follow_on, self._machine.info.gpu_ids)
         return BidEvent(now, "bid", ask.job, name, job_name=ask.spec.name, **details)
+
+    def _appraise(self, job: str, spec: JobSpec) -> Appraisal | None:
+        if spec.outputs and (reason := self._stagehand.obstacle(job, bool(spec.matrix))):
+            return Appraisal(clip(reason), cause="busy")
+        return self._appraiser.appraise(job, spec)
 
     async def _consult(self, ask: Ask) -> None:
         self._stepper.put(Appraised(ask, await self._appraiser.consult(ask.job, ask.spec)))

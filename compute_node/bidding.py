@@ -13,7 +13,8 @@ def answer(
 ) -> Bid | Decline:
     """`room` is what is free here, and `can_follow` how many tasks could wait behind running ones."""
     if appraisal.decline is not None:
-        return Decline(ask.auction, clip(appraisal.decline), appraisal.for_good, cause=appraisal.cause)
+        busy = appraisal.cause == "busy"
+        return Decline(ask.auction, clip(appraisal.decline), appraisal.for_good, busy, appraisal.cause)
     spec, hardware = ask.spec, info.hardware
     need = spec.resources
     room = _within(room, ask.room)

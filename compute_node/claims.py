@@ -8,6 +8,7 @@ held by either could not do, and which other machines can see.
 
 import contextlib
 import hashlib
+import math
 import os
 import random
 import signal
@@ -41,6 +42,8 @@ _TAKEN = ".taken"
 _INDEX = "claim-1"
 _MAX_CLAIM_BYTES = 2**20
 _TRIES = 3
+_RECHECK_S = 30.0
+_MAX_WAITS = 4096
 _RENEW = """
 agent=$1 socket=$2 lock=$3; shift 3
 while [ -e "$1" ] && { kill -0 "$agent" || { [ -S "$socket" ] && kill -0 $(cat "$lock"); }; }; do
@@ -77,6 +80,14 @@ class _Rival(NamedTuple):
     lapses_s: float
 
 
+class _Wait(NamedTuple):
+    """Why a job's task could not start at the monotonic time `since`."""
+
+    rival: _Rival
+    reason: str
+    since: float
+
+
 class Claims:
     """An attempt is named by its private folder."""
 
@@ -84,6 +95,24 @@ class Claims:
         self._layout, self._shared_paths = Layout(state_dir), tuple(shared_paths)
         self._renewers: dict[Path, subprocess.Popen[bytes]] = {}
         self._turn = anyio.Lock()
+        self._waits: dict[str, _Wait] = {}
+
+    def obstacle(self, job: str, is_sweep: bool) -> str | None:
+        """Why the job's last task could not start, if that still holds. Spares it award after award."""
+        if not (wait := self._waits.get(job)):
+            return None
+        rival, waited_s = wait.rival, time.monotonic() - wait.since
+        with contextlib.suppress(OSError):
+            silent = time.time() - rival.file.lstat().st_mtime > _LAPSES_FOR_RETRY_S
+            if rival.silent_s > _LAPSES_FOR_RETRY_S:
+                holds_s = min(rival.lapses_s - rival.silent_s, _RECHECK_S)
+            else:
+                # A sweep's other tasks may have other outputs.
+                holds_s = _LAPSES_FOR_RETRY_S if silent else _RECHECK_S if is_sweep else math.inf
+            if waited_s < holds_s:
+                return wait.reason
+        self._waits.pop(job, None)
+        return None
 
     async def take(self, private: Path, identity: Identity, folder: str, outputs: Sequence[str]) -> None:
         """Raises `Claimed` or `OSError`. Call `release` even then."""
@@ -142,7 +171,10 @@ class Claims:
             _remove(files)
             if not tries_left:
                 output = next(name for path, name in paths.items() if _overlaps(path, live.claim))
-                raise Claimed(_why_it_waits(live, output, folder))
+                wait = _Wait(live, _why_it_waits(live, output, folder), time.monotonic())
+                # Nothing tells the node of a waiting job that is cancelled.
+                self._waits = (self._waits if len(self._waits) < _MAX_WAITS else {}) | {identity.job: wait}
+                raise Claimed(wait.reason)
             # The rival may be stepping back too.
             time.sleep(random.uniform(0, 0.01))
         for file, *_ in rivals:
@@ -201,8 +233,8 @@ def _why_it_waits(rival: _Rival, output: str, folder: str) -> str:
     other = f"task {rival.claim.index} of job {rival.claim.job}"
     why = f"{other} also writes {quoted(output, 200)} in {quoted(folder, 200)}, so this one waits for it"
     if rival.silent_s > _LAPSES_FOR_RETRY_S:
-        left = format_duration(round(rival.lapses_s - rival.silent_s))
-        return f"{why}. Its node is down: start it to have that output published, or wait {left} more"
+        most = format_duration(rival.lapses_s)
+        return f"{why}. Its node is down: start it to have that output published, or wait {most} at most"
     return f"{why}. To run them together, give each its own output, or its own folder with --upload"
 
 

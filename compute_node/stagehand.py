@@ -83,7 +83,7 @@ class Stagehand:
         self._area = StagingArea(settings.state_dir, launcher.user)
         self._claims = Claims(settings.state_dir, settings.shared_paths)
         self._late, self._changed = LateDelivery(self._area, files, changed), changed
-        self.deliver_late = self._late.run
+        self.deliver_late, self.obstacle = self._late.run, self._claims.obstacle
         # The latest work on each attempt that may have a folder.
         self._work: dict[int, _Work] = {}
         # The folders that are on their way to the shelf.

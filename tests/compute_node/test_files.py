@@ -334,7 +334,7 @@ async def test_a_cancelled_s3_upload_is_aborted_and_not_marked_complete(node, s3
         return s3_server.client.list_multipart_uploads(Bucket="bucket").get("Uploads")
 
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(node.files.publish, "job", 0, 1, ["large"], "s3://bucket/cut", folder, False)
+        tasks.start_soon(node.files.publish, Result("job", 0, 1), ["large"], "s3://bucket/cut", folder, False)
         await until(lambda: in_thread(uploads))
         tasks.cancel_scope.cancel()
     await until(lambda: not uploads())

@@ -127,12 +127,17 @@ def test_a_full_store_holds_results_and_a_cancel_keeps_them_for_later(site, tmp_
         assert site.results(job) == {"0/model": "y\n" * 1_500_000}
 
 
-def test_a_result_that_could_not_be_published_follows_once_it_can(site, tmp_path):
+@pytest.mark.parametrize("flags", [[], ["--run-as=nobody"]])
+def test_a_result_that_could_not_be_published_follows_once_it_can(site, tmp_path, flags):
+    if flags and os.geteuid():
+        pytest.skip("--run-as needs root")
     site.cluster.start_requester()
-    site.add_node("a", "--allow-path", tmp_path)
-    job = site.submit(f"echo 1 > model; touch {tmp_path}/$BIDWIRE_JOB_ID", publish=f"file://{tmp_path}")
+    agent = site.add_node("a", "--allow-path", tmp_path, *flags)
+    (tmp_path / "results").touch()
+    job = site.submit("echo 1 > model", publish=f"file://{tmp_path}/results")
     assert "will try again" in site.end(job).error
-    (tmp_path / job.id).unlink()
+    until(lambda: "for later" in agent.log, "a later try to fail too")
+    (tmp_path / "results").unlink()
     assert fetched(site, job, 1) == "1\n"
     until(lambda: not shelf(site, "a"), "the kept folder to go")
 

@@ -48,6 +48,7 @@ def test_tasks_that_would_write_one_output_take_turns(site, tmp_path, node, firs
     fields = {"select": f"name={node}", "workdir": str(tmp_path / workdir)}
     second = site.submit(f"echo second > {tmp_path}/here/out", outputs=(output,), **fields)
     waits_for(site, second, first)
+    until(lambda: f"declined {second.id[:8]}" in site.cluster.nodes[node].log, "no more bids for it")
     apart = site.submit("echo 1 > apart", outputs=("apart",), select=f"name={node}", workdir=str(tmp_path))
     assert site.end(apart).state == "succeeded"
     (tmp_path / "go").touch()
