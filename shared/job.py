@@ -21,6 +21,7 @@ Index = Annotated[int, Meta(ge=0, lt=MAX_TASKS)]
 Count = Annotated[int, Meta(ge=0, le=MAX_TASKS)]
 JobType = Literal["batch", "service", "ops", "daemon"]
 Placement = Literal["auto", "binpack", "spread", "balanced"]
+StopSignal = Literal["TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "ALRM", "ABRT", "WINCH", "KILL"]
 TaskState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 AttemptState = Literal["running", "succeeded", "failed", "cancelled", "lost"]
 
@@ -36,7 +37,10 @@ def _feature(address: str) -> str:
 
 
 class Origin(Wire):
-    """Where the caller stood. A node that sees the same folder starts the task there, with this PATH."""
+    """Where the caller stood. A node that sees the same `folder` starts the task there, with this PATH.
+
+    Without a `folder` the task starts elsewhere, and has the PATH only on the same machine.
+    """
 
     machine: Name
     folder: str
@@ -62,6 +66,14 @@ class Input(Wire):
         return _feature(self.source)
 
 
+class Mount(Wire):
+    """The node's file or folder `source`, which a container sees in place at `target`."""
+
+    source: str
+    target: str
+    read_only: bool = False
+
+
 class Verify(Wire):
     """Each task runs on `replicas` nodes, and at least `agree` of them must give one result."""
 
@@ -84,6 +96,7 @@ class JobSpec(Wire):
     means all of them, by capacity. In a container, `command` follows the image's or the given `entrypoint`,
     and `workdir` is a folder of the container. `module` is a file in the task's folder. Only a container or
     a module can have absolute input targets and outputs: on the node, those lie below the task's folder.
+    `env_templates` names the variables in `env` whose values refer to the task's own: see `task_env.py`.
     """
 
     command: tuple[str, ...] = ()
@@ -116,6 +129,14 @@ class JobSpec(Wire):
     after: Annotated[tuple[Name, ...], Meta(max_length=MAX_DEPENDENCIES)] = ()
     placement: Placement = "auto"
     pools: Annotated[dict[Name, PoolShare], Meta(max_length=256)] | None = None
+    env_templates: tuple[str, ...] = ()
+    mounts: Annotated[tuple[Mount, ...], Meta(max_length=256)] = ()
+    stop_signal: StopSignal = "TERM"
+
+    @property
+    def oldest_node(self) -> str:
+        """An older node would pass over some of the job's fields, and run it all the same."""
+        return "0.2.0" if self.env_templates or self.mounts or self.stop_signal != "TERM" else ""
 
     @property
     def publisher(self) -> str:

@@ -39,6 +39,10 @@ def check_job(spec: JobSpec) -> None:
     if spec.engine != "process" or spec.image or spec.module or spec.entrypoint:
         _check_engine(spec)
     check_env(spec.env)
+    if not spec.env.keys() >= set(spec.env_templates):
+        raise InputError("env_templates names a variable that is not in env")
+    if spec.mounts:
+        _check_mounts(spec)
     _check_resources(spec.resources)
     if size > MAX_ARGUMENT_BYTES:
         _check_argument_sizes(spec)
@@ -68,7 +72,7 @@ def check_job(spec: JobSpec) -> None:
     if spec.workdir:
         _check_folder("workdir", spec.workdir)
     if spec.origin:
-        _check_folder("the caller's folder", spec.origin.folder)
+        _check_folder("the caller's folder", spec.origin.folder or "/")
         _refuse_nul("the caller's PATH", spec.origin.path)
 
 
@@ -169,6 +173,27 @@ def _check_module(spec: JobSpec) -> None:
         raise InputError("a module sees only its own folder: leave workdir out")
     if spec.resources.gpu_count:
         raise InputError("a module cannot use a GPU: leave gpu out")
+
+
+def _check_mounts(spec: JobSpec) -> None:
+    if spec.engine != "container":
+        fix = "a process sees the node's folders as they are" if spec.engine == "process" else "use an input"
+        raise InputError(f"a mount is for a container, and the job has no image: {fix}")
+    taken = {
+        parts_of(path): "an input or output"
+        for path in (*spec.outputs, *(i.target for i in spec.inputs))
+        if path.startswith("/")
+    }
+    for mount in spec.mounts:
+        _check_folder("the mount", mount.source)
+        if not mount.target.startswith("/"):
+            raise InputError(f"the mount's target {quoted(mount.target)} is relative: give a full path")
+        check_path("the mount's target", mount.target, spec.engine)
+        if ".." in parts_of(mount.source) or ":" in mount.source + mount.target:
+            raise InputError(f"the mount {quoted(mount.source)} has a .. or a colon: give a path without one")
+        if other := taken.get(parts_of(mount.target)):
+            raise InputError(f"the mount's target {quoted(mount.target)} is also {other}: move one of them")
+        taken[parts_of(mount.target)] = "another mount's"
 
 
 def _check_type(spec: JobSpec) -> None:

@@ -13,6 +13,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from shared.errors import InputError
+from shared.source_code import code_positions, reads_code_from_input
 
 # Go's templates, such as Docker's {{.Id}} and {{json .State}}, do not match.
 PLACEHOLDER = re.compile(r"\{\{ *+([^\W\d][\w.-]*+) *+\}\}")
@@ -30,6 +31,7 @@ _BEFORE_PROGRAM = re.compile(
 _COMPARISONS = frozenset({"-eq", "-ne", "-lt", "-le", "-gt", "-ge"})
 _HERE_DOCUMENT = re.compile(r"""<<(?!<)(-?)[ \t]*+((?:'[^'\n]*+'|"[^"\n]*+"|[^\s;&|()<>'"])++)""")
 _HERE_STRING = "<<<"
+_SECOND_SHELL = "in the script of a second shell"
 _FILLER = re.compile(r"[ \t]++|\\\n|#[^\n]*+|[<>][&|]?")
 _SUBSCRIPT = re.compile(r"\w++(?=\[[^\]\[\n]*+\]\+?=)")
 _UNQUOTE = str.maketrans("", "", "'\"\\")
@@ -74,13 +76,21 @@ def script_positions(words: Sequence[str]) -> Iterator[int]:
             yield position
             in_options = has_c = False
         else:
-            in_options = word.rpartition("/")[2] in _SHELLS
+            in_options = is_shell(word)
 
 
 def rereading_risk(words: Sequence[str]) -> str:
     """The risk for a command's arguments, if its program gives them to a shell."""
     program = _program(words)
     return f"in what {program} reads as code" if program in _REREADERS else ""
+
+
+def gives_to_shell(words: Sequence[str]) -> bool:
+    return bool(rereading_risk(words)) or any(map(is_shell, words))
+
+
+def is_shell(word: str) -> bool:
+    return word.rpartition("/")[2] in _SHELLS
 
 
 def _program(words: Sequence[str]) -> str:
@@ -107,8 +117,10 @@ class _Scanner:
         text = self._text
         words: list[_Word] = []
         documents: list[tuple[re.Match[str], int]] = []
-        # Whether each command since the last line end reads its standard input as code.
-        runs_input: list[bool] = []
+        # For each command since the last line end, the risk if it reads its standard input as code.
+        runs_input: list[str] = []
+        # Where the edits of the present pipeline begin.
+        pipeline = len(self.edits)
         parentheses = cases = 0
         in_test = False
         while self._at < end:
@@ -123,7 +135,9 @@ class _Scanner:
             elif text.startswith("((", self._at):
                 self._bracketed(end, "()", ARITHMETIC)
             elif (mark := text[self._at]) in ";&|()\n":
-                runs_input.append(self._judge(words))
+                runs_input.append(self._judge(words, pipeline))
+                if mark != "|" or text.startswith("||", self._at):
+                    pipeline = len(self.edits)
                 words = []
                 self._at += 1
                 if mark == "(":
@@ -144,20 +158,25 @@ class _Scanner:
                 if in_test and words and _COMPARISONS & {word.text, words[-1].text}:
                     self._restrict(range(words[-1].edits.start, word.edits.stop), ARITHMETIC)
                 words.append(word)
-        self._judge(words)
+        self._judge(words, pipeline)
 
-    def _judge(self, words: list[_Word]) -> bool:
-        """Mark what a command would read as code. Return whether that includes its standard input."""
+    def _judge(self, words: list[_Word], pipeline: int) -> str:
+        """Mark what a command would read as code. Return the risk, if that includes its standard input."""
         texts = [word.text for word in words]
         if risk := rereading_risk(texts):
             self._restrict(range(words[0].edits.start, words[-1].edits.stop), risk)
         scripts = list(script_positions(texts))
-        runs_input = not scripts and _program(texts) in _SHELLS
-        if runs_input:
-            scripts = [at for at, before in enumerate(texts[:-1], 1) if before == _HERE_STRING]
-        for position in scripts:
-            self._restrict(words[position].edits, "in the script of a second shell")
-        return bool(risk) or runs_input
+        code = dict.fromkeys(scripts, _SECOND_SHELL) | dict(code_positions(texts))
+        is_second_shell = not scripts and _program(texts) in _SHELLS
+        on_input = _SECOND_SHELL if is_second_shell else "" if code else reads_code_from_input(texts)
+        if on_input:
+            code = {at: on_input for at, before in enumerate(texts[:-1], 1) if before == _HERE_STRING}
+            # A shell with an operand runs that file, and what is piped to it is the file's data.
+            if not is_second_shell or is_shell(texts[-1]) or texts[-1].startswith("-"):
+                self._restrict(range(pipeline, words[0].edits.start), on_input)
+        for position, code_risk in code.items():
+            self._restrict(words[position].edits, code_risk)
+        return _SECOND_SHELL if risk else on_input
 
     def _restrict(self, edits: range, risk: str) -> None:
         for at in edits:
@@ -240,7 +259,7 @@ class _Scanner:
             if not depth:
                 return
 
-    def _here_document(self, end: int, opening: re.Match[str], is_code: bool) -> None:
+    def _here_document(self, end: int, opening: re.Match[str], risk: str) -> None:
         text, start, first = self._text, self._at, len(self.edits)
         delimiter = opening[2].translate(_UNQUOTE)
         close = start
@@ -263,8 +282,7 @@ class _Scanner:
                     )
                 self.edits.append(Edit(*opening.span(2), delimiter))
                 self.edits += (Edit(at, at, "\\") for at in range(start, close) if text[at] in "\\$`")
-        if is_code:
-            self._restrict(range(first, len(self.edits)), "in the script of a second shell")
+        self._restrict(range(first, len(self.edits)), risk)
         self._at = self._next("\n", end, close) + 1
 
     def _verbatim(self, end: int, form: str, risk: str = "") -> None:

@@ -8,11 +8,15 @@ from msgspec.structs import replace
 from shared.errors import InputError
 from shared.file_check import check_files
 from shared.job import Input, JobSpec
-from shared.shell_script import ARITHMETIC, PLACEHOLDER, edits_of, rereading_risk, script_positions
+from shared.shell_script import ARITHMETIC, PLACEHOLDER, edits_of, is_shell, rereading_risk, script_positions
+from shared.source_code import SOURCE_CODE, code_positions
+from shared.task_env import as_template
 from shared.units import quoted
 
 _NUMBER = re.compile(r"-?[0-9]+")
 _PLAIN = re.compile(r"[\w.+/:@%,=-]+")
+# With no quote, bracket or backslash, a value can neither leave a string nor call anything.
+_PLAIN_WORDS = re.compile(r"[\w .+/:@%,=-]*")
 
 
 def fill(spec: JobSpec, index: int, values: Sequence[str]) -> JobSpec:
@@ -27,7 +31,7 @@ def fill(spec: JobSpec, index: int, values: Sequence[str]) -> JobSpec:
     named = dict(zip(spec.matrix, values, strict=True), index=str(index))
     for name, risk in risks(spec):
         check_values(name, risk, (named[name],))
-    scripts = _scripts(spec)
+    scripts, escaped = _scripts(spec), {name: as_template(value) for name, value in named.items()}
     words = [
         _fill_script(word, named) if position in scripts else fill_text(word, named)
         for position, word in enumerate(spec.entrypoint + spec.command)
@@ -36,7 +40,10 @@ def fill(spec: JobSpec, index: int, values: Sequence[str]) -> JobSpec:
         fill_files(spec, named),
         entrypoint=tuple(words[: len(spec.entrypoint)]),
         command=tuple(words[len(spec.entrypoint) :]),
-        env={name: fill_text(value, named) for name, value in spec.env.items()},
+        env={
+            name: fill_text(value, escaped if name in spec.env_templates else named)
+            for name, value in spec.env.items()
+        },
     )
 
 
@@ -69,27 +76,37 @@ def placeholders(spec: JobSpec) -> list[str]:
 
 
 def risks(spec: JobSpec) -> list[tuple[str, str]]:
-    """Each name that stands where a shell would read its value as code, with that place in words."""
+    """Each name that stands where its value would be read as code, with that place in words."""
     names = frozenset(spec.matrix) | {"index"}
     words, scripts = spec.entrypoint + spec.command, _scripts(spec)
     risk = "" if spec.shell else rereading_risk(words)
     if spec.image and words[:1] == ("-c",):
         risk = "after -c, for an entrypoint that may be a shell (give the job that entrypoint)"
     found = {(name, risk) for word in words for name in PLACEHOLDER.findall(word)}
+    if not spec.shell:
+        # As with `sh -c {{item}}`, a value that is the whole of the code is meant to be run.
+        code = [
+            (words[at], risk) for at, risk in code_positions(words) if not PLACEHOLDER.fullmatch(words[at])
+        ]
+    else:
+        code = [] if scripts else [(words[-1], f"{SOURCE_CODE} the program on its #! line")]
+    found.update((name, risk) for word, risk in code for name in PLACEHOLDER.findall(word))
     found.update((edit.name, edit.risk) for at in scripts for edit in edits_of(words[at], names))
     return sorted((name, risk) for name, risk in found if risk and name in spec.matrix)
 
 
+def harmless_in(risk: str) -> re.Pattern[str]:
+    return _NUMBER if risk == ARITHMETIC else _PLAIN_WORDS if risk.startswith(SOURCE_CODE) else _PLAIN
+
+
 def check_values(name: str, risk: str, values: Sequence[str]) -> None:
-    """Refuse a value that a shell would not take as text in a place with this risk."""
-    harmless = _NUMBER if risk == ARITHMETIC else _PLAIN
+    """Refuse a value that would not be taken as text in a place with this risk."""
+    harmless = harmless_in(risk)
     for value in values:
         if not harmless.fullmatch(value):
-            fix = (
-                "give whole numbers only"
-                if risk == ARITHMETIC
-                else f"""pass it in a variable (--env 'V={{{{{name}}}}}') and write "$V" there"""
-            )
+            use = "read V from the environment" if risk.startswith(SOURCE_CODE) else 'write "$V"'
+            variable = f"pass it in a variable (--env 'V={{{{{name}}}}}') and {use} there"
+            fix = "give whole numbers only" if risk == ARITHMETIC else variable
             raise InputError(
                 f"{{{{{name}}}}} stands {risk}, where its value {quoted(value)} would not stay text: {fix}"
             )
@@ -99,7 +116,9 @@ def _scripts(spec: JobSpec) -> set[int]:
     """The words of the entrypoint and command that a shell reads."""
     words = spec.entrypoint + spec.command
     if spec.shell:
-        return {len(spec.entrypoint)}
+        first_line = words[-1].partition("\n")[0]
+        is_other = first_line.startswith("#!") and not any(map(is_shell, first_line[2:].split()))
+        return set() if is_other else {len(spec.entrypoint)}
     # In `sh -c {{item}}` the value is the whole argument: that is how a list of commands is run.
     return {at for at in script_positions(words) if not PLACEHOLDER.fullmatch(words[at])}
 
@@ -119,7 +138,9 @@ def _fill_script(script: str, named: Mapping[str, str]) -> str:
         "{}='{}'; ".format(variable, named[name].replace("'", r"'\''"))
         for name, variable in variables.items()
     ]
-    return "".join([*assignments, *pieces, script[position:]])
+    filled = "".join([*pieces, script[position:]])
+    start = filled.find("\n") + 1 if filled.startswith("#!") else 0
+    return "".join([filled[:start], *assignments, filled[start:]])
 
 
 def _inline_text(item: Input) -> str:

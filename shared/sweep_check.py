@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 
 from shared.errors import InputError
 from shared.job import MAX_SPEC_BYTES, MAX_TASK_VALUES_BYTES, MAX_TASKS, JobSpec
-from shared.shell_script import ARITHMETIC, PLACEHOLDER
-from shared.sweep import check_values, fill_files, path_templates, placeholders, risks
+from shared.shell_script import PLACEHOLDER
+from shared.sweep import check_values, fill_files, harmless_in, path_templates, placeholders, risks
 from shared.units import format_size, quoted
 
 _NAME = re.compile(r"[^\W\d][\w.-]*")
 # These close the blocks of a Go template, as in docker inspect -f '{{range .Mounts}}{{.Source}}{{end}}'.
-_GO_WORDS = frozenset({"end", "else", "break", "continue"})
+GO_WORDS = frozenset({"end", "else", "break", "continue"})
 # Values are tried in paths here so that a mistake shows at once. The node checks every task's again.
 _PATH_TRIALS = 2000
 
@@ -44,7 +44,7 @@ def check_sweep(spec: JobSpec) -> None:
             f"with its values filled in, a task is above the limit of {format_size(MAX_SPEC_BYTES)}:"
             " use each long value in fewer places"
         )
-    for name, risk in {(name, risk == ARITHMETIC): (name, risk) for name, risk in risks(spec)}.values():
+    for name, risk in {(name, harmless_in(risk)): (name, risk) for name, risk in risks(spec)}.values():
         check_values(name, risk, spec.matrix[name])
     _try_paths(spec)
 
@@ -66,7 +66,7 @@ def _longest(name: str, values: tuple[str, ...]) -> int:
 def _check_names(spec: JobSpec, used: list[str]) -> None:
     known = [*spec.matrix, "index"]
     for name in used:
-        if name not in known and name not in _GO_WORDS:
+        if name not in known and name not in GO_WORDS:
             import difflib
 
             by_lower = {choice.lower(): choice for choice in known}
@@ -74,8 +74,8 @@ def _check_names(spec: JobSpec, used: list[str]) -> None:
             choices = ", ".join(f"{{{{{choice}}}}}" for choice in known)
             fix = f"did you mean {{{{{by_lower[close[0]]}}}}}?" if close else f"the sweep has {choices}"
             raise InputError(f"unknown placeholder {{{{{name[:60]}}}}}: {fix}")
-    for key in ("image", "module", "workdir", "publish", "select"):
-        for name in PLACEHOLDER.findall(getattr(spec, key)):
+    for key in ("image", "module", "workdir", "publish", "select", "mounts"):
+        for name in PLACEHOLDER.findall(str(getattr(spec, key))):
             if name in known:
                 raise InputError(
                     f"{{{{{name}}}}} stands in {key}, which is the same for every task:"

@@ -29,6 +29,8 @@ _SECONDS_IN = {
 _QUANTITY = r"((?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[+-]?[0-9]{1,3})?)\s*([a-z]*)"
 _ONE_QUANTITY = re.compile(_QUANTITY)
 _DURATION_PART = re.compile(_QUANTITY + r"\s*")
+# As Slurm and PBS write them: hours:minutes:seconds, or days-hours with the rest or without.
+_CLOCK = re.compile(r"(?:([0-9]+)-|(?=.*:.*:))([0-9]+)(?::([0-5]?[0-9]))?(?::([0-5]?[0-9]))?")
 _LONGEST_QUANTITY = 64
 
 
@@ -68,11 +70,20 @@ def parse_size(text: str) -> int:
 
 
 def parse_duration(text: str) -> float:
-    """Seconds, from text such as 90s, 1.5h or 1h30m. Only 0 needs no unit."""
+    """Seconds, from text such as 90s, 1.5h, 1h30m, 2:00:00 or 3-00:00:00. Only 0 needs no unit."""
     fix = "write a number and a unit (ms, s, m, h, d), such as 90s, 2h or 1h30m"
     typed = text.strip().lower()
     if not typed or len(typed) > _LONGEST_QUANTITY:
         raise _refusal(text, "a duration", fix)
+    if clock := _CLOCK.fullmatch(typed):
+        typed = "".join(
+            f"{number}{unit}" for number, unit in zip(clock.groups(), "dhms", strict=True) if number
+        )
+    elif short := re.fullmatch(r"([0-9]+):([0-5][0-9])", typed):
+        first, second = map(int, short.groups())
+        raise InputError(
+            f"the duration {typed} could be hours or minutes: write {first}h{second}m or {first}m{second}s"
+        )
     total, position = Decimal(0), 0
     while position < len(typed):
         part = _DURATION_PART.match(typed, position)

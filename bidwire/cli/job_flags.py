@@ -1,6 +1,7 @@
 """The arguments that describe a job, shared by `run` and `submit`."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ from bidwire.cli.output import say
 from bidwire.jobfile.fields import FIELDS, Field, Section, Settings, add_field
 from bidwire.jobfile.formats import PARSERS, STDIN
 from bidwire.jobfile.job import job_from_settings, load_job
+from bidwire.jobfile.variables import Verbatim
 from shared.errors import InputError
 from shared.job import JobSpec
 from shared.units import quoted
@@ -24,6 +26,17 @@ class _TrailingCommand(click.Argument):
         parser.allow_interspersed_args = False
         super().add_to_parser(parser, ctx)
 
+    def type_cast_value(self, ctx: click.Context, value: Any) -> Any:
+        words = super().type_cast_value(ctx, value)
+        ours = {flag for option in ctx.command.params for flag in option.opts if flag.startswith("--")}
+        late = next((word for word in words or () if word.partition("=")[0] in ours), None)
+        if late and "--" not in sys.argv[: -len(words)] and not ctx.resilient_parsing:
+            _warn(
+                f"{late.partition('=')[0]} comes after the command's first word, so it goes to the command:"
+                " put it first if it is for Bidwire, or put -- before the command"
+            )
+        return words
+
 
 def job_flags(command: Command) -> Command:
     """Add `file`, `shell` and a parameter for each field of a job. Pass them all to `job_from_flags`."""
@@ -32,6 +45,8 @@ def job_flags(command: Command) -> Command:
             "-f",
             "--file",
             metavar="FILE",
+            multiple=True,
+            callback=_last_one,
             help="A job file: Bidwire's, Bacalhau's or Kubernetes'; - is stdin.",
         ),
         click.option("--shell", is_flag=True, help="Run the command through sh -c."),
@@ -53,6 +68,14 @@ def job_from_flags(params: dict[str, Any]) -> JobSpec:
         raise InputError(f"{quoted(words[0])} is not a program: to run it as a job file, put -f before it")
     if params.get("file") == params.get("each_line") == STDIN:
         raise InputError("-f and --each-line cannot both read standard input: put one of them in a file")
+    if (
+        params.get("shell")
+        and words[1:]
+        and (spaced := next((word for word in words if _has_lost_quotes(word)), None))
+    ):
+        _warn(
+            f"--shell joins the words, so the shell splits {quoted(spaced)}: quote the whole command as one"
+        )
     given = params | {
         "command": " ".join(words) if params.get("shell") else words,
         "env": dict(map(_variable, params.get("env") or ())) or None,
@@ -63,6 +86,12 @@ def job_from_flags(params: dict[str, Any]) -> JobSpec:
     if not words and not {"image", "module"} & settings.keys():
         raise InputError("there is no command to run: give one after --, or a job file with -f")
     return job_from_settings(settings, _warn)
+
+
+def _last_one(context: click.Context, flag: click.Parameter, values: tuple[str, ...]) -> str | None:
+    if len(set(values)) > 1 and not context.resilient_parsing:
+        _warn(f"{flag.opts[-1]} takes one value, so only the last counts: {quoted(values[-1])}")
+    return values[-1] if values else None
 
 
 def _warn(warning: str) -> None:
@@ -84,7 +113,12 @@ def _flags_of(fields: Mapping[str, Field | Section]) -> Iterator[Callable[[Any],
         else:
             help_text = field.help + (" Repeatable." if field.repeatable else "")
             yield click.option(
-                _flag_name(key, field), key, metavar=field.metavar, help=help_text, multiple=field.repeatable
+                _flag_name(key, field),
+                key,
+                metavar=field.metavar,
+                help=help_text,
+                multiple=True,
+                callback=None if field.repeatable else _last_one,
             )
 
 
@@ -105,7 +139,11 @@ def _variable(typed: str) -> tuple[str, str]:
         return name, value
     if name not in os.environ:
         raise InputError(f"--env: {quoted(name)} is not set here: export it, or write NAME=VALUE")
-    return name, os.environ[name]
+    return name, Verbatim(os.environ[name])
+
+
+def _has_lost_quotes(word: str) -> bool:
+    return len(word.split()) > 1 and not word.startswith(("'", '"'))
 
 
 def _is_job_file(word: str) -> bool:

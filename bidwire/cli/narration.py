@@ -31,7 +31,11 @@ class Narrator:
             lines = (
                 _news_of_replicas(status, attempts) if status.spec.verify else _news_of_one(status, attempts)
             )
-        if status.spec.origin and (fresh := next((a for a in attempts if a.fresh_folder), None)):
+        if (
+            status.spec.origin
+            and status.spec.origin.folder
+            and (fresh := next((a for a in attempts if a.fresh_folder), None))
+        ):
             lines["folder"] = (
                 f"{fresh.node} does not share {status.spec.origin.folder}, so the task starts in a fresh "
                 "folder: add `--upload .` to send your files, or name a folder on the node with --workdir"

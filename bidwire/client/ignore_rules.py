@@ -1,12 +1,15 @@
-"""Says what an upload leaves out: `.git`, and what `.gitignore` files name."""
+"""Says what an upload leaves out: `.git`, and what `.gitignore` files name and git does not track."""
 
 import contextlib
 import os
 import re
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from pathspec import GitIgnoreSpec
+
+from bidwire.client.git_files import tracked_names
 
 
 class _Rule(NamedTuple):
@@ -38,11 +41,24 @@ class IgnoreRules:
         self._rules: dict[tuple[str, ...], list[_Rule]] = {}
         if any(self._names(self._start[: depth + 1], True) for depth in range(len(self._start))):
             self._top, self._start, self._rules = folder, (), {}
+        self._folder = folder
+        # Ignored folders that are entered only for the tracked files in them.
+        self._entered: set[str] = set()
+
+    @cached_property
+    def _tracked(self) -> set[str]:
+        return tracked_names(self._folder)
 
     def ignores(self, name: str, is_folder: bool) -> bool:
         """`name` is below the uploaded folder."""
         parts = (*self._start, *name.split("/"))
-        return parts[-1] == ".git" or self._names(parts, is_folder)
+        if parts[-1] == ".git":
+            return True
+        if name.rpartition("/")[0] not in self._entered and not self._names(parts, is_folder):
+            return False
+        if is_folder and name in self._tracked:
+            self._entered.add(name)
+        return name not in self._tracked
 
     def _names(self, parts: tuple[str, ...], is_folder: bool) -> bool:
         for at in reversed(range(len(parts))):

@@ -1,9 +1,10 @@
 """Stores the files that jobs upload, each content once, and names them by their hash."""
 
 import contextlib
+import heapq
 import logging
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -17,8 +18,10 @@ from shared.subjects import Subjects
 from shared.threads import in_thread
 from shared.transfer_link import TransferLink
 from shared.tree import describe, list_tree
-from shared.units import plural, quoted
+from shared.units import quoted
 
+_NAMES_SHOWN = 5
+_NEVER_MISSED = (".git", "__pycache__")
 _log = logging.getLogger("bidwire")
 
 
@@ -63,28 +66,35 @@ async def upload(
 
 def pack(path: str) -> Archive:
     real = Path(os.path.realpath(path))
-    if real.is_dir():
-        listing = list_tree(real, {"": ""}, IgnoreRules(real).ignores)
-        if _is_bare(entry.name for entry in listing.entries) and not _is_bare(os.listdir(real)):
-            _log.warning(
-                "bidwire: .gitignore leaves out all of %s: upload its files by name", quoted(path, 200)
-            )
-    elif real.is_file():
-        listing = list_tree(real.parent, {"": real.name})
-    else:
+    if real.is_file():
+        return Archive(list_tree(real.parent, {"": real.name}))
+    if not real.is_dir():
         raise InputError("there is no such file or folder")
-    if strays := listing.strays:
+    rules, ignored = IgnoreRules(real), []
+
+    def ignores(name: str, is_folder: bool) -> bool:
+        if (found := rules.ignores(name, is_folder)) and os.path.basename(name) not in _NEVER_MISSED:
+            ignored.append(name + "/" * is_folder)
+        return found
+
+    listing = list_tree(real, {"": ""}, ignores)
+    left_out = {"named by .gitignore": ignored, "linked to outside it": listing.strays}
+    if said := [f"{_some(names)} ({why})" for why, names in left_out.items() if names]:
         _log.warning(
-            "bidwire: the upload of %s leaves out %s to outside it, such as %s: upload what they lead to",
+            "bidwire: the upload of %s leaves out %s: upload what you need of those by name",
             quoted(path, 200),
-            plural(len(strays), "link"),
-            quoted(strays[0], 200),
+            ", and ".join(said),
         )
     return Archive(listing)
 
 
-def _is_bare(names: Iterable[str]) -> bool:
-    return all(not name or name.startswith(".git") for name in names)
+def _some(names: list[str]) -> str:
+    """Those nearest the top, since they say most."""
+    shown = [
+        quoted(name)
+        for name in heapq.nsmallest(_NAMES_SHOWN, names, key=lambda name: (name.rstrip("/").count("/"), name))
+    ]
+    return ", ".join(shown) + (f" and {len(names) - len(shown):,} more" if len(names) > len(shown) else "")
 
 
 def _is_unsent(item: Input) -> bool:

@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 import msgspec
 
-from bidwire.jobfile import inputs, shapes, spreading, sweeps, values
+from bidwire.jobfile import inputs, mounts, shapes, spreading, sweeps, values, variables
 from bidwire.jobfile.shapes import Shape
 from bidwire.jobfile.values import is_unset, kind_of, one_of, or_none, parsed_by, suggestion, whole_number
 from shared.errors import InputError
@@ -165,10 +165,10 @@ FIELDS: dict[str, Field | Section] = {
     ),
     "env": Field(
         "env",
-        values.variables,
+        variables.variables,
         shapes.VARIABLES,
         "NAME[=VALUE]",
-        "Set a variable, or copy it from here.",
+        "Set a variable, or copy it from here. $NAME in a value is filled in.",
         dict,
         repeatable=True,
     ),
@@ -196,7 +196,18 @@ FIELDS: dict[str, Field | Section] = {
         has_paths=True,
         flag="input",
     ),
-    "outputs": _list("outputs", values.texts, "PATH", "A file or folder to keep from each task.", "output"),
+    "outputs": _list("outputs", values.outputs, "PATH", "A file or folder to keep from each task.", "output"),
+    "mounts": Field(
+        "mounts",
+        mounts.mounts,
+        shapes.TEXTS,
+        "PATH[:TARGET][:ro]",
+        "Let a container see this folder of the node in place.",
+        mounts.write_mounts,
+        repeatable=True,
+        has_paths=True,
+        flag="mount",
+    ),
     "publish": Field(
         "publish",
         inputs.publish,
@@ -220,8 +231,15 @@ FIELDS: dict[str, Field | Section] = {
         values.duration,
         shapes.DURATION,
         "TIME",
-        "From SIGTERM to SIGKILL. Default: 10s.",
+        "From the stop signal to SIGKILL. Default: 10s.",
         exact_duration,
+    ),
+    "stop_signal": Field(
+        "stop_signal",
+        values.stop_signal,
+        shapes.TEXT,
+        "SIG",
+        "The signal that asks a task to stop. Default: TERM.",
     ),
     "retries": _number("retries", 0, MAX_RETRIES, "Further attempts after a failure."),
     "on_lost": _choice("on_lost", ("retry", "fail"), "retry|fail", "When a task's node is lost."),
@@ -248,6 +266,7 @@ _OTHER_WORDS = {
         "'after'": "depends_on dependencies dependency needs",
         "'max_running'": "parallelism concurrency",
         "'select'": "labels constraints",
+        "'mounts'": "volumes binds",
         "'workdir'": "cwd chdir",
         "'timeout'": "time walltime time_limit",
         "'pools'": "queue partition",

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from bidwire.jobfile import inputs, spreading
+from bidwire.jobfile import inputs, spreading, variables
 from bidwire.jobfile.doubts import doubts
 from bidwire.jobfile.fields import RESOURCES, Settings, read_fields, write_fields
 from bidwire.jobfile.formats import STDIN, parse_document, read_text, scheduler_of
@@ -15,6 +15,15 @@ from shared.job import JobSpec, Origin
 from shared.job_check import check_job, on_every_node_error
 from shared.machine import machine_id
 from shared.resources import Resources
+
+_REPLACED_LISTS = {
+    "uploads": "--upload",
+    "inputs": "--input",
+    "outputs": "--output",
+    "mounts": "--mount",
+    "select": "--select",
+    "after": "--after",
+}
 
 
 def load_job(
@@ -45,11 +54,12 @@ def load_job(
     is_sweep = settings.get("matrix") or overrides.get("matrix")
     count = settings.pop("count", None) if is_sweep else None
     with inside(f"{source}, with what overrides it" if overrides else source):
-        spec = _checked(_merged(settings, overrides))
+        spec = _checked(_merged(settings, overrides), lambda doubt: warn(f"{source}: {doubt}"))
+    for key, flag in _REPLACED_LISTS.items():
+        if overrides.get(key) and settings.get(key) not in (None, (), "", overrides[key]):
+            warn(f"{source}: {flag} replaces what the file gives, and does not add to it")
     if count not in (None, 1, spec.count):
         warn(f"{source}: count is {count:,}, but the sweep sets it to {spec.count:,}")
-    for doubt in doubts(spec):
-        warn(f"{source}: {doubt}")
     return spec
 
 
@@ -67,10 +77,7 @@ def make_job(file: os.PathLike[str] | None = None, /, **fields: object) -> JobSp
 
 def job_from_settings(settings: Settings, warn: Callable[[str], None] = warnings.warn) -> JobSpec:
     """A job that has no file. Unless it has a folder of its own, it starts where the caller stands."""
-    spec = _checked(settings, from_caller=True)
-    for doubt in doubts(spec):
-        warn(doubt)
-    return spec
+    return _checked(settings, warn, from_caller=True)
 
 
 def job_document(spec: JobSpec) -> dict[str, Any]:
@@ -78,6 +85,8 @@ def job_document(spec: JobSpec) -> dict[str, Any]:
     document = write_fields(spec)
     if spec.shell:
         document["command"] = spec.command[0]
+    if spec.env:
+        document["env"] = variables.write_variables(spec)
     return document
 
 
@@ -90,15 +99,15 @@ def _merged(under: Settings, over: Settings) -> Settings:
     }
 
 
-def _origin() -> Origin | None:
+def _origin(starts_here: bool) -> Origin:
     try:
-        return Origin(machine_id(), os.getcwd(), os.environ.get("PATH", ""))
+        folder = os.getcwd() if starts_here else ""
     except FileNotFoundError:
-        # The caller's folder was deleted, so no node can start there.
-        return None
+        folder = ""  # It was deleted, so no node can start there.
+    return Origin(machine_id(), folder, os.environ.get("PATH", ""))
 
 
-def _checked(settings: Settings, from_caller: bool = False) -> JobSpec:
+def _checked(settings: Settings, warn: Callable[[str], None], from_caller: bool = False) -> JobSpec:
     found = dict(settings)
     if isinstance(command := found.get("command"), str):
         found.update(command=(command,), shell=True)
@@ -108,17 +117,27 @@ def _checked(settings: Settings, from_caller: bool = False) -> JobSpec:
         found["verify"] = spreading.verify_of(found["verify"])
     if found.get("pools") is not None:
         found["pools"] = spreading.pools_of(found["pools"])
+    if "env" in found:
+        found["env"], found["env_templates"] = variables.resolve(found["env"], warn)
     _settle_count(found)
     _settle_paths(found)
-    if (
-        from_caller
-        and found["engine"] == "process"
-        and not any(map(found.get, ("workdir", "inputs", "verify")))
-    ):
-        found["origin"] = _origin()
+    if found["engine"] == "process":
+        found["origin"] = _origin(from_caller and not any(map(found.get, ("workdir", "inputs", "verify"))))
     spec = JobSpec(**found)
+    if spec.count > 1 and spec.type == "batch" and not spec.matrix and _uses_index(spec):
+        return _checked(
+            settings | {"matrix": {"task": tuple(map(str, range(spec.count)))}}, warn, from_caller
+        )
     check_job(spec)
+    for doubt in doubts(spec):
+        warn(doubt)
     return spec
+
+
+def _uses_index(spec: JobSpec) -> bool:
+    from shared.sweep import placeholders
+
+    return "index" in placeholders(spec)
 
 
 def _settle_count(found: Settings) -> None:

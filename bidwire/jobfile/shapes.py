@@ -35,7 +35,7 @@ TEXT: Shape = {"type": ["string", "number", "boolean"]}
 TEXTS: Shape = {"anyOf": [TEXT, {"type": "array", "items": TEXT}]}
 AMOUNT: Shape = {"type": ["number", "string"], "minimum": 0, "pattern": f"^{_DECIMAL} *[mM]?$"}
 SIZE = _with_unit(f"^{_DECIMAL} *([KMGTPkmgtp][iI]?[Bb]?|[Bb](ytes?)?)$", "512MiB", "8GB")
-DURATION = _with_unit(f"^({_DECIMAL} *[SMHDWsmhdw][A-Za-z]* *)+$", "90s", "1h30m")
+DURATION = _with_unit(f"^({_DECIMAL} *[SMHDWsmhdw][A-Za-z]* *)+$|^[0-9]+([-:][0-9]+)+$", "90s", "1h30m")
 VARIABLES: Shape = {
     "type": "object",
     "propertyNames": {"pattern": "^[A-Za-z_][A-Za-z0-9_]*$"},

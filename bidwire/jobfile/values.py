@@ -6,11 +6,11 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, get_args
 
 from shared.errors import InputError
-from shared.job import MAX_DEPENDENCIES
-from shared.job_check import ENGINES, check_env, parse_version
+from shared.job import MAX_DEPENDENCIES, StopSignal
+from shared.job_check import ENGINES, parse_version
 from shared.selectors import parse_selectors
 from shared.units import parse_duration, quoted
 
@@ -206,13 +206,20 @@ def gpu_models(value: object) -> tuple[str, ...]:
     return models
 
 
-def variables(value: object) -> dict[str, str]:
-    """Names keep their case, since programs tell http_proxy from HTTP_PROXY."""
-    if not isinstance(value, Mapping):
-        raise InputError(f"expected a map from names to values, such as LR: 0.01, but found {kind_of(value)}")
-    env = {text(key): "" for key in value}
-    check_env(env)
-    for key, item in zip(env, value.values(), strict=False):
-        with inside(key):
-            env[key] = text(item)
-    return env
+def stop_signal(value: object) -> str:
+    """Of the numbers, only those that mean the same on every system."""
+    typed = text(value).strip().upper().removeprefix("SIG")
+    name = {"1": "HUP", "2": "INT", "3": "QUIT", "6": "ABRT", "9": "KILL", "14": "ALRM", "15": "TERM"}.get(
+        typed, typed
+    )
+    if name not in get_args(StopSignal):
+        raise InputError(
+            f"{quoted(text(value))} is not a signal to stop with: use {', '.join(get_args(StopSignal))}"
+        )
+    return name
+
+
+def outputs(value: object) -> tuple[str, ...]:
+    if pattern := next((path for path in texts(value) if "*" in path), None):
+        raise InputError(f"{quoted(pattern)} is a pattern, and an output is a name: name the files' folder")
+    return texts(value)

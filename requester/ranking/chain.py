@@ -57,13 +57,14 @@ class Ranking(msgspec.Struct, frozen=True):
 
 def demand_of(spec: JobSpec, cluster_min_version: str) -> Demand:
     """What the rankers need of a job that has passed `check_job`."""
+    needed = max(filter(None, (spec.min_version, spec.oldest_node)), key=parse_version, default="")
     cluster_sets_version = bool(cluster_min_version) and (
-        not spec.min_version or parse_version(cluster_min_version) >= parse_version(spec.min_version)
+        not needed or parse_version(cluster_min_version) >= parse_version(needed)
     )
     return Demand(
         resources=spec.resources,
         select=spec.select,
-        min_version=cluster_min_version if cluster_sets_version else spec.min_version,
+        min_version=cluster_min_version if cluster_sets_version else needed,
         features=Features(
             engines=(spec.engine,),
             storages=tuple(sorted({item.storage for item in spec.inputs})) if spec.inputs else None,

@@ -87,7 +87,7 @@ def test_flags_override_the_file_with_maps_merged_and_lists_replaced(file):
     assert spec.env == {"A": "1", "B": "3"}
     assert spec.resources == Resources(4000, gpu_milli=1000, gpu_models=("T4",))
     assert (spec.command, spec.shell, spec.retries, spec.timeout_s) == (("true",), False, 0, None)
-    assert (spec.select, spec.origin) == ("", None)
+    assert (spec.select, spec.origin.folder) == ("", "")
 
 
 def test_a_workdir_flag_starts_at_the_caller_not_at_the_file(file):

@@ -102,7 +102,7 @@ def load(tmp_path_factory):
     def load(content, ending="yaml"):
         path = folder / f"job.{ending}"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return load_job(path)
+        return msgspec.structs.replace(load_job(path), origin=None)
 
     return load
 
@@ -114,7 +114,7 @@ def test_each_format_gives_the_same_job_however_it_was_saved(load, ending, monke
     assert load("\ufeff\r\n" + text.replace("\n", "\r\n"), ending.upper()) == SWEEP
     assert load(text.replace("\n", "\r"), "txt") == SWEEP
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
-    assert load_job("-") == SWEEP
+    assert msgspec.structs.replace(load_job("-"), origin=None) == SWEEP
 
 
 def test_text_stays_as_it_was_typed(load):
@@ -218,13 +218,13 @@ def test_python_values_make_a_job_that_starts_where_the_caller_stands():
         timeout_s=7200,
         origin=Origin(machine_id(), os.getcwd(), os.environ["PATH"]),
     )
-    assert make_job(command="ls", workdir="/data").origin is None
+    assert make_job(command="ls", workdir="/data").origin == Origin(machine_id(), "", os.environ["PATH"])
 
 
 def test_a_caller_whose_folder_was_deleted_can_still_submit(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tmp_path.rmdir()
-    assert make_job(command="ls").origin is None
+    assert make_job(command="ls").origin.folder == ""
     with pytest.raises(InputError, match="give a full path"):
         make_job(command="ls", workdir="data")
 
@@ -236,9 +236,11 @@ def test_making_a_job_imports_no_file_parser():
 
 
 def test_every_attribute_of_a_job_has_a_field():
-    assert {field.target for field in FIELDS.values()} - {"uploads"} | {"shell", "origin"} == set(
-        JobSpec.__struct_fields__
-    )
+    assert {field.target for field in FIELDS.values()} - {"uploads"} | {
+        "shell",
+        "origin",
+        "env_templates",
+    } == set(JobSpec.__struct_fields__)
     assert {field.target for field in RESOURCES.values()} == set(Resources.__struct_fields__)
 
 

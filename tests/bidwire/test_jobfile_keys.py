@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from bidwire.cli.submit import submit
 from bidwire.jobfile import load_job, make_job
 from shared.errors import InputError
-from shared.job import Input, JobSpec, PoolShare, Verify
+from shared.job import Input, JobSpec, Mount, PoolShare, Verify
 from tests.bidwire.test_job_flags import job
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*stands nowhere")
@@ -39,6 +39,12 @@ def inputs(*pairs):
 
 
 FORMS = [
+    ("--stop-signal INT", {"stop_signal": "INT"}, {"stop_signal": "INT"}),
+    (
+        "--image a --mount /data:/in:ro",
+        {"image": "a", "mounts": ["/data:/in:ro"]},
+        {"image": "a", "engine": "container", "mounts": (Mount("/data", "/in", True),)},
+    ),
     ("--type daemon", {"type": "daemon"}, {"type": "daemon"}),
     (
         r"--matrix 'lr=0.10, 1e-3' --matrix 'size=1\,2' --max-running 1",
@@ -121,11 +127,11 @@ def test_flags_keywords_a_file_and_its_dry_run_give_one_job(here, flags, fields,
     )
     assert replace(job(*shlex.split(flags), "ls"), origin=None) == expected
     assert replace(make_job(command=["ls"], **fields), origin=None) == expected
-    assert load_job(saved(here / "job.yaml", command=["ls"], **fields)) == expected
+    assert replace(load_job(saved(here / "job.yaml", command=["ls"], **fields)), origin=None) == expected
     printed = CliRunner().invoke(submit, ["--dry-run", *shlex.split(flags), "ls"]).stdout
     for name in ("again.json", "again.yaml"):
         (here / "src" / name).write_text(printed)
-        assert load_job(here / "src" / name) == expected
+        assert replace(load_job(here / "src" / name), origin=None) == expected
 
 
 def test_a_dry_run_is_utf8_in_any_locale():
@@ -208,7 +214,8 @@ def test_a_sweep_sets_the_count_of_a_file_and_says_so(here):
     [("", True), ("--output a", True), ("--upload .", False), ("--verify 2/3", False), ("--image a", False)],
 )
 def test_only_a_job_with_no_folder_of_its_own_starts_at_the_caller(flags, starts_here):
-    assert (job(*flags.split(), "ls").origin is not None) == starts_here
+    origin = job(*flags.split(), "ls").origin
+    assert bool(origin and origin.folder) == starts_here
 
 
 @pytest.mark.parametrize(
@@ -314,4 +321,4 @@ def test_a_bad_key_at_any_depth_is_refused_with_the_fix(here, fields, message):
 def test_tasks_that_would_write_one_output_in_one_folder_are_warned_of(flags, warned):
     result = CliRunner().invoke(submit, ["--dry-run", "--matrix", "lr=1,2", *flags, "--", "train", "{{lr}}"])
     assert result.exit_code == 0
-    assert ("overwrite each other's output 'loss'" in result.stderr) == warned
+    assert ("the output 'loss' run one at a time" in result.stderr) == warned

@@ -56,11 +56,21 @@ def test_an_ignored_folder_that_is_asked_for_is_uploaded(tmp_path):
 def test_an_upload_that_gitignore_empties_says_so(tmp_path, caplog):
     repo = write_files(tmp_path / "repo", {".git": None, ".gitignore": "data/*\n", "data/a.csv": ""})
     assert uploaded(repo / "data", tmp_path) == set()
-    assert ".gitignore leaves out all of" in caplog.text
+    assert "leaves out 'a.csv' (named by .gitignore)" in caplog.text
 
 
 def test_links_to_outside_and_pipes_are_left_out(tmp_path, caplog):
     write_files(tmp_path, {"secret": "x", "in/a": "", "in/b": ("link", "a"), "in/out": ("link", "../secret")})
     os.mkfifo(tmp_path / "in/pipe")
     assert uploaded(tmp_path / "in", tmp_path) == {"a", "b"}
-    assert "1 link to outside it, such as 'out'" in caplog.text
+    assert "'out' (linked to outside it)" in caplog.text
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="it needs git")
+def test_what_git_tracks_is_uploaded_although_gitignore_names_it(tmp_path, caplog):
+    files = ["conf/a.json", "conf/local.json", "data/small/a.csv", "data/small/b.csv", "data/big/a.csv"]
+    repo = write_files(tmp_path / "repo", {".gitignore": "*.json\ndata/\n"} | dict.fromkeys(files, "x"))
+    subprocess.run("git init -q && git add -f conf/a.json data/small/a.csv", shell=True, cwd=repo, check=True)
+    assert uploaded(repo, tmp_path) == {".gitignore", "conf/a.json", "data/small/a.csv"}
+    (line,) = caplog.messages
+    assert "'conf/local.json', 'data/big/', 'data/small/b.csv' (named by .gitignore)" in line

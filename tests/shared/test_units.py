@@ -42,7 +42,7 @@ def test_quantities_are_read_in_any_usual_spelling(parse, text, value):
         (parse_size, "1e999GB", "limit of 64PiB"),
         (parse_duration, "30", "no unit: write 30s"),
         (parse_duration, "1h30", "such as 90s"),
-        (parse_duration, "1:30", "such as 90s"),
+        (parse_duration, "1:30", "1h30m or 1m30s"),
         (parse_duration, "inf", "not a duration"),
         (parse_duration, "999999w", "limit"),
         (parse_cpu, "nan", "500m"),
