@@ -30,6 +30,8 @@ _MOST_MARGIN_BYTES = 64 * 2**20
 _FIRST_CHECK_BYTES = 2**20
 _CHECK_S = 60.0
 _RETRY_S = 1.0
+# NATS rewrites its files this often, and only then frees purged messages that lay among others.
+_COMPACTION_S = 120.0
 
 
 class _Budget(NamedTuple):
@@ -64,6 +66,13 @@ class LogRetention:
         self._check_bytes = min(_FIRST_CHECK_BYTES, (config.keep_logs_bytes or 2**62) // 8)
         # What the output took when the disk ran out of spare room, while that lasts.
         self._size_when_full: int | None = None
+        self._margin_bytes = _MOST_MARGIN_BYTES
+        self._paused_until = -math.inf
+
+    @property
+    def takes_more(self) -> bool:
+        """Removing frees no room at once, so a disk with none to spare takes one margin a compaction."""
+        return self._size_when_full is None or time.monotonic() >= self._paused_until
 
     async def run(self) -> NoReturn:
         while True:
@@ -71,7 +80,10 @@ class LogRetention:
             with contextlib.suppress(ClusterError):
                 await self.check()
                 pause_s = min(_CHECK_S, self._config.keep_logs_s / 4)
-            await anyio.sleep(pause_s)
+            deadline = time.monotonic() + pause_s
+            await anyio.sleep(min(pause_s, _RETRY_S))
+            while self.takes_more and time.monotonic() < deadline:  # noqa: ASYNC110
+                await anyio.sleep(_RETRY_S)
 
     async def check(self) -> None:
         await self._store.measure()
@@ -84,6 +96,9 @@ class LogRetention:
     async def grew(self, size: int) -> None:
         """Nodes wait for this, so they cannot add output faster than it is removed."""
         self._unchecked_bytes += size
+        if self._size_when_full is not None:
+            since = max(self._paused_until, time.monotonic() - _COMPACTION_S)
+            self._paused_until = since + _COMPACTION_S * size / self._margin_bytes
         if self._measured and self._unchecked_bytes >= self._check_bytes:
             async with self._checking:
                 if self._unchecked_bytes >= self._check_bytes:
@@ -122,10 +137,11 @@ class LogRetention:
     async def _make_room(self) -> None:
         self._unchecked_bytes = 0
         held = self._held()
-        if (size := sum(logs.size for _, logs in held)) < self._check_bytes:
+        size = sum(logs.size for _, logs in held)
+        if size < min(self._check_bytes, _FIRST_CHECK_BYTES) and self._size_when_full is None:
             return
         budget = await self._budget(held, size)
-        self._check_bytes = budget.margin_bytes // 2
+        self._margin_bytes, self._check_bytes = budget.margin_bytes, budget.margin_bytes // 2
         if (heads := sum(_head_bytes(logs) for _, logs in held)) > budget.head_bytes:
             await self._remove_whole(held, heads - budget.head_bytes + budget.margin_bytes // 4, budget.why)
         if (size := sum(logs.size for _, logs in held)) > budget.all_bytes:

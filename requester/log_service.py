@@ -90,7 +90,7 @@ class LogService:
         sender = sender_of(message.subject)
         if not message.reply.startswith(f"{self._subjects.node_inbox(sender)}."):
             return _dropped(message, "its reply subject is not in its sender's inbox")
-        if self._batches >= _MAX_BATCHES:
+        if self._batches >= _MAX_BATCHES or not self._retention.takes_more:
             return await self._public.publish(message.reply, b"busy")
         try:
             batch = _decode(message.data)

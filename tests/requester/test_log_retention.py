@@ -112,10 +112,15 @@ async def test_a_disk_that_something_else_filled_stops_the_growth_and_no_more(ri
     rig.room, before = Room(64 * MIB, 0), await rig.stored_bytes()
     await rig.retention.check()
     assert await rig.stored_bytes() == before
+    assert rig.retention.takes_more
     await rig.print("flood", 10 * MIB)
+    assert not rig.retention.takes_more
     assert await rig.stored_bytes() < before + 2 * MIB
     assert await rig.kept("sweep", 299) == [(0, 10_000)]
     assert "nearly full" in rig.jobs["flood"].logs_removed
+    rig.room = Room(64 * MIB, 8 * MIB)
+    await rig.retention.check()
+    assert rig.retention.takes_more
 
 
 async def test_only_a_setting_removes_for_age_and_then_only_the_old_part(rig, monkeypatch):
