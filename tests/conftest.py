@@ -14,9 +14,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # Done on import, so that fixtures of any scope are covered too.
-for _name in [name for name in os.environ if name.startswith("BIDWIRE_") and name != "BIDWIRE_NATS_SERVER"]:
+_KEPT = ("BIDWIRE_NATS_SERVER", "BIDWIRE_TEST_RUNTIME")
+for _name in [name for name in os.environ if name.startswith("BIDWIRE_") and name not in _KEPT]:
     del os.environ[_name]
-# No test may reach a container daemon that it did not start.
+# No test may reach a container daemon that it did not start, unless BIDWIRE_TEST_RUNTIME says so.
 os.environ["DOCKER_HOST"] = "unix:///nonexistent/docker.sock"
 
 

@@ -1,4 +1,8 @@
-"""Real Podman with a store of its own, no network, and an image made of the machine's static busybox."""
+"""Real Podman with a store of its own, no network, and an image made of the machine's static busybox.
+
+With BIDWIRE_TEST_RUNTIME=docker, the machine's Docker daemon takes its place. That is for a throwaway
+machine: the tests replace its image of that name, and remove all containers named bidwire-*.
+"""
 
 import contextlib
 import io
@@ -45,6 +49,8 @@ insecure = true
 class Podman:
     """`env` makes another process's podman use the same store."""
 
+    client = "podman"
+
     def __init__(self, root):
         self.env = {"DOCKER_HOST": f"unix://{root}/no-daemon"}
         for variable, text in (
@@ -56,7 +62,7 @@ class Podman:
             self.env[variable] = str(root / variable)
 
     def __call__(self, *arguments, stdin=b""):
-        argv = ["podman", *map(str, arguments)]
+        argv = [self.client, *map(str, arguments)]
         done = subprocess.run(
             argv, env=os.environ | self.env, input=stdin, capture_output=True, timeout=120, check=False
         )
@@ -66,6 +72,18 @@ class Podman:
 
     def containers(self, job=""):
         return self("ps", "--all", f"--filter=name=bidwire-{job}", "--format={{.Names}}").split()
+
+
+class Docker(Podman):
+    client = "docker"
+
+    def __init__(self, root):
+        self.env = {
+            "DOCKER_HOST": "unix:///var/run/docker.sock",
+            "DOCKER_CONFIG": str(root),
+            "BIDWIRE_NODE_CONTAINER_RUNTIME": "docker",
+            "BIDWIRE_NODE_CONTAINER_FLAG": "--network=none",
+        }
 
 
 def busybox_tree():
@@ -81,16 +99,22 @@ def busybox_tree():
 
 @pytest.fixture(scope="session")
 def podman():
-    if not all(map(shutil.which, ["podman", "runc", "busybox"])):
+    docker = os.environ.get("BIDWIRE_TEST_RUNTIME") == "docker"
+    if not docker and not all(map(shutil.which, ["podman", "runc", "busybox"])):
         pytest.skip("needs podman, runc and busybox-static")
     # Podman refuses a runroot of over 50 characters, which rules out pytest's folders.
     with tempfile.TemporaryDirectory(prefix="podman-", dir="/tmp", ignore_cleanup_errors=True) as root:
-        made = Podman(Path(root))
+        made = (Docker if docker else Podman)(Path(root))
         try:
             made("import", "--change=ENV PATH=/bin", "-", f"docker.io/library/{IMAGE}", stdin=busybox_tree())
-            made("run", "--rm", "--pull=never", "--memory=64m", "--cpus=1", IMAGE, "true")
+            made("run", "--rm", "--pull=never", "--network=none", "--memory=64m", "--cpus=1", IMAGE, "true")
         except OSError as error:
+            if docker:
+                raise
             pytest.skip(f"podman cannot run a container with limits here: {error}")
         yield made
         with contextlib.suppress(OSError):
-            made("rm", "--all", "--force", "--time=0")
+            if docker:
+                made("rm", "--force", *made.containers())
+            else:
+                made("rm", "--all", "--force", "--time=0")

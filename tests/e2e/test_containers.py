@@ -1,4 +1,4 @@
-"""Containers on the real Podman."""
+"""Containers on the real Podman, or on Docker: see tests/podman.py."""
 
 import hashlib
 import http.server
@@ -76,8 +76,14 @@ class _Registry(http.server.BaseHTTPRequestHandler):
         body = self.server.pages.get(self.path)
         self.send_response(404 if body is None else 200)
         self.send_header("Content-Type", f"{OCI}.manifest.v1+json" if body else "application/json")
+        body = unknown if body is None else body
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("Docker-Content-Digest", f"sha256:{hashlib.sha256(body).hexdigest()}")
         self.end_headers()
-        self.wfile.write(unknown if body is None else body)
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
 
     def log_message(self, *_):
         pass
@@ -96,6 +102,7 @@ def registry():
     layer = blob("layer.v1.tar", busybox_tree())
     config = {
         "os": "linux",
+        "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[os.uname().machine],
         "rootfs": {"type": "layers", "diff_ids": [layer["digest"]]},
         "config": {"Entrypoint": ["echo"], "Cmd": ["pulled"]},
     }
@@ -104,7 +111,8 @@ def registry():
         "config": blob("config.v1+json", json.dumps(config).encode()),
         "layers": [layer],
     }
-    pages["/v2/tiny/manifests/1"] = json.dumps(manifest).encode()
+    pages["/v2/tiny/manifests/1"] = page = json.dumps(manifest).encode()
+    pages[f"/v2/tiny/manifests/sha256:{hashlib.sha256(page).hexdigest()}"] = page
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Registry) as server:
         server.pages = pages
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
@@ -124,7 +132,7 @@ def test_an_image_is_pulled_at_a_surcharge_and_an_unknown_one_fails_with_the_cau
     unknown = site.end(site.submit(image=f"{registry}/none:1"))
     assert (unknown.state, unknown.exit_code) == ("failed", 127)
     assert "none:1" in unknown.error
-    assert "manifest unknown" in unknown.error
+    assert "manifest unknown" in unknown.error or "not found" in unknown.error
 
 
 def test_a_container_outlives_its_agent_and_a_stray_one_is_swept(site):
