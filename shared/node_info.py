@@ -11,6 +11,7 @@ from shared.wire import Amount, Name, Reason, Wire, encode
 MAX_INFO_BYTES = 256 * 1024
 
 Names = Annotated[tuple[Name, ...], Meta(max_length=64)]
+DeviceIndex = Annotated[int, Meta(ge=0, lt=MAX_GPUS)]
 
 
 class JobLimits(Wire):
@@ -32,7 +33,9 @@ class Features(Wire):
 
 
 class NodeInfo(Wire):
-    """`gpu_ids` are what CUDA_VISIBLE_DEVICES takes, in the order of `hardware.gpus`.
+    """`gpu_ids` are the devices' UUIDs, in the order of `hardware.gpus`.
+
+    `cuda_indices` maps a device's index here to CUDA's under CUDA_DEVICE_ORDER=PCI_BUS_ID, if that is sure.
 
     `withheld_gpus` maps the index of a device that is not on offer to the reason, such as use outside
     Bidwire. `labels` include `name`, `pool`, `os` and `arch`. `keeps_results` says that the node has the
@@ -42,13 +45,14 @@ class NodeInfo(Wire):
     name: Annotated[str, Meta(min_length=1, max_length=253)]
     hardware: Hardware
     gpu_ids: Annotated[tuple[Name, ...], Meta(max_length=MAX_GPUS)] = ()
-    withheld_gpus: dict[Annotated[int, Meta(ge=0, lt=MAX_GPUS)], Reason] = {}
+    withheld_gpus: dict[DeviceIndex, Reason] = {}
     version: Name = ""
     pool: Name = "default"
     labels: Annotated[dict[Name, Name], Meta(max_length=128)] = {}
     job_limits: JobLimits | None = None
     features: Features = Features()
     keeps_results: bool = False
+    cuda_indices: dict[DeviceIndex, DeviceIndex] = {}
 
     def __post_init__(self) -> None:
         if len(self.gpu_ids) != len(self.hardware.gpus):

@@ -40,10 +40,16 @@ class Resources(Wire, cache_hash=True):
 
 
 class Device(Wire):
-    """A GPU or a MIG instance, as far as placement tells them apart. Unknown memory is 0."""
+    """A GPU or a MIG instance, as far as placement tells them apart. Unknown memory is 0.
+
+    An `exclusive` one admits a single process, so a task takes all of it. The memory of a `unified` one is
+    the node's own.
+    """
 
     model: Name
     memory_bytes: Amount = 0
+    exclusive: bool = False
+    unified: bool = False
 
 
 class Hardware(Wire, cache_hash=True):
