@@ -3,6 +3,7 @@
 import hashlib
 import os
 import pwd
+import shlex
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ from shared.node_description import parse_gpus, parse_labels, parse_name
 from shared.resources import Device
 from shared.subjects import subject_id
 from shared.units import parse_cpu, parse_gpu, parse_size, quoted
+from shared.wire import MAX_AMOUNT
 
 DEFAULT_MAX_LOG_BYTES = 2**62  # No limit, as a number that every keeper understands.
 DEFAULT_CACHE_BYTES = 10 * 2**30
@@ -28,7 +30,8 @@ Texts = str | Sequence[str] | None
 class NodeSettings(msgspec.Struct, frozen=True, kw_only=True):
     """A capacity or `gpus` of None is detected. A per-job maximum of None is the capacity.
 
-    Without `engines`, the node offers each one that works.
+    Without `engines`, the node offers each one that works. `outside_gpu_bytes` is how much of a GPU others
+    may hold while it is on offer, if the owner has said.
     """
 
     name: str
@@ -39,12 +42,14 @@ class NodeSettings(msgspec.Struct, frozen=True, kw_only=True):
     memory_bytes: int | None = None
     disk_bytes: int | None = None
     gpus: tuple[Device, ...] | None = None
+    outside_gpu_bytes: int | None = None
     max_job_cpu_milli: int | None = None
     max_job_memory_bytes: int | None = None
     max_job_disk_bytes: int | None = None
     max_job_gpu_milli: int | None = None
     engines: tuple[str, ...] = ()
     container_runtime: str | None = None
+    container_flags: tuple[str, ...] = ()
     shared_paths: tuple[Path, ...] = ()
     allow_paths: tuple[Path, ...] = ()
     allow_urls: tuple[str, ...] = ()
@@ -65,12 +70,14 @@ def node_settings(
     memory: str | None = None,
     disk: str | None = None,
     gpus: Texts = None,
+    allow_outside_gpu_use: str | None = None,
     max_job_cpu: str | None = None,
     max_job_memory: str | None = None,
     max_job_disk: str | None = None,
     max_job_gpu: str | None = None,
     engines: Texts = None,
     container_runtime: str | None = None,
+    container_flags: Texts = None,
     shared_paths: Texts = None,
     allow_paths: Texts = None,
     allow_urls: Texts = None,
@@ -93,12 +100,14 @@ def node_settings(
         memory_bytes=_flag("--memory", parse_size, memory),
         disk_bytes=_flag("--disk", parse_size, disk),
         gpus=_flag("--gpus", parse_gpus, _several(gpus) or None),
+        outside_gpu_bytes=_flag("--allow-outside-gpu-use", _size_or_any, allow_outside_gpu_use),
         max_job_cpu_milli=_flag("--max-job-cpu", parse_cpu, max_job_cpu),
         max_job_memory_bytes=_flag("--max-job-memory", parse_size, max_job_memory),
         max_job_disk_bytes=_flag("--max-job-disk", parse_size, max_job_disk),
         max_job_gpu_milli=_flag("--max-job-gpu", parse_gpu, max_job_gpu),
         engines=_flag("--engine", _engines, engines) or (),
         container_runtime=container_runtime or None,
+        container_flags=_flag("--container-flag", _container_flags, container_flags) or (),
         shared_paths=_flag("--shared-path", _folders, shared_paths) or (),
         allow_paths=_flag("--allow-path", _folders, allow_paths) or (),
         allow_urls=tuple(
@@ -139,6 +148,27 @@ def _engines(texts: Texts) -> tuple[str, ...]:
         if name not in ENGINES:
             raise InputError(f"{quoted(name)} is not an engine: choose from {', '.join(ENGINES)}")
     return tuple(names)
+
+
+def _container_flags(texts: Texts) -> tuple[str, ...]:
+    words: list[str] = []
+    for text in _several(texts):
+        try:
+            parts = shlex.split(text)
+        except ValueError:
+            raise InputError(f"{quoted(text, 200)} has an open quote: close it") from None
+        if not parts[0].startswith("-"):
+            example = "--container-flag=--ipc=host"
+            raise InputError(f"{quoted(text, 200)} is not a flag: write one such as {example}")
+        words += parts
+    return tuple(words)
+
+
+def _size_or_any(text: str) -> int:
+    try:
+        return MAX_AMOUNT if text.strip().lower() == "any" else parse_size(text)
+    except InputError as error:
+        raise InputError(f"{error.message}. To offer GPUs whoever uses them, write any") from None
 
 
 def _folders(texts: Texts) -> tuple[Path, ...]:

@@ -36,6 +36,11 @@ _FLAGS = {
         "Declare GPUs instead of detecting them: 4xT4:16GiB, or none. Repeatable.",
         _Unsplit(),
     ),
+    "allow_outside_gpu_use": _Flag(
+        "--allow-outside-gpu-use",
+        "SIZE",
+        "Offer a GPU while other programs hold up to this much of it: 4GiB, or any.",
+    ),
     "max_job_cpu": _Flag("--max-job-cpu", "N", "The most CPUs that one task may ask for."),
     "max_job_memory": _Flag("--max-job-memory", "SIZE", "The most memory that one task may ask for."),
     "max_job_disk": _Flag("--max-job-disk", "SIZE", "The most disk that one task may ask for."),
@@ -44,13 +49,19 @@ _FLAGS = {
         "--engine", "NAME", "Offer only this engine: process, container or wasm. Repeatable.", _Unsplit()
     ),
     "container_runtime": _Flag(
-        "--container-runtime", "PROGRAM", "podman, docker, or the path of one. Default: the first installed."
+        "--container-runtime", "PROGRAM", "podman, docker, or the path of one. Default: one that works."
+    ),
+    "container_flags": _Flag(
+        "--container-flag",
+        "FLAG",
+        "A flag for every container's `run`, such as --ipc=host. Repeatable.",
+        _Unsplit(),
     ),
     "shared_paths": _Flag(
         "--shared-path", "DIR", "A folder that is the same on every machine. Repeatable.", click.Path()
     ),
     "allow_paths": _Flag(
-        "--allow-path", "DIR", "Open a folder to local inputs and results. Repeatable.", click.Path()
+        "--allow-path", "DIR", "Open a folder to local inputs, results and mounts. Repeatable.", click.Path()
     ),
     "allow_urls": _Flag(
         "--allow-url",
