@@ -5,7 +5,7 @@ import contextlib
 import socket
 import ssl
 import string
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from email.utils import parsedate
 from functools import cache
 from http.client import HTTPConnection, HTTPException, HTTPResponse
@@ -29,19 +29,20 @@ class Passing(InputError):
 
 
 @contextlib.contextmanager
-def get(rules: UrlRules, address: str) -> Iterator[HTTPResponse]:
+def get(rules: UrlRules, address: str, headers: Mapping[str, str] = {}) -> Iterator[HTTPResponse]:
+    """The answer is 200, or to a request with a Range also 206 or 416."""
+    rules.check(address)
     for _ in range(_MAX_REDIRECTS + 1):
-        rules.check(address)
         place = place_of(address)
         connection = HTTPConnection(place.host, place.port)
         connection.default_port = 443 if place.scheme == "https" else 80
         with contextlib.closing(connection):
             with _network_errors():
                 connection.sock = _connect(rules, address)
-                connection.request("GET", _request_path(address), headers=_headers(address))
+                connection.request("GET", _request_path(address), headers={**_headers(address), **headers})
                 response = connection.getresponse()
             with response:
-                if response.status == 200:
+                if response.status in ((200, 206, 416) if "Range" in headers else (200,)):
                     yield response
                     return
                 if response.status not in _REDIRECTS or not (location := response.headers["Location"]):
@@ -53,6 +54,7 @@ def get(rules: UrlRules, address: str) -> Iterator[HTTPResponse]:
             address = ""
         if not address.startswith(("http://", "https://")):
             raise InputError("the server redirects to something other than an HTTP or HTTPS address")
+        rules.check_redirect(address)
     raise InputError(f"the server redirects more than {_MAX_REDIRECTS} times")
 
 
@@ -94,12 +96,22 @@ def _headers(address: str) -> dict[str, str]:
 
 
 def version_of(response: HTTPResponse) -> str | None:
-    """What changes when the content does. A file that changed this second may change again within it."""
-    tag, changed = response.headers["ETag"], parsedate(response.headers["Last-Modified"])
-    now = parsedate(response.headers["Date"])
-    if changed and not (now and changed < now):
-        changed = None
+    """What changes when the content does."""
+    tag, changed = response.headers["ETag"], _last_change(response)
     return f"{tag} {changed} {response.length}" if tag or changed else None
+
+
+def validator_of(response: HTTPResponse) -> str:
+    """What If-Range may carry, if anything. A weak tag does not promise the same bytes."""
+    if tag := response.headers["ETag"]:
+        return "" if tag.startswith("W/") or not tag.isprintable() else tag
+    return response.headers["Last-Modified"] if _last_change(response) else ""
+
+
+def _last_change(response: HTTPResponse) -> tuple[int, ...] | None:
+    """A file that changed this second may change again within it."""
+    changed, now = parsedate(response.headers["Last-Modified"]), parsedate(response.headers["Date"])
+    return changed if changed and now and changed < now else None
 
 
 def body_of(response: HTTPResponse) -> Iterator[bytes]:

@@ -55,6 +55,21 @@ class UrlRules:
         if not unfinished or "/" in address.partition("://")[2]:
             self._covering(address, unfinished)
 
+    def check_redirect(self, address: str) -> None:
+        """The job's author never typed this address, so the refusal spells out the rule that it lacks."""
+        place = place_of(address)
+        if any(_covers(rule, place, False) for rule in self._rules):
+            return
+        host = f"[{place.host}]" if ":" in place.host else place.host
+        port = "" if place.port == _PORTS[place.scheme] else f":{place.port}"
+        fix = f"--allow-url {place.scheme}://{host}{port}"
+        if host.endswith(".hf.co"):
+            fix = "--allow-url '*.hf.co', since Hugging Face serves its files from many such hosts"
+        raise InputError(
+            f"the server redirects, and the node's --allow-url does not cover {shown_address(address)}:"
+            f" add {fix}"
+        )
+
     def check_peer(self, address: str, peer: str) -> None:
         """Whether the node may connect to `peer`, which is what the address's host resolved to."""
         ip, hosts = _unwrapped(peer), {rule.host for rule in self._covering(address, False)}

@@ -1,15 +1,12 @@
 """An input that is downloaded over HTTP or HTTPS, from where `--allow-url` allows."""
 
-import contextlib
 from pathlib import Path
 
 import anyio
 
 from compute_node.input_cache import IsCached
-from compute_node.inputs.checksum import check_file
 from compute_node.inputs.target import Target
 from compute_node.reach import Reach
-from shared import tree
 from shared.job import Input
 from shared.threads import in_thread
 
@@ -27,23 +24,23 @@ def appraise(reach: Reach, item: Input, unfinished: bool) -> float:
 
 async def fetch(reach: Reach, job: str, item: Input, target: Target) -> None:
     # Most agents never download, and start sooner without `http.client`.
-    from compute_node import http_get
+    from compute_node.download import Download
+    from compute_node.http_get import Passing
 
     reach.urls.check(item.source)
 
-    def download(path: Path, is_cached: IsCached) -> str | None:
-        with http_get.get(reach.urls, item.source) as response:
-            version = item.sha256 or http_get.version_of(response)
-            if version is None or not is_cached(version):
-                tree.write_file(path.parent, path.name, http_get.body_of(response))
-                check_file(path, item.sha256)
-            return version
-
     async def persist(path: Path, is_cached: IsCached) -> str | None:
-        for pause_s in PAUSES_S:
-            with contextlib.suppress(http_get.Passing):
-                return await in_thread(download, path, is_cached)
-            await anyio.sleep(pause_s)
-        return await in_thread(download, path, is_cached)
+        download, failures = Download(reach.urls, item, path, is_cached), 0
+        while True:
+            before = download.furthest
+            try:
+                return await in_thread(download.attempt)
+            except Passing:
+                if download.furthest > before:
+                    failures = 0
+                if failures == len(PAUSES_S):
+                    raise
+            await anyio.sleep(PAUSES_S[failures])
+            failures += 1
 
     await reach.cache.use(item.sha256 or item.source, persist, target.copy, fixed=bool(item.sha256))
