@@ -5,8 +5,9 @@ Values stay as typed and aliases are never expanded, so YAML's guesses at types 
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from decimal import Decimal
+from functools import cached_property
 from typing import NamedTuple
 
 import yaml
@@ -33,10 +34,20 @@ _UNITS = {
 
 
 class File(NamedTuple):
-    """`name` is for errors. With `any_case`, a key is found in any letter case."""
+    """`name` is for errors. With `any_case`, a key is found in any letter case. Values go through `fill`."""
 
     name: str
     any_case: bool = False
+    fill: Callable[[str], str] = str
+
+
+class FieldError(InputError):
+    """`line` and `column` count from 0."""
+
+    def __init__(self, file: File, line: int, column: int, name: str, problem: str) -> None:
+        name = f" ({name})" if name else ""
+        super().__init__(f"{file.name}, line {line + 1}, column {column + 1}{name}: {problem}")
+        self.line = line
 
 
 class Field:
@@ -51,9 +62,9 @@ class Field:
         return self._present
 
     def __getitem__(self, key: str) -> "Field":
-        entries = self._entries()
+        entries = self._entries
         if self._file.any_case and key not in entries:
-            key = next((typed for typed in entries if typed.lower() == key.lower()), key)
+            key = self._spellings.get(key.lower(), key)
         node = entries.get(key)
         return Field(self._file, node or self._node, f"{self.name}.{key}".lstrip("."), node is not None)
 
@@ -65,11 +76,13 @@ class Field:
 
     def error(self, problem: str) -> InputError:
         mark = self._node.start_mark
-        name = f" ({self.name})" if self.name else ""
-        return InputError(
-            f"{self._file.name}, line {mark.line + 1}, column {mark.column + 1}{name}: {problem}"
-        )
+        return FieldError(self._file, mark.line, mark.column, self.name, problem)
 
+    @cached_property
+    def _spellings(self) -> dict[str, str]:
+        return {typed.lower(): typed for typed in reversed(self._entries)}
+
+    @cached_property
     def _entries(self) -> dict[str, yaml.Node]:
         entries: dict[str, yaml.Node] = {}
         sources = [self._node] if self else []
@@ -92,7 +105,7 @@ class Field:
         return entries
 
     def typed_keys(self) -> list[str]:
-        return list(self._entries())
+        return list(self._entries)
 
     def is_empty(self) -> bool:
         """Absent, or "", [] or {}."""
@@ -102,14 +115,15 @@ class Field:
         return bool(self) and isinstance(self._node, yaml.MappingNode)
 
     def texts(self) -> dict[str, str]:
-        return {
-            key: Field(self._file, node, f"{self.name}.{key}").text() for key, node in self._entries().items()
-        }
+        return {key: value.text() for key, value in self.items()}
+
+    def items(self) -> list[tuple[str, "Field"]]:
+        return [(key, self[key]) for key in self._entries]
 
     def text(self) -> str:
         if self and not isinstance(self._node, yaml.ScalarNode):
             raise self.error("expected one value")
-        return str(self._node.value) if self else ""
+        return self._file.fill(self._node.value) if self else ""
 
     def flag(self) -> bool:
         return self.text().lower() in ("true", "yes", "on")

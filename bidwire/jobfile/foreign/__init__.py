@@ -11,7 +11,13 @@ from bidwire.manifests.field import File
 _TRANSLATORS = {"Bacalhau": bacalhau.translate, "Kubernetes": kubernetes.translate}
 
 
-def translate(scheduler: str, source: str, text: str, warn: Callable[[str], None]) -> dict[str, Any]:
+def translate(
+    scheduler: str,
+    source: str,
+    text: str,
+    warn: Callable[[str], None],
+    overrides: dict[str, Any] | None = None,
+) -> dict[str, Any]:
     """The job of the file called `source`, in job-file form."""
     losses = Losses()
     document = _TRANSLATORS[scheduler](File(source, any_case=True), text, losses)
