@@ -67,8 +67,9 @@ class Spawn(Wire, tag="spawn"):
     `memory_bytes` of 0 is no limit. Each output stream keeps its first `max_log_bytes`, and past that
     a line that says so and its last part (a quarter of the limit, at most 1 MiB).
 
-    With `kill_with`, `argv` only stands for work that runs elsewhere, as a container's client does. SIGTERM
-    then goes to it alone, and SIGKILL comes only after that command has had its chance.
+    With `kill_with`, `argv` only stands for work that runs elsewhere, as a container's client does. A stop
+    then runs `stop_with`, or else sends it alone SIGTERM, and SIGKILL comes only after `kill_with` has had
+    its chance. With `merge_output`, the task's stderr is its stdout.
 
     `task_folder` is a folder that the agent made for this attempt alone. What it holds beyond
     `input_bytes` counts against the identity's `disk_bytes`.
@@ -88,10 +89,13 @@ class Spawn(Wire, tag="spawn"):
     kill_with: tuple[str, ...] = ()
     task_folder: str | None = None
     input_bytes: int = 0
+    stop_signal: str = "TERM"
+    stop_with: tuple[str, ...] = ()
+    merge_output: bool = False
 
 
 class Kill(Wire, tag="kill"):
-    """SIGTERM to the whole tree, and SIGKILL after its grace."""
+    """Stop the task by `stop_rule.py`, and SIGKILL the whole tree after its grace."""
 
     seq: int
 

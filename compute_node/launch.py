@@ -3,24 +3,28 @@
 import os
 import pwd
 
+from compute_node.gpus.variables import gpu_variables
 from compute_node.keeper.folders import closed_folder
+from compute_node.keeper.layout import Layout
 from compute_node.keeper_protocol import Identity, Spawn
+from compute_node.login import login_variables
 from compute_node.settings import NodeSettings
+from compute_node.task_defaults import cores, default_variables
 from shared.job import JobSpec, Origin
 from shared.logs import get_logger
 from shared.machine import machine_id
 from shared.messages import Grant
 from shared.node_info import NodeInfo
-
-_SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
+from shared.task_env import job_variables
 
 
 class Launcher:
-    """`user` is the tasks' account, unless that is the agent's own."""
+    """`user` is the tasks' account, unless that is the agent's own. The agent keeps `info` current."""
 
     def __init__(self, settings: NodeSettings, info: NodeInfo) -> None:
         self._settings = settings
-        self._gpu_ids = info.gpu_ids
+        self.info = info
+        self._layout = Layout(settings.state_dir.resolve())
         self._machine = machine_id()
         # A caller's folder comes with its links resolved, and the flag may have been given without.
         self._shared_prefixes = tuple(
@@ -30,7 +34,7 @@ class Launcher:
         uid = account.pw_uid if account else os.geteuid()
         other = account if uid != os.geteuid() else None
         self.user = other
-        self._base_env = _base_env(other)
+        self._login = login_variables(other)
         if uid == 0:
             get_logger().warning(
                 "tasks run as root, so whoever can submit a job controls this machine: pass --run-as USER"
@@ -43,23 +47,16 @@ class Launcher:
                 folder=str(closed),
             )
 
-    def spawn_order(self, seq: int, job: str, spec: JobSpec, grant: Grant) -> Spawn:
-        """The order for a plain process, which another engine then adapts. The grant's devices exist."""
-        need, origin = spec.resources, spec.origin
-        cwd, env = None, {}
+    def spawn_order(self, seq: int, job: str, spec: JobSpec, grant: Grant, folder: str = "") -> Spawn:
+        """The order for a plain process, which another engine then adapts. The grant's devices exist.
+
+        `folder` is the attempt's fresh folder, unless the keeper is to make that.
+        """
+        need, origin, cwd = spec.resources, spec.origin, None
         if spec.engine == "process":
-            cwd, env = spec.workdir or None, self._base_env.copy()
+            cwd = spec.workdir or None
             if cwd is None and origin and not (spec.inputs or spec.verify) and self._sees(origin):
                 cwd = origin.folder
-                env["PATH"] = origin.path or env["PATH"]
-        env.update(spec.env)
-        env["BIDWIRE_JOB_ID"] = job
-        env["BIDWIRE_TASK_INDEX"] = str(grant.index)
-        env["BIDWIRE_TASK_COUNT"] = str(spec.count)
-        env["BIDWIRE_ATTEMPT"] = str(grant.number)
-        env["BIDWIRE_NODE"] = self._settings.name
-        # Always set: without it, CUDA would show every GPU.
-        env["CUDA_VISIBLE_DEVICES"] = ",".join([self._gpu_ids[index] for index, _ in grant.shares])
         identity = Identity(
             job=job,
             index=grant.index,
@@ -74,19 +71,49 @@ class Launcher:
             seq=seq,
             identity=identity,
             argv=("/bin/sh", "-c", *spec.command) if spec.shell else spec.command,
-            env=env,
+            env=self._variables(job, spec, grant, cwd, folder or self._layout.folder(seq)),
             max_log_bytes=self._settings.max_log_bytes,
             cwd=cwd,
             user=self.user.pw_name if self.user else None,
             timeout_s=spec.timeout_s,
             kill_grace_s=spec.kill_grace_s,
             memory_bytes=need.memory_bytes,
+            stop_signal=spec.stop_signal,
         )
+
+    def _variables(
+        self, job: str, spec: JobSpec, grant: Grant, cwd: str | None, fresh: str
+    ) -> dict[str, str]:
+        fixed = {
+            "BIDWIRE_JOB_ID": job,
+            "BIDWIRE_TASK_INDEX": str(grant.index),
+            "BIDWIRE_TASK_COUNT": str(spec.count),
+            "BIDWIRE_ATTEMPT": str(grant.number),
+            "BIDWIRE_NODE": self._settings.name,
+            "BIDWIRE_CPUS": str(cores(spec)),
+        }
+        env = {}
+        if spec.engine == "process":
+            env = self._login | default_variables(spec)
+            fixed["PWD"] = os.path.normpath(cwd) if cwd else fresh
+            if spec.inputs:
+                # A workdir is someone's own, so inputs never go there. This is how such a task finds them.
+                fixed["BIDWIRE_INPUTS"] = fresh
+            origin = spec.origin
+            if origin and origin.path and (origin.machine == self._machine or cwd == origin.folder):
+                env["PATH"] = origin.path
+        container = spec.engine == "container"
+        # A container's engine fills in the templates, since they may refer to the image's variables.
+        if spec.env_templates and not container:
+            env |= job_variables(spec, env | fixed | gpu_variables(self.info, grant.shares, env))
+        else:
+            env |= spec.env
+        return env | fixed | gpu_variables(self.info, grant.shares, env, container=container)
 
     def devices(self, grant: Grant) -> tuple[str, ...]:
         """The ids of the real GPUs awarded. Declared ones have no device behind them."""
         real = self._settings.gpus is None
-        return tuple(self._gpu_ids[index] for index, _ in grant.shares) if real else ()
+        return tuple(self.info.gpu_ids[index] for index, _ in grant.shares) if real else ()
 
     def _sees(self, origin: Origin) -> bool:
         """Whether the caller's folder is this node's too, and still there."""
@@ -94,15 +121,4 @@ class Launcher:
         same = origin.machine == self._machine or f"{os.path.normpath(folder)}/".startswith(
             self._shared_prefixes
         )
-        return same and os.path.isdir(folder)
-
-
-def _base_env(other: pwd.struct_passwd | None) -> dict[str, str]:
-    """The agent's own PATH, HOME and TMPDIR suit a task only if it runs as the agent's user."""
-    env = {"PATH": _SYSTEM_PATH, "HOME": other.pw_dir if other else "/", "LANG": "C.UTF-8", "TMPDIR": "/tmp"}
-    if not other and os.path.isabs(home := os.path.expanduser("~")):
-        env["HOME"] = home
-    for name in ("LANG",) if other else ("PATH", "LANG", "TMPDIR"):
-        env[name] = os.environ.get(name) or env[name]
-    # An order is UTF-8, and one stray byte in the agent's PATH must not stop every task.
-    return {name: value.encode(errors="replace").decode() for name, value in env.items()}
+        return bool(folder) and same and os.path.isdir(folder)

@@ -214,7 +214,7 @@ class Stagehand:
         engine = await self._engines.working(spec.engine)
         folder = area.make(seq)
         site = Site(folder.task, folder.private, launcher.user, launcher.devices(grant))
-        order = launcher.spawn_order(seq, job, spec, grant)
+        order = launcher.spawn_order(seq, job, spec, grant, str(site.folder))
         if order.cwd and spec.outputs:
             await self._claims.take(folder.private, order.identity, order.cwd, spec.outputs)
         if spec.inputs:

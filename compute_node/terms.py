@@ -20,6 +20,13 @@ class Appraisal(Wire):
 ACCEPTED = Appraisal()
 
 
+def has_own_interpreter(spec: JobSpec) -> bool:
+    """Whether the command is a script with a #! line, which has to be written to a file."""
+    return spec.shell and spec.command[0].startswith("#!")
+
+
 def is_staged(spec: JobSpec) -> bool:
     """Whether its tasks need work of the agent's before or after they run. A plain task needs none."""
-    return bool(spec.inputs or spec.outputs or spec.verify or spec.engine != "process")
+    return bool(
+        spec.inputs or spec.outputs or spec.verify or spec.engine != "process" or has_own_interpreter(spec)
+    )

@@ -1,14 +1,16 @@
 """Runs a job's command as a plain process on the node."""
 
+import os
 from collections.abc import Collection
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from compute_node.engines import Site, with_task_folder
+from compute_node.engines import CannotStart, Site, with_task_folder
+from compute_node.keeper.scripts import StartError, interpreter_of
 from compute_node.keeper_protocol import Exited, Spawn, Staged
 from compute_node.settings import NodeSettings
-from compute_node.terms import ACCEPTED, Appraisal
+from compute_node.terms import ACCEPTED, Appraisal, has_own_interpreter
 from shared.job import JobSpec
 
 
@@ -27,10 +29,26 @@ class Runner:
 
     async def prepare(self, spec: JobSpec, order: Spawn, site: Site) -> Spawn:
         order = await with_task_folder(spec, order, site)
-        if not spec.inputs:
-            return order
-        # A workdir is someone's own, so inputs never go there. This is how such a task finds them.
-        return replace(order, env=order.env | {"BIDWIRE_INPUTS": str(site.folder)})
+        return _with_script_file(spec.command[0], order, site) if has_own_interpreter(spec) else order
 
     async def clear(self, staged: Staged, exited: Exited, private: Path) -> None:
         return None
+
+
+def _with_script_file(script: str, order: Spawn, site: Site) -> Spawn:
+    """A real file, because Python's multiprocessing reads it again in each worker."""
+    try:
+        interpreter = interpreter_of("command", script.encode())
+    except StartError as error:
+        raise CannotStart(str(error), error.exit_code) from None
+    # Beside the task's folder, where it cannot pass for an output.
+    file = site.folder.with_name("command")
+    file.write_bytes(script.encode())
+    file.chmod(0o500)
+    if site.user:
+        os.chown(file, site.user.pw_uid, site.user.pw_gid)
+    env = order.env
+    if "python" in " ".join(interpreter):
+        # Python looks for modules beside the script, and the user's are where the task starts.
+        env = env | {"PYTHONPATH": ":".join(filter(None, (order.cwd, env.get("PYTHONPATH"))))}
+    return replace(order, argv=(*interpreter, str(file)), env=env)

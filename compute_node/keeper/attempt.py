@@ -11,6 +11,7 @@ from compute_node.keeper.ledger import Intent
 from compute_node.keeper.logs import Log
 from compute_node.keeper.oom import OomKills
 from compute_node.keeper.spawn import cause
+from compute_node.keeper.stop_rule import Stopping
 from compute_node.keeper.usage import Unit, Written
 from compute_node.keeper_protocol import NODE_FAILED, OUT_OF_DISK, OUT_OF_MEMORY, TIMED_OUT, Exited, Spawn
 from shared.units import format_duration, format_size
@@ -54,6 +55,7 @@ class Attempt:
     told_output_at: float = -NEVER
     returncode: int | None = None
     verdict: Verdict | None = None
+    stopping: Stopping | None = None
     # Whether its order's `kill_with` has been started.
     killing: bool = False
     # What its main process and that one's children wrote, once it is reaped.

@@ -5,18 +5,11 @@ import os
 import pwd
 from typing import NoReturn
 
+from compute_node.keeper.scripts import StartError, resolve
 from compute_node.keeper.tree import LINUX
 from compute_node.keeper_protocol import CANNOT_RUN, NODE_FAILED, NOT_FOUND, Spawn
 
 _NODE_ERRNOS = frozenset({errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE})
-
-
-class StartError(Exception):
-    """The task did not start. The message is for its owner."""
-
-    def __init__(self, exit_code: int, message: str) -> None:
-        super().__init__(message)
-        self.exit_code = exit_code
 
 
 def find_user(name: str | None) -> pwd.struct_passwd | None:
@@ -46,7 +39,7 @@ def start_process(
     _enter(cwd)
     try:
         actions = [(os.POSIX_SPAWN_DUP2, outputs[0], 1), (os.POSIX_SPAWN_DUP2, outputs[1], 2)]
-        return os.posix_spawn(_find_program(order), order.argv, order.env, file_actions=actions, setsid=True)
+        return os.posix_spawn(*_program(order), order.env, file_actions=actions, setsid=True)
     except (OSError, ValueError) as error:
         raise _explain(order, error) from None
     finally:
@@ -60,20 +53,9 @@ def _enter(cwd: str) -> None:
         raise StartError(CANNOT_RUN, f"cannot enter the folder {cwd!r}: {cause(error)}") from None
 
 
-def _find_program(order: Spawn) -> str:
-    name = order.argv[0]
-    if "/" in name:
-        return name
-    not_executable = None
-    for folder in order.env.get("PATH", os.defpath).split(":"):
-        path = f"{folder or '.'}/{name}"
-        if os.access(path, os.F_OK) and os.path.isfile(path):
-            if os.access(path, os.X_OK):
-                return path
-            not_executable = not_executable or path
-    if not_executable:
-        return not_executable
-    raise StartError(NOT_FOUND, f"command not found: {name!r} is not on the task's PATH")
+def _program(order: Spawn) -> tuple[str, list[str]]:
+    file, argv = resolve(order.argv, order.env.get("PATH", os.defpath))
+    return file, list(argv)
 
 
 def _explain(order: Spawn, error: OSError | ValueError) -> StartError:
@@ -81,11 +63,9 @@ def _explain(order: Spawn, error: OSError | ValueError) -> StartError:
     if number == errno.ENOENT:
         if "/" in name and not os.path.exists(name):
             return StartError(NOT_FOUND, f"command not found: {name!r} does not exist")
-        hint = "check its #! line, and that it has no CRLF line endings"
-        return StartError(NOT_FOUND, f"the interpreter of {name!r} was not found: {hint}")
-    hint = " (a script needs a #! line)" if number == errno.ENOEXEC else ""
+        return StartError(NOT_FOUND, f"the interpreter of {name!r} was not found: check its #! line")
     code = NODE_FAILED if number in _NODE_ERRNOS else CANNOT_RUN
-    return StartError(code, f"cannot run {name!r}: {cause(error)}{hint}")
+    return StartError(code, f"cannot run {name!r}: {cause(error)}")
 
 
 def cause(error: Exception) -> str:
@@ -139,7 +119,7 @@ def _become_task(
             raise StartError(NODE_FAILED, f"cannot set the task's user or cgroup: {cause(error)}") from None
         _enter(cwd)
         try:
-            os.execve(_find_program(order), order.argv, order.env)
+            os.execve(*_program(order), order.env)
         except (OSError, ValueError) as error:
             raise _explain(order, error) from None
     except StartError as error:

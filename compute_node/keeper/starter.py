@@ -18,7 +18,8 @@ from compute_node.keeper.layout import Layout
 from compute_node.keeper.ledger import Intent, Ledger
 from compute_node.keeper.logs import Log
 from compute_node.keeper.oom import OomScore
-from compute_node.keeper.spawn import StartError, cause, find_user, start_process
+from compute_node.keeper.scripts import StartError
+from compute_node.keeper.spawn import cause, find_user, start_process
 from compute_node.keeper_protocol import (
     NODE_FAILED,
     Spawn,
@@ -56,6 +57,9 @@ class Starter:
                 raise refusal
             step = "make the task's folder"
             cwd = self._folders.make(intent, user) if order.cwd is None else order.cwd
+            if outside and (usual := order.env.get("PWD")):
+                # The agent wrote the folder's usual path into PWD, and wherever the job refers to that.
+                order = replace(order, env={k: v.replace(usual, outside) for k, v in order.env.items()})
             if temp:
                 self._folders.create(temp, user)
                 order = replace(order, env=order.env | {"TMPDIR": temp})
@@ -66,7 +70,7 @@ class Starter:
             entrance = memory.make_cgroup(cgroup, order.memory_bytes) if cgroup else None
             self._parenthood.wear(intent.mark)
             self._oom_score.as_task()
-            pid = start_process(order, cwd, (pipes[1], pipes[3]), user, entrance)
+            pid = start_process(order, cwd, (pipes[1], pipes[1 if order.merge_output else 3]), user, entrance)
         except (StartError, OSError) as error:
             for fd in pipes:
                 os.close(fd)

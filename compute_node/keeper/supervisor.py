@@ -27,8 +27,10 @@ from compute_node.keeper.layout import Layout
 from compute_node.keeper.ledger import Ledger, Started
 from compute_node.keeper.logs import Log
 from compute_node.keeper.oom import OomKills
-from compute_node.keeper.spawn import StartError
+from compute_node.keeper.process_table import describe
+from compute_node.keeper.scripts import StartError
 from compute_node.keeper.starter import Starter
+from compute_node.keeper.stop_rule import Stopping
 from compute_node.keeper_protocol import (
     Exited,
     Forget,
@@ -43,6 +45,7 @@ from shared.wire import clip
 
 _OUTPUT_EVERY_S = 0.2
 _ENDING_EVERY_S = 0.1
+_NEXT_SIGNALS_S = 0.02
 _UPKEEP_AFTER_S = 1.0
 _KILL_WITH_S = 5.0
 # How long an ended task's last output waits for room on a full disk.
@@ -213,23 +216,41 @@ class Supervisor:
                 self._end(attempt, out_of_memory(attempt), 0)
         if now >= attempt.kill_at and order.kill_with and not attempt.killing:
             attempt.killing, attempt.term_at, attempt.kill_at = True, NEVER, now + _KILL_WITH_S
-            self._start_killer(attempt)
+            self._start_for(attempt, order.kill_with)
         elif now >= attempt.kill_at:
             # Again and again, for a process may fork between being listed and being killed.
             attempt.term_at, attempt.kill_at = NEVER, now + _ENDING_EVERY_S
             tree.send_signal(self._members(attempt), signal.SIGKILL)
         elif now >= attempt.term_at:
             attempt.term_at = NEVER
-            group = attempt.pid if attempt.returncode is None else None
-            tree.ask_to_end(set() if order.kill_with else self._members(attempt), group)
+            self._ask_to_end(attempt, now)
         if attempt.returncode is not None and self._finish_if_gone(attempt):
             return
         due = attempt.settle_at, attempt.output_at, attempt.timeout_at, attempt.memory_at, attempt.term_at
         self.wake_at = min(self.wake_at, attempt.kill_at, attempt.pump_at, *due)
 
-    def _start_killer(self, attempt: Attempt) -> None:
+    def _ask_to_end(self, attempt: Attempt, now: float) -> None:
+        order = attempt.order
+        group = attempt.pid if attempt.returncode is None else None
+        if order.stop_with and group:
+            self._start_for(attempt, order.stop_with)
+        elif order.kill_with:
+            tree.ask_to_end(set(), group, signal.SIGTERM)
+        elif not attempt.verdict:
+            # What the main process left behind when it ended by itself.
+            tree.ask_to_end(self._members(attempt), group, signal.SIGTERM)
+        elif not tree.LINUX or order.stop_signal == "KILL":
+            tree.ask_to_end(self._members(attempt), group, signal.Signals[f"SIG{order.stop_signal}"])
+        else:
+            number = signal.Signals[f"SIG{order.stop_signal}"]
+            attempt.stopping = attempt.stopping or Stopping(number, order.kill_grace_s)
+            signals = attempt.stopping.step(describe(self._members(attempt)), now)
+            for pid, each in signals:
+                tree.send_signal([pid], each)
+            attempt.term_at = now + (_NEXT_SIGNALS_S if signals else _ENDING_EVERY_S)
+
+    def _start_for(self, attempt: Attempt, argv: tuple[str, ...]) -> None:
         """It is one of the attempt's processes, so the exit waits for it, and SIGKILL ends it if it hangs."""
-        argv = attempt.order.kill_with
         self._parenthood.wear(attempt.intent.mark)
         with contextlib.suppress(OSError):
             os.posix_spawn(argv[0], argv, attempt.order.env, file_actions=[(os.POSIX_SPAWN_DUP2, 1, 2)])

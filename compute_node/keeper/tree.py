@@ -172,16 +172,16 @@ def birth_of(pid: int) -> str | None:
         return None
 
 
-def ask_to_end(pids: set[int], group: int | None) -> None:
-    """One SIGTERM each. Signalling `group` as a whole also reaches a child forked just now."""
+def ask_to_end(pids: set[int], group: int | None, number: int) -> None:
+    """One signal each. Signalling `group` as a whole also reaches a child forked just now."""
     apart = []
     for pid in pids:
         with contextlib.suppress(OSError):
             if os.getpgid(pid) != group:
                 apart.append(pid)
-    # A stopped process cannot act on SIGTERM until it is continued.
-    for number in signal.SIGTERM, signal.SIGCONT:
-        send_signal([-group, *apart] if group else apart, number)
+    # A stopped process cannot act on it until it is continued.
+    for each in number, signal.SIGCONT:
+        send_signal([-group, *apart] if group else apart, each)
 
 
 def send_signal(pids: Iterable[int], number: int) -> None:

@@ -61,7 +61,7 @@ async def test_the_command_is_found_on_the_tasks_path_from_its_folder(agent, tmp
 
 @both_ways
 async def test_a_task_that_cannot_start_says_why(agent, tmp_path, way):
-    for name, text, mode in ("plain", "", 0o644), ("crlf", "#!/bin/sh\r\n", 0o755), ("bare", "ls", 0o755):
+    for name, text, mode in ("plain", "", 0o644), ("crlf", "#!/bin/sh\r\n", 0o755), ("odd", "\0", 0o755):
         (tmp_path / name).write_text(text)
         (tmp_path / name).chmod(mode)
     for argv, fields, code, words in [
@@ -70,7 +70,7 @@ async def test_a_task_that_cannot_start_says_why(agent, tmp_path, way):
         ([], {}, 127, "empty"),
         (["./crlf"], {}, 127, "CRLF"),
         (["./plain"], {}, 126, "Permission denied"),
-        (["./bare"], {}, 126, "#! line"),
+        (["./odd"], {}, 126, "format"),
         (["echo", "a\0b"], {}, 126, "null"),
         (["a\0b"], {}, 126, "null"),
         (["true"], {"env": {"A=B": "c"}}, 126, "environment"),
