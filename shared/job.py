@@ -132,6 +132,8 @@ class JobSpec(Wire):
     env_templates: tuple[str, ...] = ()
     mounts: Annotated[tuple[Mount, ...], Meta(max_length=256)] = ()
     stop_signal: StopSignal = "TERM"
+    # The task's stderr is its stdout, as after `2>&1`. Only that keeps the order of the two exactly.
+    merge_output: bool = False
 
     @property
     def oldest_node(self) -> str:

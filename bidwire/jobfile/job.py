@@ -8,7 +8,7 @@ from typing import Any
 from bidwire.jobfile import inputs, spreading, variables
 from bidwire.jobfile.doubts import doubts
 from bidwire.jobfile.fields import RESOURCES, Settings, read_fields, write_fields
-from bidwire.jobfile.formats import STDIN, parse_document, read_text, scheduler_of
+from bidwire.jobfile.formats import STDIN, is_bacalhau_template, parse_document, read_text, scheduler_of
 from bidwire.jobfile.limits import MAX_FILE_BYTES
 from bidwire.jobfile.values import absolute, inside
 from shared.job import JobSpec, Origin
@@ -42,11 +42,13 @@ def load_job(
     folder = "" if path.startswith(("/dev/stdin", "/dev/fd/", "/proc/self/fd/")) else os.path.dirname(path)
     with inside(source):
         text = read_text(path, "job file", MAX_FILE_BYTES)
-        document = parse_document(path, text)
-    if scheduler := scheduler_of(document):
+        # A Bacalhau template is valid YAML only once its variables are in.
+        is_template = is_bacalhau_template(text)
+        document = None if is_template else parse_document(path, text)
+    if scheduler := "Bacalhau" if is_template else scheduler_of(document):
         from bidwire.jobfile.foreign import translate
 
-        document = translate(scheduler, source, text, warn)
+        document = translate(scheduler, source, text, warn, overrides)
         source = f"{source}, read as a {scheduler} job"
     with inside(source):
         settings = read_fields(document, folder)
