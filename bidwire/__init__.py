@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from bidwire.client.sync_client import Client, Job
     from bidwire.client.temporary_cluster import TemporaryCluster
     from shared.errors import BidwireError, ClusterError, InputError
-    from shared.job import Input, JobSpec, Origin, PoolShare, Verify
+    from shared.job import Input, JobSpec, Mount, Origin, PoolShare, Verify
     from shared.messages import Fragmentation
     from shared.resources import Resources
     from shared.views import (
@@ -62,6 +62,7 @@ __all__ = [
     "JobStorage",
     "JobSummary",
     "LogPiece",
+    "Mount",
     "NodeVerdict",
     "NodeView",
     "Origin",

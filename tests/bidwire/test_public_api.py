@@ -61,7 +61,7 @@ def test_the_names_are_pinned_and_load_on_first_use():
         *["Amounts", "AsyncClient", "AsyncJob", "AttemptView", "AutoscaleView", "BidEvent", "BidwireError"],
         *["Change", "Client", "ClusterError", "Explanation", "Fragmentation", "GpuShare", "GpuView", "Input"],
         *["InputError", "InstanceView", "Job", "JobSpec", "JobStatus", "JobStorage", "JobSummary"],
-        *["LogPiece", "NodeVerdict", "NodeView", "Origin", "OwnerStorage", "PoolShare", "PoolView"],
+        *["LogPiece", "Mount", "NodeVerdict", "NodeView", "Origin", "OwnerStorage", "PoolShare", "PoolView"],
         *["Resources", "Storage", "TaskView"],
         *["TemporaryCluster", "UsageView", "VerdictGroup", "Verify", "__version__"],
     ]

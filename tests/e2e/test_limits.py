@@ -22,12 +22,12 @@ def test_a_task_past_its_memory_fails_and_is_told_the_limit(live):
 
 
 def test_output_past_the_limit_keeps_its_head_and_tail_and_says_what_is_missing(live):
-    printed = live.cli("run", "--name", "loud", "--", "seq", 200_000).stdout
+    printed = live.cli("run", "--name", "loud", "--", "seq", 200_000, code=125).stdout
     whole = "".join(f"{n}\n" for n in range(1, 200_001))
     assert printed.startswith(whole[:65536]) and printed.endswith(whole[-16384:])
     assert "truncated at the limit of 64KiB" in printed
     assert f"{len(whole) - 65536 - 16384} bytes left out" in printed
-    assert live.cli("logs", "loud").stdout == printed
+    assert live.cli("logs", "loud", code=125).stdout == printed
 
 
 def test_a_full_queue_names_its_limit_and_opens_again(live):

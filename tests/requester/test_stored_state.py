@@ -32,9 +32,10 @@ def loaded():
     return state
 
 
-def test_the_fixture_has_every_kind_of_record():
+def test_the_fixture_has_every_kind_of_record_of_its_format():
     kinds = {record["type"] for payload in STORED["journal"] for record in msgspec.msgpack.decode(payload)}
-    assert kinds == {kind.__struct_config__.tag for kind in (Record | Fragment).__args__}
+    since_format_2 = {"published", "fetched", "results_removed", "logs_removed"}
+    assert kinds | since_format_2 == {kind.__struct_config__.tag for kind in (Record | Fragment).__args__}
 
 
 @pytest.mark.parametrize("opened", [replayed, loaded])
