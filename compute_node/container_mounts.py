@@ -1,13 +1,18 @@
-"""Which parts of a task's folder a container sees, and where."""
+"""Which parts of a task's folder, and of the node's, a container sees, and where."""
 
 import contextlib
 import os
 import stat
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
+from compute_node.engines import CannotStart
 from compute_node.task_paths import names_a_file, within
-from shared.job import JobSpec
+from compute_node.terms import Appraisal
+from shared.job import JobSpec, Mount
 from shared.threads import checkpoint
+from shared.units import quoted
+from shared.wire import clip
 
 WORKING_FOLDER = "/bidwire"
 _UNTOUCHED_NS = 10**9
@@ -33,6 +38,47 @@ def make_mounts(spec: JobSpec, folder: Path) -> tuple[str, dict[str, Path]]:
         if outermost:
             mounts[str(workdir / path)] = source
     return workdir, mounts
+
+
+def find_source(mount: Mount, allowed: Sequence[Path]) -> Path | Appraisal:
+    """Where a job's mount leads on this node, or why the node declines it."""
+    source, name = Path(os.path.realpath(mount.source)), quoted(mount.source, 200)
+    if not any(source.is_relative_to(os.path.realpath(folder)) for folder in allowed):
+        is_link = source != Path(mount.source)
+        where = ", or a link on its way leads out" if is_link else ""
+        reason = f"the node's --allow-path does not cover the mount {name}{where}"
+        return Appraisal(clip(reason), for_good=not is_link)
+    # A socket would give the task whatever listens there, such as Docker's daemon.
+    if not (os.path.isdir(source) or os.path.isfile(source)):
+        return Appraisal(clip(f"the node has no file or folder {name} to mount"))
+    return source
+
+
+def volume_flags(spec: JobSpec, own: dict[str, Path], allowed: Sequence[Path]) -> list[str]:
+    """For the attempt's `own` folders by their targets, and for the job's mounts. Blocks."""
+    flags = [_volume(source, target, "Z") for target, source in own.items()]
+    for mount in spec.mounts:
+        source, target = find_source(mount, allowed), PurePosixPath(mount.target)
+        if isinstance(source, Appraisal):
+            raise CannotStart(str(source.decline))
+        if str(target) in own:
+            raise CannotStart(
+                f"the mount's target {quoted(mount.target, 200)} is where the task's own files go:"
+                " choose another target, or another workdir"
+            )
+        for above in filter(target.is_relative_to, own):
+            # The runtime would make it as root, and the agent might then be unable to remove it.
+            point = within(own[above], str(target.relative_to(above)))
+            (point if source.is_dir() else point.parent).mkdir(parents=True, exist_ok=True)
+        # No Z: that would relabel every file of a data set, and lock out its other users.
+        flags.append(_volume(source, str(target), "ro" if mount.read_only else "rw"))
+    return flags
+
+
+def _volume(source: Path, target: str, options: str) -> str:
+    if ":" in target + str(source):
+        raise CannotStart(f"cannot mount {quoted(target, 200)}: its path has a colon. Choose another")
+    return f"--volume={source}:{target}:{options}"
 
 
 def drop_unwritten(folder: Path, outputs: tuple[str, ...]) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 
 import anyio
 
-from compute_node.engines import ENGINES, CannotStart, Engine, load_engine
+from compute_node.engines import ENGINES, CannotStart, Engine, PassesGpus, load_engine
 from compute_node.keeper_protocol import Staged
 from compute_node.settings import NodeSettings
 from compute_node.terms import Appraisal
@@ -37,14 +37,16 @@ class EngineSet:
             self._loaded[name] = load_engine(name, self._settings, self._node_id)
         return self._loaded[name]
 
-    async def check(self, held: Collection[Staged], on_change: Callable[[], None]) -> None:
-        """Return once all work. A runtime's daemon may well start after the agent."""
+    async def check(
+        self, held: Collection[Staged], on_change: Callable[[], None], devices: tuple[str, ...] = ()
+    ) -> None:
+        """Goes on until all work: a daemon may start after the agent. `devices` are the real GPUs' ids."""
         async with anyio.create_task_group() as tasks:
             for name in self._first_checks:
-                tasks.start_soon(self._check_until_it_works, name, held, on_change)
+                tasks.start_soon(self._check_until_it_works, name, held, on_change, devices)
 
     async def _check_until_it_works(
-        self, name: str, held: Collection[Staged], on_change: Callable[[], None]
+        self, name: str, held: Collection[Staged], on_change: Callable[[], None], devices: tuple[str, ...]
     ) -> None:
         log = get_logger()
         while trouble := await self[name].check(held):
@@ -58,6 +60,8 @@ class EngineSet:
         self._working.add(name)
         self._first_checks[name].set()
         on_change()
+        if devices and isinstance(engine := self[name], PassesGpus):
+            await engine.watch_gpus(devices)
 
     async def await_named(self) -> None:
         """Wait for the first checks of the named engines. Raises ClusterError if none of those works."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 from collections.abc import Sequence
@@ -14,6 +15,8 @@ from compute_node.keeper.spawn import cause
 from shared.text import printable
 
 _KEPT_BYTES = 2**20
+# Docker and Podman put such lines after the cause.
+_HELP = re.compile(r"^(Usage: |(See|Run) '.* --help').*", re.MULTILINE)
 
 
 class Answer(NamedTuple):
@@ -21,6 +24,7 @@ class Answer(NamedTuple):
 
     stdout: str
     complaint: str
+    exit_code: int | None = None
 
 
 async def ask(argv: Sequence[str], timeout_s: float | None = None) -> Answer:
@@ -50,9 +54,10 @@ async def ask(argv: Sequence[str], timeout_s: float | None = None) -> Answer:
     if deadline.cancelled_caught:
         return Answer("", f"{name} did not answer within {timeout_s:g}s")
     if process.returncode:
-        last_line = stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        return Answer("", printable(last_line) or f"{name} exited with {process.returncode}")
-    return Answer(stdout.decode(errors="replace"), "")
+        last_line = _HELP.sub("", stderr.decode(errors="replace")).strip().rpartition("\n")[2]
+        complaint = printable(last_line) or f"{name} exited with {process.returncode}"
+        return Answer("", complaint, process.returncode)
+    return Answer(stdout.decode(errors="replace"), "", 0)
 
 
 async def _collect(pipe: ByteReceiveStream | None, into: bytearray) -> None:

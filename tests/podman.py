@@ -86,11 +86,14 @@ class Docker(Podman):
         }
 
 
-def busybox_tree():
+def busybox_tree(without=""):
     busybox, archive = shutil.which("busybox"), io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w", dereference=True) as tar:
         tar.add(busybox, "bin/busybox")
-        for name in set(subprocess.check_output([busybox, "--list"], text=True).split()) - {"busybox"}:
+        for name in set(subprocess.check_output([busybox, "--list"], text=True).split()) - {
+            "busybox",
+            without,
+        }:
             link = tarfile.TarInfo(f"bin/{name}")
             link.type, link.linkname = tarfile.SYMTYPE, "busybox"
             tar.addfile(link)

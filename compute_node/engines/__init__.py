@@ -4,7 +4,7 @@ import importlib
 import pwd
 from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
 
 from msgspec.structs import replace
 
@@ -57,6 +57,14 @@ class Engine(Protocol):
 
     async def clear(self, staged: Staged, exited: Exited, private: Path) -> str | None:
         """Return once nothing of the task is left, with the cause of its failure if the engine knows one."""
+
+
+@runtime_checkable
+class PassesGpus(Protocol):
+    """An engine whose tasks see a GPU only if it is passed to them, which may not work."""
+
+    async def watch_gpus(self, devices: tuple[str, ...]) -> None:
+        """Runs for as long as the engine is on offer. `devices` are the ids of the node's real GPUs."""
 
 
 async def with_task_folder(spec: JobSpec, order: Spawn, site: Site) -> Spawn:

@@ -3,6 +3,7 @@
 import http.server
 import json
 import os
+import pwd
 import shutil
 import socketserver
 import sys
@@ -19,7 +20,7 @@ from compute_node.engines import CannotStart, Site, container
 from compute_node.keeper_protocol import Exited, Identity, Spawn, Staged
 from compute_node.settings import NodeSettings
 from shared.errors import ClusterError
-from shared.job import Input, JobSpec
+from shared.job import Input, JobSpec, Mount
 from shared.resources import Resources
 
 pytestmark = pytest.mark.anyio
@@ -83,10 +84,10 @@ def settings(tmp_path, *engines):
     return NodeSettings(name="n", state_dir=tmp_path, engines=engines, container_runtime="docker")
 
 
-async def prepare(tmp_path, spec, env=None, devices=()):
+async def prepare(tmp_path, spec, env=None, devices=(), user=None, flags=()):
     engine, site = (
-        container.Runner(settings(tmp_path), "id"),
-        Site(tmp_path / "task", tmp_path, None, devices),
+        container.Runner(replace(settings(tmp_path), container_flags=flags), "id"),
+        Site(tmp_path / "task", tmp_path, user, devices),
     )
     site.folder.mkdir(exist_ok=True)
     assert await engine.check([]) is None
@@ -106,10 +107,23 @@ async def test_docker_is_asked_for_the_limits_mounts_and_only_the_awarded_gpus(t
     created, host = daemon.created, daemon.created["HostConfig"]
     assert (created["Image"], created["Entrypoint"], created["Cmd"]) == (IMAGE_ID, ["sh"], ["-c", "a b"])
     visible = {"NVIDIA_VISIBLE_DEVICES": ",".join(devices) or "void"}
-    assert dict(line.split("=", 1) for line in created["Env"]) == env | visible
+    assert dict(line.split("=", 1) for line in created["Env"]).items() >= (env | visible).items()
     assert (host["NanoCpus"], host["Memory"], host["MemorySwap"]) == (500_000_000, 2**26, 2**26)
     assert (created["WorkingDir"], host["Binds"]) == ("/app", [f"{tmp_path}/task/out:/out:Z"])
     assert [gpu for request in host["DeviceRequests"] or () for gpu in request["DeviceIDs"]] == list(devices)
+
+
+@needs_docker
+async def test_docker_is_given_the_users_account_and_the_owners_flags(tmp_path, daemon):
+    user = pwd.struct_passwd(("ada", "x", os.geteuid() or 1234, os.getegid(), "", "/nowhere", "/bin/false"))
+    env = {"CUDA_VISIBLE_DEVICES": "0", "BIDWIRE_GPU_IDS": "GPU-b"}
+    _, order = await prepare(tmp_path, SPEC, env, user=user, flags=("--ipc", "host", "--privileged"))
+    await anyio.run_process(order.argv, env=order.env, check=False)
+    created, host = daemon.created, daemon.created["HostConfig"]
+    assert {"USER=ada", "HOME=/home/bidwire", "CUDA_VISIBLE_DEVICES=GPU-b"} <= set(created["Env"])
+    assert {f"{tmp_path}/passwd:/etc/passwd:Z", f"{tmp_path}/home:/home/bidwire:Z"} <= set(host["Binds"])
+    assert (tmp_path / "passwd").read_text().startswith(f"ada:x:{created['User']}::/home/bidwire:")
+    assert (host["IpcMode"], host["ShmSize"]) == ("host", 0)
 
 
 def test_podman_gets_each_gpu_by_its_id():
@@ -122,6 +136,7 @@ async def test_clearing_lasts_until_the_container_is_gone(tmp_path, daemon, monk
     monkeypatch.setattr(container, "_REMOVE_AGAIN_S", 0)
     engine, order = await prepare(tmp_path, SPEC)
     staged = order.identity.staged
+    warnings_said.clear()
     daemon.containers, daemon.refusals = [staged.container.name], 2
     cause = await engine.clear(staged, Exited(1, 0, exit_code=137), tmp_path)
     assert (daemon.containers, len(warnings_said)) == ([], 2)
@@ -135,14 +150,15 @@ async def test_clearing_lasts_until_the_container_is_gone(tmp_path, daemon, monk
         ({"outputs": ("/link/out",)}, {}, "leads out of the task's folder"),
         ({"inputs": (Input(target="/link"),)}, {}, "leads out of the task's folder"),
         ({"outputs": ("/a:/etc",)}, {}, "has a colon"),
-        ({}, {"KEY": "a\nOTHER=b"}, "KEY has a line break"),
+        ({}, {"KEY": "a\nOTHER=b"}, "KEY has a line break .* an image with /bin/sh"),
+        ({"mounts": (Mount("/etc", "/in"),)}, {}, "--allow-path does not cover"),
     ],
 )
 async def test_what_a_runtime_would_misread_is_refused(tmp_path, daemon, fields, env, words):
     (tmp_path / "task").mkdir()
     (tmp_path / "task/link").symlink_to(tmp_path)
     with pytest.raises(CannotStart, match=words):
-        await prepare(tmp_path, JobSpec(engine="container", image="busybox", **fields), env)
+        await prepare(tmp_path, replace(SPEC, **fields), env)
     assert not os.path.exists(tmp_path / "out")
 
 

@@ -91,7 +91,7 @@ class _Registry(http.server.BaseHTTPRequestHandler):
 
 @pytest.fixture
 def registry():
-    """The address of a registry that has the one image `tiny:1`."""
+    """The address of a registry that has the one image `tiny:1`, and that image's digest."""
     pages = {"/v2/": b""}
 
     def blob(kind, data):
@@ -112,11 +112,12 @@ def registry():
         "layers": [layer],
     }
     pages["/v2/tiny/manifests/1"] = page = json.dumps(manifest).encode()
-    pages[f"/v2/tiny/manifests/sha256:{hashlib.sha256(page).hexdigest()}"] = page
+    digest = f"sha256:{hashlib.sha256(page).hexdigest()}"
+    pages[f"/v2/tiny/manifests/{digest}"] = page
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Registry) as server:
         server.pages = pages
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield f"127.0.0.1:{server.server_port}"
+        yield f"127.0.0.1:{server.server_port}", digest
         server.shutdown()
 
 
@@ -124,6 +125,7 @@ def test_an_image_is_pulled_at_a_surcharge_and_an_unknown_one_fails_with_the_cau
     def price(job):
         return until(lambda: [bid.price for bid in site.client.bids(job=job.id) if bid.event == "bid"])[0]
 
+    registry, _ = registry
     pulled = site.submit(image=f"{registry}/tiny:1")
     assert (site.end(pulled).state, pulled.stdout()) == ("succeeded", b"pulled\n")
     present = site.submit("no-such-program", image=f"{registry}/tiny:1")
@@ -133,6 +135,11 @@ def test_an_image_is_pulled_at_a_surcharge_and_an_unknown_one_fails_with_the_cau
     assert (unknown.state, unknown.exit_code) == ("failed", 127)
     assert "none:1" in unknown.error
     assert "manifest unknown" in unknown.error or "not found" in unknown.error
+
+
+def test_an_image_with_a_tag_and_a_digest_is_pulled_by_its_digest(site, registry):
+    job = site.submit(image="{}/tiny:moved@{}".format(*registry))
+    assert (site.end(job).error, job.stdout()) == (None, b"pulled\n")
 
 
 def test_a_container_outlives_its_agent_and_a_stray_one_is_swept(site):
@@ -153,7 +160,7 @@ def test_a_container_outlives_its_agent_and_a_stray_one_is_swept(site):
 
 def test_a_stop_is_polite_first_and_a_container_is_gone_before_its_end_is_reported(site):
     polite = site.submit("trap 'echo bye; exit 9' TERM; echo ready; sleep 60 & wait", kill_grace_s=3600)
-    deaf = site.submit("echo ready; sleep 600", kill_grace_s=0.1)
+    deaf = site.submit("trap '' TERM; echo ready; sleep 600", kill_grace_s=0.1)
     for job in polite, deaf:
         site.printed(job, "ready")
         job.cancel()
