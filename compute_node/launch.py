@@ -79,6 +79,7 @@ class Launcher:
             kill_grace_s=spec.kill_grace_s,
             memory_bytes=need.memory_bytes,
             stop_signal=spec.stop_signal,
+            merge_output=spec.merge_output,
         )
 
     def _variables(

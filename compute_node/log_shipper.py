@@ -10,8 +10,11 @@ from pathlib import Path
 
 import anyio
 import anyio.to_thread
+from msgspec.structs import replace
 from nats.aio.msg import Msg
 
+from compute_node.keeper.layout import Layout
+from compute_node.keeper.turns import ORDERED_BYTES, read_turns
 from compute_node.keeper_link import log_path
 from compute_node.keeper_protocol import Identity
 from compute_node.log_cursor import LogCursor
@@ -33,6 +36,7 @@ _SMALLEST_BATCH_BYTES = 32 * 1024
 @dataclass(slots=True)
 class _Attempt:
     cursors: tuple[LogCursor, LogCursor]
+    turns: str
     final: bool = False
 
 
@@ -84,7 +88,8 @@ class LogShipper:
                 (
                     LogCursor(identity, "stdout", log_path(self._state_dir, seq, "stdout")),
                     LogCursor(identity, "stderr", log_path(self._state_dir, seq, "stderr")),
-                )
+                ),
+                Layout(self._state_dir).turns(seq),
             )
         if attempt.final:
             return
@@ -150,8 +155,7 @@ class LogShipper:
             for cursor in attempt.cursors
             if cursor.sent < cursor.size
         ]
-        await anyio.to_thread.run_sync(_read_fairly, pieces, self._batch_bytes)
-        chunks = [piece.chunk for piece in pieces if piece.chunk and piece.chunk.data]
+        chunks = await anyio.to_thread.run_sync(_read_batch, pieces, self._batch_bytes)
         if chunks and not await self._request(encode(LogBatch(chunks))):
             return False
         for piece in pieces:
@@ -196,7 +200,32 @@ class LogShipper:
         self._answered.set()
 
 
-def _read_fairly(pieces: list[_Piece], budget: int) -> None:
+def _read_batch(pieces: list[_Piece], budget: int) -> list[LogChunk]:
+    spare_chunks = _read_fairly(pieces, budget) // _CHUNK_OVERHEAD_BYTES
+    batch: list[LogChunk] = []
+    for turns, own in itertools.groupby(pieces, lambda piece: piece.attempt.turns):
+        chunks = [piece.chunk for piece in own if piece.chunk and piece.chunk.data]
+        if len(chunks) == 2 and min(chunk.offset for chunk in chunks) < ORDERED_BYTES:
+            ordered = _in_turns(chunks, read_turns(turns))
+            if len(ordered) - 2 <= spare_chunks:
+                chunks, spare_chunks = ordered, spare_chunks - (len(ordered) - 2)
+        batch += chunks
+    return batch
+
+
+def _in_turns(chunks: list[LogChunk], turns: list[tuple[int, int]]) -> list[LogChunk]:
+    """Cut a chunk of stdout and one of stderr into the parts in which they were written."""
+    parts, done = [], [0, 0]
+    ends = [chunk.offset + len(chunk.data) for chunk in chunks]
+    for sizes in *turns, ends:
+        for at, chunk in enumerate(chunks):
+            if data := chunk.data[done[at] : max(sizes[at] - chunk.offset, 0)]:
+                parts.append(replace(chunk, offset=chunk.offset + done[at], data=data))
+                done[at] += len(data)
+    return parts
+
+
+def _read_fairly(pieces: list[_Piece], budget: int) -> int:
     """Give each stream an equal share, and what the small ones leave of theirs to the large ones."""
     budget -= _CHUNK_OVERHEAD_BYTES * len(pieces)
     for done, piece in enumerate(sorted(pieces, key=lambda piece: piece.size - piece.cursor.sent)):
@@ -206,3 +235,4 @@ def _read_fairly(pieces: list[_Piece], budget: int) -> None:
             data, piece.short = found
             piece.chunk = LogChunk(owner.job, owner.index, owner.number, cursor.stream, cursor.sent, data)
             budget -= min(len(data), share)
+    return budget

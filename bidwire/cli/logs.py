@@ -59,7 +59,10 @@ def logs(
         if as_json:
             await _print_json(outputs, gaps)
         else:
-            await _print_bytes(outputs, gaps, several=task is None and has_several_tasks(status.spec))
+            several = task is None and has_several_tasks(status.spec)
+            printer = TaskPrinter(several)
+            with printer.live(lambda tasks: client.status(status.id, tasks=tasks)):
+                await _print_bytes(outputs, printer, gaps, several)
         if chosen:
             _say_what_is_absent(await client.status(status.id, tasks=task), chosen)
         gaps.check()
@@ -79,8 +82,10 @@ def _say_what_is_absent(status: JobStatus, chosen: Attempt) -> None:
         )
 
 
-async def _print_bytes(outputs: AsyncIterator[LogPiece], gaps: Gaps, several: bool) -> None:
-    printer, attempt = TaskPrinter(several), None
+async def _print_bytes(
+    outputs: AsyncIterator[LogPiece], printer: TaskPrinter, gaps: Gaps, several: bool
+) -> None:
+    attempt = None
     try:
         async for output in outputs:
             if not several and attempt not in (None, output.attempt):

@@ -10,6 +10,7 @@ import time
 from typing import Any
 
 import click
+from msgspec.structs import replace
 
 from bidwire.cli.cluster_flags import cluster_flags
 from bidwire.cli.job_flags import job_flags, job_from_flags
@@ -17,7 +18,7 @@ from bidwire.cli.narration import Narrator, ending, exit_code, opening
 from bidwire.cli.output import say
 from bidwire.cli.progress import Progress
 from bidwire.cli.session import say_outage
-from bidwire.cli.task_output import Gaps, TaskPrinter, has_several_tasks
+from bidwire.cli.task_output import Gaps, TaskPrinter, goes_to_one_place, has_several_tasks
 from bidwire.client.async_client import AsyncClient
 from bidwire.client.async_job import RESULTS, AsyncJob
 from bidwire.home import find_cluster, require_cluster
@@ -56,6 +57,9 @@ def run(local: bool | None, url: str | None, credentials: str | None, prefix: st
     if local and url:
         raise InputError("--local and --url name different clusters: give one of them")
     spec = job_from_flags(job)
+    # Replicas are compared by their stdout alone.
+    if goes_to_one_place() and not spec.verify:
+        spec = replace(spec, merge_output=True)
     address = (
         None if local else (find_cluster if local is None else require_cluster)(url, credentials, prefix)
     )
@@ -178,10 +182,11 @@ async def _follow(job: AsyncJob, spec: JobSpec) -> int:
                     progress.show([status])
                 await asyncio.sleep(_NARRATION_PAUSE_S)
 
-    with Progress() as progress:
+    printer = TaskPrinter(several)
+    with Progress() as progress, printer.live(lambda tasks: job.status(tasks=tasks)):
         narrating = asyncio.create_task(narrate(progress))
         try:
-            printer, gaps, latest = TaskPrinter(several), Gaps(), 0
+            gaps, latest = Gaps(), 0
             async for output in job.logs(attempt="accepted" if spec.verify else None, follow=True):
                 # Where an attempt runs is said before what it prints, however quick it is.
                 if output.attempt > latest:

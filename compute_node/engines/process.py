@@ -7,6 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from compute_node.engines import CannotStart, Site, with_task_folder
+from compute_node.keeper.layout import Layout
 from compute_node.keeper.scripts import StartError, interpreter_of
 from compute_node.keeper_protocol import Exited, Spawn, Staged
 from compute_node.settings import NodeSettings
@@ -16,12 +17,17 @@ from shared.job import JobSpec
 
 class Runner:
     def __init__(self, settings: NodeSettings, node_id: str) -> None:
-        pass
+        self._layout = Layout(settings.state_dir)
 
     async def check(self, held: Collection[Staged]) -> None:
         return None
 
     def appraise(self, spec: JobSpec) -> Appraisal:
+        if spec.stop_signal != "TERM" and not os.path.exists(self._layout.stops_by_rule):
+            return Appraisal(
+                "the node's keeper is from an older release, and has no --stop-signal:"
+                " restart the node while it runs no task"
+            )
         return ACCEPTED
 
     async def look_up(self, spec: JobSpec) -> None:

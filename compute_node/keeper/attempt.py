@@ -55,6 +55,8 @@ class Attempt:
     told_output_at: float = -NEVER
     returncode: int | None = None
     verdict: Verdict | None = None
+    # The stream that grew last.
+    writing: Log | None = None
     stopping: Stopping | None = None
     # Whether its order's `kill_with` has been started.
     killing: bool = False

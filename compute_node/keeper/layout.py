@@ -18,11 +18,16 @@ class Layout:
         self.stderr = f"{self.private}/keeper.log"
         self.logs = f"{self.private}/logs"
         self.ballast = f"{self.private}/ballast"
+        # Made by a keeper that honours `stop_signal`. One of release 0.1 may outlive its agent.
+        self.stops_by_rule = f"{self.private}/stops-by-rule"
         self.trash = f"{self.private}/trash"
         self.work = f"{self.state}/work"
 
     def log(self, seq: int, stream: str) -> str:
         return f"{self.logs}/{seq}.{stream}"
+
+    def turns(self, seq: int) -> str:
+        return f"{self.logs}/{seq}.turns-1"
 
     def folder(self, seq: int) -> str:
         return f"{self.work}/{seq}"

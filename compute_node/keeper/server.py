@@ -91,9 +91,10 @@ class Server:
         # Reaping closes pipes, so it comes after every event that may name one.
         if signalled:
             os.read(self._signals, 4096)
-            supervisor.reap()
+            # First, since a shutdown signals the tasks too, and those are lost rather than failed.
             if self._stopping:
                 supervisor.kill_all()
+            supervisor.reap()
         if (now := time.monotonic()) >= supervisor.wake_at:
             supervisor.tick(now)
         self._send()

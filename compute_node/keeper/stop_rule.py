@@ -226,8 +226,9 @@ class Stopping:
         )
 
     def _is_reader(self, process: Process, tree: _Tree) -> bool:
-        """Not so the trainer in `cat data | train`."""
-        if not tree.writers_to(process):
+        """Not so the trainer in `cat data | train`, nor what has only inherited the pipe."""
+        parent = tree.by_pid.get(process.parent)
+        if not tree.writers_to(process) or (parent and parent.stdin == process.stdin):
             return False
         saves = self._can_save(process) or any(map(self._can_save, tree.below(process)))
         return not saves or any(map(self._can_save, tree.upstream(process)))

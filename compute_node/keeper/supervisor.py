@@ -31,6 +31,7 @@ from compute_node.keeper.process_table import describe
 from compute_node.keeper.scripts import StartError
 from compute_node.keeper.starter import Starter
 from compute_node.keeper.stop_rule import Stopping
+from compute_node.keeper.turns import note_turn
 from compute_node.keeper_protocol import (
     Exited,
     Forget,
@@ -71,6 +72,8 @@ class Supervisor:
         self._disks = DiskWatch(layout, self.running, self._members)
         # Before the server makes its socket, which takes an inode.
         self._make_room()
+        with contextlib.suppress(OSError):
+            os.close(os.open(layout.stops_by_rule, os.O_CREAT, 0o600))
 
     def inventory(self) -> Inventory:
         attempts = []
@@ -119,6 +122,9 @@ class Supervisor:
                     if size or entry.exited.error or entry.intent.identity.staged:
                         with contextlib.suppress(OSError):
                             os.unlink(self._layout.log(seq, stream))
+                if entry.exited.stdout_bytes and entry.exited.stderr_bytes:
+                    with contextlib.suppress(OSError):
+                        os.unlink(self._layout.turns(seq))
         self._ledger.note(Forget(ended))
         self._plan_upkeep()
 
@@ -269,7 +275,7 @@ class Supervisor:
         self._selector.register(log.pipe, selectors.EVENT_READ, functools.partial(self._pump, attempt, log))
 
     def _pump(self, attempt: Attempt, log: Log) -> None:
-        size = log.size
+        size, sizes = log.size, (attempt.stdout.size, attempt.stderr.size)
         more, watched = log.pump() is not False, log.pipe in self._selector.get_map()
         if watched and (log.blocked or not more):
             self._selector.unregister(log.pipe)
@@ -278,6 +284,9 @@ class Supervisor:
         if log.blocked:
             attempt.pump_at = min(attempt.pump_at, time.monotonic() + _ENDING_EVERY_S)
             self.wake_at = min(self.wake_at, attempt.pump_at)
+        if log.size != size and attempt.writing is not log:
+            attempt.writing = log
+            note_turn(self._layout.turns(attempt.order.seq), *sizes)
         if log.size != size and attempt.output_at == NEVER:
             attempt.output_at = attempt.told_output_at + _OUTPUT_EVERY_S
             self.wake_at = min(self.wake_at, attempt.output_at)

@@ -83,8 +83,17 @@ class LogStore:
             if len(chunk.data) > cut:
                 rest = replace(chunk, offset=chunk.offset + cut, data=chunk.data[cut:])
                 rests[f"{job}.task.{chunk.index}.{chunk.number}-{chunk.stream}"].append(rest)
+        short = {(c.job, c.index) for own in heads.values() for c in own if c.stream == "stderr"}
+        # A long stdout goes before a short stderr, which mostly is the error that ended it.
+        first = {
+            name: rests.pop(name)
+            for name, own in list(rests.items())
+            if own[0].stream == "stdout"
+            and own[0].offset > HEAD_BYTES
+            and (own[0].job, own[0].index) in short
+        }
         # In turn, so that a failure cannot leave a stream's later output stored without the earlier.
-        for by_subject in heads, rests:
+        for by_subject in first, heads, rests:
             if by_subject:
                 await concurrently(self._append_to, list(by_subject.items()))
 
