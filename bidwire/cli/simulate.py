@@ -142,7 +142,7 @@ def simulate(
     if as_json:
         print_json(summaries)
     else:
-        demand = sum(job.need.gpu_milli for job in jobs)
+        demand = sum(job.gpu_demand for job in jobs)
         load = f", which ask for {demand / capacity:.0%} of the GPUs" if capacity and not timed else ""
         cluster = f"{plural(len(nodes), 'node')}, {plural(capacity // 1000, 'GPU')}"
         say(f"{cluster} and {plural(len(jobs), 'job')}{load}")

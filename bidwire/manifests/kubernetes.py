@@ -4,19 +4,14 @@ import math
 from collections.abc import Iterator
 from decimal import Decimal
 
+from msgspec.structs import replace
+
 from bidwire.manifests.field import Field, File, documents
-from shared.resources import MAX_GPUS, WHOLE_GPU, Resources
+from bidwire.manifests.gpus import MODEL_LABELS, Amount, is_gpu_amount, noted_amounts, with_gpus
+from shared.resources import Resources
 from shared.selectors import Operator, Selector
 from shared.units import quoted
 from shared.wire import MAX_AMOUNT
-
-_GPU_COUNT = "alibabacloud.com/gpu-count"
-_GPU_MILLI = "alibabacloud.com/gpu-milli"
-_GPU_MODEL = "alibabacloud.com/gpu-card-model"
-
-GPU_ANNOTATIONS = (_GPU_COUNT, _GPU_MILLI, _GPU_MODEL)
-GPU_RESOURCES = ("nvidia.com/gpu", "amd.com/gpu", _GPU_COUNT)
-MODEL_LABELS = ("nvidia.com/gpu.product", _GPU_MODEL, "cloud.google.com/gke-accelerator")
 
 _OPERATORS: dict[str, Operator] = {
     "In": "in",
@@ -40,8 +35,11 @@ def objects(file: File, text: str) -> Iterator[tuple[str, Field]]:
             yield kind, document
 
 
-def need_of(pod: Field, limits_first: bool = False) -> Resources:
-    """A container's request counts, or else its limit. With `limits_first` it is the other way round."""
+def requests_of(pod: Field, limits_first: bool = False) -> tuple[Resources, list[Amount]]:
+    """The pod's need apart from GPUs, and its GPU resources.
+
+    A container's request counts, or else its limit. With `limits_first` it is the other way round.
+    """
     spec = pod["spec"]
     if not list(spec["containers"]):
         raise spec["containers"].error("a pod needs at least one container")
@@ -60,27 +58,33 @@ def need_of(pod: Field, limits_first: bool = False) -> Resources:
             if container["restartPolicy"].text() == "Always":
                 sidecars += of(container)
         running = sum(map(of, spec["containers"]), sidecars)
-        amount = max(peak, running, spec["resources"]["requests"][resource].quantity(most))
+        amount = max(peak, running, of(spec))
         amount += spec["overhead"][resource].quantity(most)
         if amount > most:
             raise spec["containers"].error(f"the pod's {resource} is above the limit of {most:,}")
         return amount
 
-    gpus = max(total(resource, MAX_GPUS) for resource in GPU_RESOURCES)
-    notes = pod["metadata"]["annotations"]
-    share = notes[_GPU_MILLI].count(WHOLE_GPU, default=WHOLE_GPU)
-    gpus = gpus or Decimal(notes[_GPU_COUNT].count(MAX_GPUS, default=int(bool(notes[_GPU_MILLI]))))
-    gpu_milli = math.ceil(gpus * share)
-    if gpus > 1 and (gpus % 1 or share < WHOLE_GPU):
-        raise spec["containers"].error("a pod takes a share of one GPU, or a whole number of GPUs")
-    models = notes[_GPU_MODEL].text() or spec["nodeSelector"][MODEL_LABELS[0]].text()
+    holders = (*spec["initContainers"], *spec["containers"], spec)
+    named = {
+        key: value
+        for holder in holders
+        for part in (second, first)
+        for key, value in holder["resources"][part].items()
+    }
     return Resources(
         math.ceil(total("cpu", MAX_AMOUNT // 1000) * 1000),
         math.ceil(total("memory", MAX_AMOUNT)),
         math.ceil(total("ephemeral-storage", MAX_AMOUNT)),
-        gpu_milli,
-        gpu_models=model_list(models) if gpu_milli else (),
-    )
+    ), [Amount(key, total(key, MAX_AMOUNT), value) for key, value in named.items() if is_gpu_amount(key)]
+
+
+def need_of(pod: Field) -> Resources:
+    """What the Kubernetes scheduler would set aside for the pod."""
+    need, amounts = requests_of(pod)
+    notes = pod["metadata"]["annotations"]
+    need = with_gpus(need, amounts + noted_amounts(notes))
+    models = notes[MODEL_LABELS[1]].text() or pod["spec"]["nodeSelector"][MODEL_LABELS[0]].text()
+    return replace(need, gpu_models=model_list(models)) if models and need.gpu_count else need
 
 
 def model_list(text: str) -> tuple[str, ...]:

@@ -55,7 +55,7 @@ class Floor:
             self._queues.setdefault(request, deque()).append(number)
         if self._queues:
             self._review_at = self._now
-        self.demand += job.need.gpu_milli
+        self.demand += job.gpu_demand
 
     def run_until(self, time: float) -> None:
         ends = self._ends
@@ -65,8 +65,8 @@ class Floor:
                 _, number = heapq.heappop(ends)
                 self._opened[self._cluster.end(number, self._jobs[number], self.places[number])] = None
                 del self._reservations.ends_by[number]
-                self.demand -= self._jobs[number].need.gpu_milli
-                self.allocated -= self._jobs[number].need.gpu_milli
+                self.demand -= self._jobs[number].gpu_demand
+                self.allocated -= sum(milli for _, milli in self.places[number].shares)
             while self._opened:
                 self._serve()
             self._review()
@@ -144,7 +144,7 @@ class Floor:
         if not place:
             return False
         self.places[number] = place
-        self.allocated += job.need.gpu_milli
+        self.allocated += sum(milli for _, milli in place.shares)
         if self._timing:
             self.waits[number] = self._now - self._arrival(number)
             if job.runs_s is not None:

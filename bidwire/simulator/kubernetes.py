@@ -7,11 +7,12 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from bidwire.manifests.field import Field
-from bidwire.manifests.kubernetes import GPU_RESOURCES, MODEL_LABELS, need_of
+from bidwire.manifests.gpus import MODEL_LABELS, devices_of
+from bidwire.manifests.kubernetes import need_of
 from bidwire.simulator.affinity import UNSCHEDULABLE, Affinity, affinity_of
 from bidwire.simulator.manifest_file import read_objects
 from bidwire.simulator.trace import MAX_JOBS, MAX_NODES, Taint, TraceJob, TraceNode
-from shared.resources import MAX_GPUS, Device, Hardware
+from shared.resources import WHOLE_GPU, Hardware, Resources, share_of
 from shared.units import quoted
 from shared.wire import MAX_AMOUNT
 
@@ -52,7 +53,7 @@ def _node(item: Field) -> TraceNode:
         int(room["cpu"].quantity(MAX_AMOUNT // 1000) * 1000),
         int(room["memory"].quantity(MAX_AMOUNT)),
         int(disk.quantity(MAX_AMOUNT)) if disk else MAX_AMOUNT,
-        (Device(model),) * max(room[resource].count(MAX_GPUS) for resource in GPU_RESOURCES),
+        devices_of(room, item["metadata"]["labels"], model),
     )
     taints = [Taint(t["key"].text(), t["value"].text(), t["effect"].text()) for t in item["spec"]["taints"]]
     if item["spec"]["unschedulable"].flag():
@@ -69,6 +70,14 @@ def read_jobs(path: Path, nodes: Sequence[TraceNode]) -> list[TraceJob]:
     def allowed(affinity: Affinity) -> frozenset[str]:
         return affinity.among(nodes)
 
+    @cache
+    def estimate(need: Resources) -> int:
+        """What the job would take of the cluster's average card."""
+        if not need.gpu_memory_bytes or need.gpu_milli >= WHOLE_GPU:
+            return 0
+        shares = [share for node in nodes for gpu in node.hardware.gpus if (share := share_of(gpu, need))]
+        return sum(shares) // len(shares) if shares else WHOLE_GPU
+
     names = {node.name for node in nodes}
     bound: list[TraceJob] = []
     free: list[TraceJob] = []
@@ -80,13 +89,21 @@ def read_jobs(path: Path, nodes: Sequence[TraceNode]) -> list[TraceJob]:
         suited = allowed(affinity_of(pod["spec"], daemon=kind == "DaemonSet"))
         if kind == "DaemonSet":
             bound += [
-                TraceJob(f"{name}-{n.name}", need, frozenset({n.name})) for n in nodes if n.name in suited
+                TraceJob(f"{name}-{n.name}", need, frozenset({n.name}), gpu_estimate=estimate(need))
+                for n in nodes
+                if n.name in suited
             ]
         else:
             # A dump of one cluster may be tried on another, whose nodes have other names.
             home = pod["spec"]["nodeName"].text()
             group = "" if kind == "Pod" else f"{kind}/{name}"
-            job = TraceJob(name, need, None if len(suited) == len(nodes) else suited, group=group)
+            job = TraceJob(
+                name,
+                need,
+                None if len(suited) == len(nodes) else suited,
+                group=group,
+                gpu_estimate=estimate(need),
+            )
             jobs, job = (bound, replace(job, nodes=frozenset({home}))) if home in names else (free, job)
             jobs += (
                 [job]

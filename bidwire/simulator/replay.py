@@ -86,11 +86,11 @@ def replay(
         policy, round(at_100, 4), round(curve[-1][1], 4), placed, len(jobs) - placed, fragmentation
     )
     if timing:
-        most = max((jobs[number].need.gpu_milli for number in floor.waits), default=0)
+        most = max((jobs[number].gpu_demand for number in floor.waits), default=0)
         summary = replace(
             summary,
             waits=_waits(floor.waits.values()),
-            waits_of_largest=_waits(s for n, s in floor.waits.items() if jobs[n].need.gpu_milli == most),
+            waits_of_largest=_waits(s for n, s in floor.waits.items() if jobs[n].gpu_demand == most),
             allocation_mean=round(100 * allocated / capacity, 4),
             reserved_idle=round(100 * reserved / capacity, 4),
         )

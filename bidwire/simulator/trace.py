@@ -33,6 +33,7 @@ class TraceJob(Struct, frozen=True, gc=False):
     """One task. `nodes` names those that it may run on, if not all. With no `runs_s` it never ends.
 
     Tasks with the same `group`, if they have one, are of one job, which matters to its placement.
+    `gpu_estimate` stands in for the share of a job that asks by memory, which depends on the card.
     """
 
     name: str
@@ -41,6 +42,11 @@ class TraceJob(Struct, frozen=True, gc=False):
     arrives_s: float | None = None
     runs_s: float | None = None
     group: str = ""
+    gpu_estimate: int = 0
+
+    @property
+    def gpu_demand(self) -> int:
+        return self.gpu_estimate or self.need.gpu_milli
 
 
 def read_text(path: Path) -> str:
@@ -64,7 +70,7 @@ def gpu_capacity(nodes: Sequence[TraceNode]) -> int:
 
 def inflate(jobs: Sequence[TraceJob], capacity: int, ratio: float, seed: int) -> list[TraceJob]:
     """Shuffle the jobs, then add random draws from them, for as long as GPU demand is within the ratio."""
-    demand = sum(job.need.gpu_milli for job in jobs)
+    demand = sum(job.gpu_demand for job in jobs)
     if not capacity or not demand:
         lacking = "no job asks for a GPU" if capacity else "no node has a GPU"
         raise InputError(f"--inflate scales the demand for GPUs, but {lacking}: leave it out")
@@ -74,8 +80,8 @@ def inflate(jobs: Sequence[TraceJob], capacity: int, ratio: float, seed: int) ->
     rng = random.Random(seed)
     shuffled = iter(rng.sample(jobs, len(jobs)))
     inflated = []
-    while (job := next(shuffled, None) or rng.choice(jobs)).need.gpu_milli <= left:
-        left -= job.need.gpu_milli
+    while (job := next(shuffled, None) or rng.choice(jobs)).gpu_demand <= left:
+        left -= job.gpu_demand
         inflated.append(job)
     if not inflated:
         raise InputError(f"--inflate {ratio:g} leaves no room for a job: raise it")

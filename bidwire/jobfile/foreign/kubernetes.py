@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from bidwire.jobfile.foreign.given import Given
 from bidwire.jobfile.foreign.losses import Losses, refusal, seconds
+from bidwire.jobfile.foreign.objects import Objects
 from bidwire.jobfile.foreign.pod import translate_pod
 from bidwire.manifests.field import Field, File
-from bidwire.manifests.kubernetes import GPU_ANNOTATIONS, objects
+from bidwire.manifests.kubernetes import objects
 from shared.errors import InputError
 from shared.job import MAX_RETRIES, MAX_TASKS
 from shared.units import quoted
@@ -15,69 +17,84 @@ _POLICIES = {
     "job": ("Never", "OnFailure"),
     "pod": ("Always", "Never", "OnFailure"),
     "deployment": ("Always",),
+    "replicaset": ("Always",),
+    "replicationcontroller": ("Always",),
     "daemonset": ("Always",),
 }
-_OTHER_WORKLOADS = ("cronjob", "statefulset", "replicaset", "replicationcontroller")
+_OTHER_WORKLOADS = ("cronjob", "statefulset", "jobset")
+_QUEUE = "kueue.x-k8s.io/queue-name"
 _DEFAULT_BACKOFF_LIMIT = 6
 _ROLLOUT = "selector minReadySeconds revisionHistoryLimit"
 
 
-def translate(file: File, text: str, losses: Losses) -> dict[str, Any]:
-    kind, item = _workload(file, text, losses)
+def translate(file: File, text: str, given: Given, losses: Losses) -> dict[str, Any]:
+    kind, item, others = _workload(file, text, losses)
     losses.sift(item, "apiVersion kind metadata spec", "status")
     metadata, spec = item["metadata"], item["spec"]
-    _sift_metadata(metadata, losses, of_pod=kind == "pod")
+    _sift_metadata(metadata, losses)
     pod = item if kind == "pod" else losses.sift(spec["template"], "metadata spec")
     if pod is not item:
-        _sift_metadata(pod["metadata"], losses, of_pod=True)
+        _sift_metadata(pod["metadata"], losses)
     is_indexed = kind == "job" and spec["completionMode"].text().lower() == "indexed"
-    document = translate_pod(pod, losses, {"JOB_COMPLETION_INDEX": "{{index}}"} if is_indexed else {})
-    document["name"] = metadata["name"].text() or metadata["generateName"].text().rstrip("-")
+    document: dict[str, Any] = {
+        "name": metadata["name"].text() or metadata["generateName"].text().rstrip("-")
+    }
+    with losses.part():
+        document |= translate_pod(item, pod, document["name"], is_indexed, others, given, losses)
+    others.leave_out_unused(losses)
     policy = pod["spec"]["restartPolicy"]
     if policy.text().lower() not in ("", *map(str.lower, _POLICIES[kind])):
-        raise policy.error(f"a {item['kind'].text()}'s policy is {' or '.join(_POLICIES[kind])}: change it")
+        losses.add(
+            policy.error(f"a {item['kind'].text()}'s policy is {' or '.join(_POLICIES[kind])}: change it")
+        )
     match kind:
         case "pod":
             document |= _pod(policy, losses)
         case "job":
-            document |= _job(spec, is_indexed, document["timeout"], losses)
-        case "deployment":
-            harmless = f"{_ROLLOUT} strategy progressDeadlineSeconds"
-            losses.sift(spec, "template replicas", harmless, {"paused": "a job starts when it is submitted"})
-            document |= {"type": "service", "count": _pods(spec["replicas"])}
+            # Kueue has its jobs submitted suspended, and starts them when there is room.
+            if spec["suspend"].flag() and not any(
+                metadata[part][_QUEUE] for part in ("labels", "annotations")
+            ):
+                losses.refuse(spec["suspend"], "a job starts when it is submitted, or with --after")
+            document |= _job(spec, is_indexed, document.get("timeout", ""), losses)
         case "daemonset":
             losses.sift(spec, "template", f"{_ROLLOUT} updateStrategy")
             document["type"] = "daemon"
+        case _:
+            harmless = f"{_ROLLOUT} strategy progressDeadlineSeconds"
+            losses.sift(spec, "template replicas", harmless, {"paused": "a job starts when it is submitted"})
+            document |= {"type": "service", "count": _pods(spec["replicas"])}
     return document
 
 
-def _workload(file: File, text: str, losses: Losses) -> tuple[str, Field]:
+def _workload(file: File, text: str, losses: Losses) -> tuple[str, Field, Objects]:
     found, others = [], []
     for kind, item in objects(file, text):
         if kind.lower() in _POLICIES:
             found.append((kind.lower(), item))
-        elif kind.lower() in _OTHER_WORKLOADS:
-            raise refusal(item["kind"], f"write the {kind} as a Job, Pod, Deployment or DaemonSet")
+        elif kind.lower() in _OTHER_WORKLOADS or kind.endswith("Job"):
+            raise refusal(item["kind"], f"write the {kind[:60]} as a Job, Pod, Deployment or DaemonSet")
         else:
-            others.append(quoted(kind))
-            losses.leave_out(f"the {kind[:60] or 'object'} {quoted(item['metadata']['name'].text())}")
+            others.append((kind, item))
     if not found:
-        kinds = ", ".join(others[:5]) or "nothing"
+        kinds = ", ".join(quoted(kind) for kind, _ in others[:5]) or "nothing"
         raise InputError(f"{file.name}: there is no Job, Pod, Deployment or DaemonSet in it, but {kinds}")
     if len(found) > 1:
-        raise found[1][1].error("a second job starts here: keep one job in a file")
-    return found[0]
+        losses.add(found[1][1].error("a second job starts here: keep one job in a file"))
+    kind, item = found[0]
+    if "volcano.sh" in item["apiVersion"].text():
+        raise refusal(item["apiVersion"], "write it as a batch/v1 Job, with one template")
+    return kind, item, Objects(others, item["metadata"]["namespace"].text())
 
 
-def _sift_metadata(metadata: Field, losses: Losses, of_pod: bool) -> None:
+def _sift_metadata(metadata: Field, losses: Losses) -> None:
     harmless = (
         "labels uid resourceVersion generation creationTimestamp ownerReferences finalizers managedFields"
+        " selfLink"
     )
     losses.sift(metadata, "name generateName namespace annotations", harmless)
     if metadata["namespace"].text() not in ("", "default"):
         losses.leave_out(metadata["namespace"].name)
-    if set(metadata["annotations"].typed_keys()) - set(GPU_ANNOTATIONS if of_pod else ()):
-        losses.leave_out(metadata["annotations"].name)
 
 
 def _pods(field: Field, default: int = 1) -> int:
@@ -102,15 +119,12 @@ def _job(spec: Field, is_indexed: bool, pod_timeout: str, losses: Losses) -> dic
     losses.sift(
         spec,
         "template completions parallelism completionMode backoffLimit backoffLimitPerIndex"
-        " activeDeadlineSeconds",
-        "selector manualSelector ttlSecondsAfterFinished podReplacementPolicy",
-        {
-            "suspend": "a job starts when it is submitted, or with --after when another has succeeded",
-            "podFailurePolicy": "every failure counts against backoffLimit",
-            "successPolicy": "a job succeeds when all of its tasks have",
-            "maxFailedIndexes": "the other tasks go on when one fails",
-        },
+        " activeDeadlineSeconds suspend podFailurePolicy maxFailedIndexes",
+        "selector manualSelector ttlSecondsAfterFinished podReplacementPolicy managedBy",
+        {"successPolicy": "a job succeeds when all of its tasks have"},
     )
+    losses.change_if_set(spec["podFailurePolicy"], "every failure uses a retry, but a lost node does not")
+    losses.change_if_set(spec["maxFailedIndexes"], "the other tasks go on, however many fail")
     if not is_indexed and (mode := spec["completionMode"]).text().lower() not in ("", "nonindexed"):
         raise mode.error(f"{quoted(mode.text())} is not a mode: write Indexed or NonIndexed")
     at_once = _pods(spec["parallelism"])

@@ -1,170 +1,127 @@
 """Translates a Kubernetes pod: its one container, what it needs and where it may run."""
 
-import posixpath
-import re
-from collections.abc import Iterator, Mapping
 from typing import Any
 
-from msgspec.structs import replace
-
 from bidwire.jobfile.fields import RESOURCES, write_fields
-from bidwire.jobfile.foreign.losses import Losses, only, refusal, required, seconds, selector_text
+from bidwire.jobfile.foreign.environment import Environment
+from bidwire.jobfile.foreign.given import Given
+from bidwire.jobfile.foreign.losses import Losses, only, seconds, words
+from bidwire.jobfile.foreign.objects import Objects
+from bidwire.jobfile.foreign.plain_fields import plain_fields
+from bidwire.jobfile.foreign.pod_nodes import conditions_of, placement_of, selector_for
+from bidwire.jobfile.foreign.pod_resources import PodResources
+from bidwire.jobfile.foreign.pod_variables import PodVariables
+from bidwire.jobfile.foreign.pod_volumes import PodVolumes
 from bidwire.manifests.field import Field
-from bidwire.manifests.kubernetes import GPU_RESOURCES, MODEL_LABELS, need_of, selector_of
-from shared.job import MAX_SPEC_BYTES
-from shared.resources import Resources
-from shared.selectors import Selector
-from shared.units import format_size, quoted
 from shared.wire import MAX_SECONDS
 
 _DEFAULT_GRACE_S = 30
-# The labels that Kubernetes gives each node, by their names here.
-_LABELS = {
-    "metadata.name": "name",
-    "kubernetes.io/hostname": "name",
-    "kubernetes.io/os": "os",
-    "kubernetes.io/arch": "arch",
-}
-_SECURITY = "a container runs with its runtime's defaults, so remove this to accept them"
-_SPREAD = "remove it, and use --placement spread or binpack"
-_SECRETS = "write the value here, or remove it and pass it with --env"
-_OWN_SPACES = "a container has its own network and processes"
+_DEFAULTS = "a container runs with its runtime's defaults, so remove this to accept them"
+# Trainers add these for speed or for profilers, and run without them.
+_OPTIONAL_CAPABILITIES = {"IPC_LOCK", "SYS_NICE", "SYS_PTRACE", "SYS_RESOURCE", "NET_BIND_SERVICE"}
 
 
-def translate_pod(pod: Field, losses: Losses, more_env: Mapping[str, str]) -> dict[str, Any]:
+def translate_pod(
+    workload: Field, pod: Field, name: str, is_indexed: bool, objects: Objects, given: Given, losses: Losses
+) -> dict[str, Any]:
     """The caller reads `restartPolicy`, whose meaning depends on what owns the pod."""
-    spec = losses.sift(
-        pod["spec"],
-        "containers restartPolicy nodeName nodeSelector affinity volumes priority runtimeClassName"
-        " terminationGracePeriodSeconds activeDeadlineSeconds",
+    spec, container = _sifted(pod["spec"], losses)
+    env = Environment(given, losses)
+    variables, resources = (
+        PodVariables(pod, name, is_indexed, objects, env, losses),
+        PodResources(pod, losses),
+    )
+    volumes = PodVolumes(objects, variables, given, losses)
+    variables.read(container)
+    document: dict[str, Any] = {"env": env.document(), "select": []}
+    document |= plain_fields(
+        given, losses, image=container["image"], workdir=container["workingDir"], priority=spec["priority"]
+    )
+    with losses.part():
+        document |= variables.command(container)
+    with losses.part():
+        document |= volumes.read(spec["volumes"], container["volumeMounts"])
+    with losses.part():
+        document["placement"] = placement_of(spec, losses)
+        for condition in conditions_of(spec, losses):
+            with losses.part():
+                if not resources.takes(condition):
+                    document["select"].append(selector_for(condition, losses))
+    with losses.part():
+        for holder in dict.fromkeys((workload, pod)):
+            resources.read_notes(holder["metadata"]["annotations"])
+            resources.read_notes(holder["metadata"]["labels"], are_labels=True)
+        for holder in spec, container:
+            resources.read_resources(holder["resources"])
+        resources.read_claims(spec["resourceClaims"], objects)
+        resources.hints += [*env.listed_gpus(), *((v, len(volumes.gpu_devices)) for v in volumes.gpu_devices)]
+        if spec["runtimeClassName"].text().startswith("nvidia"):
+            resources.hints.append((spec["runtimeClassName"], 1))
+        document["resources"] = write_fields(resources.need(given.has_gpu), RESOURCES)
+    with losses.part():
+        document |= {
+            "timeout": seconds(spec["activeDeadlineSeconds"]),
+            "kill_grace": f"{spec['terminationGracePeriodSeconds'].count(MAX_SECONDS, _DEFAULT_GRACE_S)}s",
+        }
+        document |= plain_fields(given, losses, stop_signal=container["lifecycle"]["stopSignal"])
+    return document
+
+
+def _sifted(spec: Field, losses: Losses) -> tuple[Field, Field]:
+    """The pod's spec and its container, with all that is not translated refused or named."""
+    losses.sift(
+        spec,
+        "containers restartPolicy nodeName nodeSelector affinity topologySpreadConstraints volumes priority"
+        " runtimeClassName terminationGracePeriodSeconds activeDeadlineSeconds securityContext hostNetwork"
+        " resources resourceClaims overhead",
         "tolerations imagePullSecrets serviceAccount serviceAccountName automountServiceAccountToken os"
-        " priorityClassName preemptionPolicy schedulerName dnsPolicy enableServiceLinks hostname subdomain",
+        " priorityClassName preemptionPolicy schedulerName dnsPolicy enableServiceLinks hostname subdomain"
+        " setHostnameAsFQDN hostIPC hostUsers shareProcessNamespace dnsConfig readinessGates schedulingGates",
         {
             "initContainers": "make each a job of its own, and run this one --after it",
-            "securityContext": _SECURITY,
-            "topologySpreadConstraints": _SPREAD,
-            **dict.fromkeys(("hostNetwork", "hostPID", "hostIPC", "hostAliases", "dnsConfig"), _OWN_SPACES),
+            "hostPID": "a container sees only its own processes",
+            "hostAliases": "write the addresses in place of the names",
         },
     )
-    if spec["runtimeClassName"].text() not in ("", "nvidia"):
-        raise refusal(spec["runtimeClassName"], _SECURITY)
     container = losses.sift(
-        only(spec["containers"], "container"),
-        "name image command args env workingDir resources volumeMounts ports",
+        only(spec["containers"], "container", losses),
+        "name image command args env envFrom workingDir resources volumeMounts ports"
+        " securityContext lifecycle",
         "imagePullPolicy livenessProbe readinessProbe startupProbe resizePolicy stdin stdinOnce tty"
         " terminationMessagePath terminationMessagePolicy",
-        {"envFrom": _SECRETS, "securityContext": _SECURITY, "lifecycle": "put its steps into the command"},
+        {"volumeDevices": "mount a folder of the node as a hostPath"},
     )
-    if not container["ports"].is_empty():
-        losses.change(container["ports"], "a container's ports are not published on its node")
-    variables = _Variables()
-    for item in container["env"]:
-        losses.sift(item, "name value", "", {"valueFrom": _SECRETS})
-        variables.env[required(item["name"])] = variables.expanded(item["value"])
-    variables.env = {**more_env, **variables.env}
-    need = _need(pod, container["resources"], losses)
-    grace = spec["terminationGracePeriodSeconds"].count(MAX_SECONDS, _DEFAULT_GRACE_S)
-    return {
-        "image": required(container["image"]),
-        "entrypoint": list(map(variables.expanded, container["command"])),
-        "command": list(map(variables.expanded, container["args"])),
-        "env": variables.env,
-        "workdir": container["workingDir"].text(),
-        "resources": write_fields(need, RESOURCES),
-        "select": list(_selectors(spec, need, losses)),
-        "inputs": _inputs(spec["volumes"], container["volumeMounts"], losses),
-        "timeout": seconds(spec["activeDeadlineSeconds"]),
-        "kill_grace": f"{grace}s",
-        "priority": spec["priority"].text(),
-    }
+    with losses.part():
+        if (runtime := spec["runtimeClassName"].text()) not in (
+            "",
+            "runc",
+            "crun",
+        ) and not runtime.startswith("nvidia"):
+            losses.refuse(spec["runtimeClassName"], _DEFAULTS)
+        losses.change_if_set(spec["hostNetwork"], "the container has its runtime's default network")
+        losses.change_if_set(container["ports"], "a container's ports are not published on its node")
+        losses.sift(
+            container["lifecycle"], "stopSignal", "preStop", {"postStart": "put its steps into the command"}
+        )
+    losses.each(
+        (spec["securityContext"], container["securityContext"]), lambda item: _sift_security(item, losses)
+    )
+    return spec, container
 
 
-class _Variables:
-    """Kubernetes fills in $(NAME) where it knows the name, and reads $$ as $."""
-
-    def __init__(self) -> None:
-        self.env: dict[str, str] = {}
-        # References to references could make a small file as large as memory.
-        self._room = MAX_SPEC_BYTES
-
-    def expanded(self, field: Field) -> str:
-        pieces = re.split(r"(\$\$|\$\([^)$]*+\))", field.text())
-        pieces[1::2] = ["$" if piece == "$$" else self.env.get(piece[2:-1], piece) for piece in pieces[1::2]]
-        self._room -= sum(map(len, pieces))
-        if self._room < 0:
-            limit = format_size(MAX_SPEC_BYTES)
-            raise field.error(f"the command and variables are above the limit of {limit}: use files")
-        return "".join(pieces)
-
-
-def _need(pod: Field, resources: Field, losses: Losses) -> Resources:
-    """A task has one amount, which is both reserved and its limit. The pod's limit keeps it from harm."""
-    known = ("cpu", "memory", "ephemeral-storage", *(name for name in GPU_RESOURCES if "amd" not in name))
-    losses.sift(resources, "requests limits")
-    requests, limits = (losses.sift(resources[key], " ".join(known)) for key in ("requests", "limits"))
-    need = need_of(pod, limits_first=True)
-    for key in ("cpu", "memory"):
-        if requests[key] and not limits[key]:
-            losses.change(requests[key], "it is also the task's limit")
-    for key in known:
-        if requests[key] and limits[key] and requests[key].text() != limits[key].text():
-            losses.change(requests[key], f"the task reserves its limit, {quoted(limits[key].text())}")
-    if 0 < need.memory_bytes < 1000:
-        raise (limits["memory"] or requests["memory"]).error("this is below 1KB: write megabytes as M or Mi")
-    return replace(need, cpu_milli=need.cpu_milli or Resources().cpu_milli)
-
-
-def _selectors(spec: Field, need: Resources, losses: Losses) -> Iterator[str]:
-    def written(field: Field, selector: Selector, favoured: bool = False) -> str:
-        key = _LABELS.get(selector.key, selector.key)
-        return selector_text(field, replace(selector, key=key, favoured=favoured))
-
-    def of_term(term: Field, favoured: bool = False) -> Iterator[str]:
-        losses.sift(term, "matchExpressions matchFields")
-        for item in (*term["matchExpressions"], *term["matchFields"]):
-            yield written(item, selector_of(losses.sift(item, "key operator values")), favoured)
-
-    wanted = spec["nodeSelector"].texts()
-    if need.gpu_models:
-        wanted.pop(MODEL_LABELS[0], None)
-    if name := spec["nodeName"].text():
-        wanted["metadata.name"] = name
-    for key, value in wanted.items():
-        yield written(spec["nodeSelector"], Selector(key, "in", (value,), False, ""))
-    must, should = (f"{word}DuringSchedulingIgnoredDuringExecution" for word in ("required", "preferred"))
+def _sift_security(context: Field, losses: Losses) -> None:
+    """What takes rights away is named. What needs more of them is refused."""
     losses.sift(
-        spec["affinity"], "nodeAffinity", "", dict.fromkeys(("podAffinity", "podAntiAffinity"), _SPREAD)
+        context,
+        "capabilities runAsUser",
+        "runAsGroup runAsNonRoot fsGroup fsGroupChangePolicy supplementalGroups supplementalGroupsPolicy"
+        " allowPrivilegeEscalation readOnlyRootFilesystem seccompProfile seLinuxOptions"
+        " appArmorProfile procMount",
+        dict.fromkeys(("privileged", "sysctls", "windowsOptions"), _DEFAULTS),
     )
-    affinity = losses.sift(spec["affinity"]["nodeAffinity"], f"{must} {should}")
-    terms = losses.sift(affinity[must], "nodeSelectorTerms")["nodeSelectorTerms"]
-    if len(list(terms)) > 1:
-        raise refusal(terms, "all of a job's selectors must match, so join the terms into one with In")
-    for term in terms:
-        yield from of_term(term)
-    for item in affinity[should]:
-        yield from of_term(losses.sift(item, "preference", "weight")["preference"], favoured=True)
-
-
-def _inputs(volumes: Field, mounts: Field, losses: Losses) -> list[dict[str, str]]:
-    """Only a folder of the node that is just read is the same as an input, which is a copy."""
-    by_name = {volume["name"].text(): volume for volume in volumes}
-    unused = dict(by_name)
-    inputs = []
-    for mount in mounts:
-        name = losses.sift(mount, "name mountPath readOnly subPath")["name"]
-        if not (volume := by_name.get(name.text())):
-            raise name.error(f"there is no volume {quoted(name.text())}: add it to volumes")
-        unused.pop(name.text(), None)
-        if not volume["hostPath"] or not mount["readOnly"].flag():
-            raise refusal(
-                volume,
-                "only a hostPath that is mounted readOnly is kept."
-                " Bring files with --input or --upload, and keep them with --output",
-            )
-        losses.sift(volume, "name hostPath")
-        path = required(losses.sift(volume["hostPath"], "path", "type")["path"])
-        path = posixpath.join(path, *filter(None, [mount["subPath"].text()]))
-        inputs.append({"source": f"file://{path}", "target": required(mount["mountPath"])})
-    for volume in unused.values():
-        losses.leave_out(volume.name)
-    return inputs
+    losses.change_if_set(context["runAsUser"], "the node or the image chooses the container's user")
+    added = losses.sift(context["capabilities"], "add", "drop")["add"]
+    if {word.upper().removeprefix("CAP_") for word in words(added)} - _OPTIONAL_CAPABILITIES:
+        losses.refuse(added, _DEFAULTS)
+    elif not added.is_empty():
+        losses.leave_out(added.name)

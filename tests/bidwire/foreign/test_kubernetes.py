@@ -1,4 +1,6 @@
 import json
+import re
+import subprocess
 
 import pytest
 import yaml
@@ -69,7 +71,7 @@ def test_a_job_with_every_field_that_we_keep_is_read_without_a_warning(read):
             "select": "arch=amd64, zone notin (eu, us), favour_ssd",
             "env": {"RUN": "7", "OUT": "/runs/7", "EMPTY": ""},
             "workdir": "/app",
-            "inputs": [{"source": "file:///srv/data/set", "target": "/data"}],
+            "mounts": ["/srv/data/set:/data:ro"],
             "timeout": "1h",
             "kill_grace": "0s",
             "retries": 1,
@@ -95,6 +97,11 @@ def test_a_job_with_every_field_that_we_keep_is_read_without_a_warning(read):
         ),
         (manifest("Deployment", {"replicas": 3}), {"type": "service", "count": 3}, ""),
         (manifest("DaemonSet", {"selector": {"a": "b"}}), {"type": "daemon"}, "them: spec.selector"),
+        (manifest("ReplicaSet"), {"type": "service"}, ""),
+        (pod({"hostNetwork": True, "hostIPC": True}), {}, "default network"),
+        (pod(securityContext={"runAsUser": 1000}), {}, "chooses the container's user"),
+        (pod({"topologySpreadConstraints": [{}]}), {"placement": "spread"}, "may still share"),
+        (pod(lifecycle={"stopSignal": "SIGUSR1"}), {"stop_signal": "USR1"}, ""),
         (pod(ports=[{"containerPort": 80}]), {}, "not published"),
         (pod({"tolerations": [{}]}, tty=True), {}, "spec.tolerations, spec.containers[0].tty"),
         (
@@ -137,8 +144,6 @@ def test_other_objects_in_the_file_are_named(read):
 
 
 LAUGHS = [{"name": "A", "value": "x"}, *[{"name": "A", "value": "$(A)" * 9}] * 12]
-TERM = {"matchExpressions": [{"key": "a", "operator": "Exists"}]}
-EITHER = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [TERM, TERM]}}
 MOUNT = {"volumeMounts": [{"name": "v", "mountPath": "/v"}]}
 
 
@@ -150,23 +155,26 @@ MOUNT = {"volumeMounts": [{"name": "v", "mountPath": "/v"}]}
         (f"{json.dumps(pod())}\n---\n{json.dumps(pod())}", "line 3.*a second job"),
         (manifest("Deployment", {"replicas": 0}), r"spec\.replicas.*at least one"),
         (manifest("Job", {"suspend": True}), r"spec\.suspend.*cannot honour"),
-        (manifest("Job", {"podFailurePolicy": {"rules": []}}), "podFailurePolicy"),
         (manifest("Job", pod={"restartPolicy": "Always"}), "policy is Never or OnFailure"),
         (manifest("Deployment", pod={"restartPolicy": "Never"}), "policy is Always"),
-        (pod(resources={"limits": {"amd.com/gpu": 1}}), "does not know the key 'amd.com/gpu'"),
+        (pod(resources={"limits": {"amd.com/gpu": 1}}), "amd.com/gpu.*NVIDIA's GPUs only"),
         (manifest("DaemonSet", {"replicas": 2}), "does not know the key 'replicas'"),
         (pod({"containers": [{"image": "a"}] * 2}), "one container, and this has 2"),
         (pod({"initContainers": [{"image": "a"}]}), "initContainers.*--after"),
-        (pod({"hostNetwork": True}), "hostNetwork"),
         (pod({"runtimeClassName": "gvisor"}), "runtimeClassName"),
-        (pod({"affinity": {"nodeAffinity": EITHER}}), "join the terms"),
-        (pod({"volumes": [{"name": "v", "hostPath": {"path": "/a"}}]}, **MOUNT), "mounted readOnly"),
-        (pod({"volumes": [{"name": "v", "emptyDir": {}}]}, **MOUNT), r"volumes\[0\].*--output"),
+        (pod({"volumes": [{"name": "v", "persistentVolumeClaim": {}}]}, **MOUNT), "--mount PATH:/v"),
+        (pod({"volumes": [{"name": "v", "configMap": {"name": "m"}}]}, **MOUNT), "add the ConfigMap 'm'"),
+        (pod(securityContext={"privileged": True}), "privileged"),
+        (pod(securityContext={"capabilities": {"add": ["SYS_ADMIN"]}}), "capabilities.add"),
+        (pod(envFrom=[{"secretRef": {"name": "s"}}]), "give its variables with --env"),
+        (pod(env=[{"name": "a.b"}]), "line.*cannot name an environment variable"),
+        (pod(image="$IMAGE"), "line.*cannot name an image"),
+        (pod(workingDir="app"), "line.*is relative"),
+        ({"apiVersion": "v1", "spec": {"containers": []}}, "needs a kind"),
         (pod(**MOUNT), "there is no volume 'v'"),
         (pod(comand=["a"]), "did you mean 'command'"),
         (pod(command="a b"), r"command\): expected a list"),
-        (pod(securityContext={"runAsUser": 1000}), "securityContext"),
-        (pod(env=[{"name": "A", "valueFrom": {"secretKeyRef": {}}}]), "valueFrom.*--env"),
+        (pod(env=[{"name": "A", "valueFrom": {"secretKeyRef": {}}}]), r"env\[0\].*--env A=VALUE"),
         (pod(env=LAUGHS), "limit of 256KiB"),
         (pod(resources={"limits": {"hugepages-2Mi": "1Gi"}}), "hugepages-2Mi"),
         (pod(resources={"limits": {"memory": "512m"}}), "write megabytes as M or Mi"),
@@ -189,3 +197,108 @@ def test_each_spelling_of_null_is_nothing(read, null):
 def test_too_many_merges_are_refused(read):
     with pytest.raises(InputError, match="merges more maps than the limit of 32"):
         read(POD % ("{<<: [" + "{}, " * 33 + "]}", "/"))
+
+
+def test_a_job_that_waits_for_kueue_runs(read):
+    job = manifest("Job", {"suspend": True})
+    job["metadata"]["labels"] = {"kueue.x-k8s.io/queue-name": "lab"}
+    assert read(job)[0] == PLAIN | {"retries": 6}
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("$(A)$(A)-$A-${A}", "11-$A-${A}"),
+        ("$$(A) $$$(A) $$$$", "$(A) $1 $$"),
+        ("$(echo $(A))", "$(echo $(A))"),
+        ("$(echo $$) $$", "$(echo $$) $"),
+        ("$(A) $(A $$", "1 $(A $"),
+        ("$() $", "$() $"),
+        ("$(EARLY)", "$(A)"),
+        ("$(ESCAPED)", "$(A)"),
+    ],
+)
+def test_references_follow_the_rule_of_kubernetes(read, typed, meant):
+    env = {"EARLY": "$(A)", "A": "1", "ESCAPED": "$$(A)"}
+    document = pod(args=[typed], env=[{"name": name, "value": value} for name, value in env.items()])
+    assert read(document)[0]["command"] == [meant]
+
+
+def from_(name, **source):
+    return {"name": name, "valueFrom": source}
+
+
+def test_a_secret_comes_from_the_caller_and_stays_out_of_the_command(read):
+    env = [
+        from_("TOKEN", secretKeyRef={"name": "hub", "key": "token"}),
+        from_("MAYBE", secretKeyRef={"name": "hub", "key": "other", "optional": True}),
+        {"name": "URL", "value": "https://$(TOKEN)@host"},
+    ]
+    document = pod(command=["printf", "%s|"], args=["-t=$(TOKEN)x", "$(URL)", "it's $HOME", ""], env=env)
+    job = make_job(**read(document, env={"TOKEN": "s3 'cret"})[0])
+    assert job.env == {"TOKEN": "s3 'cret", "URL": "https://s3 'cret@host"}
+    assert "cret" not in str(job.without_secrets())
+    printed = subprocess.check_output([*job.entrypoint, *job.command], env=job.env, text=True)
+    assert printed == "-t=s3 'cretx|https://s3 'cret@host|it's $HOME||"
+
+
+def test_a_pod_learns_of_itself(read):
+    env = [
+        from_("NODE", fieldRef={"fieldPath": "spec.nodeName"}),
+        from_("POD", fieldRef={"fieldPath": "metadata.name"}),
+        from_("MB", resourceFieldRef={"resource": "limits.memory", "divisor": "1Mi"}),
+        {"name": "LOG", "value": "$x/$(NODE)"},
+    ]
+    found = read(pod(env=env, resources={"limits": {"memory": "1Gi"}}))[0]["env"]
+    assert found == {"NODE": "${BIDWIRE_NODE}", "POD": "a", "MB": "1024", "LOG": r"\$x/${BIDWIRE_NODE}"}
+
+
+def test_volumes_and_the_files_own_maps_and_secrets_reach_the_container(read):
+    volumes = {
+        "/dev/shm": {"emptyDir": {"medium": "Memory"}},
+        "/scratch": {"emptyDir": {}},
+        "/data": {"hostPath": {"path": "/srv"}},
+        "/conf": {"configMap": {"name": "m"}},
+    }
+    document = pod(
+        {"volumes": [{"name": path} | volume for path, volume in volumes.items()]},
+        volumeMounts=[{"name": path, "mountPath": path} for path in volumes],
+        envFrom=[{"secretRef": {"name": "s"}, "prefix": "S_"}],
+        env=[from_("LR", configMapKeyRef={"name": "m", "key": "lr"})],
+    )
+    settings = {"kind": "ConfigMap", "metadata": {"name": "m"}, "data": {"lr": "0.10"}}
+    secret = {"kind": "Secret", "metadata": {"name": "s"}, "data": {"KEY": "aGk="}}
+    assert read(yaml.safe_dump_all([settings, secret, document])) == (
+        PLAIN
+        | {
+            "env": {"S_KEY": "hi", "LR": "0.10"},
+            "inputs": [{"data": "0.10", "target": "/conf/lr"}, {"data": "", "target": "/scratch/"}],
+            "mounts": ["/srv:/data"],
+        },
+        "",
+    )
+
+
+def test_a_mount_from_the_caller_stands_in_for_a_claim(read):
+    document = pod({"volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": "c"}}]}, **MOUNT)
+    assert read(document, mounts=["/srv:/v"])[0]["mounts"] == ["/srv:/v"]
+
+
+def test_all_refusals_come_at_once_in_the_order_of_their_lines(read):
+    text = FULL.replace("suspend: false", "suspend: true").replace("hostPath", "nfs")
+    with pytest.raises(InputError, match="has 4 things to change") as caught:
+        read(text.replace("workingDir", "workDir").replace("nvidia.com/gpu: 2", "amd.com/gpu: 2"))
+    assert re.findall(r"line (\d+)", str(caught.value)) == ["8", "22", "28", "32"]
+
+
+def test_a_flood_of_refusals_is_cut_short(read):
+    with pytest.raises(InputError, match="more than 50 things"):
+        read(pod(**{f"key{number}": 1 for number in range(5000)}))
+
+
+def test_the_completion_index_can_be_a_file(read):
+    index = {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}
+    volume = {"name": "v", "downwardAPI": {"items": [{"path": "n", "fieldRef": index}]}}
+    spec = {"completions": 3, "completionMode": "Indexed"}
+    job = make_job(**read(manifest("Job", spec, {"volumes": [volume]}, **MOUNT))[0])
+    assert [(item.target, item.data) for item in fill(job, 2, job.values_of(2)).inputs] == [("/v/n", b"2")]

@@ -145,3 +145,14 @@ def test_pods_fill_exactly_the_nodes_that_they_may_run_on(read, spec, allowed, b
 def test_a_bad_manifest_names_the_place_and_the_cause(read, text, message):
     with pytest.raises(InputError, match=message):
         read(text)
+
+
+def test_pods_that_ask_for_gpu_memory_share_a_card(read):
+    room = {"cpu": 8, "memory": "8Gi", "alibabacloud.com/gpu-count": 2, "alibabacloud.com/gpu-mem": "32Gi"}
+    node = {"kind": "Node", "metadata": {"name": "shared"}, "status": {"allocatable": room}}
+    notes = {"alibabacloud.com/gpu-count": "1", "alibabacloud.com/gpu-mem": "8192Mi"}
+    pods = [item("Pod", {"containers": CONTAINERS}, name=f"p{n}", annotations=notes) for n in range(5)]
+    nodes, jobs = read(node, *pods)
+    assert {job.gpu_demand for job in jobs} == {500}
+    run = replay([node for node in nodes if node.name == "shared"], jobs, "auto", 0)
+    assert (run.summary.placed, run.summary.allocation_at_100) == (4, 100)

@@ -1,0 +1,34 @@
+"""Checks the values that pass into a job as they are, while their lines are still known."""
+
+from typing import Any
+
+from bidwire.jobfile.fields import read_fields
+from bidwire.jobfile.foreign.given import Given
+from bidwire.jobfile.foreign.losses import Losses, required
+from bidwire.manifests.field import Field
+from shared.errors import InputError
+from shared.job import JobSpec
+from shared.job_check import check_job
+
+
+def plain_fields(given: Given, losses: Losses, **fields: Field) -> dict[str, str]:
+    """Each text by its job-file key. One that the caller overrides is not looked at."""
+    found = {}
+    for key, field in fields.items():
+        if key in given.settings:
+            continue
+        with losses.part():
+            if text := required(field) if key == "image" else field.text():
+                try:
+                    _check(key, text)
+                except InputError as error:
+                    raise field.error(str(error).removeprefix(f"{key}: ")) from None
+                found[key] = text
+    return found
+
+
+def _check(key: str, text: str) -> None:
+    read_fields({key: text}, "")
+    if key in ("image", "workdir"):
+        container: dict[str, Any] = {"engine": "container", "image": "any", key: text.strip()}
+        check_job(JobSpec(**container))
