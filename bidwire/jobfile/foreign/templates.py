@@ -8,7 +8,7 @@ from bidwire.manifests.field import FieldError, File
 from shared.job import MAX_SPEC_BYTES
 from shared.units import format_size, quoted
 
-_ACTION = re.compile(r'\{\{-?((?:"[^"\n]{0,200}+"|[^{}\n]){1,200}?)-?\}\}')
+_ACTION = re.compile(r'\{\{((?:"[^"\n]{0,200}+"|[^{}"\n]{1,200}+){1,9}+)\}\}')
 _NAME = r'(?:\.(\w+)|\(?index \. "(\w+)"\)?)'
 _TEXT = r'(?:"([^"\\]*)"|([0-9.]+))'
 # Groups 1 and 2 are the name, and 3 and 4 the default.
@@ -29,7 +29,7 @@ def with_variables(file: File, text: str, given: Mapping[str, str], losses: Loss
 
     def mark(found: re.Match[str]) -> str:
         nonlocal size
-        action = re.sub(r"\A\((or .*)\)\Z", r"\1", found[1].strip())
+        action = re.sub(r"\A\((or .*)\)\Z", r"\1", found[1].strip("- \t"))
         if literal := re.fullmatch(r'"([^"\\]*)"', action):
             value, problem = literal[1], ""
         elif variable := _VARIABLE.fullmatch(action):

@@ -212,6 +212,13 @@ def test_a_template_variable_comes_from_env_and_stays_text(read):
     assert (found["count"], found["command"]) == (2, [who, f"hi {who}", "{{.Id}}"])
 
 
+def test_braces_that_never_close_stay_as_typed(read):
+    word = "{{" + '"a"' * 60
+    assert read(f"Tasks:\n- Engine: {{Type: docker, Params: {{Image: a, Parameters: ['{word}']}} }}")[0][
+        "command"
+    ] == [word]
+
+
 OLDER = """\
 Job:
   APIVersion: V1beta1
