@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import anyio
 import msgspec
@@ -41,7 +41,9 @@ from shared.subjects import Subjects, subject_id
 from shared.views import BidEvent
 from shared.wire import MALFORMED, clip
 
-_GPU_WATCH_S = 3.0
+if TYPE_CHECKING:
+    from compute_node.gpus.watch import GpuWatch
+
 _decode_down = msgspec.msgpack.Decoder(Down).decode
 _decode_leader = msgspec.msgpack.Decoder(Leader).decode
 _log = get_logger()
@@ -94,6 +96,14 @@ class _Agent:
             address, self._subjects.node_inbox(self._subject_id), self._on_connect, _trouble
         )
         self._sender = Sender(self._connection)
+        self._gpus: GpuWatch | None = None
+        if self._survey.watches_gpus:
+            # It needs pynvml, which takes a tenth of a second to import.
+            from compute_node.gpus import watch
+
+            self._gpus = watch.GpuWatch(
+                settings.state_dir, self._survey, self._machine.holdings, self._stepper.put, self._describe
+            )
         self._started = False
         # What comes before the machine has the inventory, such as the exit of a task listed there.
         self._early: list[Event] = []
@@ -115,15 +125,15 @@ class _Agent:
             running = (kept for kept in inventory.attempts if not kept.exited)
             in_use = frozenset(device for kept in running for device, _ in kept.identity.shares)
             info = self._with_features(self._survey.refresh(in_use))
-            self._early[:0] = inventory, info
+            self._early[:0] = *(self._gpus.resume(inventory) if self._gpus else ()), inventory, info
             self._started = True
             self._stepper.step_now([])
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._sender.run)
                 tasks.start_soon(self._shipper.run)
                 tasks.start_soon(self._stagehand.deliver_late)
-                if self._survey.watches_gpus:
-                    tasks.start_soon(self._watch_gpus)
+                if self._gpus:
+                    tasks.start_soon(self._gpus.run)
                 await self._stepper.run()
         finally:
             with anyio.CancelScope(shield=True):
@@ -158,7 +168,8 @@ class _Agent:
 
     def _describe(self) -> None:
         if self._started:
-            self._stepper.put(self._with_features(self._machine.info))
+            self._launcher.info = self._survey.info
+            self._stepper.put(self._with_features(self._survey.info))
 
     def _step(self, events: list[Event]) -> float:
         if not self._started:
@@ -219,17 +230,8 @@ class _Agent:
     async def _consult(self, ask: Ask) -> None:
         self._stepper.put(Appraised(ask, await self._appraiser.consult(ask.job, ask.spec)))
 
-    async def _watch_gpus(self) -> NoReturn:
-        while True:
-            await anyio.sleep(_GPU_WATCH_S)
-            before = self._machine.holdings.devices_in_use()
-            info = await anyio.to_thread.run_sync(self._survey.refresh, before, abandon_on_cancel=True)
-            # A task that started meanwhile would look like someone else's.
-            if self._machine.holdings.devices_in_use() <= before:
-                self._stepper.put(self._with_features(info))
-
     def _on_notices(self, notices: list[Notice]) -> None:
-        self._stepper.step_now([*notices])
+        self._stepper.step_now([*(self._gpus.sift(notices) if self._gpus else notices)])
 
     def _on_keeper_lost(self) -> None:
         _log.warning("the keeper died, and its running tasks are lost")

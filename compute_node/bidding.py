@@ -4,7 +4,7 @@ from compute_node.terms import Appraisal
 from shared.messages import Ask, Bid, Decline, Fragmentation, Offer
 from shared.node_info import NodeInfo
 from shared.pricing.pricer import Pricer
-from shared.resources import Room, shortage
+from shared.resources import Room, shortage, with_unified_memory
 from shared.wire import clip
 
 
@@ -19,12 +19,16 @@ def answer(
     need = spec.resources
     room = _within(room, ask.room)
     offers: list[Offer] = []
+    taken = need
     before = pricer.fragmentation(hardware, room) if hardware.gpus and ask.tasks else None
     for siblings in range(ask.siblings, ask.siblings + ask.tasks):
         [quote] = pricer.quotes(need, [(hardware, room)], spec.placement, ask.lead, siblings)
         if quote is None:
             break
-        room = room.take(need, quote.shares)
+        taken = with_unified_memory(hardware, need, quote.shares)
+        if not room.covers(taken):
+            break
+        room = room.take(taken, quote.shares)
         fragmentation = None
         if before is not None:
             fragmentation = Fragmentation(before, pricer.fragmentation(hardware, room))
@@ -33,7 +37,7 @@ def answer(
     follow_on = min(ask.follow_on, can_follow)
     if offers or follow_on:
         return Bid(ask.auction, offers, follow_on, pricer.mix.version)
-    reason = f"busy: {shortage(hardware, room, need)}" if ask.tasks else "busy"
+    reason = f"busy: {shortage(hardware, room, taken)}" if ask.tasks else "busy"
     return Decline(ask.auction, reason, busy=True, cause="busy")
 
 

@@ -2,10 +2,20 @@
 
 from msgspec.structs import replace
 
-from compute_node.events import Delivered
+from compute_node.events import Delivered, Verdict
 from compute_node.keeper_protocol import Exited, Identity
 from shared.messages import Ended
 from shared.wire import clip
+
+
+def overruled(exited: Exited, verdict: Verdict) -> Exited | None:
+    """The exit as the verdict has it, or None if the task's own stands.
+
+    Work that was finished is kept, unless it was done on a faulty device.
+    """
+    if exited.how == "lost" or (exited.how == "exited" and exited.exit_code == 0 and not verdict.rerun):
+        return None
+    return replace(exited, how="exited", exit_code=verdict.exit_code, error=verdict.error)
 
 
 def ended(identity: Identity, exited: Exited, delivered: Delivered | None = None) -> Ended:

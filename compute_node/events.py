@@ -76,6 +76,15 @@ class Delivered(NamedTuple):
     stderr_bytes: int = 0
 
 
+class Verdict(NamedTuple):
+    """The node ends this attempt, or explains its end. With `rerun`, the task is not to blame."""
+
+    seq: int
+    exit_code: int
+    error: str
+    rerun: bool = False
+
+
 class Reconnected:
     """The connection to NATS is new, so anything sent before may be gone."""
 
@@ -86,7 +95,19 @@ class Leaving:
 
 Progress = Prepared | Unprepared | Postponed | Cleared | Stalled | Delivered
 # An `Inventory` comes first, and again after a keeper died. A `Leader` is a new one's announcement.
-Event = Down | Notice | Inventory | Leader | NodeInfo | Appraised | Shipped | Progress | Reconnected | Leaving
+Event = (
+    Down
+    | Notice
+    | Inventory
+    | Leader
+    | NodeInfo
+    | Appraised
+    | Shipped
+    | Progress
+    | Verdict
+    | Reconnected
+    | Leaving
+)
 
 
 class Launch(NamedTuple):

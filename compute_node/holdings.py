@@ -30,6 +30,7 @@ class Held:
 
     `report` is the latest word on it that the requester has yet to acknowledge. `since` is when it was
     awarded, and `stopped_at` when a stop first found it publishing. A `stalled` one waits for its store.
+    `rerun` says that its failure is not the task's own.
     """
 
     seq: int
@@ -43,6 +44,7 @@ class Held:
     exited: Exited | None = None
     stopped_at: float | None = None
     stalled: bool = False
+    rerun: bool = False
 
 
 class Holdings:

@@ -22,6 +22,7 @@ from compute_node.events import (
     Shipped,
     Stalled,
     Unprepared,
+    Verdict,
 )
 from compute_node.holdings import Held, Holdings
 from compute_node.keeper_protocol import NODE_FAILED, Exited, Identity, Inventory, Running
@@ -33,7 +34,7 @@ from shared.messages import Ask, Award, Down, Ended, Heartbeat, Leader, Returned
 from shared.node_info import NodeInfo
 from shared.pricing.mix import Mix
 from shared.pricing.pricer import Pricer
-from shared.resources import Resources, shortage, suits
+from shared.resources import Resources, shortage, suits, with_unified_memory
 from shared.sweep import fill
 from shared.wire import clip
 
@@ -84,6 +85,8 @@ class ComputeNode:
         self._now = 0.0
         self._output = Output()
         self._items: list[UpItem] = []
+        # By seq. Those of an earlier agent come before the inventory that has their attempts.
+        self._verdicts: dict[int, Verdict] = {}
         self._heartbeat_at = 0.0
         self._send_at = self._resend_at = math.inf
 
@@ -138,6 +141,10 @@ class ComputeNode:
             self._answer(event.ask, event.appraisal)
         elif isinstance(event, Progress):
             self._progress(event)
+        elif isinstance(event, Verdict):
+            self._verdicts[event.seq] = event
+            if (held := self.holdings.attempts.get(event.seq)) and held.phase in ("preparing", "running"):
+                self._stop(held)
         elif isinstance(event, Inventory):
             self._take_stock(event)
         elif isinstance(event, NodeInfo):
@@ -230,12 +237,13 @@ class ComputeNode:
             self.applied = seq
             identity = Identity(award.job, grant.index, grant.number)
             launch = Launch(seq, award.job, award.spec, grant)
-            held = Held(seq, identity, need, grant.shares, "waiting", launch, self._now)
+            taken = with_unified_memory(self.info.hardware, need, grant.shares)
+            held = Held(seq, identity, taken, grant.shares, "waiting", launch, self._now)
             self.holdings.add(held)
             if not suits(self.info.hardware, need, grant.shares):
                 self._hand_back(held, "its GPUs have changed")
             elif not grant.follow_on and not self._start(held):
-                self._hand_back(held, f"busy: {shortage(self.info.hardware, self.holdings.room, need)}")
+                self._hand_back(held, f"busy: {shortage(self.info.hardware, self.holdings.room, taken)}")
 
     def _start(self, held: Held) -> bool:
         launch = held.launch
@@ -322,6 +330,8 @@ class ComputeNode:
         held = self.holdings.attempts.get(exited.seq)
         if not held or held.phase != "running":
             return
+        if (verdict := self._verdicts.get(held.seq)) and (judged := endings.overruled(exited, verdict)):
+            exited, held.rerun = judged, verdict.rerun
         if held.identity.staged is None:
             self._end(held, exited)
             return
@@ -335,6 +345,8 @@ class ComputeNode:
 
     def _end(self, held: Held, exited: Exited, delivered: Delivered | None = None) -> None:
         ended = endings.ended(held.identity, exited, delivered)
+        if held.rerun:
+            ended = replace(ended, rerun=True)
         if exited.stdout_bytes or exited.stderr_bytes:
             # The end is reported after the output is stored, so that a finished task's log is whole.
             self.holdings.move(held, "shipping")
@@ -354,6 +366,7 @@ class ComputeNode:
         for seq in ack.ended:
             if (held := attempts.get(seq)) and held.phase == "reported":
                 del attempts[seq]
+                self._verdicts.pop(seq, None)
                 self._output.forgets.append(seq)
 
     def _take_stock(self, inventory: Inventory) -> None:
@@ -373,9 +386,12 @@ class ComputeNode:
                 self._exited(attempt.exited)
             else:
                 self._handle(Running(seq, attempt.started_at))
+                if seq in self._verdicts:
+                    self._output.kills.append(seq)
                 if attempt.stdout_bytes or attempt.stderr_bytes:
                     self._handle(keeper_protocol.Output(seq, attempt.stdout_bytes, attempt.stderr_bytes))
 
     def _recovered(self, seq: int, identity: Identity) -> Held:
         need = Resources(identity.cpu_milli, identity.memory_bytes, identity.disk_bytes)
+        need = with_unified_memory(self.info.hardware, need, identity.shares)
         return Held(seq, identity, need, identity.shares, "running")

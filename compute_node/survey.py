@@ -1,12 +1,19 @@
 """Builds what a node says about itself, and keeps it current as its GPUs are used or break."""
 
 import os
+import time
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from compute_node.capacity import detect_cpu_milli, detect_disk_bytes, detect_memory_bytes
 from compute_node.gpus.declared import declared_ids
+from compute_node.gpus.health import Health
+from compute_node.gpus.outside import why_in_use
+from compute_node.gpus.reading import Fault, Reading
+from compute_node.gpus.record import read_record
+from compute_node.gpus.variables import WSL_DEVICE
 from compute_node.settings import NodeSettings
 from shared.logs import get_logger
 from shared.node_description import ARCHES
@@ -18,60 +25,127 @@ if TYPE_CHECKING:
     from compute_node.gpus.nvml import Gpu
 
 _NVML_LIBRARY = "libnvidia-ml.so.1"
+# Through these, CUDA_VISIBLE_DEVICES leads to a real card without that library: WSL, Jetson and AMD too.
+_GPU_DEVICE_FILES = ("/dev/nvidiactl", WSL_DEVICE, "/dev/nvmap", "/dev/kfd")
+_PROHIBITED = "its compute mode is PROHIBITED: change that with nvidia-smi -c DEFAULT"
 
 
 class Survey:
-    """Until the first `refresh`, every GPU in use is withheld, since any use may be an outsider's."""
+    """Until the first `refresh`, every GPU in use is withheld, since any use may be an outsider's.
+
+    `faults` has those of the latest judgement, by device.
+    """
 
     def __init__(self, settings: NodeSettings) -> None:
-        self._detected = _detect_gpus() if settings.gpus is None else []
+        found = _detect_gpus() if settings.gpus is None else []
+        self.detected = _offered(found)
+        # Cards that are not ours are read too, since one that fails shifts CUDA's numbers for the rest.
+        ids = {gpu.id for gpu in self.detected}
+        self._others = [gpu for gpu in found if gpu.id not in ids and gpu.cuda_index is not None]
+        self.watches_gpus = bool(self.detected)
+        self.record = read_record(settings.state_dir)
+        self.faults: dict[int, Fault] = {}
+        self.info = _describe(settings, self.detected)
+        self._health, self._allowed_bytes = Health(self.record.failures), settings.outside_gpu_bytes
         self._said: dict[int, str] = {}
-        self.watches_gpus = bool(self._detected)
-        self.info = _describe(settings, self._detected)
-        self.info = replace(self.info, withheld_gpus=self._withheld(frozenset()))
+        # Gives ours first. It blocks on the driver, though not for long on a card that hangs.
+        self.read: Callable[[], list[Reading]] = list
+        if self.detected:
+            from compute_node.gpus.poll import Reader
+
+            self.read = Reader(self.detected + self._others).read
+            self._update(self.read(), frozenset(), ())
 
     def refresh(self, in_use: frozenset[int]) -> NodeInfo:
         """Blocks on the driver. `in_use` are the devices that tasks hold. No change gives the same object."""
-        withheld = self._withheld(in_use)
-        for index, gpu in enumerate(self._detected):
+        return self.judge(self.read(), in_use, ())
+
+    def failed(self, device: int, error: str) -> None:
+        self._health.failed(self.detected[device].id, error, time.monotonic())
+
+    def judge(self, readings: list[Reading], in_use: frozenset[int], outsiders: Collection[int]) -> NodeInfo:
+        """On the devices `in_use`, every process is a task's except the pids in `outsiders`."""
+        if self.detected:
+            self._update(readings, in_use, outsiders)
+        withheld = self.info.withheld_gpus
+        for index, gpu in enumerate(self.detected):
             if index in withheld and withheld[index] != self._said.get(index):
                 get_logger().warning("a GPU is not on offer", gpu=gpu.id, index=index, reason=withheld[index])
             elif index in self._said and index not in withheld:
                 get_logger().info("a GPU is on offer again", gpu=gpu.id, index=index)
         self._said = withheld
-        if withheld != self.info.withheld_gpus:
-            self.info = replace(self.info, withheld_gpus=withheld)
         return self.info
 
-    def _withheld(self, in_use: frozenset[int]) -> dict[int, str]:
-        if not self._detected:
-            return {}
-        from compute_node.gpus.nvml import why_withheld
+    def _update(self, readings: list[Reading], in_use: frozenset[int], outsiders: Collection[int]) -> None:
+        now, devices, withheld = time.monotonic(), list(self.info.hardware.gpus), {}
+        self.faults = {}
+        for index, (gpu, reading) in enumerate(zip(self.detected, readings, strict=False)):
+            if reading.answered:
+                devices[index] = replace(devices[index], exclusive=reading.exclusive)
+            if fault := self._health.fault(gpu.id, reading, now):
+                self.faults[index], withheld[index] = fault, fault.reason
+            elif reading.prohibited:
+                withheld[index] = _PROHIBITED
+            elif reason := why_in_use(
+                devices[index], reading, self._allowed_bytes, outsiders if index in in_use else None
+            ):
+                withheld[index] = reason
+        # CUDA may skip a card that is lost or must be reset, and would then number those after it anew.
+        indices = {i: gpu.cuda_index for i, gpu in enumerate(self.detected) if gpu.cuda_index is not None}
+        read = zip(self.detected + self._others, readings, strict=True)
+        failed = (gpu.cuda_index for gpu, its in read if its.fault and (its.fault.fatal or not its.answered))
+        sure = min((its for its in failed if its is not None), default=MAX_GPUS)
+        info = replace(
+            self.info,
+            hardware=replace(self.info.hardware, gpus=tuple(devices)),
+            withheld_gpus=withheld,
+            cuda_indices={index: its for index, its in indices.items() if its < sure},
+        )
+        if info != self.info:
+            self.info = info
 
-        reasons = (why_withheld(gpu, index in in_use) for index, gpu in enumerate(self._detected))
-        return {index: reason for index, reason in enumerate(reasons) if reason}
 
-
-def _detect_gpus() -> "list[Gpu]":
+def _has_nvml() -> bool:
     import ctypes
 
-    # Importing pynvml takes a tenth of a second, which a machine without the driver need not spend.
     try:
         ctypes.CDLL(_NVML_LIBRARY)
     except OSError:
+        return False
+    return True
+
+
+def _detect_gpus() -> "list[Gpu]":
+    # Importing pynvml takes a tenth of a second, which a machine without the driver need not spend.
+    if not _has_nvml():
         return []
     from compute_node.gpus.nvml import detect
+
+    return detect()
+
+
+def _offered(found: "list[Gpu]") -> "list[Gpu]":
+    if not found:
+        return []
     from compute_node.gpus.visible import visible_gpus
 
-    return visible_gpus(detect(), os.environ)[:MAX_GPUS]
+    return visible_gpus(found, os.environ)[:MAX_GPUS]
+
+
+def _declared_indices(count: int) -> dict[int, int]:
+    """None where an index could lead a task to a real card. A made-up UUID cannot."""
+    real = count and (_has_nvml() or any(map(os.path.exists, _GPU_DEVICE_FILES)))
+    return {} if real else {index: index for index in range(count)}
 
 
 def _describe(settings: NodeSettings, detected: "list[Gpu]") -> NodeInfo:
+    memory_bytes = _given(settings.memory_bytes, _rounded(detect_memory_bytes()))
+    devices = (gpu.device for gpu in detected)
     hardware = Hardware(
         _given(settings.cpu_milli, detect_cpu_milli()),
-        _given(settings.memory_bytes, _rounded(detect_memory_bytes())),
+        memory_bytes,
         _given(settings.disk_bytes, _rounded(detect_disk_bytes(settings.state_dir))),
-        settings.gpus or tuple(gpu.device for gpu in detected),
+        settings.gpus or tuple(replace(d, memory_bytes=memory_bytes) if d.unified else d for d in devices),
     )
     system = os.uname()
     own_labels = {
@@ -84,6 +158,7 @@ def _describe(settings: NodeSettings, detected: "list[Gpu]") -> NodeInfo:
         name=settings.name,
         hardware=hardware,
         gpu_ids=tuple(gpu.id for gpu in detected) or declared_ids(settings.name, len(hardware.gpus)),
+        cuda_indices=_declared_indices(len(settings.gpus or ())),
         version=VERSION,
         pool=settings.pool,
         labels=settings.labels | own_labels,

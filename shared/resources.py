@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Annotated
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from shared.wire import MAX_AMOUNT, Amount, Name, Wire
 
@@ -107,24 +108,62 @@ def whole_room(hardware: Hardware) -> Room:
     )
 
 
+def _spaced(text: str) -> str:
+    return " " + " ".join(re.findall(r"[^\W_]+", text.casefold())) + " "
+
+
+@lru_cache(maxsize=4096)
+def _slice_of(model: str) -> tuple[str, str] | None:
+    """A MIG slice's card and profile, each as spaced words. None for a whole card."""
+    found = re.search(
+        r" mig (?:\d+c )?(?:\d+g \d+gb .*)?$| (?:\d+c )?\d+g \d+gb .*$", spaced := _spaced(model)
+    )
+    return (spaced[: found.start() + 1], " mig" + found[0].removeprefix(" mig")) if found else None
+
+
+def is_slice(device: Device) -> bool:
+    return _slice_of(device.model) is not None
+
+
 @lru_cache(maxsize=4096)
 def model_matches(wanted: str, model: str) -> bool:
-    """Whether the words of `wanted` stand in a row in `model`: A100 is in "NVIDIA A100-SXM4", A10 is not."""
+    """Whether the words of `wanted` stand in a row in `model`: A100 is in "NVIDIA A100-SXM4", A10 is not.
 
-    def spaced(text: str) -> str:
-        return " " + " ".join(re.findall(r"[^\W_]+", text.casefold())) + " "
-
-    return spaced(wanted) in spaced(model)
+    A MIG slice has its card's model in its name, and matches only what also says MIG or its profile.
+    """
+    if not (its := _slice_of(model)):
+        return _spaced(wanted) in _spaced(model)
+    if not (asked := _slice_of(wanted)):
+        return False
+    return asked[0] in its[0] and its[1].startswith(asked[1])
 
 
 def share_of(device: Device, need: Resources) -> int | None:
     """The thousandths that a GPU task would take of this device, or None if the device does not suit it."""
-    if need.gpu_models and not any(model_matches(wanted, device.model) for wanted in need.gpu_models):
+    if need.gpu_models:
+        if not any(model_matches(wanted, device.model) for wanted in need.gpu_models):
+            return None
+    elif need.gpu_milli > WHOLE_GPU and is_slice(device):
+        # Slices cannot work together as cards do.
         return None
     if need.gpu_memory_bytes > device.memory_bytes:
         return None
     for_memory = need.gpu_memory_bytes and -(-need.gpu_memory_bytes * WHOLE_GPU // device.memory_bytes)
-    return max(min(need.gpu_milli, WHOLE_GPU), for_memory)
+    share = max(min(need.gpu_milli, WHOLE_GPU), for_memory)
+    return WHOLE_GPU if share and device.exclusive else share
+
+
+def with_unified_memory(hardware: Hardware, need: Resources, shares: Shares) -> Resources:
+    """What a task takes of its node, given that a share of a unified device is the node's own memory too."""
+    gpus, extra = hardware.gpus, 0
+    for index, milli in shares:
+        if index < len(gpus) and gpus[index].unified:
+            # All of it for a whole device would let any other task's memory keep that task out.
+            share = gpus[index].memory_bytes * milli // WHOLE_GPU
+            extra += share if milli < WHOLE_GPU else need.gpu_memory_bytes
+    return (
+        replace(need, memory_bytes=min(need.memory_bytes + extra, hardware.memory_bytes)) if extra else need
+    )
 
 
 def usable_devices(hardware: Hardware, room: Room, need: Resources) -> list[tuple[int, int]]:

@@ -30,7 +30,7 @@ def blocks(page, language="sh"):
         ("README.md", ["hello", "training with 0.01", "awarded", "best-fit"]),
         (
             "docs/quickstart.md",
-            ["on head with GPU-", '"lr": 0.1, "seed": 1', "needs 4 GPUs but the node has 2"],
+            ["on head with ", '"lr": 0.1, "seed": 1', "needs 4 GPUs but the node has 2"],
         ),
     ],
 )

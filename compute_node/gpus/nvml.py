@@ -1,24 +1,26 @@
-"""Finds the machine's NVIDIA GPUs, and tells whether one is in use or broken."""
+"""Finds the machine's NVIDIA GPUs."""
 
+from concurrent.futures import Future
+from threading import Thread
 from typing import Any
 
 import msgspec
 import pynvml
+from msgspec.structs import replace
 
+from compute_node.gpus.reading import Fault
 from shared.logs import get_logger
 from shared.resources import Device
-from shared.units import format_size
 
-# An idle MPS server holds about 30 MiB. A CUDA context that does any work holds more than this.
-_IDLE_PROCESS_BYTES = 64 * 2**20
-# What a display server and its windows may hold before the card counts as used.
-_DISPLAY_BYTES = 2**30
+# A driver without persistence mode takes seconds to wake each card. A bad card can hang a call for good.
+_START_S = 120.0
 # How NVML says that this driver, this card or this user cannot answer a question.
 _UNANSWERED = (
     pynvml.NVML_ERROR_NOT_SUPPORTED,
     pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
     pynvml.NVML_ERROR_NO_PERMISSION,
 )
+GONE = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED, pynvml.NVML_ERROR_GPU_NOT_FOUND)
 
 
 class Gpu(msgspec.Struct, frozen=True):
@@ -33,14 +35,26 @@ class Gpu(msgspec.Struct, frozen=True):
     card: int
     card_id: str
     handle: Any = None
-    fault: str | None = None
+    card_handle: Any = None
+    fault: Fault | None = None
+    # The MIG GPU instance, by which NVML says whose an error is.
+    instance: int | None = None
+    # CUDA's number for it in the order of PCI addresses, where that is sure.
+    cuda_index: int | None = None
+
+
+class _Card(msgspec.Struct, frozen=True):
+    gpus: list[Gpu]
+    address: tuple[int, int, int] | None = None
+    split: bool = False
+    broken: bool = False
 
 
 def detect() -> list[Gpu]:
     """For a machine that has NVIDIA's library."""
     try:
-        pynvml.nvmlInit()
-        count = pynvml.nvmlDeviceGetCount()
+        _in_time(pynvml.nvmlInit)
+        count = _in_time(pynvml.nvmlDeviceGetCount)
     except pynvml.NVMLError as error:
         get_logger().warning(
             "the NVIDIA driver does not work, so this node offers no GPUs:"
@@ -48,35 +62,62 @@ def detect() -> list[Gpu]:
             cause=str(error),
         )
         return []
-    gpus: list[Gpu] = []
-    card = 0
+    cards: list[_Card] = []
     for index in range(count):
+        place = len(cards)
         try:
-            gpus += _read_card(index, card)
+            cards.append(_in_time(_read_card, index, place))
         except pynvml.NVMLError as error:
-            # The count includes cards that a container or a batch system keeps from us.
-            if error.value == pynvml.NVML_ERROR_NO_PERMISSION:
-                continue
-            fault = f"it failed as the node started ({error}): check it with nvidia-smi and restart the node"
-            gpus.append(Gpu(f"broken-{card}", Device("unknown"), card, "", fault=fault))
-        card += 1
-    return gpus
+            # The count includes cards that a container or a batch system keeps from us. CUDA's does not.
+            if error.value != pynvml.NVML_ERROR_NO_PERMISSION:
+                advice = "check it with nvidia-smi and restart the node"
+                fault = Fault(f"it failed as the node started ({error}): {advice}", error.value in GONE)
+                broken = Gpu(f"broken-{place}", Device("unknown"), place, "", fault=fault)
+                cards.append(_Card([broken], broken=True))
+    indices = _cuda_indices(cards)
+    return [replace(gpu, cuda_index=indices.get(gpu.card)) for card in cards for gpu in card.gpus]
 
 
-def _read_card(index: int, card: int) -> list[Gpu]:
-    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-    card_id = pynvml.nvmlDeviceGetUUID(handle)
-    mig_mode = _ask(pynvml.nvmlDeviceGetMigMode, handle)
-    split = mig_mode and mig_mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE
+def _cuda_indices(cards: list[_Card]) -> dict[int, int]:
+    # Beside a card in MIG mode, how CUDA counts depends on its version.
+    if any(card.split for card in cards):
+        return {}
+    # NVML promises no order. It goes by address in practice, which has to do where an address is unknown.
+    order = list(range(len(cards)))
+    if all(card.address for card in cards):
+        order.sort(key=lambda place: cards[place].address or ())
+    # CUDA may or may not count a broken card.
+    sure = next((index for index, place in enumerate(order) if cards[place].broken), len(order))
+    return {place: index for index, place in enumerate(order[:sure])}
+
+
+def _read_card(index: int, place: int) -> _Card:
+    card = pynvml.nvmlDeviceGetHandleByIndex(index)
+    card_id = pynvml.nvmlDeviceGetUUID(card)
+    mig_mode = ask(pynvml.nvmlDeviceGetMigMode, card)
+    split = bool(mig_mode) and mig_mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE
     gpus = []
-    for part in _instances(handle) if split else [handle]:
-        # A card that shares the machine's memory does not say how much it has.
-        memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, part)
-        device = Device(pynvml.nvmlDeviceGetName(part), memory.total if memory else 0)
-        gpus.append(Gpu(pynvml.nvmlDeviceGetUUID(part), device, card, card_id, part))
+    for part in _instances(card) if split else [card]:
+        instance = ask(pynvml.nvmlDeviceGetGpuInstanceId, part) if split else None
+        uuid = pynvml.nvmlDeviceGetUUID(part)
+        gpus.append(Gpu(uuid, _device(part, split), place, card_id, part, card, instance=instance))
     if not gpus:
         get_logger().warning("a GPU is in MIG mode but has no instances, so it is not offered", gpu=card_id)
-    return gpus
+    pci = ask(pynvml.nvmlDeviceGetPciInfo, card)
+    return _Card(gpus, (pci.domain, pci.bus, pci.device) if pci else None, split)
+
+
+def _device(handle: Any, split: bool) -> Device:
+    model = pynvml.nvmlDeviceGetName(handle)
+    if split and " MIG" not in model:
+        model += " MIG"
+    try:
+        return Device(model, pynvml.nvmlDeviceGetMemoryInfo(handle).total)
+    except pynvml.NVMLError as error:
+        if error.value not in _UNANSWERED:
+            raise
+        # A card that shares the machine's memory, such as GB10, has no size of its own.
+        return Device(model, unified=error.value == pynvml.NVML_ERROR_NOT_SUPPORTED and not split)
 
 
 def _instances(handle: Any) -> list[Any]:
@@ -90,53 +131,7 @@ def _instances(handle: Any) -> list[Any]:
     return instances
 
 
-def why_withheld(gpu: Gpu, ours: bool) -> str | None:
-    """Why the device cannot be offered now, in words that stay the same while the cause does.
-
-    NVML names processes by their ids on the host, which mean nothing in a container. So all use of a
-    device that a task holds (`ours`) counts as the task's, and all use of any other as an outsider's.
-    """
-    if gpu.fault:
-        return gpu.fault
-    try:
-        memory = _memory_in_use(gpu.handle)
-        if ours:
-            return None
-        if _computes(gpu.handle):
-            return "a process outside Bidwire is using it"
-    except pynvml.NVMLError as error:
-        return f"it has failed ({error}): check it with nvidia-smi"
-    # From inside a container, the list of processes may be empty however busy the card is.
-    if memory > _DISPLAY_BYTES:
-        return f"more than {format_size(_DISPLAY_BYTES)} of its memory is in use outside Bidwire"
-    return None
-
-
-def _memory_in_use(handle: Any) -> int:
-    try:
-        memory = pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2)
-    except pynvml.NVMLError:
-        # A driver before 510 lacks that version, and some under WSL answer it with an unknown error.
-        # The first version counts the driver's own reserve as used.
-        memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
-    return int(memory.used) if memory else 0
-
-
-def _computes(handle: Any) -> bool:
-    working = {
-        process.pid
-        for process in _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()
-        if process.usedGpuMemory is None or process.usedGpuMemory > _IDLE_PROCESS_BYTES
-    }
-    if working:
-        # Browsers and remote desktops are in both lists, and are judged by their memory alone.
-        working -= {
-            process.pid for process in _ask(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or ()
-        }
-    return bool(working)
-
-
-def _ask(question: Any, *arguments: Any) -> Any:
+def ask(question: Any, *arguments: Any) -> Any:
     """NVML's answer, or None where a healthy device has none."""
     try:
         return question(*arguments)
@@ -147,3 +142,24 @@ def _ask(question: Any, *arguments: Any) -> Any:
         if error.value in _UNANSWERED:
             return None
         raise
+
+
+def begin(work: Any, *arguments: Any) -> Future[Any]:
+    """Not in a pool's thread, which the interpreter would wait for at exit if the driver hangs."""
+    future: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+
+    Thread(target=run, daemon=True).start()
+    return future
+
+
+def _in_time(work: Any, *arguments: Any) -> Any:
+    try:
+        return begin(work, *arguments).result(_START_S)
+    except TimeoutError:
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_TIMEOUT) from None

@@ -10,7 +10,7 @@ _PCI_ORDER = "PCI_BUS_ID"
 # The CUDA context and the libraries' kernels count against a share, but not against a framework's fraction.
 _CONTEXT_BYTES = 2**30
 # WSL has one device file for all cards, so a container there sees them all.
-_WSL_DEVICE = "/dev/dxg"
+WSL_DEVICE = "/dev/dxg"
 
 
 def gpu_variables(
@@ -24,7 +24,7 @@ def gpu_variables(
         return variables
     order = variables["CUDA_DEVICE_ORDER"] = env.get("CUDA_DEVICE_ORDER", _PCI_ORDER)
     # DeepSpeed and vLLM take each entry for a number, so a UUID stays only where no number is sure.
-    if container and not os.path.exists(_WSL_DEVICE):
+    if container and not os.path.exists(WSL_DEVICE) and (len(shares) == 1 or "MIG-" not in ids):
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(len(shares))))
     elif order == _PCI_ORDER and all(device in info.cuda_indices for device, _ in shares):
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(str(info.cuda_indices[device]) for device, _ in shares)
@@ -45,10 +45,11 @@ def _fraction(device: Device, milli: int) -> float:
 
 
 def _for_frameworks(fraction: str, env: Mapping[str, str]) -> dict[str, str]:
-    # vLLM reads no variable, so its command line has to pass this one on.
-    variables = {"BIDWIRE_GPU_FRACTION": fraction}
+    variables = {}
     # Each with its other name, which the job may have set instead.
     for name, other, value in (
+        # vLLM reads no variable, so its command line has to pass this one on.
+        ("BIDWIRE_GPU_FRACTION", "", fraction),
         # Every JAX knows this name, and refuses to start if both are set.
         ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION", fraction),
         # PyTorch before 2.10 ignores this name. Under the other one, it would refuse the option.

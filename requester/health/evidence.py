@@ -104,6 +104,9 @@ def is_rerun_free(books: Books, ticket: Ticket, peer: Peer, attempt: Attempt, as
     used = sum(earlier.free for earlier in task.after(task.forgiven))
     if used >= MAX_FREE_RERUNS or job.spec.keeps_running:
         return False
+    # It had started, so to run it again unasked is what such a job forbids.
+    if asked and job.spec.on_lost == "fail":
+        return False
     if task.vote:
         spare = (
             other

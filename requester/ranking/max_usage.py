@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from requester.ranking.terms import EXCLUDED, NEUTRAL, SUITED, Demand, History, Verdict
 from shared.node_info import JobLimits, NodeInfo
-from shared.resources import Hardware, Resources, fits, model_matches, share_of, whole_room
+from shared.resources import Hardware, Resources, fits, is_slice, model_matches, share_of, whole_room
 from shared.units import describe_milli, exact_size, format_milli, format_size, plural
 
 
@@ -72,6 +72,10 @@ def _gpu_lack(need: Resources, hardware: Hardware) -> str | None:
     if not of_model:
         models = ", ".join(sorted({device.model for device in hardware.gpus}))
         return f"a task needs the GPU model {' or '.join(need.gpu_models)} but the node has {models}"
+    if not need.gpu_models and need.gpu_count > 1 and all(is_slice(device) for device in of_model):
+        return (
+            f"a task needs {need.gpu_count} GPUs but the node has only MIG slices, which cannot work together"
+        )
     largest = max(device.memory_bytes for device in of_model)
     wanted, held = _sizes(need.gpu_memory_bytes, largest)
     has = f"have at most {held}" if largest else "do not state their memory"

@@ -39,7 +39,9 @@ def device_shares(hardware: Hardware, part: Resources) -> tuple[int, ...]:
 def tightest_first(hardware: Hardware, gpu_milli: Sequence[int]) -> list[int]:
     """The devices' indices: the fullest first, then the smallest, with equal ones side by side."""
     gpus = hardware.gpus
-    return sorted(range(len(gpus)), key=lambda i: (gpu_milli[i], gpus[i].memory_bytes, gpus[i].model))
+    return sorted(
+        range(len(gpus)), key=lambda i: (gpu_milli[i], gpus[i].memory_bytes, gpus[i].model, gpus[i].exclusive)
+    )
 
 
 @lru_cache(maxsize=1 << 15)

@@ -1,15 +1,23 @@
 import ctypes
 import os
+import threading
+import time
 
 import msgspec
 import pynvml
 import pytest
 
+from compute_node.gpus import health, nvml, outside, poll
+from compute_node.gpus.record import write_record
+from compute_node.gpus.variables import gpu_variables
+from compute_node.gpus.xids import listen
 from compute_node.settings import NodeSettings, node_settings
 from compute_node.survey import Survey
+from shared.errors import ClusterError
 from shared.node_info import JobLimits, NodeInfo
 from shared.resources import Device, Hardware
 from shared.wire import encode
+from tests.cluster import until
 from tests.compute_node.fake_nvml import MIB, Card, Library
 
 GIB = 2**30
@@ -18,7 +26,8 @@ IDLE = frozenset()
 
 @pytest.fixture
 def survey_of(monkeypatch, tmp_path):
-    def survey(cards, visible=None, **driver):
+    def survey(cards, visible=None, flags=None, in_container=False, **driver):
+        monkeypatch.setattr(outside, "sees_host_pids", lambda: not in_container)
         library = Library(cards, **driver)
         monkeypatch.setattr(ctypes, "CDLL", {"libnvidia-ml.so.1": library}.__getitem__)
         monkeypatch.setattr(pynvml, "nvmlLib", library)
@@ -27,7 +36,7 @@ def survey_of(monkeypatch, tmp_path):
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         if visible is not None:
             monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-        return Survey(node_settings(tmp_path))
+        return Survey(node_settings(tmp_path, **flags or {}))
 
     return survey
 
@@ -69,9 +78,12 @@ def test_declared_ids_are_stable_and_differ_between_nodes(tmp_path):
 
 
 def test_detects_id_model_and_memory(survey_of, warnings_said):
-    survey = survey_of([Card("GPU-a"), Card("GPU-b", "NVIDIA GB10", total=None)])
+    survey = survey_of([Card("GPU-a"), Card("GPU-b", "NVIDIA GB10", total=None)], flags={"memory": "8GiB"})
     assert survey.info.gpu_ids == ("GPU-a", "GPU-b")
-    assert survey.info.hardware.gpus == (Device("Tesla T4", 16 * GIB), Device("NVIDIA GB10", 0))
+    assert survey.info.hardware.gpus == (
+        Device("Tesla T4", 16 * GIB),
+        Device("NVIDIA GB10", 8 * GIB, unified=True),
+    )
     assert survey.watches_gpus
     assert survey.refresh(IDLE).withheld_gpus == {}
     assert warnings_said == []
@@ -139,13 +151,13 @@ def test_cards_kept_from_this_process_are_not_counted(survey_of, warnings_said):
     [
         ({"compute": {9: 300 * MIB}}, True),
         ({"compute": {9: None}}, True),
-        ({"unlisted": 5 * GIB}, True),
+        ({"unlisted": 15 * GIB}, False),
         ({"graphics": {9: 6 * GIB}}, True),
-        ({"graphics": {9: 400 * MIB}}, False),
+        ({"graphics": {9: 3 * GIB}}, False),
         ({"graphics": {9: 200 * MIB}, "compute": {9: 200 * MIB}}, False),
         ({"compute": {9: 30 * MIB}}, False),
     ],
-    ids=["cuda", "size unknown", "from a container", "game", "display", "browser", "idle MPS server"],
+    ids=["cuda", "size unknown", "pages left over", "game", "display", "browser", "idle MPS server"],
 )
 def test_outside_use_withholds_a_card_while_it_lasts(survey_of, use, withheld):
     card = Card("GPU-a", **use)
@@ -171,7 +183,7 @@ def test_an_old_driver_still_shows_outside_use(survey_of):
 def test_a_card_is_not_broken_because_its_driver_fails_the_newer_question_on_memory(survey_of, monkeypatch):
     monkeypatch.setattr(Library, "nvmlDeviceGetMemoryInfo_v2", lambda *_: pynvml.NVML_ERROR_UNKNOWN)
     monkeypatch.setattr("tests.compute_node.fake_nvml.RESERVED", 300 * MIB)
-    survey = survey_of([Card("GPU-a"), Card("GPU-b", unlisted=8 * GIB)])
+    survey = survey_of([Card("GPU-a"), Card("GPU-b", unlisted=8 * GIB)], in_container=True)
     assert list(survey.refresh(IDLE).withheld_gpus) == [1]
 
 
@@ -200,3 +212,165 @@ def test_cuda_visible_devices_names_mig_instances(survey_of, visible, ids):
 def test_indices_among_unequal_cards_get_a_warning(survey_of, warnings_said):
     assert survey_of([Card("GPU-a"), Card("GPU-b", "NVIDIA A10")], "1").info.gpu_ids == ("GPU-b",)
     assert "PCI_BUS_ID" in warnings_said[0]
+
+
+@pytest.mark.parametrize(
+    ("use", "allowed", "in_container", "withheld"),
+    [
+        ({"unlisted": 5 * GIB}, None, True, True),
+        ({"unlisted": 2 * GIB}, None, True, False),
+        ({"unlisted": 5 * GIB}, "6GiB", True, False),
+        ({"compute": {9: 3 * GIB}}, "4GiB", False, False),
+        ({"compute": {8: 2 * GIB, 9: 3 * GIB}}, "4GiB", False, True),
+        ({"compute": {9: None}, "unlisted": 5 * GIB}, "4GiB", False, True),
+        ({"compute": {9: 15 * GIB}}, "any", False, False),
+        ({"graphics": {9: 400 * MIB}}, "0", False, True),
+    ],
+)
+def test_the_owner_may_say_how_much_outside_use_is_fine(survey_of, use, allowed, in_container, withheld):
+    flags = {"allow_outside_gpu_use": allowed}
+    reasons = survey_of([Card("GPU-a", **use)], flags=flags, in_container=in_container).info.withheld_gpus
+    assert ["--allow-outside-gpu-use" in reason for reason in reasons.values()] == [True] * withheld
+
+
+def test_compute_modes_are_followed_as_they_change(survey_of):
+    cards = three_cards()
+    survey = survey_of(cards)
+    cards[0].mode, cards[1].mode = (
+        pynvml.NVML_COMPUTEMODE_PROHIBITED,
+        pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
+    )
+    info = survey.refresh(IDLE)
+    assert list(info.withheld_gpus) == [0] and "PROHIBITED" in info.withheld_gpus[0]
+    assert [device.exclusive for device in info.hardware.gpus] == [False, True, False]
+
+
+def told(survey):
+    """Each device's CUDA_VISIBLE_DEVICES."""
+    info = survey.refresh(IDLE)
+    every = range(len(info.gpu_ids))
+    return [gpu_variables(info, ((device, 1000),), {})["CUDA_VISIBLE_DEVICES"] for device in every]
+
+
+def test_indices_count_all_cards_that_cuda_can_open_in_the_order_of_their_addresses(survey_of):
+    assert told(survey_of(three_cards(), "2,1")) == ["1", "2"]
+    assert told(survey_of([Card("GPU-a", bus=9), Card("GPU-b", bus=3)])) == ["1", "0"]
+    assert told(survey_of([Card("GPU-x", error=pynvml.NVML_ERROR_NO_PERMISSION), Card("GPU-b")])) == ["0"]
+
+
+def test_uuids_stay_beside_mig_and_behind_a_broken_card(survey_of):
+    assert told(survey_of([Card("GPU-a"), split_card()])) == ["GPU-a", "MIG-one", "MIG-two"]
+    cards = three_cards()
+    survey = survey_of(cards)
+    survey.failed(1, "Xid 48")
+    assert told(survey) == ["0", "1", "2"]
+    cards[1].error = pynvml.NVML_ERROR_GPU_IS_LOST
+    assert told(survey)[::2] == told(survey_of(cards))[::2] == ["0", "GPU-bb33"]
+
+
+def test_a_broken_card_that_is_not_ours_also_leaves_uuids_behind_it(survey_of):
+    cards = three_cards()
+    survey = survey_of(cards, "2")
+    assert told(survey) == ["2"]
+    cards[0].error = pynvml.NVML_ERROR_GPU_IS_LOST
+    assert told(survey) == ["GPU-bb33"]
+    assert survey.info.withheld_gpus == {}
+
+
+def test_declared_gpus_get_no_index_where_it_could_be_a_real_cards(survey_of):
+    survey = survey_of(three_cards(), flags={"gpus": "2xT4"})
+    assert told(survey) == list(survey.info.gpu_ids)
+
+
+@pytest.mark.parametrize(
+    ("state", "fatal"),
+    [
+        ({"ecc_errors": 1}, True),
+        ({"recovery_action": pynvml.NVML_GPU_RECOVERY_ACTION_GPU_RESET}, True),
+        ({"recovery_action": pynvml.NVML_GPU_RECOVERY_ACTION_DRAIN_AND_RESET}, False),
+        ({"remapping": (1, 0)}, False),
+        ({"remapping": (0, 1)}, False),
+        ({"error": pynvml.NVML_ERROR_GPU_IS_LOST}, True),
+        ({"error": pynvml.NVML_ERROR_UNKNOWN}, False),
+    ],
+    ids=str,
+)
+def test_polling_finds_a_fault_and_a_reset_ends_it(survey_of, monkeypatch, state, fatal):
+    sound = {"ecc_errors": 0, "recovery_action": 0, "remapping": (0, 0), "error": 0}
+    card = Card("GPU-a", **sound)
+    survey = survey_of([card])
+    assert survey.info.withheld_gpus == {}
+    vars(card).update(state)
+    assert list(survey.refresh(frozenset({0})).withheld_gpus) == [0]
+    assert survey.faults[0].fatal == fatal
+    later = time.monotonic() + health.REST_S + 1
+    monkeypatch.setattr(time, "monotonic", lambda: later)
+    assert list(survey.refresh(IDLE).withheld_gpus) == [0]
+    vars(card).update(sound)
+    assert survey.refresh(IDLE).withheld_gpus == {}
+
+
+def test_a_card_rests_after_an_xid_across_restarts_and_longer_each_time(survey_of, monkeypatch, tmp_path):
+    now, flags = [1000.0], {"state_dir": tmp_path}
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    survey = survey_of([Card("GPU-a")], flags=flags)
+    for rest_s in health.REST_S, 4 * health.REST_S:
+        survey.failed(0, "Xid 74")
+        write_record(tmp_path, survey.record)
+        survey = survey_of([Card("GPU-a")], flags=flags)
+        now[0] += rest_s - 1
+        assert "Xid 74" in survey.refresh(IDLE).withheld_gpus[0]
+        now[0] += 2
+        assert survey.refresh(IDLE).withheld_gpus == {}
+
+
+def test_a_reboot_ends_a_rest_and_a_newer_record_is_refused(survey_of, tmp_path):
+    flags = {"state_dir": tmp_path}
+    survey = survey_of([Card("GPU-a")], flags=flags)
+    survey.failed(0, "Xid 79")
+    survey.record.boot = "an earlier one"
+    write_record(tmp_path, survey.record)
+    assert survey_of([Card("GPU-a")], flags=flags).info.withheld_gpus == {}
+    (tmp_path / "gpus.json").write_text('{"version": 2}')
+    with pytest.raises(ClusterError, match="newer Bidwire"):
+        survey_of([Card("GPU-a")], flags=flags)
+
+
+def test_a_card_that_hangs_holds_up_no_other(survey_of, monkeypatch):
+    cards = three_cards()
+    survey = survey_of(cards)
+    monkeypatch.setattr(poll, "HUNG_S", 0.5)
+    monkeypatch.setattr(nvml, "_START_S", 1.0)
+    cards[0].hangs, cards[2].compute = True, {9: GIB}
+    try:
+        until(lambda: list(survey.refresh(IDLE).withheld_gpus) == [0, 2])
+        assert "does not answer" in survey.info.withheld_gpus[0]
+        assert "as the node started" in survey_of(cards).info.withheld_gpus[0]
+    finally:
+        cards[0].hangs = False
+    until(lambda: list(survey.refresh(IDLE).withheld_gpus) == [2])
+
+
+def test_only_fatal_xids_are_heard_and_only_for_their_own_mig_instance(survey_of):
+    whole, split = Card("GPU-a"), split_card()
+    gpus, heard, stop = survey_of([whole, split]).detected, [], threading.Event()
+    thread = threading.Thread(target=listen, args=(gpus, lambda *error: heard.append(error), stop))
+    thread.start()
+    try:
+        until(lambda: len(pynvml.nvmlLib.told) == 2)
+        for number in 13, 31, 43, 45, 68, 109, 63, 92, 79:
+            whole.xid(number)
+        whole.events.append((pynvml.nvmlEventTypeDoubleBitEccError, 0, 0))
+        split.xid(94, instance=4)
+        split.xid(119)
+        until(lambda: (2, "Xid 119") in heard)
+    finally:
+        stop.set()
+        thread.join()
+    assert heard == [(0, "Xid 79"), (0, "an ECC error"), (2, "Xid 94"), (1, "Xid 119"), (2, "Xid 119")]
+
+
+def test_declared_gpus_get_indices_on_a_machine_without_real_ones(monkeypatch, tmp_path):
+    monkeypatch.setattr("compute_node.survey._has_nvml", lambda: False)
+    monkeypatch.setattr("compute_node.survey._GPU_DEVICE_FILES", ())
+    assert told(Survey(node_settings(tmp_path, gpus="2xT4"))) == ["0", "1"]

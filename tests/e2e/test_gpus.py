@@ -53,6 +53,4 @@ def test_gpu_memory_takes_the_share_that_gives_it_on_each_card(live):
 def test_a_task_sees_only_the_model_that_it_asked_for(live, model):
     ids = {gpu["model"]: gpu["id"] for gpu in node(live, "mixed")["gpus"]}
     flags = ["--count", 2, "--gpu", 1, "--gpu-model", model.lower()]
-    assert (
-        live.cli("run", *flags, "--", "printenv", "CUDA_VISIBLE_DEVICES").stdout.split() == [ids[model]] * 2
-    )
+    assert live.cli("run", *flags, "--", "printenv", "BIDWIRE_GPU_IDS").stdout.split() == [ids[model]] * 2
