@@ -16,7 +16,7 @@ from compute_node.container_images import Image
 from compute_node.container_stop import STOPPING_SIGNAL
 from compute_node.engines import CannotStart
 from compute_node.keeper.scripts import _FIRST_COMMAND
-from compute_node.keeper_protocol import NOT_FOUND, Spawn
+from compute_node.keeper_protocol import NOT_FOUND
 from shared.job import JobSpec
 
 FOLDER = "/.bidwire"
@@ -64,9 +64,11 @@ class Start(NamedTuple):
     has_init: bool
 
 
-def make_start(spec: JobSpec, order: Spawn, env: dict[str, str], image: Image, private: Path) -> Start:
+def make_start(
+    spec: JobSpec, argv: tuple[str, ...], env: dict[str, str], image: Image, private: Path
+) -> Start:
     """Also makes the files that it names. Blocks."""
-    files, argv = {}, order.argv
+    files = {}
     if spec.shell and spec.command[0].startswith("#!"):
         files["script"], argv = spec.command[0], (f"{FOLDER}/script",)
     elif spec.shell and image.contents.has_shell:
@@ -86,7 +88,7 @@ def make_start(spec: JobSpec, order: Spawn, env: dict[str, str], image: Image, p
         run = _RUN_IN_FOREGROUND if spec.stop_signal in ("INT", "QUIT") else _RUN_IN_BACKGROUND
         exports = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in awkward.items())
         # The streams are merged here, since a runtime keeps no order between them.
-        stderr = 1 if order.merge_output else 3
+        stderr = 1 if spec.merge_output else 3
         init = _INIT % {"stopping": STOPPING_SIGNAL, "run": run, "stderr": stderr, "folder": FOLDER}
         files |= {"init": exports + init, "run": _RUN}
         command = ("/bin/sh", f"{FOLDER}/init", *command)

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from compute_node.container_images import Contents
 
-HOME = "/home/bidwire"
+# Not below /home, which a job may mount from the node.
+HOME = "/bidwire-home"
 
 
 class Account(NamedTuple):

@@ -132,7 +132,7 @@ class Runner:
                 taken = {mount.target for mount in spec.mounts}
                 mounts = {target: path for target, path in made.items() if target not in taken} | mounts
         env = _variables(runtime, image, spec, order.env, user_env)
-        start = make_start(spec, order, env, image, site.private)
+        start = make_start(spec, order.argv, env, image, site.private)
         flags += start.flags + volume_flags(spec, mounts | start.mounts, self._settings.allow_paths)
         if not (site.user or os.geteuid()):
             open_to_all(site.folder)

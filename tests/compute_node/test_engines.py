@@ -120,9 +120,9 @@ async def test_docker_is_given_the_users_account_and_the_owners_flags(tmp_path, 
     _, order = await prepare(tmp_path, SPEC, env, user=user, flags=("--ipc", "host", "--privileged"))
     await anyio.run_process(order.argv, env=order.env, check=False)
     created, host = daemon.created, daemon.created["HostConfig"]
-    assert {"USER=ada", "HOME=/home/bidwire", "CUDA_VISIBLE_DEVICES=GPU-b"} <= set(created["Env"])
-    assert {f"{tmp_path}/passwd:/etc/passwd:Z", f"{tmp_path}/home:/home/bidwire:Z"} <= set(host["Binds"])
-    assert (tmp_path / "passwd").read_text().startswith(f"ada:x:{created['User']}::/home/bidwire:")
+    assert {"USER=ada", "HOME=/bidwire-home", "CUDA_VISIBLE_DEVICES=GPU-b"} <= set(created["Env"])
+    assert {f"{tmp_path}/passwd:/etc/passwd:Z", f"{tmp_path}/home:/bidwire-home:Z"} <= set(host["Binds"])
+    assert (tmp_path / "passwd").read_text().startswith(f"ada:x:{created['User']}::/bidwire-home:")
     assert (host["IpcMode"], host["ShmSize"]) == ("host", 0)
 
 

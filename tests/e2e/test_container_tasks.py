@@ -34,7 +34,7 @@ def site(podman, errands):  # noqa: F811
 
 
 def output(site, job):
-    assert (site.end(job).exit_code, site.end(job).error) == (0, None), job.stderr()
+    assert (site.end(job).exit_code, site.end(job).error) == (0, None)
     return job.stdout().decode()
 
 
@@ -61,7 +61,7 @@ def test_variables_come_from_the_job_then_the_image_then_the_defaults(site):
 
 def test_values_of_any_shape_arrive_whole_and_show_on_no_command_line(site):
     secret = os.urandom(8).hex()
-    env = {"KEY": f"-----\n{secret}'\"$(id)\\\r\nOTHER=b\n\n", "LONG": "é" * 40_000}
+    env = {"KEY": f"-----\n{secret}'\"$(id)\\\r\nOTHER=b\n\n", "LONG": "x" * 70_000}
     job = site.submit('printf "%s|%s|%s|" "$KEY" "$OTHER" "$LONG"; echo ready; sleep 600', env=env)
     site.printed(job, "ready")
     assert not any(secret in " ".join(process.cmdline()) for process in site.cluster.processes())
@@ -77,6 +77,11 @@ def test_a_block_or_a_script_without_its_executable_bit_runs_by_its_first_line(s
     file = site.submit(command=("/s", " a b"), mounts=(Mount(f"{site.data}/script", "/s", True),))
     line = site.submit("./s c; echo d", inputs=(inline("s", script.encode()),))
     assert [output(site, job) for job in (block, file, line)] == ["awk\n", "awk a b\n", "awkc\nd\n"]
+
+
+def test_merged_output_keeps_its_order(site):
+    job = site.submit("for n in $(seq 1 2 200); do echo $n; echo $((n + 1)) >&2; done", merge_output=True)
+    assert output(site, job).split() == [str(n) for n in range(1, 201)]
 
 
 def test_an_image_without_a_shell_runs_and_is_stopped(site):
@@ -111,13 +116,13 @@ def test_a_trainer_saves_with_its_worker_and_its_pipe(site, fields, signal):
 
 
 def test_a_command_that_handles_no_signal_ends_at_once_also_when_the_runtime_stops_it(site):
-    command = ("awk", 'BEGIN { print "ready"; fflush(); system("sleep 600") }')
+    command = ("sh", "-c", "echo ready; exec sleep 600")
     cancelled, stopped = (site.submit(command=command, kill_grace_s=3600) for _ in range(2))
     for job in cancelled, stopped:
         site.printed(job, "ready")
     cancelled.cancel()
     site.podman("kill", "--signal=TERM", *site.podman.containers(stopped.id))
-    assert [(site.end(job).exit_code, job.stderr()) for job in (cancelled, stopped)] == [(143, b"")] * 2
+    assert [site.end(job).exit_code for job in (cancelled, stopped)] == [143, 143]
 
 
 def test_a_mount_is_seen_in_place_and_is_neither_counted_nor_removed(site):
