@@ -15,6 +15,7 @@ from shared.threads import in_thread
 from shared.wire import clip
 
 _AGAIN_S = 60.0
+_LDCONFIG = ("/sbin/ldconfig", "/sbin/ldconfig.real")
 # A card's own device file, WSL's, or a Jetson's.
 _FIND_DEVICE = """for file in /dev/nvidia[0-9]* /dev/dxg /dev/nvgpu /dev/nvhost-gpu; do
   [ -e "$file" ] && exit 0
@@ -71,7 +72,7 @@ async def _probe(runtime: Runtime, devices: tuple[str, ...]) -> str:
     try:
         with tempfile.TemporaryDirectory(prefix="bidwire-") as folder:
             archive = os.path.join(folder, "image.tar")
-            await in_thread(_pack, archive, ["/bin/sh", *libraries])
+            await in_thread(_pack, archive, ["/bin/sh", *libraries, *_LDCONFIG])
             if complaint := (await runtime.import_image(archive, image)).complaint:
                 return complaint
     except OSError as error:
@@ -89,5 +90,10 @@ async def _probe(runtime: Runtime, devices: tuple[str, ...]) -> str:
 
 def _pack(archive: str, files: list[str]) -> None:
     with tarfile.open(archive, "w", dereference=True) as tar:
-        for path in dict.fromkeys(files):
+        for path in filter(os.path.exists, dict.fromkeys(files)):
             tar.add(path)
+        # NVIDIA's hooks put the driver's files there, and run ldconfig.
+        for folder in "etc/ld.so.conf.d", "usr/bin", "usr/lib", "usr/lib64", "tmp", "var/cache/ldconfig":
+            entry = tarfile.TarInfo(folder)
+            entry.type, entry.mode = tarfile.DIRTYPE, 0o755
+            tar.addfile(entry)

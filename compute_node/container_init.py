@@ -36,7 +36,15 @@ esac
 exec "$@"
 """
 _INIT = r"""
-start() { exec 2>&%(stderr)d 3>&-; trap - INT QUIT; . %(folder)s/run; }
+start() {
+  # In the background INT and QUIT are ignored. Bash can undo that, and else GNU's env.
+  trap - INT QUIT
+  if /usr/bin/env --default-signal=INT,QUIT /bin/sh -c :; then
+    set -- /usr/bin/env --default-signal=INT,QUIT /bin/sh %(folder)s/run "$@"
+  fi
+  exec 2>&%(stderr)d 3>&-
+  . %(folder)s/run
+}
 # Or this shell would add the likes of "Killed" to the task's output.
 exec 3>&2 2>/dev/null
 for bidwire_signal in TERM INT HUP QUIT USR1 USR2 ALRM ABRT WINCH; do
