@@ -164,7 +164,9 @@ class _Agent:
         # The checks start programs, so those that nobody asked for wait until the node is at work.
         if not self._settings.engines:
             await self._joined.wait()
-        await self._engines.check(staged, self._describe)
+        detected, faults = self._survey.detected, self._survey.faults
+        sound = [gpu for index, gpu in enumerate(detected) if index not in faults]
+        await self._engines.check(staged, self._describe, tuple(gpu.id for gpu in sound or detected))
 
     def _describe(self) -> None:
         if self._started:

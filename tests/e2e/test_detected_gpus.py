@@ -193,11 +193,12 @@ def test_the_limit_a_verdict_and_a_rest_outlive_the_agent(machine):
 
 
 def test_a_container_over_its_share_is_stopped(cluster, podman):  # noqa: F811
-    # The runtime has no GPU to pass, so this one drops the flag.
+    # The runtime has no GPU to pass, so this one passes /dev/null under a GPU's name.
     client = cluster.folder / podman.client
     client.write_text(
-        '#!/bin/sh\nfor word; do shift; case "$word" in --device=nvidia*|--gpus=*) ;;'
-        f' *) set -- "$@" "$word";; esac; done\nexec {podman.client} "$@"\n'
+        "#!/bin/sh\nfor word; do shift\n"
+        "case $word in --device=nvidia*|--gpus=*) word=--device=/dev/null:/dev/nvidia0;; esac\n"
+        f'set -- "$@" "$word"; done\nexec {podman.client} "$@"\n'
     )
     client.chmod(0o755)
     flags = "--engine", "process,container", "--container-runtime", client
