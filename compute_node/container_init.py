@@ -15,7 +15,7 @@ from typing import NamedTuple
 from compute_node.container_images import Image
 from compute_node.container_stop import STOPPING_SIGNAL
 from compute_node.engines import CannotStart
-from compute_node.keeper.scripts import _FIRST_COMMAND
+from compute_node.keeper.scripts import FIRST_COMMAND
 from compute_node.keeper_protocol import NOT_FOUND
 from shared.job import JobSpec
 
@@ -111,7 +111,7 @@ def make_start(
 
 def _with_first_command_runnable(script: str) -> str:
     """A job file's `command: ./train.py --fast` is for a shell, which would want the executable bit."""
-    found = _FIRST_COMMAND.match(script)
+    found = FIRST_COMMAND.match(script)
     # Any other word may be the shell's own, such as `test` or `.`.
     if not found or not re.search(r"\w\.|/", found[1]):
         return script

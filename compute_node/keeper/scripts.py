@@ -11,7 +11,7 @@ SHELL = "/bin/sh"
 # As much of a #! line as Linux reads.
 _HEAD_BYTES = 256
 # A shell script's first command, after the assignments with which a sweep's begins.
-_FIRST_COMMAND = re.compile(
+FIRST_COMMAND = re.compile(
     r"""\s*+(?:\w++=(?:'[^']*+'|\\.|[\w./:,+-])*+[;\s]++)*+(?:exec\s++)?([\w./+-]++)(?![^\s;|&<>])"""
 )
 
@@ -95,11 +95,13 @@ def _interpreter_needed(name: str, file: str) -> list[str]:
 
 def _with_first_command_runnable(script: str, path: str) -> str:
     """A job file's `command: ./train.py --fast` is for a shell, which would want the executable bit."""
-    found = _FIRST_COMMAND.match(script)
+    found = FIRST_COMMAND.match(script)
     # A word with neither may be the shell's own, such as `test`.
     if not found or not ("." in (name := found[1]) or "/" in name) or not (file := _find(name, path)):
         return script
     if not _head(file).startswith(b"#!"):
         return script
-    words = shlex.join([*_interpreter_needed(name, file), file])
-    return script[: found.start(1)] + words + script[found.end(1) :]
+    interpreter = _interpreter_needed(name, file)
+    if not interpreter and file != f"./{name}":
+        return script
+    return script[: found.start(1)] + shlex.join([*interpreter, file]) + script[found.end(1) :]

@@ -8,7 +8,8 @@ import sys
 import pytest
 
 from tests.cluster import until
-from tests.e2e.scene import finish, start
+from tests.e2e.scene import Held, finish, start
+from tests.last_release import old_code
 
 PYTHON = sys.executable
 TAKING_TURNS = "for n in 1 2 3 4 5; do echo out $n; {0} echo error $n >&2; {0} done"
@@ -113,3 +114,37 @@ if __name__ == "__main__":
         "command: |\n  #!/bin/bash\n  words=(a b)\n  echo ${words[1]}; ls -A\n"
     )
     assert lab.cli("run", "-f", "job.yaml").stdout.startswith("b\n")
+
+
+def test_a_trainer_saves_at_its_timeout_on_the_signal_that_the_job_names(lab):
+    script = "trap 'echo saved; exit' USR1; sleep 600; echo went on"
+    ran = lab.cli("run", "--timeout", "1s", "--stop-signal", "USR1", "--shell", script, code=124)
+    assert ran.stdout == "saved\n"
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can change user")
+def test_another_user_runs_a_block_and_is_told_its_real_folder(cluster):
+    start(cluster, a="--run-as nobody")
+    (cluster.work / "jobs").mkdir()
+    for name, command in ("plain", "[printenv, PWD, HERE, USER]"), ("block", '"#!/bin/bash\\necho $USER"'):
+        (cluster.work / "jobs" / name).write_text(f"command: {command}\nenv: {{HERE: '${{PWD}}/x'}}\n")
+    folder, here, user = cluster.cli("run", "-f", "jobs/plain").stdout.split()
+    assert (here, user, folder.startswith("/var/tmp/")) == (f"{folder}/x", "nobody", True)
+    assert cluster.cli("run", "-f", "jobs/block").stdout == "nobody\n"
+
+
+def test_a_keeper_of_the_last_release_runs_blocks_and_is_given_no_stop_signal(cluster):
+    today = cluster.env
+    cluster.start_requester()
+    cluster.env = today | old_code(cluster.folder / "old")
+    old = cluster._daemon("a", ["node", "--name=a", "--cpu=4"], wait=True)
+    cluster.env = today
+    held = Held(cluster).started()
+    old.restart()
+    assert cluster.cli("run", "--shell", "#!/bin/bash\necho ${BASH_VERSION:+bash}").stdout == "bash\n"
+    job = cluster.submit("--stop-signal", "INT", "true")
+    until(lambda: "older release" in cluster.cli("why", job).stdout, "the node to decline")
+    held.release()
+    assert finish(cluster, held.id) == [("a", "succeeded")]
+    old.restart()
+    assert finish(cluster, job) == [("a", "succeeded")]
