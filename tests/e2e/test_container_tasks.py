@@ -56,7 +56,8 @@ def test_variables_come_from_the_job_then_the_image_then_the_defaults(site):
     )
     variables, *threads = output(site, job).splitlines()
     assert variables == "/opt/x:/bin 2 7 5 1 flag"
-    assert all(most == "max" or int(most) > 2048 for most in threads)
+    # Under Docker it is systemd's default, which follows the machine's memory.
+    assert set(threads) <= {"max"} or site.podman.client == "docker"
 
 
 def test_values_of_any_shape_arrive_whole_and_show_on_no_command_line(site):
