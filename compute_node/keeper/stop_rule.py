@@ -18,7 +18,7 @@ _SHELLS = frozenset({"sh", "bash", "dash", "ash", "ksh", "mksh", "zsh", "csh", "
 # These handle the signal only to pass it on, mostly to a shell or to the workers too. They end by themselves
 # after their child, and may serve it until then, so they are neither signalled nor paused.
 _WRAPPERS = frozenset(
-    {"timeout", "time", "sudo", "su", "runuser", "tini", "dumb-init", "script", "npm", "npx"}
+    {"timeout", "time", "sudo", "su", "runuser", "tini", "dumb-init", "npm", "npx"}
     | {"uv", "uvx", "conda", "mamba", "micromamba", "pixi", "poetry", "pdm", "hatch", "pipenv"}
     | {"torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate"}
     | {"deepspeed", "deepspeed.launcher.launch", "mpirun", "mpiexec", "orterun", "prterun"}
@@ -131,7 +131,8 @@ class Stopping:
         self._signalled: set[int] = set()
         self._paused: set[int] = set()
         self._trainers: set[int] = set()
-        self._trapping: set[int] = set()
+        # For each shell whose trap was set off, the children with something to save that were left to it.
+        self._trapping: dict[int, set[int]] = {}
         # The trainers' descendants that have nothing of their own to save.
         self._workers: set[int] = set()
         # Those that read another's output through a pipe, as `tee` does.
@@ -154,7 +155,8 @@ class Stopping:
         self._paused.update(process.pid for process in plan.pause)
         for process in plan.traps + plan.trainers:
             signals += self._signal(process, self._number)
-        self._trapping.update(process.pid for process in plan.traps)
+        for shell in plan.traps:
+            self._trapping[shell.pid] = {c.pid for c in tree.children[shell.pid] if self._has_saver(c, tree)}
         for trainer in plan.trainers:
             self._trainers.add(trainer.pid)
             self._workers.update(self._workers_of(trainer, tree))
@@ -188,7 +190,8 @@ class Stopping:
         children = [child for child in everyone if child.pid not in self._readers]
         if pid in self._trapping:
             # A trap mostly passes the signal on itself, and a second one makes many trainers quit at once.
-            return everyone if self._now >= self._began + self._grace_s / 2 else []
+            is_due = self._now >= self._began + self._grace_s / 2
+            return [child for child in everyone if is_due and child.pid in self._trapping[pid]]
         if is_shell(process.argv) and _has_trap(process, self._number):
             # The trap would wait for a command in the foreground in any case.
             foreground = [child for child in children if not _is_in_background(child, process)]
@@ -213,6 +216,9 @@ class Stopping:
         is_plumbing = name in _SHELLS or name in _WRAPPERS or name in _RUNNERS
         return _has(process.caught, self._number) and not is_plumbing
 
+    def _has_saver(self, top: Process, tree: _Tree) -> bool:
+        return self._can_save(top) or any(map(self._can_save, tree.below(top)))
+
     def _must_run_on(self, process: Process, children: list[Process]) -> bool:
         if process.pid in self._wrapped or _program(process.argv) in _WRAPPERS:
             return True
@@ -230,8 +236,7 @@ class Stopping:
         parent = tree.by_pid.get(process.parent)
         if not tree.writers_to(process) or (parent and parent.stdin == process.stdin):
             return False
-        saves = self._can_save(process) or any(map(self._can_save, tree.below(process)))
-        return not saves or any(map(self._can_save, tree.upstream(process)))
+        return not self._has_saver(process, tree) or any(map(self._can_save, tree.upstream(process)))
 
     def _workers_of(self, trainer: Process, tree: _Tree) -> set[int]:
         """A forked worker has the trainer's handler too, which would keep it alive for the whole grace."""

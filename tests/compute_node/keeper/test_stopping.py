@@ -1,10 +1,12 @@
 """A trainer gets to save when its task is stopped, however it was started."""
 
+import signal
 import subprocess
 import sys
 
 import pytest
 
+from compute_node.keeper.stop_rule import Process, Stopping
 from compute_node.keeper_protocol import Kill
 
 pytestmark = [pytest.mark.anyio, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
@@ -98,3 +100,11 @@ async def test_a_trainer_that_never_ends_dies_with_its_paused_script(agent, tmp_
     stubborn = "import signal, time; signal.signal(15, print); open('ready', 'w'); time.sleep(600)"
     command = subprocess.list2cmdline([sys.executable, "-c", stubborn]) + " > /dev/null; echo went on"
     assert await stop(agent, tmp_path, command, kill_grace_s=0.3) == []
+
+
+def test_what_a_trap_starts_is_left_alone_for_the_whole_grace():
+    shell = Process(1, 0, ("sh", "job"), "", "", "", caught=1 << signal.SIGTERM - 1, ignored=0)
+    copy = shell._replace(pid=2, parent=1, argv=("rsync",))
+    stopping = Stopping(signal.SIGTERM, 10.0)
+    assert stopping.step([shell], 0.0) == [(1, signal.SIGTERM), (1, signal.SIGCONT)]
+    assert stopping.step([shell, copy], 9.0) == []
