@@ -90,7 +90,7 @@ class PoolShare(Wire):
 
 
 class JobSpec(Wire):
-    """With `shell`, `command` has one item, which runs through `sh -c`.
+    """With `shell`, `command` has one item, which runs through `sh -c` or by its `#!` line.
 
     `matrix` has a task for each combination of its values, the last name changing fastest. Empty `pools`
     means all of them, by capacity. In a container, `command` follows the image's or the given `entrypoint`,
