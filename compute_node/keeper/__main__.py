@@ -9,6 +9,7 @@ from pathlib import Path
 from compute_node.keeper.layout import Layout
 from compute_node.keeper.ledger import Ledger
 from compute_node.keeper.recovery import recover
+from compute_node.keeper.scope import leave_service
 from compute_node.keeper.server import Server
 from compute_node.keeper.spawn import cause
 from compute_node.keeper_protocol import Inventory, frame
@@ -35,6 +36,8 @@ def main(arguments: list[str]) -> int:
             os.pwrite(lock, b"%-10d\n" % os.getpid(), 0)
         ledger = Ledger(layout.ledger)
         recover(ledger, layout)
+        if agent:
+            leave_service()
         server = Server(layout, ledger)
     except ClusterError as error:
         return _refuse(agent, str(error))

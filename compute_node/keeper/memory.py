@@ -7,6 +7,8 @@ import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
+from compute_node.keeper import scope
+
 # In cgroups v2, a group that limits its children may hold no process itself: they move to this leaf.
 DAEMONS_LEAF = "bidwire-daemons"
 EVERY_S = 0.25
@@ -36,15 +38,15 @@ def claim_cgroup(own: Path) -> Path | None:
     if (own / "memory.limit_in_bytes").exists():
         return own if os.access(own, os.W_OK) else None
     parent = own.parent if own.name == DAEMONS_LEAF else own
+    # Such a cgroup is systemd's. It could not start a new agent in one that limits its children.
+    if parent.suffix in (".service", ".scope") and not parent.name.startswith(scope.PREFIX):
+        return None
     control = parent / "cgroup.subtree_control"
     if not os.access(control, os.W_OK) or "memory" not in (parent / "cgroup.controllers").read_text().split():
         return None
     if "memory" in control.read_text().split():
         return parent
     if parent == own:
-        # systemd could not start a new agent in a unit's cgroup once that limits its children.
-        if own.suffix in (".service", ".scope"):
-            return None
         (own / DAEMONS_LEAF).mkdir(exist_ok=True)
         for pid in (own / "cgroup.procs").read_text().split():
             with contextlib.suppress(ProcessLookupError):

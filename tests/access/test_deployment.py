@@ -1,4 +1,4 @@
-"""compose.yaml and the systemd units, as far as they can be run with no Docker engine and no systemd."""
+"""compose.yaml and the systemd units, with no Docker and no systemd. tests/vm has the real ones."""
 
 import json
 import re
@@ -14,7 +14,6 @@ import yaml
 
 from bidwire.cli import cli
 from bidwire.local.server_choice import find_server
-from compute_node.keeper.memory import DAEMONS_LEAF
 from tests.cluster import BIDWIRE, until
 from tests.nats_cluster import free_ports
 
@@ -125,4 +124,4 @@ def test_a_unit_has_a_command_that_bidwire_accepts_and_spares_the_tasks(name):
     _, command, *arguments = shlex.split(next(line for line in lines if line.startswith("ExecStart=")))
     assert command == name
     cli.get_command(click.Context(cli), command).make_context(command, arguments)
-    assert {"KillMode=process", "Delegate=yes", f"DelegateSubgroup={DAEMONS_LEAF}"} <= set(lines)
+    assert "KillMode=process" in lines and ("Delegate=yes" in lines) == (name == "node")

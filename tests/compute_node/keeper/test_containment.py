@@ -117,8 +117,10 @@ def test_v2_moves_the_daemons_to_a_leaf_but_not_behind_systemds_back(tmp_path):
     assert memory.claim_cgroup(container) == container
     assert (container / memory.DAEMONS_LEAF / "cgroup.procs").read_text() == "42"
     assert memory.claim_cgroup(unit) is None
-    assert memory.claim_cgroup(unit / memory.DAEMONS_LEAF) == unit
-    assert (unit / "cgroup.subtree_control").read_text() == "+memory"
+    assert memory.claim_cgroup(unit / memory.DAEMONS_LEAF) is None
+    own_scope = imitate_v2(tmp_path / "bidwire-keeper-1.scope")
+    assert memory.claim_cgroup(own_scope) == own_scope
+    assert (own_scope / "cgroup.subtree_control").read_text() == "+memory"
 
 
 def test_v2_limits_and_reports(tmp_path):
