@@ -2,7 +2,8 @@
 
 A header line with the version, then one record a line: a CRC-32 in hex, a space and JSON. The file
 ends in zero bytes that reserve room, so that a task that fills the disk can still have its exit
-recorded. Whatever follows the last newline is that room or a torn write, and is ignored.
+recorded. Whatever follows the last newline before those zeros is a torn write, and is ignored. So is
+all that follows them: a power cut can keep a later page of the file and lose an earlier one.
 """
 
 import contextlib
@@ -61,7 +62,7 @@ def read_ledger(path: str) -> dict[int, Entry]:
     """The attempts that are not forgotten. Changes nothing on disk."""
     try:
         with open(path, "rb") as file:
-            header, *lines = file.read().split(b"\n")
+            header, *lines = file.read().partition(b"\0")[0].split(b"\n")
     except FileNotFoundError:
         return {}
     version = header.removeprefix(_TITLE)

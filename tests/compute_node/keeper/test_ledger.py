@@ -24,6 +24,15 @@ def test_a_write_torn_anywhere_loses_only_itself(tmp_path):
         assert read(STORED[:cut] + bytes(cut % 2 * 100)) == read(whole_records)
 
 
+def test_a_page_that_a_power_cut_lost_ends_the_ledger(tmp_path):
+    path, start = tmp_path / "ledger", STORED.index(b"\n") + 1
+    for cut in range(start, len(STORED) - 40, 7):
+        path.write_bytes(STORED[:cut])
+        expected = read_ledger(str(path))
+        path.write_bytes(STORED[:cut] + bytes(30) + STORED[cut + 30 :])
+        assert read_ledger(str(path)) == expected
+
+
 def test_writing_goes_on_after_a_torn_tail(tmp_path):
     path = tmp_path / "ledger"
     path.write_bytes(STORED + b'0badc0de {"type":"inte')
