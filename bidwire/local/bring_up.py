@@ -116,10 +116,11 @@ def bring_up(wishes: Wishes, stops: set[signal.Signals]) -> Started:
     processes = [Process(child, folder) for child in plan.children]
     processes[0].output = ServerOutput(str(folder / "nats.log"))
     with _watching(processes, stops) as check:
+        began = time.monotonic()
         processes[0].start()
         while nats_server.listening_port(folder / "nats") is None:
             check()
-            time.sleep(0.005)
+            time.sleep(_pause_s(began, 0.005))
         for process in processes[1:]:
             process.start()
         asyncio.run(_wait_until_served(address, wishes.node.name if wishes.node else None, check))
@@ -230,6 +231,7 @@ def _last_words(log: str, start: int) -> str:
 
 
 async def _wait_until_served(address: Address, node: str | None, check: Callable[[], None]) -> None:
+    began = time.monotonic()
     async with AsyncClient(address, patience_s=0) as client:
         while True:
             check()
@@ -237,4 +239,9 @@ async def _wait_until_served(address: Address, node: str | None, check: Callable
                 views = await client.nodes()
                 if node is None or any(view.name == node and view.connected for view in views):
                     return
-            await asyncio.sleep(0.02)
+            await asyncio.sleep(_pause_s(began, 0.02))
+
+
+def _pause_s(began: float, least_s: float) -> float:
+    """On a slow or busy machine, asking often would take the processor from those that are starting."""
+    return min(max((time.monotonic() - began) / 20, least_s), 1.0)
