@@ -5,7 +5,7 @@ VENV ?= .venv
 PYTEST_FLAGS ?= -n 3
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint setup clean
+.PHONY: demo test test-vm lint setup clean
 
 demo: setup
 	$(BIN)/bidwire demo
@@ -13,6 +13,10 @@ demo: setup
 test: setup
 	@scripts/get-old-nats-server $(VENV)
 	$(BIN)/pytest $(PYTEST_FLAGS)
+
+# Outside CI. `make test-vm CHECK=power` runs the checks with that word in their name.
+test-vm: $(VENV)/.installed
+	$(BIN)/pytest tests/vm --timeout=0 --verbose --durations=0 -k "$(CHECK)"
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
