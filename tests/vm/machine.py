@@ -26,7 +26,7 @@ _REFRESH_CODE = """
 mount -o ro /dev/vda /mnt
 rsync -rlpt --delete --exclude=__pycache__ --exclude='*.egg-info' --exclude=lost+found /mnt/ /src/
 umount /mnt
-/opt/bidwire/bin/python -m compileall -q /src/{bidwire,compute_node,requester,shared}
+/opt/bidwire/bin/python -m compileall -q -x '/(tests|benchmarks|examples)/' /src
 sync
 """
 

@@ -29,7 +29,7 @@ def test_the_container_tests_pass(vm):
     printed = vm.run("""
         cd /src
         export BIDWIRE_TEST_RUNTIME=docker
-        /opt/bidwire/bin/pytest -v -rs --tb=short --timeout=800 tests/e2e/test_container*.py
+        /opt/bidwire/bin/pytest -v -rs --tb=short --timeout=800 tests/*/test_container*.py
     """)
     assert " passed" in printed.splitlines()[-1]
 

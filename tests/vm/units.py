@@ -24,7 +24,8 @@ def start_cluster(vm):
         printf '[Service]\\nEnvironment=BIDWIRE_NODE_ALLOW_PATH=/results\\n' \\
             >/etc/systemd/system/bidwire-node.service.d/results.conf
         systemctl enable --now bidwire-node
-        sync /etc/bidwire/node.token /etc/{{passwd,group,shadow}} /etc/systemd/system/bidwire-{{*.service,*.d/*}}
+        # Only the owner's files: those of Bidwire must get to the disk by themselves.
+        find /etc -type f -newer /etc/hostname -exec sync {{}} +
     """)
     vm.until("bidwire nodes | grep gpu-1")
 
