@@ -7,7 +7,7 @@ import click
 from measuring import MIB, describe_machine, figure, note, prepare, print_table
 from rig import Rig, equal_nodes, open_rig
 
-from requester.config import Config
+from requester.config.settings import Config
 from shared.job import JobSpec
 
 _NODES, _SLOTS = 4, 64

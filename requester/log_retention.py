@@ -10,10 +10,10 @@ from typing import NamedTuple, NoReturn
 
 import anyio
 
-from requester.config import Config
-from requester.durable.entities import Job
-from requester.durable.records import LogsRemoved
-from requester.durable.state import State
+from requester.config.settings import Config
+from requester.state.durable import State
+from requester.state.entities import Job
+from requester.state.records import LogsRemoved
 from requester.store.jetstream import concurrently
 from requester.store.logs import JobLogs, LogStore
 from requester.store.space import Space

@@ -5,24 +5,24 @@ from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import NamedTuple
 
-from requester.autoscale.events import ProviderEvent
+from requester.api.commands import Command, Commands
+from requester.attempts.reports import Attempts
+from requester.auction.auctions import Auctions
 from requester.autoscale.scaler import Autoscaler
-from requester.books import Books, Output
-from requester.clients.commands import Command, Commands
-from requester.clients.lookup import Lookup
 from requester.clock import Now
-from requester.config import Config
-from requester.durable import records
-from requester.durable.state import State
-from requester.lifecycle import every_node
-from requester.lifecycle.attempts import Attempts
-from requester.lifecycle.expiry import Expiry
-from requester.placing import reservations
-from requester.placing.auction import Auctions
-from requester.placing.market import Market
-from requester.placing.scheduler import Scheduler
+from requester.config.settings import Config
+from requester.kinds import every_node
+from requester.nodes.market import Market
+from requester.planning import reservations
+from requester.provider_calls import ProviderEvent
+from requester.queue.timeouts import Expiry
 from requester.registry import Registry
 from requester.retention.jobs import JobRetention
+from requester.scheduler import Scheduler
+from requester.scheduler_state import Books, Output
+from requester.state import records
+from requester.state.durable import State
+from requester.state.lookup import Lookup
 from shared.errors import BidwireError
 from shared.messages import Down, Leader, Up
 from shared.pricing.mix import WINDOW

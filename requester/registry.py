@@ -1,10 +1,10 @@
 """The nodes: who is there under which name, what each reports, and when one counts as lost."""
 
-from requester.books import Books
-from requester.durable import records
-from requester.lifecycle.attempts import Attempts
-from requester.peer import Peer
-from requester.placing.auction import Auctions
+from requester.attempts.reports import Attempts
+from requester.auction.auctions import Auctions
+from requester.nodes.node_state import Peer
+from requester.scheduler_state import Books
+from requester.state import records
 from shared.messages import (
     Ack,
     Bid,

@@ -36,7 +36,7 @@ def requester(
       bidwire requester --url nats://10.0.0.5:4222 --config requester.toml
     """
     from bidwire.local.entrance import requester_entrance
-    from requester.config import load_config
+    from requester.config.settings import load_config
 
     settings = load_config(config)
     address, door = requester_entrance(url, credentials, prefix)
@@ -44,7 +44,7 @@ def requester(
         settings = replace(settings, store_folder=door.server_folder)
 
     from bidwire.daemon import run_daemon
-    from requester.service import serve
+    from requester.server.service import serve
 
     configure_logging(log_format)
     log = get_logger()

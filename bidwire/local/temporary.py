@@ -61,8 +61,8 @@ async def temporary_cluster(nodes: Sequence[Mapping[str, Any]] = ({},)) -> Async
 
 async def _serve(address: Address, store_folder: Path, ready: Callable[[], None]) -> None:
     # Imported only now, while the keepers that the agents have launched are starting.
-    from requester.config import Config
-    from requester.service import serve
+    from requester.config.settings import Config
+    from requester.server.service import serve
 
     gc.freeze()  # Spares every collection, and the exit, a walk through all that was imported.
     # A node here is silent only while this process is suspended or blocked, and is not lost then.

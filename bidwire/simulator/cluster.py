@@ -6,9 +6,9 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from bidwire.simulator.trace import TraceJob, TraceNode
-from requester.peer import Peer
-from requester.placing.market import Market, Terms
-from requester.placing.shortlist import Shortlist
+from requester.nodes.market import Market, Terms
+from requester.nodes.node_state import Peer
+from requester.planning.shortlist import Shortlist
 from requester.ranking.chain import demand_of
 from shared.job import JobSpec
 from shared.node_info import NodeInfo

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from bidwire.simulator.cluster import Cluster, Place, Request, has_room
 from bidwire.simulator.reservations import Reservations
 from bidwire.simulator.trace import TraceJob
-from requester.config import Config
-from requester.peer import Peer
+from requester.config.settings import Config
+from requester.nodes.node_state import Peer
 
 
 class Timing(NamedTuple):

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from bidwire.simulator.cluster import Cluster, Request
-from requester.peer import Peer
-from requester.placing.forecast import MAX_RESERVATIONS, Forecast, Tenant, forecast, outgrows, yields_to
+from requester.nodes.node_state import Peer
+from requester.planning.forecast import MAX_RESERVATIONS, Forecast, Tenant, forecast, outgrows, yields_to
 from shared.pricing.quote import free_gpu
 from shared.resources import Resources
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
+from requester.autoscale.future_node import Prospect
 from requester.autoscale.packing import Packing
-from requester.autoscale.prospect import Prospect
-from requester.books import Books
-from requester.placing.market import Terms
-from requester.placing.pool_split import PoolTerms, split
-from requester.placing.queue import Shape, Ticket
+from requester.nodes.market import Terms
+from requester.planning.pool_split import PoolTerms, split
+from requester.queue.waiting import Shape, Ticket
+from requester.scheduler_state import Books
 
 # So many jobs of one shape that want nothing are passed over, at most, in the search for those that do.
 _MAX_PASSED = 2000

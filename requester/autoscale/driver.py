@@ -7,10 +7,10 @@ from urllib.parse import urlsplit
 
 import anyio
 
-from requester.autoscale.events import Launch, ListInstances, ProviderCall, ProviderEvent, Sighting
 from requester.autoscale.providers import Order, Provider, provider_class
-from requester.config import Config
-from requester.door import Door
+from requester.config.settings import Config
+from requester.credential_issuer import Door
+from requester.provider_calls import Launch, ListInstances, ProviderCall, ProviderEvent, Sighting
 from shared.address import Address
 from shared.text import printable
 from shared.threads import in_thread

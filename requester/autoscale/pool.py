@@ -8,13 +8,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from requester.autoscale import records
 from requester.autoscale.backoff import Backoff
 from requester.autoscale.decider import Stage
-from requester.autoscale.events import Launch, ListInstances, ProviderEvent, Sighting, Terminate
-from requester.autoscale.fleet import Instance
-from requester.autoscale.settings import Autoscale
-from requester.books import Books
+from requester.config.autoscale import Autoscale
+from requester.provider_calls import Launch, ListInstances, ProviderEvent, Sighting, Terminate
+from requester.scheduler_state import Books
+from requester.state import fleet_records
+from requester.state.fleet import Instance
 from shared.subjects import subject_id
 
 MAX_CALLS = 8
@@ -114,7 +114,7 @@ class Pool:
         books, node, hardware = self._books, f"{self._prefix}{serial}", self.settings.node.hardware
         size = (hardware.cpu_milli, len(hardware.gpus))
         books.record(
-            records.LaunchPlanned(node, self.name, self.settings.provider, serial, *size, books.now.wall)
+            fleet_records.LaunchPlanned(node, self.name, self.settings.provider, serial, *size, books.now.wall)
         )
         return self._watch(books.state.fleet.instances[node], now)
 
@@ -178,7 +178,7 @@ class Pool:
             if call.ids:
                 watch.terminating.until = now + min(self.settings.listing_lag_s, _TERMINATE_AGAIN_S)
             if not instance.terminated:
-                books.record(records.InstanceTerminated(instance.node))
+                books.record(fleet_records.InstanceTerminated(instance.node))
 
     def _stop(self, watch: Watch, wall: float, now: float) -> None:
         instance = watch.instance
@@ -186,7 +186,7 @@ class Pool:
             watch.stage, watch.since = "stopped", now
         if instance.started_at is not None and instance.stopped_at is None:
             at = max(min(wall, self._books.now.wall), instance.started_at)
-            self._books.record(records.InstanceStopped(instance.node, at))
+            self._books.record(fleet_records.InstanceStopped(instance.node, at))
 
     def _listed(self, sightings: Sequence[Sighting], now: float) -> None:
         by_node: dict[str, list[Sighting]] = {}
@@ -219,7 +219,7 @@ class Pool:
             is_new = each.id not in instance.ids and len(instance.ids) < _MAX_IDS
             if is_new or (started and instance.started_at is None):
                 at = min(max(each.started_at or books.now.wall, instance.planned_at), books.now.wall)
-                books.record(records.InstanceSeen(instance.node, each.id, at if started else None))
+                books.record(fleet_records.InstanceSeen(instance.node, each.id, at if started else None))
         if any(each.phase in ("pending", "running") for each in sightings):
             stage: Stage = "pending" if instance.started_at is None else "running"
             if watch.stage not in (stage, "stopped"):
@@ -260,5 +260,5 @@ class Pool:
         waited = self._listed_at - watch.since >= max(self.settings.listing_lag_s, _REMEMBER_S)
         if waited and not watch.lingers and all(each.phase == "terminated" for each in sightings):
             self._stop(watch, watch.alive_wall, now)
-            self._books.record(records.InstanceForgotten(watch.instance.node))
+            self._books.record(fleet_records.InstanceForgotten(watch.instance.node))
             del self.watches[watch.instance.node]

@@ -3,21 +3,22 @@
 import math
 from datetime import UTC, datetime
 
-from requester.autoscale import records, words
+from requester.attempts.reports import Attempts
+from requester.autoscale import explain
 from requester.autoscale.decider import INCOMING, Facts, decide, state_of
 from requester.autoscale.demand import Supply, wanted_nodes
-from requester.autoscale.events import ProviderEvent
-from requester.autoscale.fleet import Instance
+from requester.autoscale.future_node import Prospect
 from requester.autoscale.pool import Pool, Watch
-from requester.autoscale.prospect import Prospect
-from requester.books import Books
-from requester.durable import records as node_records
-from requester.lifecycle.attempts import Attempts
-from requester.peer import Peer
-from requester.placing.market import Terms
-from requester.placing.pools import full_pools
-from requester.placing.queue import Ticket
+from requester.nodes.market import Terms
+from requester.nodes.node_state import Peer
+from requester.planning.pools import full_pools
+from requester.provider_calls import ProviderEvent
+from requester.queue.waiting import Ticket
 from requester.registry import Registry
+from requester.scheduler_state import Books
+from requester.state import fleet_records
+from requester.state import records as node_records
+from requester.state.fleet import Instance
 from shared.messages import Introduce
 from shared.views import AutoscaleView, InstanceView
 from shared.wire import clip
@@ -45,7 +46,7 @@ class Autoscaler:
         ]
         for instance in self._orphans:
             if not instance.terminated:
-                books.note("warning", "an instance is no longer managed", error=words.orphaned([instance]))
+                books.note("warning", "an instance is no longer managed", error=explain.orphaned([instance]))
 
     @property
     def _now(self) -> float:
@@ -84,7 +85,7 @@ class Autoscaler:
             found.append(facts := self._facts(watch))
             state, _ = state_of(facts, pool.settings, self._now)
             if not watch.joined and state in ("disconnected", "stopped"):
-                pool.never_connected(watch, words.never_connected(watch, pool.settings), self._now)
+                pool.never_connected(watch, explain.never_connected(watch, pool.settings), self._now)
         return found
 
     def _facts(self, watch: Watch) -> Facts:
@@ -111,7 +112,7 @@ class Autoscaler:
         peers = dict.fromkeys(self._books.peers[each.node] for each in facts if each.connected)
         self._prospects[pool.name].refresh(peers, self._now)
         most = incoming + max(pool.settings.max - present, 0)
-        troubled = words.trouble(pool, self._now) is not None
+        troubled = explain.trouble(pool, self._now) is not None
         return Supply(pool.name, self._prospects[pool.name], incoming, most, troubled)
 
     def _act(self, pool: Pool, facts: list[Facts], wanted: int) -> None:
@@ -125,7 +126,7 @@ class Autoscaler:
                 self._drain(watch, False)
         if not self._awaits_roll_call() and (launched := pool.launch(decision.launch, self._now)):
             supply = self._supplies[pool.name]
-            self._decided(pool.name, words.launching(launched, wanted > supply.incoming, pool.settings))
+            self._decided(pool.name, explain.launching(launched, wanted > supply.incoming, pool.settings))
             supply.incoming += launched
 
     def _awaits_roll_call(self) -> bool:
@@ -146,13 +147,13 @@ class Autoscaler:
                 self._decided(instance.pool, f"drain {instance.node}: {reason}")
             if facts.working or not self._is_confirmed_empty(peer):
                 return
-        books.record(records.InstanceDoomed(instance.node, reason, books.now.wall))
+        books.record(fleet_records.InstanceDoomed(instance.node, reason, books.now.wall))
         self._registry.retire(instance.node, clip(f"its instance went: {reason}"))
         self._decided(instance.pool, f"terminate {instance.node}: {reason}")
 
     def _drain(self, watch: Watch, draining: bool) -> None:
         books, node = self._books, watch.instance.node
-        books.record(records.InstanceDrained(node, draining))
+        books.record(fleet_records.InstanceDrained(node, draining))
         books.record(node_records.NodeDrained(node, draining, False))
         books.refresh_offer(books.peers[node])
         books.queue.rebind()
@@ -178,8 +179,8 @@ class Autoscaler:
         if node and node.lost_at is None:
             return False
         if orphan.stopped_at is None:
-            books.record(records.InstanceStopped(orphan.node, orphan.doomed_at or books.now.wall))
-        books.record(records.InstanceForgotten(orphan.node))
+            books.record(fleet_records.InstanceStopped(orphan.node, orphan.doomed_at or books.now.wall))
+        books.record(fleet_records.InstanceForgotten(orphan.node))
         return True
 
     def _decided(self, pool: str, decision: str) -> None:
@@ -189,7 +190,7 @@ class Autoscaler:
     def view(self, pool: str) -> AutoscaleView | None:
         orphans = [each for each in self._orphans if each.pool == pool]
         instances = [_instance_view(each, "unmanaged") for each in orphans]
-        problems = [words.orphaned(orphans)] if orphans else []
+        problems = [explain.orphaned(orphans)] if orphans else []
         if not (its := self._pools.get(pool)):
             return (
                 AutoscaleView(orphans[0].provider, 0, 0, instances, None, None, *problems)
@@ -199,9 +200,9 @@ class Autoscaler:
         instances += [
             _instance_view(w.instance, self._shown(its, w)) for w in its.watches.values() if not w.gone
         ]
-        problems += words.problems(its, self._now)
+        problems += explain.problems(its, self._now)
         if keeping := [node for node in its.watches if self._keeps_results(node)]:
-            problems.append(words.keeping_results(keeping))
+            problems.append(explain.keeping_results(keeping))
         decision, decided_at = self._decisions.get(pool, (None, None))
         settings, error = its.settings, "; ".join(problems) or None
         return AutoscaleView(
@@ -223,7 +224,7 @@ class Autoscaler:
         """Why no pool would launch a node for such a task. None if one would, or if no pool scales."""
         if self.could_launch(terms):
             return None
-        return words.joined(
+        return explain.joined(
             f"pool {name} launches no node for it: "
             + (self._prospects[name].why_not(terms) if pool.settings.max else "its max is 0")
             for name, pool in self._pools.items()
@@ -235,7 +236,7 @@ class Autoscaler:
         full = full_pools(ticket)
         suited = [s for s in self._supplies.values() if s.prospect.holds(ticket.terms) and s.name not in full]
         suited.sort(key=lambda supply: not supply.incoming)
-        return words.joined(words.outlook(self._pools[s.name], s, ticket, self._now) for s in suited)
+        return explain.joined(explain.outlook(self._pools[s.name], s, ticket, self._now) for s in suited)
 
 
 def _instance_view(instance: Instance, state: str) -> InstanceView:

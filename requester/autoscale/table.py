@@ -5,10 +5,10 @@ from collections.abc import Set
 from functools import partial
 from pathlib import Path
 
-from requester.autoscale.node_shape import read_node
 from requester.autoscale.providers import PROVIDERS, provider_class
-from requester.autoscale.settings import Autoscale
-from requester.config_table import (
+from requester.config.autoscale import Autoscale
+from requester.config.node_shape import read_node
+from requester.config.table import (
     BadKey,
     Reader,
     at_key,

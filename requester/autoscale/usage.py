@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from itertools import accumulate, pairwise
 
-from requester.autoscale.fleet import Fleet, Usage
+from requester.state.fleet import Fleet, Usage
 from shared.api import GetUsage
 from shared.errors import InputError
 from shared.views import UsageView

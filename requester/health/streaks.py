@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
-from requester.durable.entities import Attempt, Job
-from requester.peer import Peer
-from requester.placing.market import Terms
-from requester.placing.queue import Ticket
+from requester.nodes.market import Terms
+from requester.nodes.node_state import Peer
+from requester.queue.waiting import Ticket
+from requester.state.entities import Attempt, Job
 from shared.job import JobSpec
 
 MIN_FAILURES = 3

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from itertools import filterfalse, islice, takewhile
 from operator import attrgetter
 
-from requester.books import Books
-from requester.durable.entities import Attempt
-from requester.health.evidence import compare, lasted_s
+from requester.attempts.evidence import compare, lasted_s
 from requester.health.streaks import Scope, Streak
-from requester.peer import Peer
-from requester.placing.queue import Ticket
+from requester.nodes.node_state import Peer
+from requester.queue.waiting import Ticket
+from requester.scheduler_state import Books
+from requester.state.entities import Attempt
 from shared.units import format_duration
 
 _REVIEW_S = 1.0

@@ -11,7 +11,7 @@ from requester.ranking.max_usage import rank_max_usage
 from requester.ranking.min_version import rank_min_version
 from requester.ranking.previous_executions import rank_previous_executions
 from requester.ranking.random_rank import rank_random
-from requester.ranking.terms import EXCLUDED, Demand, History, Verdict
+from requester.ranking.ranker import EXCLUDED, Demand, History, Verdict
 from shared.job import JobSpec
 from shared.job_check import parse_version
 from shared.node_info import Features, NodeInfo

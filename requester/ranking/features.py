@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from requester.ranking.terms import EXCLUDED, NEUTRAL, SUITED, Demand, History, Verdict
+from requester.ranking.ranker import EXCLUDED, NEUTRAL, SUITED, Demand, History, Verdict
 from shared.node_info import NodeInfo
 
 Kind = Literal["engines", "storages", "publishers", "verifiers"]

@@ -1,6 +1,6 @@
 """Ranks a node by the job's pools, and its required and favoured selectors."""
 
-from requester.ranking.terms import EXCLUDED, NEUTRAL, SUITED, Demand, History, Verdict
+from requester.ranking.ranker import EXCLUDED, NEUTRAL, SUITED, Demand, History, Verdict
 from shared.node_info import NodeInfo
 from shared.selectors import parse_selectors
 

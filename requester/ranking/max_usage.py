@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from requester.ranking.terms import EXCLUDED, NEUTRAL, SUITED, Demand, History, Verdict
+from requester.ranking.ranker import EXCLUDED, NEUTRAL, SUITED, Demand, History, Verdict
 from shared.node_info import JobLimits, NodeInfo
 from shared.resources import Hardware, Resources, fits, is_slice, model_matches, share_of, whole_room
 from shared.units import describe_milli, exact_size, format_milli, format_size, plural

@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from requester.ranking.terms import EXCLUDED, NEUTRAL, SUITED, Demand, History, Verdict
+from requester.ranking.ranker import EXCLUDED, NEUTRAL, SUITED, Demand, History, Verdict
 from shared.errors import InputError
 from shared.job_check import parse_version
 from shared.node_info import NodeInfo

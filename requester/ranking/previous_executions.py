@@ -1,6 +1,6 @@
 """Ranks a node by what this task has already done there, so that a retry prefers another node."""
 
-from requester.ranking.terms import EXCLUDED, NEUTRAL, Demand, History, Verdict
+from requester.ranking.ranker import EXCLUDED, NEUTRAL, Demand, History, Verdict
 from shared.node_info import NodeInfo
 
 UNTRIED = 30

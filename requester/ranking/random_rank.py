@@ -2,7 +2,7 @@
 
 import random
 
-from requester.ranking.terms import Verdict
+from requester.ranking.ranker import Verdict
 
 MAX_LUCK = 4
 

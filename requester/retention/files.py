@@ -6,9 +6,9 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from requester.config import Config
-from requester.durable.entities import Job
-from requester.durable.state import State
+from requester.config.settings import Config
+from requester.state.durable import State
+from requester.state.entities import Job
 from shared.transfer import Result
 from shared.units import format_duration, format_size
 

@@ -5,11 +5,11 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from itertools import islice
 
-from requester.books import Books
-from requester.clients.lookup import Lookup
-from requester.durable import records
-from requester.durable.entities import Forgotten, Job
-from requester.durable.state import State
+from requester.scheduler_state import Books
+from requester.state import records
+from requester.state.durable import State
+from requester.state.entities import Forgotten, Job
+from requester.state.lookup import Lookup
 from shared.errors import ClusterError, InputError
 from shared.units import format_duration
 

@@ -10,7 +10,7 @@ from typing import NoReturn
 import anyio
 import msgspec
 
-from requester.config import Config
+from requester.config.settings import Config
 from requester.store.bid_search import BidSearch, gap
 from requester.store.envelopes import FORMAT, StoredBids, unpack
 from requester.store.jetstream import JetStreamError, Stream

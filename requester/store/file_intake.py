@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable
 import anyio
 from msgspec.structs import replace
 
-from requester.config import Config
-from requester.durable.records import StoreRecord
-from requester.durable.state import State
+from requester.config.settings import Config
+from requester.state.durable import State
+from requester.state.records import StoreRecord
 from requester.store.envelopes import FORMAT, FileRecord
 from requester.store.file_retention import Retention
 from requester.store.files import FileStore, footprint, result_key, upload_key

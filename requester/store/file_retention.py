@@ -9,11 +9,11 @@ from typing import NamedTuple
 import anyio
 from msgspec.structs import replace
 
-from requester.config import Config
-from requester.durable.entities import Job
-from requester.durable.records import ResultsRemoved, StoreRecord
-from requester.durable.state import State
+from requester.config.settings import Config
 from requester.retention.files import FOR_ROOM, GRACE_S, FileRules, StoredFile
+from requester.state.durable import State
+from requester.state.entities import Job
+from requester.state.records import ResultsRemoved, StoreRecord
 from requester.store.files import Filed, FileStore, footprint, result_of, upload_key
 from requester.store.space import Space
 from shared.errors import ClusterError

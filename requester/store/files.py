@@ -14,7 +14,7 @@ from typing import NamedTuple
 import anyio
 from msgspec.structs import replace
 
-from requester.config import Config
+from requester.config.settings import Config
 from requester.store.envelopes import FORMAT, FileChunk, FileRecord, unpack
 from requester.store.jetstream import NO_STREAM, JetStreamError, Stored, Stream
 from requester.store.provision import patiently, provide_unbounded

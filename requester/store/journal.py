@@ -7,7 +7,7 @@ import anyio
 from nats.errors import Error as NatsError
 from nats.errors import NoRespondersError
 
-from requester.config import Config
+from requester.config.settings import Config
 from requester.store.jetstream import JetStreamError, Stream
 from requester.store.provision import check_server, patiently, provide
 from requester.store.replay import Gap, Replay, Replica

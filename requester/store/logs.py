@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from requester.config import Config
+from requester.config.settings import Config
 from requester.store.envelopes import unpack
 from requester.store.jetstream import Stored, Stream, concurrently
 from requester.store.log_subject import LogSubject, StoredLogs, size_of

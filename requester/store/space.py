@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import anyio
 
-from requester.config import Config
+from requester.config.settings import Config
 from requester.store.jetstream import NO_STORAGE, NO_STREAM, JetStreamError, Stream, request
 from requester.store.provision import patiently
 from shared.connection import Connection

@@ -4,8 +4,8 @@ import argparse
 import sys
 import traceback
 
-from requester.autoscale.events import Launch, Terminate
 from requester.autoscale.usage import usage
+from requester.provider_calls import Launch, Terminate
 from shared import api
 from shared.resources import Resources
 from tests.faults import promises

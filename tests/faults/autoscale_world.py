@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from compute_node.events import Appraised, Shipped
 from compute_node.terms import Appraisal
-from requester.autoscale.events import Launch, ListInstances, ProviderEvent, Sighting
-from requester.autoscale.settings import Autoscale
+from requester.config.autoscale import Autoscale
+from requester.provider_calls import Launch, ListInstances, ProviderEvent, Sighting
 from shared import api
 from tests.faults.machines import Machine
 from tests.faults.scenario import node

@@ -1,6 +1,6 @@
 """After the faults: demands progress of every job, and cancels only those that can never end."""
 
-from requester.placing.history import may_run
+from requester.planning.history import may_run
 from shared import api
 from tests.faults import promises
 

@@ -4,7 +4,7 @@ import itertools
 
 from msgspec.structs import replace
 
-from requester.clients import explain, views
+from requester.api import explain, views
 from shared import api
 from tests.faults.world import CONFIG, World
 

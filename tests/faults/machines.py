@@ -9,9 +9,9 @@ from compute_node.events import Appraised, Cleared, Delivered, Leaving, Prepared
 from compute_node.keeper_protocol import Exited, Identity, Inventory, Kept, Running, Spawn, Staged
 from compute_node.machine import ComputeNode
 from compute_node.terms import Appraisal
-from requester.durable.outbox import Outbox
-from requester.durable.records import ResultPublished
 from requester.machine import Call, Echo, FromNode, Requester, StoreChanged
+from requester.state.outbox import Outbox
+from requester.state.records import ResultPublished
 from shared.messages import Leader
 from shared.subjects import subject_id
 from shared.transfer import Result, location

@@ -3,12 +3,12 @@
 from collections import Counter
 
 from compute_node.holdings import TAKING_ROOM
-from requester.clients.explain import explanation
-from requester.durable import ranges, records
-from requester.health.evidence import MAX_FREE_RERUNS
-from requester.lifecycle.outcome import MAX_LOSSES
-from requester.placing.follow_on import FOLLOW_ON_S
-from requester.placing.pools import full_pools
+from requester.api.explain import explanation
+from requester.attempts.evidence import MAX_FREE_RERUNS
+from requester.auction.prefetch import FOLLOW_ON_S
+from requester.kinds.batch import MAX_LOSSES
+from requester.planning.pools import full_pools
+from requester.state import ranges, records
 from shared.node_info import offered_room
 from shared.resources import Resources, fits, whole_room
 from shared.transfer import Result, location

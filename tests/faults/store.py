@@ -1,8 +1,8 @@
 """The store of results, as a model that the real rules of retention empty, and an owner who fetches some."""
 
-from requester.durable.records import ResultsRemoved
 from requester.machine import StoreChanged
 from requester.retention.files import FOR_ROOM, FileRules, StoredFile
+from requester.state.records import ResultsRemoved
 from shared import api
 from shared.transfer import Result
 

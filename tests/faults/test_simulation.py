@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from compute_node.machine import ComputeNode
-from requester.durable.outbox import Outbox
+from requester.state.outbox import Outbox
 from shared.errors import ClusterError
 from tests.faults.scenario import run_seed
 from tests.faults.world import Journal
@@ -71,7 +71,7 @@ def test_it_catches_a_node_that_applies_an_award_twice(monkeypatch):
 
 
 def test_it_catches_replicas_on_one_node(monkeypatch):
-    monkeypatch.setattr("requester.placing.history._voters", lambda task: set())
+    monkeypatch.setattr("requester.planning.history._voters", lambda task: set())
     with pytest.raises(AssertionError, match="votes twice"):
         _run_all()
 

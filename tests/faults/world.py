@@ -7,8 +7,8 @@ import random
 import msgspec
 
 from requester.clock import Now
-from requester.config import Config
-from requester.durable.state import State
+from requester.config.settings import Config
+from requester.state.durable import State
 from shared.messages import Down, Up
 from shared.wire import encode
 from tests.faults import promises

@@ -10,14 +10,14 @@ from msgspec.structs import replace
 from compute_node.keeper_protocol import Inventory
 from compute_node.machine import ComputeNode
 from compute_node.terms import Appraisal
-from requester.autoscale.events import ListInstances, ProviderEvent, Sighting
-from requester.books import Output
-from requester.clients import explain, views
+from requester.api import explain, views
 from requester.clock import Now
-from requester.durable.outbox import Outbox
-from requester.durable.state import State
 from requester.machine import Call, Echo, FromNode, Requester
-from requester.placing.pools import pool_views
+from requester.planning.pools import pool_views
+from requester.provider_calls import ListInstances, ProviderEvent, Sighting
+from requester.scheduler_state import Output
+from requester.state.durable import State
+from requester.state.outbox import Outbox
 from shared import api
 from shared.job import PoolShare, Verify
 from shared.messages import (

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from compute_node import endings
 from compute_node.keeper_protocol import Exited, Kept
-from requester.clients import views
-from requester.health.evidence import MAX_FREE_RERUNS
+from requester.api import views
+from requester.attempts.evidence import MAX_FREE_RERUNS
 from shared import api
 from shared.job import JobSpec, PoolShare, Verify
 from tests.faults import machines

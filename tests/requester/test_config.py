@@ -1,6 +1,6 @@
 import pytest
 
-from requester.config import Config, load_config
+from requester.config.settings import Config, load_config
 from shared.errors import InputError
 
 

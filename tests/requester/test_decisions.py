@@ -5,7 +5,7 @@ import pytest
 
 from compute_node import bidding
 from compute_node.terms import Appraisal
-from requester.clients import views
+from requester.api import views
 from shared import api, messages
 from shared.errors import BidwireError
 from shared.job import MAX_TASKS

@@ -2,10 +2,10 @@
 
 import pytest
 
-from requester.clients.pieces import Pieces
-from requester.durable import records
-from requester.durable.outbox import Outbox
-from requester.durable.state import State
+from requester.server.pieces import Pieces
+from requester.state import records
+from requester.state.durable import State
+from requester.state.outbox import Outbox
 from shared.api import MAX_PIECES, Piece
 from shared.errors import ClusterError
 from shared.job import MAX_TASK_VALUES_BYTES

@@ -1,8 +1,8 @@
 import random
 
-from requester.peer import Peer
-from requester.placing import market as market_module
-from requester.placing.market import Market
+from requester.nodes import market as market_module
+from requester.nodes.market import Market
+from requester.nodes.node_state import Peer
 from requester.ranking.chain import demand_of
 from shared.job import JobSpec
 from shared.node_info import NodeInfo

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from requester import metrics as metrics_module
-from requester.books import Output
-from requester.metrics import Metrics
+from requester.scheduler_state import Output
+from requester.server import metrics as metrics_module
+from requester.server.metrics import Metrics
 from shared.errors import InputError
 from shared.pricing.fragmentation import Classifier
 from shared.resources import Resources

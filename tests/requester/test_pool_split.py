@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from requester.placing.pool_split import PoolTerms, capacity_weights, split
+from requester.planning.pool_split import PoolTerms, capacity_weights, split
 
 VECTORS = Path(__file__).parents[3] / "shared/data/vectors/pool_split.json"
 

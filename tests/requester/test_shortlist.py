@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from requester.peer import Peer
-from requester.placing.market import Market
-from requester.placing.shortlist import Shortlist
+from requester.nodes.market import Market
+from requester.nodes.node_state import Peer
+from requester.planning.shortlist import Shortlist
 from requester.ranking.chain import History, demand_of
 from shared.resources import Resources, fits
 from tests.faults.scenario import job, node

@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
-from requester.durable.state import KEPT_SERVICE_ATTEMPTS
-from requester.placing.pools import pool_views
+from requester.planning.pools import pool_views
+from requester.state.durable import KEPT_SERVICE_ATTEMPTS
 from shared import api
 from shared.job import PoolShare
 from shared.resources import Resources

@@ -7,9 +7,9 @@ import msgspec
 import pytest
 
 from requester.clock import Now
-from requester.durable.records import Fragment, Record
-from requester.durable.state import State
 from requester.machine import Requester
+from requester.state.durable import State
+from requester.state.records import Fragment, Record
 from shared.errors import ClusterError
 from shared.job import Input, Origin, PoolShare, Verify
 from shared.messages import Leader

@@ -12,15 +12,15 @@ from pathlib import Path
 
 import pytest
 
-from requester.config import Config
-from requester.durable.entities import Attempt, Job, Task
-from requester.durable.records import ResultsFetched
-from requester.durable.state import State
+from requester.config.settings import Config
 from requester.retention import files as file_rules
+from requester.server.transfers import Transfers
+from requester.state.durable import State
+from requester.state.entities import Attempt, Job, Task
+from requester.state.records import ResultsFetched
 from requester.store.jetstream import Stream
 from requester.store.provision import provide
 from requester.store.space import Space
-from requester.transfers import Transfers
 from shared import transfer_link
 from shared.address import Address
 from shared.archive import Archive
@@ -352,7 +352,7 @@ async def test_files_expire_once_their_jobs_have_ended(rig):
 
 
 async def test_more_transfers_than_the_requester_takes_at_once_all_finish(rig, monkeypatch):
-    monkeypatch.setattr("requester.transfers._MAX_REQUESTS", 3)
+    monkeypatch.setattr("requester.server.transfers._MAX_REQUESTS", 3)
     hashes = await asyncio.gather(*(rig.client.send(rig.archive(MIB, seed // 2)) for seed in range(8)))
     assert len(set(hashes)) == 4 and all([await rig.has(f"upload.{sha256}") for sha256 in hashes])
 

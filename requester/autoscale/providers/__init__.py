@@ -3,9 +3,9 @@
 from importlib import import_module
 from typing import Any, ClassVar, NamedTuple, Protocol
 
-from requester.autoscale.events import Sighting
-from requester.autoscale.settings import Autoscale
-from requester.config_table import Reader
+from requester.config.autoscale import Autoscale
+from requester.config.table import Reader
+from requester.provider_calls import Sighting
 
 PROVIDERS = {
     "local": "Local",

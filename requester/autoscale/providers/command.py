@@ -12,11 +12,11 @@ from typing import IO, Annotated, Any, ClassVar, TypeVar
 import msgspec
 from msgspec import Meta
 
-from requester.autoscale.events import Phase, Sighting
 from requester.autoscale.providers import Order
 from requester.autoscale.providers.environment import without_cluster_variables
-from requester.autoscale.settings import Autoscale
-from requester.config_table import BadKey, Reader, text
+from requester.config.autoscale import Autoscale
+from requester.config.table import BadKey, Reader, text
+from requester.provider_calls import Phase, Sighting
 from shared.errors import ClusterError, InputError
 from shared.threads import checkpoint, in_thread
 from shared.units import exact_size, quoted

@@ -7,10 +7,10 @@ from datetime import UTC, datetime
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from requester.autoscale.events import Phase, Sighting
 from requester.autoscale.providers import Order
-from requester.autoscale.settings import Autoscale
-from requester.config_table import BadKey, Reader, boolean, text, text_table, texts
+from requester.config.autoscale import Autoscale
+from requester.config.table import BadKey, Reader, boolean, text, text_table, texts
+from requester.provider_calls import Phase, Sighting
 from shared.errors import ClusterError, InputError
 from shared.threads import checkpoint, in_thread
 from shared.units import quoted

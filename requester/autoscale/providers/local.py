@@ -16,11 +16,11 @@ from typing import Any, ClassVar
 
 import platformdirs
 
-from requester.autoscale.events import Sighting
 from requester.autoscale.providers import Order
 from requester.autoscale.providers.environment import without_cluster_variables
-from requester.autoscale.settings import Autoscale
-from requester.config_table import Reader
+from requester.config.autoscale import Autoscale
+from requester.config.table import Reader
+from requester.provider_calls import Sighting
 from shared.errors import ClusterError
 from shared.subjects import subject_id
 from shared.threads import checkpoint, in_thread

@@ -7,7 +7,7 @@ from bidwire.simulator.cluster import Cluster, has_room
 from bidwire.simulator.floor import Floor, Timing
 from bidwire.simulator.replay import replay
 from bidwire.simulator.trace import TraceJob, TraceNode
-from requester.placing.forecast import MAX_RESERVATIONS
+from requester.planning.forecast import MAX_RESERVATIONS
 from shared.resources import Device, Hardware, Resources
 
 

@@ -12,9 +12,9 @@ from compute_node.keeper_protocol import Inventory
 from compute_node.machine import ComputeNode
 from compute_node.terms import Appraisal
 from requester.clock import Now
-from requester.config import Config
-from requester.durable.state import State
+from requester.config.settings import Config
 from requester.machine import Call, FromNode, Requester
+from requester.state.durable import State
 from shared import api
 from shared.job import JobSpec
 from shared.messages import Leader

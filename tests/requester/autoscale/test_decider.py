@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from requester.autoscale.decider import Facts, decide, state_of
 from requester.autoscale.packing import Packing
-from requester.autoscale.settings import Autoscale
+from requester.config.autoscale import Autoscale
 from shared.node_info import NodeInfo
 from shared.resources import Device, Hardware, Resources, fits, usable_devices, whole_room
 

@@ -14,9 +14,9 @@ import anyio
 import pytest
 
 from requester.autoscale.driver import Driver
-from requester.autoscale.events import Launch, ListInstances, Sighting, Terminate
 from requester.autoscale.providers import Order, ec2, local
-from requester.config import load_config
+from requester.config.settings import load_config
+from requester.provider_calls import Launch, ListInstances, Sighting, Terminate
 from shared.address import Address
 from tests.cluster import processes_under, until
 from tests.e2e.scene import is_gone

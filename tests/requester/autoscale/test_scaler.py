@@ -4,10 +4,10 @@ import pytest
 from msgspec.structs import replace
 
 from compute_node.terms import Appraisal
-from requester.autoscale.events import Launch, ListInstances, Terminate
+from requester.api.explain import job_reason
 from requester.autoscale.usage import usage
-from requester.clients.explain import job_reason
-from requester.placing.queue import Ticket
+from requester.provider_calls import Launch, ListInstances, Terminate
+from requester.queue.waiting import Ticket
 from shared import api
 from shared.job import PoolShare, Verify
 from shared.resources import Resources

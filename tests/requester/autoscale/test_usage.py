@@ -2,10 +2,10 @@ from datetime import datetime
 
 import pytest
 
-from requester.autoscale import fleet as fleet_module
-from requester.autoscale import records
-from requester.autoscale.fleet import Fleet
 from requester.autoscale.usage import usage
+from requester.state import fleet as fleet_module
+from requester.state import fleet_records
+from requester.state.fleet import Fleet
 from shared.api import GetUsage
 from shared.errors import InputError
 
@@ -27,12 +27,12 @@ def made():
     for serial, (pool, start, end) in enumerate(lives, 1):
         node = f"n{serial}"
         fleet.apply(
-            records.LaunchPlanned(node, pool, "local", serial, 8000, 2 * (pool == "gpu"), at(start) - 60)
+            fleet_records.LaunchPlanned(node, pool, "local", serial, 8000, 2 * (pool == "gpu"), at(start) - 60)
         )
-        fleet.apply(records.InstanceSeen(node, "i", at(start)))
+        fleet.apply(fleet_records.InstanceSeen(node, "i", at(start)))
         if end:
-            fleet.apply(records.InstanceStopped(node, at(end)))
-            fleet.apply(records.InstanceForgotten(node))
+            fleet.apply(fleet_records.InstanceStopped(node, at(end)))
+            fleet.apply(fleet_records.InstanceForgotten(node))
     return fleet
 
 

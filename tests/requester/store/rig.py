@@ -6,7 +6,7 @@ import contextlib
 import anyio
 import msgspec
 
-from requester.config import Config
+from requester.config.settings import Config
 from requester.store.jetstream import NO_ANSWER, JetStreamError, Stream
 from requester.store.journal import Tuning, take_lead
 from shared.subjects import Subjects

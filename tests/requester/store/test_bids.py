@@ -3,7 +3,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from requester.config import Config
+from requester.config.settings import Config
 from requester.store import bid_search
 from requester.store.bids import BUFFER_EVENTS, BidStream
 from requester.store.envelopes import FORMAT

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from requester.config import Config
+from requester.config.settings import Config
 from requester.store.bids import BidStream
 from requester.store.envelopes import Entry, SnapshotChunk, StoredBids, unpack
 from requester.store.log_subject import StoredLogs

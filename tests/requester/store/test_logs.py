@@ -1,6 +1,6 @@
 import pytest
 
-from requester.config import Config
+from requester.config.settings import Config
 from requester.store.envelopes import FORMAT
 from requester.store.logs import BLOCK_TASKS, HEAD_BYTES, LogStore
 from shared.errors import ClusterError

@@ -1,6 +1,6 @@
 import pytest
 
-from requester.config import Config
+from requester.config.settings import Config
 from requester.store.bids import BidStream
 from requester.store.space import Space
 from shared.errors import ClusterError

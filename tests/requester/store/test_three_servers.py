@@ -2,7 +2,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from requester.config import Config
+from requester.config.settings import Config
 from requester.store.bids import BidStream
 from requester.store.journal import Deposed
 from requester.store.logs import LogStore

@@ -1,0 +1,1 @@
+"""Clients' commands, and the views and explanations that answer them."""

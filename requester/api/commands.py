@@ -1,0 +1,202 @@
+"""What clients change: submit, cancel, retry, scale, remove, drain and resume."""
+
+from requester.api.explain import never_fits
+from requester.api.views import job_summary, node_view
+from requester.attempts.reports import Attempts
+from requester.kinds import service
+from requester.planning.pools import known_pools
+from requester.queue.arrivals import Arrivals
+from requester.queue.waiting import Shape
+from requester.retention.jobs import JobRetention
+from requester.scheduler import Scheduler
+from requester.scheduler_state import Books
+from requester.state import ranges, records
+from requester.state.entities import Job
+from requester.state.lookup import Lookup, chosen_tasks
+from requester.state.ranges import Ranges
+from shared import api
+from shared.errors import ClusterError, InputError
+from shared.job import MAX_TASKS, JobSpec, Verify
+from shared.job_check import check_job
+from shared.units import quoted
+from shared.views import Change, NodeView, Receipt
+
+Command = (
+    api.Submit | api.Cancel | api.Retry | api.Scale | api.Remove | api.MarkFetched | api.Drain | api.Resume
+)
+
+_ADMIN_HINT = "`bidwire invite client NAME --admin` makes one"
+_MAX_NAMED_POOLS = 10
+
+
+class Commands:
+    def __init__(
+        self, books: Books, lookup: Lookup, attempts: Attempts, scheduler: Scheduler, retention: JobRetention
+    ) -> None:
+        self._retention = retention
+        self._books = books
+        self._lookup = lookup
+        self._attempts = attempts
+        self._scheduler = scheduler
+        self._arrivals = Arrivals(books)
+
+    def run(self, client: str, admin: bool, command: Command) -> object:
+        """The answer, or a `BidwireError` raised before anything has changed."""
+        if isinstance(command, api.Submit):
+            return self._submit(client, command.jobs)
+        if isinstance(command, api.Drain | api.Resume):
+            if not admin:
+                raise InputError(f"only an admin may drain or resume a node: {_ADMIN_HINT}", "forbidden")
+            draining = isinstance(command, api.Drain)
+            return self._drain(command.node, draining, isinstance(command, api.Drain) and command.evict)
+        if isinstance(command, api.MarkFetched):
+            self._mark_fetched(client, command)
+            return None
+        if isinstance(command, api.Remove):
+            ids = [job for job in dict.fromkeys(command.jobs) if job in self._books.state.jobs]
+            self._retention.remove(client, [self._own_job(client, admin, job) for job in ids])
+            return None
+        job = self._own_job(client, admin, command.job)
+        match command:
+            case api.Cancel():
+                changed = self._cancel(job, chosen_tasks(job, command.tasks))
+            case api.Retry():
+                changed = self._retry(job, chosen_tasks(job, command.tasks), command.token)
+            case api.Scale():
+                changed = self._scale(job, command.count)
+        return Change(job_summary(job), changed)
+
+    def _own_job(self, client: str, admin: bool, text: str) -> Job:
+        job = self._lookup.job(client, text)
+        if job.owner != client and not admin:
+            message = f"job {job.id} belongs to {job.owner}, and only its owner or an admin may change it"
+            raise InputError(f"{message}: {_ADMIN_HINT}", "forbidden")
+        return job
+
+    def _mark_fetched(self, client: str, command: api.MarkFetched) -> None:
+        job = self._books.state.jobs.get(command.job)
+        if job and job.owner == client:
+            attempts = filter(None, (job.attempt(*which) for which in command.attempts))
+            if new := [(a.index, a.number) for a in attempts if a.result and not a.fetched]:
+                self._books.record(records.ResultsFetched(job.id, new))
+
+    def _submit(self, client: str, jobs: list[api.NewJob]) -> list[Receipt]:
+        books = self._books
+        new = self._accept(client, jobs)
+        if new and len(books.queue.tickets) + len(new) > (most := books.config.max_queued_jobs):
+            raise ClusterError(
+                f"the cluster is at its limit of {most:,} unfinished jobs (max_queued_jobs):"
+                " wait for some, or cancel them",
+                "queue_full",
+            )
+        if any(record.spec.outputs and record.spec.publish == "cluster" for record in new.values()):
+            self._retention.check_room_for_results()
+        for record in new.values():
+            books.record(record)
+            self._arrivals.add(books.state.jobs[record.job], alone=len(new) == 1)
+            self._lookup.add(books.state.jobs[record.job])
+            self._scheduler.observe(record.spec)
+        verdicts: dict[tuple[Shape, Verify | None], str | None] = {}
+        receipts = []
+        for job in jobs:
+            ticket = books.queue.tickets.get(job.id)
+            if ticket and (key := (ticket.shape, job.spec.verify)) not in verdicts:
+                verdicts[key] = never_fits(books, ticket)
+            receipts.append(Receipt(job.id, verdicts[key] if ticket else None))
+        return receipts
+
+    def _accept(self, client: str, jobs: list[api.NewJob]) -> dict[str, records.Submitted]:
+        """The records for those that are new. A job may run after one that is earlier in the same request."""
+        books = self._books
+        new: dict[str, records.Submitted] = {}
+        named: dict[str, records.Submitted] = {}
+        pools = known_pools(books) if any(job.spec.pools for job in jobs) else set()
+        for job in jobs:
+            spec = job.spec
+            if known := books.state.jobs.get(job.id) or new.get(job.id):
+                if (known.owner, known.spec) != (client, spec):
+                    raise InputError(f"another job has the id {job.id}: submit with a new one", "conflict")
+                continue
+            check_job(spec)
+            _check_sent(spec, pools)
+            after = {
+                self._dependency(client, text, new.get(text) or named.get(text)): None for text in spec.after
+            }
+            new[job.id] = named[spec.name] = records.Submitted(
+                job.id, client, spec, books.now.wall, tuple(after)
+            )
+        return new
+
+    def _dependency(self, client: str, text: str, beside: records.Submitted | None) -> str:
+        try:
+            other = beside or self._lookup.job(client, text)
+        except InputError as error:
+            raise InputError(f"after: {error}", error.code) from None
+        if other.spec.keeps_running:
+            raise InputError(f"after: {quoted(text)} is a {other.spec.type}, so it never succeeds")
+        return other.id if isinstance(other, Job) else other.job
+
+    def _cancel(self, job: Job, chosen: Ranges) -> int:
+        books = self._books
+        started = [task for _, task in job.started_among(chosen) if task.state in ("queued", "running")]
+        stopping = [task for task in started if any(attempt.stop == "cancel" for attempt in task.running())]
+        changed = ranges.size(ranges.split(job.unstarted, chosen)[0]) + len(started) - len(stopping)
+        if changed:
+            books.drop_tasks(records.Cancelled(job.id, chosen, books.now.wall))
+            for name in dict.fromkeys(attempt.node for task in started for attempt in task.running()):
+                self._attempts.deliver(books.peers[name])
+        return changed
+
+    def _retry(self, job: Job, chosen: Ranges, token: str) -> int:
+        if job.scaled_to is not None:
+            # Tasks that were scaled away count as cancelled too, and must stay away.
+            ended = ranges.split(service.vacancies(job), chosen)[0]
+            chosen = ranges.head(ended, job.scaled_to - service.size_of(job))
+        changed = sum(task.state in ("failed", "cancelled") for _, task in job.started_among(chosen))
+        changed += sum(ranges.size(ranges.split(ended, chosen)[0]) for ended in (job.dropped, job.expired))
+        if job.retry_token == token or not changed:
+            return 0
+        self._books.revive_tasks(job, chosen, token)
+        return changed
+
+    def _scale(self, job: Job, count: int) -> int:
+        books = self._books
+        if job.spec.type != "service":
+            raise InputError(f"only a service can be scaled, and job {job.id} has the type {job.spec.type}")
+        growth = count - service.size_of(job)
+        vacant = ranges.head(service.vacancies(job), growth)
+        added = growth - ranges.size(vacant)
+        if job.count + added > MAX_TASKS:
+            raise InputError(f"that is above the limit of {MAX_TASKS:,} tasks, with those that are stopping")
+        books.record(records.Scaled(job.id, count))
+        if growth < 0:
+            return self._cancel(job, service.surplus(books, job, -growth))
+        if vacant:
+            books.revive_tasks(job, vacant, job.retry_token)
+        if added > 0:
+            books.record(records.Extended(job.id, added, books.now.wall))
+            books.job_changed(job)
+        return growth
+
+    def _drain(self, name: str, draining: bool, evict: bool) -> NodeView:
+        books, peer = self._books, self._lookup.node(name)
+        books.record(records.NodeDrained(peer.name, draining, evict))
+        if not draining:
+            books.health.resume(peer)
+        books.refresh_offer(peer)
+        self._attempts.deliver(peer)
+        # An ops job that found every matching node draining has yet to choose its nodes.
+        books.queue.rebind()
+        return node_view(books, peer)
+
+
+def _check_sent(spec: JobSpec, pools: set[str]) -> None:
+    """What only the cluster can check of a job."""
+    if any(item.storage == "upload" and not item.sha256 for item in spec.inputs):
+        raise InputError("the job has an upload that was not sent: submit it with the CLI or the client")
+    if unknown := [name for name in spec.pools or () if name not in pools]:
+        there = ", ".join(sorted(pools)[:_MAX_NAMED_POOLS]) or "none"
+        raise InputError(
+            f"there is no pool {quoted(unknown[0])}: the pools are {there}. A node joins one with --pool",
+            "not_found",
+        )

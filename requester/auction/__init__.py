@@ -1,0 +1,1 @@
+"""Asks the planned nodes, weighs their bids, and commits the awards."""

@@ -1,1 +1,0 @@
-"""What clients ask for, and the answers and reasons that they get."""

@@ -1,1 +1,0 @@
-"""What outlasts a leader: the journal's records, the state that they build, and their way out."""

@@ -1,0 +1,1 @@
+"""Each node's room, and the index of the nodes on offer."""

@@ -1,1 +1,0 @@
-"""Which waiting task goes to which node: the queue, the market and the auctions."""

@@ -1,0 +1,1 @@
+"""The jobs that wait, and their order."""

@@ -1,0 +1,71 @@
+"""The requester daemon: follows the journal until it leads, then leads until it is deposed or stopped."""
+
+import gc
+from collections.abc import Callable
+from functools import partial
+
+import anyio
+
+from requester.config.settings import Config
+from requester.credential_issuer import Door
+from requester.server.leadership import Leadership
+from requester.state.durable import State
+from requester.store.journal import take_lead
+from requester.store.term import Deposed
+from shared.address import Address
+from shared.connection import Connection, try_entering
+from shared.errors import ClusterError
+from shared.logs import get_logger
+from shared.server_version import parse_version, why_unfit
+from shared.subjects import Subjects
+
+_log = get_logger()
+
+
+async def serve(
+    address: Address,
+    config: Config,
+    ready: Callable[[], None] = lambda: None,
+    door: Door | None = None,
+    metrics_at: tuple[str, int] | None = None,
+    lasting: bool = True,
+) -> None:
+    """Run until cancelled. `ready` is called when this requester first leads.
+
+    A cluster that is not `lasting` takes any server, since it has nothing to keep through a power cut.
+    """
+    subjects, metrics = Subjects(address.prefix), None
+    store = Connection(address.for_store(), on_trouble=_log.warning)
+    try:
+        if metrics_at:
+            from requester.server.metrics import Metrics
+
+            metrics = Metrics(*metrics_at)
+        await store.open()
+        if address.credentials.store:
+            # A standby would otherwise learn of a wrong password only when it is needed.
+            await try_entering(address)
+        version = parse_version(str(store.client.connected_server_version))
+        if lasting and (reason := why_unfit(version, on_network=not address.is_loopback)):
+            raise ClusterError(
+                f"the server at {address} is {reason}. Upgrade it to 2.12.6 or newer, with"
+                " `sync_interval: always` in its `jetstream` settings. Its streams stay as they are",
+                "unfit_nats_server",
+            )
+        while True:
+            state = State()
+            on_standby = partial(_log.info, "standing by, since another requester leads")
+            term = await take_lead(store, subjects, config, state, on_standby)
+            _log.info("leading", epoch=term.leader.epoch, jobs=len(state.jobs), nodes=len(state.nodes))
+            try:
+                await Leadership(address, store, subjects, config, state, term, door, metrics).run(ready)
+            except* Deposed:
+                _log.warning("another requester has taken the lead")
+            ready = lambda: None  # noqa: E731
+            del state, term
+            gc.collect()
+    finally:
+        if metrics:
+            metrics.close()
+        with anyio.CancelScope(shield=True):
+            await store.close()

@@ -1,0 +1,1 @@
+"""What the journal stores: entities, records, and how records apply."""

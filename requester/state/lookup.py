@@ -1,0 +1,83 @@
+"""Finds the job, the node or the tasks that a client named."""
+
+from requester.nodes.node_state import Peer
+from requester.scheduler_state import Books
+from requester.state import ranges
+from requester.state.entities import Job
+from requester.state.ranges import Ranges
+from shared.api import TaskRanges
+from shared.errors import InputError
+from shared.units import plural, quoted
+
+# Ids are filed under this many of their first letters, since one request may have thousands of prefixes.
+_START = 2
+# A shorter prefix would match some forgotten job by chance.
+_SURE = 6
+
+
+class Lookup:
+    def __init__(self, books: Books) -> None:
+        self._books = books
+        self._named: dict[tuple[str, str], dict[str, Job]] = {}
+        self._by_start: dict[str, dict[str, None]] = {}
+        for job in books.state.jobs.values():
+            self.add(job)
+
+    def add(self, job: Job) -> None:
+        self._by_start.setdefault(job.id[:_START], {})[job.id] = None
+        if job.spec.name:
+            self._named.setdefault((job.owner, job.spec.name), {})[job.id] = job
+
+    def remove(self, job: Job) -> None:
+        del self._by_start[job.id[:_START]][job.id]
+        if job.spec.name:
+            key = (job.owner, job.spec.name)
+            del self._named[key][job.id]
+            if not self._named[key]:
+                del self._named[key]
+
+    def job(self, client: str, text: str) -> Job:
+        """By full id, else the client's newest of that name, else by a unique prefix of an id."""
+        jobs = self._books.state.jobs
+        if job := jobs.get(text):
+            return job
+        if named := self._named.get((client, text)):
+            return next(reversed(named.values()))
+        near = self._by_start.get(text[:_START], ()) if len(text) >= _START else jobs
+        matches = [job_id for job_id in near if job_id.startswith(text)] if text else []
+        if len(matches) > 1:
+            message = f"{quoted(text)} starts {len(matches):,} ids, such as {matches[0]} and {matches[1]}"
+            raise InputError(f"{message}: give more of it", "ambiguous")
+        if not matches:
+            raise InputError(self._not_found(client, text), "not_found")
+        return jobs[matches[0]]
+
+    def _not_found(self, client: str, text: str) -> str:
+        for job_id, gone in reversed(self._books.state.forgotten.items()) if text else ():
+            if (gone.owner, gone.name) == (client, text) or (len(text) >= _SURE and job_id.startswith(text)):
+                return f"job {job_id} is gone, with its logs and files: {gone.reason}"
+        others = (next(reversed(jobs.values())) for (_, name), jobs in self._named.items() if name == text)
+        if other := max(others, key=lambda job: job.order, default=None):
+            return f"you have no job named {quoted(text)}, but {other.owner} has: use its id, {other.id}"
+        return f"no job has the id or name {quoted(text)}: see `bidwire jobs`"
+
+    def node(self, text: str) -> Peer:
+        """By name, else by id."""
+        books = self._books
+        peer = books.peers.get(text) or next(
+            (p for p in books.peers.values() if books.node(p).id == text), None
+        )
+        if not peer:
+            raise InputError(f"no node has the name {quoted(text)}: see `bidwire nodes`", "not_found")
+        return peer
+
+
+def chosen_tasks(job: Job, tasks: TaskRanges) -> Ranges:
+    count = job.count
+    if tasks is None:
+        return [(0, count)]
+    chosen = ranges.merged(tasks)
+    if chosen and chosen[-1][1] > count:
+        message = f"job {job.id} has {plural(count, 'task')}, numbered from 0, so no task {chosen[-1][1] - 1}"
+        raise InputError(message, "not_found")
+    return chosen
