@@ -3,7 +3,7 @@
 from typing import Protocol
 
 
-class Door(Protocol):
+class CredentialIssuer(Protocol):
     """Both calls may block, are safe to repeat, and raise `BidwireError`."""
 
     def admit(self, node: str) -> dict[str, str]:

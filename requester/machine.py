@@ -15,11 +15,11 @@ from requester.kinds import every_node
 from requester.nodes.market import Market
 from requester.planning import reservations
 from requester.provider_calls import ProviderEvent
-from requester.queue.timeouts import Expiry
+from requester.queue.timeouts import QueueTimeouts
 from requester.registry import Registry
 from requester.retention.jobs import JobRetention
 from requester.scheduler import Scheduler
-from requester.scheduler_state import Books, Output
+from requester.scheduler_state import Output, SchedulerState
 from requester.state import records
 from requester.state.durable import State
 from requester.state.lookup import Lookup
@@ -75,25 +75,25 @@ class Requester:
         policy: str = "auto",
         fixed_order: bool = False,
     ) -> None:
-        self.books = books = Books(state, config, leader, Market(rng, policy, fixed_order), now)
-        self.lookup = Lookup(books)
-        self._attempts = Attempts(books)
-        self.auctions = Auctions(books, self._attempts)
-        self._scheduler = Scheduler(books, self.auctions)
-        self._retention = JobRetention(books, self.lookup)
-        self._commands = Commands(books, self.lookup, self._attempts, self._scheduler, self._retention)
+        self.cluster = cluster = SchedulerState(state, config, leader, Market(rng, policy, fixed_order), now)
+        self.lookup = Lookup(cluster)
+        self._attempts = Attempts(cluster)
+        self.auctions = Auctions(cluster, self._attempts)
+        self._scheduler = Scheduler(cluster, self.auctions)
+        self._retention = JobRetention(cluster, self.lookup)
+        self._commands = Commands(cluster, self.lookup, self._attempts, self._scheduler, self._retention)
         for job in state.jobs.values():
             if job.ended_at is None:
-                books.job_changed(job)
+                cluster.job_changed(job)
         for job in reversed(list(islice(reversed(state.jobs.values()), WINDOW))):
             self._scheduler.observe(job.spec)
-        self.registry = Registry(books, self._attempts, self.auctions)
-        self._expiry = Expiry(books)
-        books.autoscaler = Autoscaler(books, self._attempts, self.registry)
+        self.registry = Registry(cluster, self._attempts, self.auctions)
+        self._timeouts = QueueTimeouts(cluster)
+        cluster.autoscaler = Autoscaler(cluster, self._attempts, self.registry)
 
     def step(self, events: Iterable[Event], now: Now) -> Output:
-        books = self.books
-        books.set_time(now)
+        cluster = self.cluster
+        cluster.set_time(now)
         echoed = provided = False
         for event in events:
             if isinstance(event, FromNode):
@@ -101,50 +101,54 @@ class Requester:
             elif isinstance(event, Call):
                 self._call(event)
             elif isinstance(event, StoreChanged):
-                books.record(event.record)
-                books.output.changed_jobs.add(event.record.job)
-                books.output.on_stored.append(event.on_stored)
+                cluster.record(event.record)
+                cluster.output.changed_jobs.add(event.record.job)
+                cluster.output.on_stored.append(event.on_stored)
             elif isinstance(event, ProviderEvent):
-                books.autoscaler.receive(event)
+                cluster.autoscaler.receive(event)
                 provided = True
             else:
                 self.registry.echo()
                 self._retention.review()
-                self.registry.forget_lost_before(now.wall - min(books.config.keep_jobs_s, _LOST_NODES_KEPT_S))
+                self.registry.forget_lost_before(
+                    now.wall - min(cluster.config.keep_jobs_s, _LOST_NODES_KEPT_S)
+                )
                 echoed = True
         self.auctions.expire()
-        books.run_timers()
+        cluster.run_timers()
         if echoed:
-            reservations.review(books, self.registry.echo_s)
+            reservations.review(cluster, self.registry.echo_s)
         self._schedule()
         if echoed or provided:
             # The autoscaler should see only what found no room, and what it changes may need placing.
-            books.autoscaler.tick()
+            cluster.autoscaler.tick()
             self._schedule()
-        output, books.output = books.output, Output()
-        for peer, items in books.mail.items():
-            if node := books.state.nodes.get(peer.name):
-                down = Down(books.leader, node.id, node.incarnation, self._attempts.settled(peer), items)
-                output.downs.append((peer.subject, down))
-        books.mail.clear()
+        output, cluster.output = cluster.output, Output()
+        for node, items in cluster.mail.items():
+            if stored := cluster.state.nodes.get(node.name):
+                down = Down(
+                    cluster.leader, stored.id, stored.incarnation, self._attempts.settled(node), items
+                )
+                output.downs.append((node.subject, down))
+        cluster.mail.clear()
         return output
 
     def _schedule(self) -> None:
-        if self.books.queue.on_every_node:
-            every_node.bind_all(self.books)
+        if self.cluster.queue.on_every_node:
+            every_node.bind_all(self.cluster)
         self._scheduler.run()
-        if self.books.untimed:
-            self._expiry.set_timers()
+        if self.cluster.untimed:
+            self._timeouts.set_timers()
 
     def wake_at(self) -> float:
         """When to step next if no event comes first, in monotonic time."""
         if self._scheduler.has_work:
-            return self.books.now.mono
-        return min(self.books.next_timer(), self.auctions.next_deadline())
+            return self.cluster.now.mono
+        return min(self.cluster.next_timer(), self.auctions.next_deadline())
 
     def ran(self, sender: str, job_id: str, index: int, number: int) -> bool:
         """Whether that attempt was this node's, so that the node may add to its output."""
-        job = self.books.state.jobs.get(job_id)
+        job = self.cluster.state.jobs.get(job_id)
         attempt = job.tasks[index].attempt(number) if job and index in job.tasks else None
         return attempt is not None and subject_id(attempt.node) == sender
 
@@ -153,4 +157,4 @@ class Requester:
             answer = self._commands.run(call.client, call.admin, call.command)
         except BidwireError as error:
             answer = error
-        self.books.output.replies.append((call.token, answer))
+        self.cluster.output.replies.append((call.token, answer))

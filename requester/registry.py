@@ -2,8 +2,8 @@
 
 from requester.attempts.reports import Attempts
 from requester.auction.auctions import Auctions
-from requester.nodes.node_state import Peer
-from requester.scheduler_state import Books
+from requester.nodes.node_state import NodeState
+from requester.scheduler_state import SchedulerState
 from requester.state import records
 from shared.messages import (
     Ack,
@@ -35,240 +35,248 @@ _MANY_SILENT = 3
 class Registry:
     """Silence is measured on `listened_s`, a clock that runs only while the requester can hear itself."""
 
-    def __init__(self, books: Books, attempts: Attempts, auctions: Auctions) -> None:
-        self._books = books
+    def __init__(self, cluster: SchedulerState, attempts: Attempts, auctions: Auctions) -> None:
+        self._cluster = cluster
         self._attempts = attempts
         self._auctions = auctions
-        self._by_subject: dict[str, Peer] = {}
-        self.heartbeat_s = min(books.config.lost_after_s / 6, 10.0)
+        self._by_subject: dict[str, NodeState] = {}
+        self.heartbeat_s = min(cluster.config.lost_after_s / 6, 10.0)
         self.echo_s = min(self.heartbeat_s, 1.0)
         self.listened_s = 0.0
-        self._echoed_at = books.now.mono
+        self._echoed_at = cluster.now.mono
         self._paused = False
-        for name, node in books.state.nodes.items():
-            peer = self._add(node.info)
-            if node.lost_at is None:
-                books.market.enter(peer)
-            for attempt in books.state.live[name].values():
-                attempts.take_up(peer, attempt)
+        for name, stored in cluster.state.nodes.items():
+            node = self._add(stored.info)
+            if stored.lost_at is None:
+                cluster.market.enter(node)
+            for attempt in cluster.state.live[name].values():
+                attempts.take_up(node, attempt)
 
-    def _add(self, info: NodeInfo) -> Peer:
-        peer = Peer(info, self.listened_s)
-        self._books.peers[peer.name] = self._by_subject[peer.subject] = peer
-        return peer
+    def _add(self, info: NodeInfo) -> NodeState:
+        node = NodeState(info, self.listened_s)
+        self._cluster.nodes[node.name] = self._by_subject[node.subject] = node
+        return node
 
     def receive(self, sender: str, up: Up) -> None:
-        books = self._books
-        peer = self._by_subject.get(sender)
-        node = books.node(peer) if peer else None
+        cluster = self._cluster
+        node = self._by_subject.get(sender)
+        stored = cluster.stored(node) if node else None
         beat = next((item for item in up.items if isinstance(item, Heartbeat)), None)
         info = beat.info if beat else None
-        if info and (subject_id(info.name) != sender or (peer and peer.name != info.name)):
-            books.note("warning", "dropped a node's info under another name", sender=sender, name=info.name)
+        if info and (subject_id(info.name) != sender or (node and node.name != info.name)):
+            cluster.note("warning", "dropped a node's info under another name", sender=sender, name=info.name)
             return
-        if books.state.fleet.bars(info.name if info else peer.name if peer else ""):
+        if cluster.state.fleet.bars(info.name if info else node.name if node else ""):
             return
-        known = node and node.id == up.node_id and node.lost_at is None
-        if node and known and up.incarnation < node.incarnation:
+        known = stored and stored.id == up.node_id and stored.lost_at is None
+        if stored and known and up.incarnation < stored.incarnation:
             return
         # A node that is past the last award joins anew, or it would pass over every award until there.
-        current = node and known and up.incarnation == node.incarnation and up.applied <= node.last_seq
-        if beat and info and not (node and current and beat.revision <= node.revision):
-            if peer and node and node.id != up.node_id and not self._may_replace(peer, up):
+        current = stored and known and up.incarnation == stored.incarnation and up.applied <= stored.last_seq
+        if beat and info and not (stored and current and beat.revision <= stored.revision):
+            if node and stored and stored.id != up.node_id and not self._may_replace(node, up):
                 return
-            peer = self._join(peer or self._add(info), up, beat, info)
-        elif not (peer and current):
+            node = self._join(node or self._add(info), up, beat, info)
+        elif not (node and current):
             self._tell(sender, up.node_id, up.incarnation, Introduce())
             return
-        self._hear(peer, up)
+        self._hear(node, up)
 
     def _tell(self, subject: str, node_id: str, incarnation: int, item: DownItem) -> None:
         """Send to an agent that is not, or not yet, the one known under its name."""
-        self._books.output.downs.append((subject, Down(self._books.leader, node_id, incarnation, 0, [item])))
+        self._cluster.output.downs.append(
+            (subject, Down(self._cluster.leader, node_id, incarnation, 0, [item]))
+        )
 
-    def _may_replace(self, peer: Peer, up: Up) -> bool:
+    def _may_replace(self, node: NodeState, up: Up) -> bool:
         """A new agent takes a name over only when the old one has left, or does not answer a call."""
-        books = self._books
-        node = books.node(peer)
-        if node.stopped or node.lost_at is not None:
+        cluster = self._cluster
+        stored = cluster.stored(node)
+        if stored.stopped or stored.lost_at is not None:
             return True
-        if up.node_id not in peer.rivals and len(peer.rivals) >= _MAX_RIVALS:
-            del peer.rivals[next(iter(peer.rivals))]
-        _, since = peer.rivals.setdefault(up.node_id, (up.incarnation, self.listened_s))
-        peer.rivals[up.node_id] = (up.incarnation, since)
-        books.send(peer, Introduce())
-        return self.listened_s - since >= min(_RIVAL_WAIT_S, books.config.lost_after_s)
+        if up.node_id not in node.rivals and len(node.rivals) >= _MAX_RIVALS:
+            del node.rivals[next(iter(node.rivals))]
+        _, since = node.rivals.setdefault(up.node_id, (up.incarnation, self.listened_s))
+        node.rivals[up.node_id] = (up.incarnation, since)
+        cluster.send(node, Introduce())
+        return self.listened_s - since >= min(_RIVAL_WAIT_S, cluster.config.lost_after_s)
 
-    def _join(self, peer: Peer, up: Up, beat: Heartbeat, info: NodeInfo) -> Peer:
-        books = self._books
-        old = books.state.nodes.get(peer.name)
+    def _join(self, node: NodeState, up: Up, beat: Heartbeat, info: NodeInfo) -> NodeState:
+        cluster = self._cluster
+        old = cluster.state.nodes.get(node.name)
         held = set(beat.held) if old and old.id == up.node_id else set()
         restarted = not old or (old.id, old.incarnation) != (up.node_id, up.incarnation)
         if old and (old.id != up.node_id or old.boot != beat.boot):
             cause = (
                 "its machine restarted" if old.id == up.node_id else "another machine took its node's name"
             )
-            for attempt in [a for seq, a in books.state.live[peer.name].items() if seq not in held]:
-                self._attempts.lose(peer, attempt, cause)
+            for attempt in [a for seq, a in cluster.state.live[node.name].items() if seq not in held]:
+                self._attempts.lose(node, attempt, cause)
         for seq in sorted(held & old.missing.keys()) if old else ():
-            if adopted := books.state.adoptable(peer.name, seq):
-                books.record(records.AttemptAdopted(peer.name, seq))
-                self._attempts.take_up(peer, adopted)
-                books.output.changed_jobs.add(adopted.job)
+            if adopted := cluster.state.adoptable(node.name, seq):
+                cluster.record(records.AttemptAdopted(node.name, seq))
+                self._attempts.take_up(node, adopted)
+                cluster.output.changed_jobs.add(adopted.job)
         if restarted or (old and old.lost_at is not None):
-            books.note("info", "node joined", node=peer.name, version=info.version)
-            peer.applied = up.applied
+            cluster.note("info", "node joined", node=node.name, version=info.version)
+            node.applied = up.applied
         if restarted:
-            peer.mix_version = 0
+            node.mix_version = 0
             if old:  # Restarting the agent is how a node is usually mended.
-                books.health.resume(peer)
-            peer.rivals.clear()
-            for ticket in [t for t in books.queue.tickets.values() if peer in t.declines] if old else ():
-                del ticket.declines[peer]
-                books.queue.wake(ticket)
+                cluster.health.resume(node)
+            node.rivals.clear()
+            for queued in (
+                [t for t in cluster.queue.queued_jobs.values() if node in t.declines] if old else ()
+            ):
+                del queued.declines[node]
+                cluster.queue.wake(queued)
         last_seq = max(old.last_seq if old else 0, up.applied)
-        books.record(records.NodeJoined(up.node_id, up.incarnation, beat.boot, beat.revision, info, last_seq))
-        books.market.leave(peer)
-        for ticket in books.queue.tickets.values() if info.pool != peer.info.pool else ():
-            if peer in ticket.placed:
-                ticket.change_pool(peer, info.pool)
-                books.queue.wake(ticket)
-        peer.describe(info)
-        for attempt in books.state.live[peer.name].values():
-            self._attempts.claim_room(peer, attempt)
-        books.market.enter(peer)
-        peer.connected = False
-        return peer
+        cluster.record(
+            records.NodeJoined(up.node_id, up.incarnation, beat.boot, beat.revision, info, last_seq)
+        )
+        cluster.market.leave(node)
+        for queued in cluster.queue.queued_jobs.values() if info.pool != node.info.pool else ():
+            if node in queued.placed:
+                queued.change_pool(node, info.pool)
+                cluster.queue.wake(queued)
+        node.describe(info)
+        for attempt in cluster.state.live[node.name].values():
+            self._attempts.claim_room(node, attempt)
+        cluster.market.enter(node)
+        node.connected = False
+        return node
 
-    def _hear(self, peer: Peer, up: Up) -> None:
-        books, attempts = self._books, self._attempts
-        node, live = books.node(peer), books.state.live[peer.name]
-        peer.heard = self.listened_s
-        peer.applied = max(peer.applied, up.applied)
+    def _hear(self, node: NodeState, up: Up) -> None:
+        cluster, attempts = self._cluster, self._attempts
+        stored, live = cluster.stored(node), cluster.state.live[node.name]
+        node.heard = self.listened_s
+        node.applied = max(node.applied, up.applied)
         ack, strays = Ack(), []
         for item in up.items:
             if isinstance(item, Ended | Returned):
                 if attempt := live.get(item.seq):
                     if isinstance(item, Ended):
-                        attempts.ended(peer, attempt, item)
+                        attempts.ended(node, attempt, item)
                     else:
-                        attempts.returned(peer, attempt, item)
+                        attempts.returned(node, attempt, item)
                 elif isinstance(item, Ended) and item.result:
-                    self._note_late_result(peer, item.result)
+                    self._note_late_result(node, item.result)
                 ack.ended.append(item.seq)
             elif isinstance(item, Bid | Decline):
-                self._auctions.answered(peer, item)
+                self._auctions.answered(node, item)
             elif isinstance(item, Started):
                 if attempt := live.get(item.seq):
-                    attempts.started(peer, attempt, item)
+                    attempts.started(node, attempt, item)
                 else:
                     strays.append(item.seq)
                 ack.started.append(item.seq)
             elif isinstance(item, Heartbeat):
-                strays += self._reconcile(peer, item, up.applied)
-            elif isinstance(item, Goodbye) and not node.stopped:
-                books.record(records.NodeStopped(peer.name))
-                books.note("info", "node stopped", node=peer.name, running=len(live))
-                peer.connected = False
-                books.refresh_offer(peer)
+                strays += self._reconcile(node, item, up.applied)
+            elif isinstance(item, Goodbye) and not stored.stopped:
+                cluster.record(records.NodeStopped(node.name))
+                cluster.note("info", "node stopped", node=node.name, running=len(live))
+                node.connected = False
+                cluster.refresh_offer(node)
         if ack.started or ack.ended:
-            books.send(peer, ack)
+            cluster.send(node, ack)
         if strays:
-            books.send(peer, Stop(strays))
-        if not node.stopped:
-            self._note_alive(peer)
+            cluster.send(node, Stop(strays))
+        if not stored.stopped:
+            self._note_alive(node)
 
-    def _note_late_result(self, peer: Peer, address: str) -> None:
+    def _note_late_result(self, node: NodeState, address: str) -> None:
         """The attempt was given up for lost, but what it wrote can still be had."""
-        books, result = self._books, result_at(address)
-        job = books.state.jobs.get(result.job) if result else None
+        cluster, result = self._cluster, result_at(address)
+        job = cluster.state.jobs.get(result.job) if result else None
         attempt = job.attempt(result.index, result.number) if job and result else None
-        if attempt and attempt.node == peer.name and not attempt.result:
-            books.record(records.ResultPublished(attempt.job, attempt.index, attempt.number))
-            books.output.changed_jobs.add(attempt.job)
+        if attempt and attempt.node == node.name and not attempt.result:
+            cluster.record(records.ResultPublished(attempt.job, attempt.index, attempt.number))
+            cluster.output.changed_jobs.add(attempt.job)
 
-    def _note_alive(self, peer: Peer) -> None:
-        if not peer.connected:
-            peer.connected = True
-            self._books.refresh_offer(peer)
-            self._attempts.deliver(peer)
-        for node_id, (incarnation, _) in peer.rivals.items():
-            reason = f"a running agent already has the name {peer.name!r}: choose another with --name"
-            self._tell(peer.subject, node_id, incarnation, Refusal(reason))
-        peer.rivals.clear()
+    def _note_alive(self, node: NodeState) -> None:
+        if not node.connected:
+            node.connected = True
+            self._cluster.refresh_offer(node)
+            self._attempts.deliver(node)
+        for node_id, (incarnation, _) in node.rivals.items():
+            reason = f"a running agent already has the name {node.name!r}: choose another with --name"
+            self._tell(node.subject, node_id, incarnation, Refusal(reason))
+        node.rivals.clear()
 
-    def _reconcile(self, peer: Peer, beat: Heartbeat, applied: int) -> list[int]:
+    def _reconcile(self, node: NodeState, beat: Heartbeat, applied: int) -> list[int]:
         """Compare what the node holds with the books, and return what it should not be running."""
-        books = self._books
-        node, live, held = books.node(peer), books.state.live[peer.name], set(beat.held)
+        cluster = self._cluster
+        stored, live, held = cluster.stored(node), cluster.state.live[node.name], set(beat.held)
         if not held:
-            peer.empty_through = max(peer.empty_through, applied)
-        if beat.revision > node.revision:
-            books.send(peer, Introduce())
+            node.empty_through = max(node.empty_through, applied)
+        if beat.revision > stored.revision:
+            cluster.send(node, Introduce())
         elif beat.info:
-            books.send(peer, Welcome(beat.revision, self.heartbeat_s))
+            cluster.send(node, Welcome(beat.revision, self.heartbeat_s))
         # A node keeps whatever it started until its end is acknowledged, so it never started these.
         for attempt in [a for seq, a in live.items() if seq <= applied and seq not in held]:
             if attempt.started_at is None:
-                self._attempts.returned(peer, attempt, None)
+                self._attempts.returned(node, attempt, None)
             else:
-                self._attempts.lose(peer, attempt, "its node has no record of it")
+                self._attempts.lose(node, attempt, "its node has no record of it")
         return [seq for seq in beat.held if seq not in live]
 
     def echo(self) -> None:
         """The requester heard its own message. A long wait for it was an outage, and counts for little."""
-        books, config = self._books, self._books.config
-        self.listened_s += min(books.now.mono - self._echoed_at, 2 * self.echo_s)
-        self._echoed_at = books.now.mono
+        cluster, config = self._cluster, self._cluster.config
+        self.listened_s += min(cluster.now.mono - self._echoed_at, 2 * self.echo_s)
+        self._echoed_at = cluster.now.mono
         cut = self.listened_s - config.lost_after_s / 2
-        quiet = [p for p in books.peers.values() if p.heard < cut and books.node(p).lost_at is None]
-        silent = sum(not books.node(peer).stopped for peer in quiet)
+        quiet = [p for p in cluster.nodes.values() if p.heard < cut and cluster.stored(p).lost_at is None]
+        silent = sum(not cluster.stored(node).stopped for node in quiet)
         # So many at once points at the network or at this requester, and their tasks are likely running.
-        paused = silent >= _MANY_SILENT and 2 * silent > books.market.supply.total() - (len(quiet) - silent)
+        paused = silent >= _MANY_SILENT and 2 * silent > cluster.market.supply.total() - (len(quiet) - silent)
         if paused and not self._paused:
-            books.note(
+            cluster.note(
                 "warning", "many nodes fell silent together, so their tasks stay for now", nodes=silent
             )
         if self._paused and not paused:
             # Nodes come back one by one after an outage, and the last of them need a moment too.
-            for peer in quiet:
-                peer.heard = peer.heard if books.node(peer).stopped else cut
+            for node in quiet:
+                node.heard = node.heard if cluster.stored(node).stopped else cut
         self._paused = paused
-        for peer in quiet:
-            peer.connected = False
-            books.market.withdraw(peer)
-            patient = paused or books.node(peer).stopped
+        for node in quiet:
+            node.connected = False
+            cluster.market.withdraw(node)
+            patient = paused or cluster.stored(node).stopped
             limit_s = max(config.lost_after_s, config.restart_grace_s if patient else 0)
-            if self.listened_s - peer.heard > limit_s:
-                books.note("warning", "node lost", node=peer.name, running=len(books.state.live[peer.name]))
-                self._lose(peer, f"its node was silent for {format_duration(limit_s)}")
+            if self.listened_s - node.heard > limit_s:
+                cluster.note(
+                    "warning", "node lost", node=node.name, running=len(cluster.state.live[node.name])
+                )
+                self._lose(node, f"its node was silent for {format_duration(limit_s)}")
 
-    def _lose(self, peer: Peer, cause: str) -> None:
-        books = self._books
-        for attempt in list(books.state.live[peer.name].values()):
-            self._attempts.lose(peer, attempt, cause)
-        books.record(records.NodeLost(peer.name, books.now.wall))
-        books.market.leave(peer)
-        books.reserved.pop(peer, None)
+    def _lose(self, node: NodeState, cause: str) -> None:
+        cluster = self._cluster
+        for attempt in list(cluster.state.live[node.name].values()):
+            self._attempts.lose(node, attempt, cause)
+        cluster.record(records.NodeLost(node.name, cluster.now.wall))
+        cluster.market.leave(node)
+        cluster.reserved.pop(node, None)
 
     def retire(self, name: str, cause: str) -> None:
         """The node's machine is gone for good. What still ran there is lost, for this `cause`."""
-        if peer := self._books.peers.get(name):
-            peer.connected = False
-            self._lose(peer, cause)
+        if node := self._cluster.nodes.get(name):
+            node.connected = False
+            self._lose(node, cause)
             self._forget(name)
 
     def forget_lost_before(self, wall: float) -> None:
-        books = self._books
-        for name, node in list(books.state.nodes.items()):
+        cluster = self._cluster
+        for name, node in list(cluster.state.nodes.items()):
             if node.lost_at is not None and node.lost_at < wall:
                 self._forget(name)
 
     def _forget(self, name: str) -> None:
-        books = self._books
-        books.record(records.NodeForgotten(name))
-        peer = books.peers.pop(name)
-        del self._by_subject[peer.subject]
-        books.mail.pop(peer, None)
-        self._attempts.forget(peer)
-        books.queue.rebind()
+        cluster = self._cluster
+        cluster.record(records.NodeForgotten(name))
+        node = cluster.nodes.pop(name)
+        del self._by_subject[node.subject]
+        cluster.mail.pop(node, None)
+        self._attempts.forget(node)
+        cluster.queue.rebind()

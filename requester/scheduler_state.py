@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 from requester.clock import Now
 from requester.config.settings import Config
-from requester.nodes.market import Market, Terms
-from requester.nodes.node_state import Peer
+from requester.nodes.market import Market, PlacementRequest
+from requester.nodes.node_state import NodeState
 from requester.provider_calls import ProviderCall
-from requester.queue.waiting import Queue, Ticket
+from requester.queue.waiting import Queue, QueuedJob
 from requester.ranking.chain import demand_of
 from requester.state.durable import State
 from requester.state.entities import Job, Node
@@ -75,8 +75,8 @@ class Output:
         return asks
 
 
-class Books:
-    """`peers` are keyed by node name. Auctions and mixes are numbered from `first_number`.
+class SchedulerState:
+    """`nodes` are keyed by node name. Auctions and mixes are numbered from `first_number`.
 
     `reserved` has the nodes that are kept for a starved job, and `untimed` the jobs whose queue timeout
     has to be set going. `auctions` are those that still await an answer, by number.
@@ -93,12 +93,12 @@ class Books:
         self.config = config
         self.market = market
         self.queue = Queue()
-        self.peers: dict[str, Peer] = {}
-        self.reserved: dict[Peer, Ticket] = {}
-        self.untimed: list[Ticket] = []
+        self.nodes: dict[str, NodeState] = {}
+        self.reserved: dict[NodeState, QueuedJob] = {}
+        self.untimed: list[QueuedJob] = []
         self.auctions: dict[int, Auction] = {}
         self.output = Output()
-        self.mail: dict[Peer, list[DownItem]] = {}
+        self.mail: dict[NodeState, list[DownItem]] = {}
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
         self._timer_numbers = count()
         self.set_time(now)
@@ -111,8 +111,8 @@ class Books:
         self.state.record(record)
         self.output.records.append(record)
 
-    def send(self, peer: Peer, item: DownItem) -> None:
-        self.mail.setdefault(peer, []).append(item)
+    def send(self, node: NodeState, item: DownItem) -> None:
+        self.mail.setdefault(node, []).append(item)
 
     def note(self, level: Literal["info", "warning"], event: str, **fields: object) -> None:
         self.output.notes.append(Note(level, event, fields))
@@ -130,58 +130,60 @@ class Books:
     def next_timer(self) -> float:
         return self._timers[0][0] if self._timers else float("inf")
 
-    def node(self, peer: Peer) -> Node:
-        return self.state.nodes[peer.name]
+    def stored(self, node: NodeState) -> Node:
+        return self.state.nodes[node.name]
 
-    def terms(self, spec: JobSpec) -> Terms:
-        return self.market.terms(demand_of(spec, self.config.min_version), spec.placement)
+    def request(self, spec: JobSpec) -> PlacementRequest:
+        return self.market.request(demand_of(spec, self.config.min_version), spec.placement)
 
-    def refresh_offer(self, peer: Peer) -> None:
+    def refresh_offer(self, node: NodeState) -> None:
         """Call after anything that decides whether the node may be asked."""
-        node = self.node(peer)
-        if peer.connected and not (peer.resting or node.draining or node.stopped or node.lost_at is not None):
-            self.market.offer(peer)
+        stored = self.stored(node)
+        if node.connected and not (
+            node.resting or stored.draining or stored.stopped or stored.lost_at is not None
+        ):
+            self.market.offer(node)
         else:
-            self.market.withdraw(peer)
+            self.market.withdraw(node)
 
-    def open_ticket(self, job: Job) -> Ticket:
-        """An unfinished job's ticket. A new one is not in line until the queue wakes it."""
-        if not (ticket := self.queue.tickets.get(job.id)):
-            ticket = self.queue.open(job, self.terms(job.spec))
-            ticket.due.update(dict.fromkeys(sorted(job.again)))
-        if job.spec.queue_timeout_s and not ticket.timed:
-            self.untimed.append(ticket)
-        return ticket
+    def open_job(self, job: Job) -> QueuedJob:
+        """An unfinished job's queued job. A new one is not in line until the queue wakes it."""
+        if not (queued := self.queue.queued_jobs.get(job.id)):
+            queued = self.queue.open(job, self.request(job.spec))
+            queued.due.update(dict.fromkeys(sorted(job.again)))
+        if job.spec.queue_timeout_s and not queued.timed:
+            self.untimed.append(queued)
+        return queued
 
     def job_changed(self, job: Job) -> None:
         """Call after a record about the job, to keep its place in the queue in step."""
         self.output.changed_jobs.add(job.id)
         if job.ended_at is None:
-            self.queue.wake(self.open_ticket(job))
-        elif ticket := self.queue.tickets.get(job.id):
-            self.queue.close(ticket)
+            self.queue.wake(self.open_job(job))
+        elif queued := self.queue.queued_jobs.get(job.id):
+            self.queue.close(queued)
             for dependant in self.state.dependants.get(job.id, {}).values():
                 self.job_changed(dependant)
 
     def drop_tasks(self, record: Cancelled | GivenUp) -> None:
         """Record that tasks wait no longer."""
         self.record(record)
-        ticket = self.queue.tickets[record.job]
-        ticket.due = {index: None for index in ticket.due if index in ticket.job.again}
-        self.job_changed(ticket.job)
+        queued = self.queue.queued_jobs[record.job]
+        queued.due = {index: None for index in queued.due if index in queued.job.again}
+        self.job_changed(queued.job)
 
     def revive_tasks(self, job: Job, tasks: Ranges, token: str) -> None:
         """Queue the failed and cancelled ones among these again."""
         waited = set(job.again)
         self.record(Retried(job.id, tasks, token, self.now.wall))
         self.job_changed(job)
-        ticket = self.queue.tickets[job.id]
-        ticket.due.update(dict.fromkeys(sorted(job.again - waited)))
-        ticket.declines.clear()
-        if ticket.pins is not None:
-            self.queue.on_every_node[ticket] = -1
-        self.queue.wake(ticket)
+        queued = self.queue.queued_jobs[job.id]
+        queued.due.update(dict.fromkeys(sorted(job.again - waited)))
+        queued.declines.clear()
+        if queued.pins is not None:
+            self.queue.on_every_node[queued] = -1
+        self.queue.wake(queued)
 
-    def release_reservation(self, peer: Peer) -> None:
-        del self.reserved[peer]
-        self.market.moved(peer, gained=True)
+    def release_reservation(self, node: NodeState) -> None:
+        del self.reserved[node]
+        self.market.moved(node, gained=True)

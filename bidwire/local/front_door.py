@@ -27,7 +27,7 @@ _SIGNAL_AGAIN_S = 2.0
 
 
 class FrontDoor:
-    """`folder` is the cluster's, with the server's in `nats`. It is the `Door` of that cluster's requester.
+    """`folder` is the cluster's, with the server's in `nats`. It is its requester's `CredentialIssuer`.
 
     A change is in force when its call returns, or from the server's start if none runs.
     """

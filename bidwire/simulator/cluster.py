@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from bidwire.simulator.trace import TraceJob, TraceNode
-from requester.nodes.market import Market, Terms
-from requester.nodes.node_state import Peer
+from requester.nodes.market import Market, PlacementRequest
+from requester.nodes.node_state import NodeState
 from requester.planning.shortlist import Shortlist
 from requester.ranking.chain import demand_of
 from shared.job import JobSpec
@@ -26,8 +26,8 @@ class Place(NamedTuple):
 class Request(NamedTuple):
     """What a job asks of the market. `only` is the one node that it is bound to, if any."""
 
-    terms: Terms
-    only: Peer | None
+    terms: PlacementRequest
+    only: NodeState | None
 
 
 class Cluster:
@@ -49,17 +49,17 @@ class Cluster:
         # Each set of allowed nodes becomes a label, which the job selects.
         sets = dict.fromkeys(job.nodes for job in jobs if job.nodes is not None and len(job.nodes) != 1)
         self._labels = {names: f"set{number}" for number, names in enumerate(sets)}
-        self.peers: dict[str, Peer] = {}
+        self.peers: dict[str, NodeState] = {}
         for node in self._rng.sample(nodes, len(nodes)):
             labels = {label: "yes" for names, label in self._labels.items() if node.name in names}
             info = NodeInfo(node.name, node.hardware, ("",) * len(node.hardware.gpus), labels=labels)
-            peer = self.peers[node.name] = Peer(info, 0.0)
+            peer = self.peers[node.name] = NodeState(info, 0.0)
             market.enter(peer)
             market.offer(peer)
         self._pool = list(self.peers.values())
         self._requests: dict[tuple[Resources, frozenset[str] | None], Request] = {}
-        self._suitable: dict[Request, dict[Peer, None]] = {}
-        self._siblings: defaultdict[str, Counter[Peer]] = defaultdict(Counter)
+        self._suitable: dict[Request, dict[NodeState, None]] = {}
+        self._siblings: defaultdict[str, Counter[NodeState]] = defaultdict(Counter)
         # Like one auction, tasks of a group that arrive in a row share a shortlist.
         self._kept: tuple[tuple[str, Request], Shortlist] | None = None
         # The other policies know the whole trace beforehand, as in the paper.
@@ -78,10 +78,10 @@ class Cluster:
             select = "" if job.nodes is None else self._labels.get(job.nodes, "")
             only = self.peers[min(job.nodes)] if job.nodes and len(job.nodes) == 1 else None
             demand = demand_of(JobSpec(resources=job.need, select=select), "")
-            self._requests[key] = Request(market.terms(demand, "auto"), only)
+            self._requests[key] = Request(market.request(demand, "auto"), only)
         return self._requests[key]
 
-    def suitable(self, request: Request) -> dict[Peer, None]:
+    def suitable(self, request: Request) -> dict[NodeState, None]:
         """The nodes that could take the job if they were empty."""
         if request not in self._suitable:
             peers = [request.only] if request.only else self._market.suitable(request.terms)
@@ -91,7 +91,12 @@ class Cluster:
         return self._suitable[request]
 
     def start(
-        self, number: int, job: TraceJob, request: Request, among: list[Peer] | None, barred: Collection[Peer]
+        self,
+        number: int,
+        job: TraceJob,
+        request: Request,
+        among: list[NodeState] | None,
+        barred: Collection[NodeState],
     ) -> Place | None:
         """Give the job the best node with room, if there is one."""
         terms = request.terms
@@ -109,7 +114,7 @@ class Cluster:
         self._kept = key and (key, shortlist)
         if not (best := shortlist.pop()):
             return None
-        peer = best.seat.peer
+        peer = best.entry.node
         shares = self._random_devices(peer, terms.need) if self._at_random else best.quote.shares
         peer.claim(number, terms.need, shares)
         self._market.moved(peer)
@@ -119,7 +124,7 @@ class Cluster:
             shortlist.add(peer)
         return Place(peer.name, shares)
 
-    def end(self, number: int, job: TraceJob, place: Place) -> Peer:
+    def end(self, number: int, job: TraceJob, place: Place) -> NodeState:
         peer = self.peers[place.node]
         peer.release(number)
         self._market.moved(peer)
@@ -132,26 +137,26 @@ class Cluster:
         return peer
 
     def _random_bidders(
-        self, terms: Terms, pool: list[Peer], barred: Collection[Peer], wanted: int
-    ) -> list[Peer]:
+        self, terms: PlacementRequest, pool: list[NodeState], barred: Collection[NodeState], wanted: int
+    ) -> list[NodeState]:
         """Shuffles the pool only as far as it has to look."""
-        found: list[Peer] = []
+        found: list[NodeState] = []
         for place in range(len(pool)):
             drawn = place + int(self._rng.random() * (len(pool) - place))
             peer = pool[drawn]
             pool[drawn], pool[place] = pool[place], peer
-            if has_room(peer, terms.need) and peer not in barred and self._market.merit(terms, peer) >= 0:
+            if has_room(peer, terms.need) and peer not in barred and self._market.rank(terms, peer) >= 0:
                 found.append(peer)
                 if len(found) == wanted:
                     break
         return found
 
-    def _random_devices(self, peer: Peer, need: Resources) -> Shares:
+    def _random_devices(self, peer: NodeState, need: Resources) -> Shares:
         shares, free = device_shares(peer.info.hardware, gpu_part(need)), peer.room.gpu_milli
         usable = [(index, share) for index, share in enumerate(shares) if 0 < share <= free[index]]
         return tuple(sorted(self._rng.sample(usable, need.gpu_count)))
 
 
-def has_room(peer: Peer, need: Resources) -> bool:
+def has_room(peer: NodeState, need: Resources) -> bool:
     room = peer.room
     return room.covers(need) and bool(device_choices(peer.info.hardware, room.gpu_milli, gpu_part(need)))

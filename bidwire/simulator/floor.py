@@ -10,7 +10,7 @@ from bidwire.simulator.cluster import Cluster, Place, Request, has_room
 from bidwire.simulator.reservations import Reservations
 from bidwire.simulator.trace import TraceJob
 from requester.config.settings import Config
-from requester.nodes.node_state import Peer
+from requester.nodes.node_state import NodeState
 
 
 class Timing(NamedTuple):
@@ -33,7 +33,7 @@ class Floor:
         # A queue that moves is not starved, however old its first job.
         self._moved_at: dict[Request, float] = {}
         self._ends: list[tuple[float, int]] = []
-        self._opened: dict[Peer, None] = {}
+        self._opened: dict[NodeState, None] = {}
         self._now = self._arrival(0)
         self._review_at = math.inf
         self.places: dict[int, Place] = {}
@@ -114,7 +114,7 @@ class Floor:
         if self._opened:
             self._opened.update(dict.fromkeys(opened))
 
-    def _next_backfiller(self, request: Request, after: int, opened: list[Peer]) -> int:
+    def _next_backfiller(self, request: Request, after: int, opened: list[NodeState]) -> int:
         """The place in the shape's queue of the next job that is short enough for a reserved node."""
         queue, reservations = self._queues[request], self._reservations
         windows = [
@@ -134,7 +134,7 @@ class Floor:
             self._now + runs_s if self._timing and self._timing.timeouts and runs_s is not None else math.inf
         )
 
-    def _start(self, number: int, request: Request, among: list[Peer] | None) -> bool:
+    def _start(self, number: int, request: Request, among: list[NodeState] | None) -> bool:
         job, reservations, ends_by = self._jobs[number], self._reservations, self._ends_by(number)
         if among is not None and not (among := [peer for peer in among if has_room(peer, job.need)]):
             return False

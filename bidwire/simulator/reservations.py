@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from bidwire.simulator.cluster import Cluster, Request
-from requester.nodes.node_state import Peer
-from requester.planning.forecast import MAX_RESERVATIONS, Forecast, Tenant, forecast, outgrows, yields_to
+from requester.nodes.node_state import NodeState
+from requester.planning.forecast import MAX_RESERVATIONS, Forecast, Occupant, forecast, outgrows, yields_to
 from shared.pricing.quote import free_gpu
 from shared.resources import Resources
 
@@ -21,7 +21,7 @@ class Reservations:
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self.held: dict[Peer, Reservation] = {}
+        self.held: dict[NodeState, Reservation] = {}
         # The running jobs that will end, with the time that their timeouts give.
         self.ends_by: dict[int, float] = {}
         # Jobs that never end are in the way of these on every node.
@@ -49,7 +49,7 @@ class Reservations:
             elif not any(self._forecast(peer, need, now) for peer in suitable):
                 self._hopeless.add(request)
 
-    def started(self, number: int, on: Peer, now: float) -> list[Peer]:
+    def started(self, number: int, on: NodeState, now: float) -> list[NodeState]:
         """Give up, and return, the node that the job held, and the one that it has taken for good."""
         released = [
             peer
@@ -60,7 +60,7 @@ class Reservations:
             del self.held[peer]
         return released
 
-    def barred(self, number: int, need: Resources, ends_by: float, now: float) -> list[Peer]:
+    def barred(self, number: int, need: Resources, ends_by: float, now: float) -> list[NodeState]:
         """The nodes where this job could delay one that it must yield to."""
         return [
             peer
@@ -69,7 +69,7 @@ class Reservations:
             and not (ends_by < math.inf and self.window(peer, now).admits(ends_by))
         ]
 
-    def window(self, peer: Peer, now: float) -> Forecast:
+    def window(self, peer: NodeState, now: float) -> Forecast:
         """When a held node will have room for its job."""
         found = self._forecast(peer, self.held[peer].need, now)
         assert found
@@ -78,6 +78,6 @@ class Reservations:
     def idle_gpu_milli(self) -> int:
         return sum(free_gpu(peer.room) for peer in self.held)
 
-    def _forecast(self, peer: Peer, need: Resources, now: float) -> Forecast | None:
-        tenants = (Tenant(self.ends_by[n], *claim) for n, claim in peer.claims.items() if n in self.ends_by)
+    def _forecast(self, peer: NodeState, need: Resources, now: float) -> Forecast | None:
+        tenants = (Occupant(self.ends_by[n], *claim) for n, claim in peer.claims.items() if n in self.ends_by)
         return forecast(peer.info.hardware, peer.room, need, tenants, now)

@@ -9,7 +9,7 @@ from requester.queue.arrivals import Arrivals
 from requester.queue.waiting import Shape
 from requester.retention.jobs import JobRetention
 from requester.scheduler import Scheduler
-from requester.scheduler_state import Books
+from requester.scheduler_state import SchedulerState
 from requester.state import ranges, records
 from requester.state.entities import Job
 from requester.state.lookup import Lookup, chosen_tasks
@@ -31,14 +31,19 @@ _MAX_NAMED_POOLS = 10
 
 class Commands:
     def __init__(
-        self, books: Books, lookup: Lookup, attempts: Attempts, scheduler: Scheduler, retention: JobRetention
+        self,
+        cluster: SchedulerState,
+        lookup: Lookup,
+        attempts: Attempts,
+        scheduler: Scheduler,
+        retention: JobRetention,
     ) -> None:
         self._retention = retention
-        self._books = books
+        self._cluster = cluster
         self._lookup = lookup
         self._attempts = attempts
         self._scheduler = scheduler
-        self._arrivals = Arrivals(books)
+        self._arrivals = Arrivals(cluster)
 
     def run(self, client: str, admin: bool, command: Command) -> object:
         """The answer, or a `BidwireError` raised before anything has changed."""
@@ -53,7 +58,7 @@ class Commands:
             self._mark_fetched(client, command)
             return None
         if isinstance(command, api.Remove):
-            ids = [job for job in dict.fromkeys(command.jobs) if job in self._books.state.jobs]
+            ids = [job for job in dict.fromkeys(command.jobs) if job in self._cluster.state.jobs]
             self._retention.remove(client, [self._own_job(client, admin, job) for job in ids])
             return None
         job = self._own_job(client, admin, command.job)
@@ -74,16 +79,16 @@ class Commands:
         return job
 
     def _mark_fetched(self, client: str, command: api.MarkFetched) -> None:
-        job = self._books.state.jobs.get(command.job)
+        job = self._cluster.state.jobs.get(command.job)
         if job and job.owner == client:
             attempts = filter(None, (job.attempt(*which) for which in command.attempts))
             if new := [(a.index, a.number) for a in attempts if a.result and not a.fetched]:
-                self._books.record(records.ResultsFetched(job.id, new))
+                self._cluster.record(records.ResultsFetched(job.id, new))
 
     def _submit(self, client: str, jobs: list[api.NewJob]) -> list[Receipt]:
-        books = self._books
+        cluster = self._cluster
         new = self._accept(client, jobs)
-        if new and len(books.queue.tickets) + len(new) > (most := books.config.max_queued_jobs):
+        if new and len(cluster.queue.queued_jobs) + len(new) > (most := cluster.config.max_queued_jobs):
             raise ClusterError(
                 f"the cluster is at its limit of {most:,} unfinished jobs (max_queued_jobs):"
                 " wait for some, or cancel them",
@@ -92,28 +97,28 @@ class Commands:
         if any(record.spec.outputs and record.spec.publish == "cluster" for record in new.values()):
             self._retention.check_room_for_results()
         for record in new.values():
-            books.record(record)
-            self._arrivals.add(books.state.jobs[record.job], alone=len(new) == 1)
-            self._lookup.add(books.state.jobs[record.job])
+            cluster.record(record)
+            self._arrivals.add(cluster.state.jobs[record.job], alone=len(new) == 1)
+            self._lookup.add(cluster.state.jobs[record.job])
             self._scheduler.observe(record.spec)
         verdicts: dict[tuple[Shape, Verify | None], str | None] = {}
         receipts = []
         for job in jobs:
-            ticket = books.queue.tickets.get(job.id)
-            if ticket and (key := (ticket.shape, job.spec.verify)) not in verdicts:
-                verdicts[key] = never_fits(books, ticket)
-            receipts.append(Receipt(job.id, verdicts[key] if ticket else None))
+            queued = cluster.queue.queued_jobs.get(job.id)
+            if queued and (key := (queued.shape, job.spec.verify)) not in verdicts:
+                verdicts[key] = never_fits(cluster, queued)
+            receipts.append(Receipt(job.id, verdicts[key] if queued else None))
         return receipts
 
     def _accept(self, client: str, jobs: list[api.NewJob]) -> dict[str, records.Submitted]:
         """The records for those that are new. A job may run after one that is earlier in the same request."""
-        books = self._books
+        cluster = self._cluster
         new: dict[str, records.Submitted] = {}
         named: dict[str, records.Submitted] = {}
-        pools = known_pools(books) if any(job.spec.pools for job in jobs) else set()
+        pools = known_pools(cluster) if any(job.spec.pools for job in jobs) else set()
         for job in jobs:
             spec = job.spec
-            if known := books.state.jobs.get(job.id) or new.get(job.id):
+            if known := cluster.state.jobs.get(job.id) or new.get(job.id):
                 if (known.owner, known.spec) != (client, spec):
                     raise InputError(f"another job has the id {job.id}: submit with a new one", "conflict")
                 continue
@@ -123,7 +128,7 @@ class Commands:
                 self._dependency(client, text, new.get(text) or named.get(text)): None for text in spec.after
             }
             new[job.id] = named[spec.name] = records.Submitted(
-                job.id, client, spec, books.now.wall, tuple(after)
+                job.id, client, spec, cluster.now.wall, tuple(after)
             )
         return new
 
@@ -137,14 +142,14 @@ class Commands:
         return other.id if isinstance(other, Job) else other.job
 
     def _cancel(self, job: Job, chosen: Ranges) -> int:
-        books = self._books
+        cluster = self._cluster
         started = [task for _, task in job.started_among(chosen) if task.state in ("queued", "running")]
         stopping = [task for task in started if any(attempt.stop == "cancel" for attempt in task.running())]
         changed = ranges.size(ranges.split(job.unstarted, chosen)[0]) + len(started) - len(stopping)
         if changed:
-            books.drop_tasks(records.Cancelled(job.id, chosen, books.now.wall))
+            cluster.drop_tasks(records.Cancelled(job.id, chosen, cluster.now.wall))
             for name in dict.fromkeys(attempt.node for task in started for attempt in task.running()):
-                self._attempts.deliver(books.peers[name])
+                self._attempts.deliver(cluster.nodes[name])
         return changed
 
     def _retry(self, job: Job, chosen: Ranges, token: str) -> int:
@@ -156,11 +161,11 @@ class Commands:
         changed += sum(ranges.size(ranges.split(ended, chosen)[0]) for ended in (job.dropped, job.expired))
         if job.retry_token == token or not changed:
             return 0
-        self._books.revive_tasks(job, chosen, token)
+        self._cluster.revive_tasks(job, chosen, token)
         return changed
 
     def _scale(self, job: Job, count: int) -> int:
-        books = self._books
+        cluster = self._cluster
         if job.spec.type != "service":
             raise InputError(f"only a service can be scaled, and job {job.id} has the type {job.spec.type}")
         growth = count - service.size_of(job)
@@ -168,26 +173,26 @@ class Commands:
         added = growth - ranges.size(vacant)
         if job.count + added > MAX_TASKS:
             raise InputError(f"that is above the limit of {MAX_TASKS:,} tasks, with those that are stopping")
-        books.record(records.Scaled(job.id, count))
+        cluster.record(records.Scaled(job.id, count))
         if growth < 0:
-            return self._cancel(job, service.surplus(books, job, -growth))
+            return self._cancel(job, service.surplus(cluster, job, -growth))
         if vacant:
-            books.revive_tasks(job, vacant, job.retry_token)
+            cluster.revive_tasks(job, vacant, job.retry_token)
         if added > 0:
-            books.record(records.Extended(job.id, added, books.now.wall))
-            books.job_changed(job)
+            cluster.record(records.Extended(job.id, added, cluster.now.wall))
+            cluster.job_changed(job)
         return growth
 
     def _drain(self, name: str, draining: bool, evict: bool) -> NodeView:
-        books, peer = self._books, self._lookup.node(name)
-        books.record(records.NodeDrained(peer.name, draining, evict))
+        cluster, node = self._cluster, self._lookup.node(name)
+        cluster.record(records.NodeDrained(node.name, draining, evict))
         if not draining:
-            books.health.resume(peer)
-        books.refresh_offer(peer)
-        self._attempts.deliver(peer)
+            cluster.health.resume(node)
+        cluster.refresh_offer(node)
+        self._attempts.deliver(node)
         # An ops job that found every matching node draining has yet to choose its nodes.
-        books.queue.rebind()
-        return node_view(books, peer)
+        cluster.queue.rebind()
+        return node_view(cluster, node)
 
 
 def _check_sent(spec: JobSpec, pools: set[str]) -> None:

@@ -5,9 +5,9 @@ from itertools import chain, dropwhile, islice
 
 from msgspec.structs import replace
 
-from requester.nodes.node_state import Peer
+from requester.nodes.node_state import NodeState
 from requester.planning.pools import amounts
-from requester.scheduler_state import Books
+from requester.scheduler_state import SchedulerState
 from requester.state import ranges
 from requester.state.entities import Attempt, Job, overall_state
 from requester.state.lookup import chosen_tasks
@@ -32,17 +32,17 @@ def counts_among(job: Job, chosen: Ranges) -> dict[TaskState, int]:
     return counts
 
 
-def has_ended(books: Books, job: Job, tasks: api.TaskRanges) -> bool:
+def has_ended(cluster: SchedulerState, job: Job, tasks: api.TaskRanges) -> bool:
     """It looks at the unfinished tasks alone, since a waiting client asks at every change to the job."""
     if tasks is None:
         return job.ended_at is not None
-    chosen, ticket = chosen_tasks(job, tasks), books.queue.tickets.get(job.id)
-    if not ticket:
+    chosen, queued = chosen_tasks(job, tasks), cluster.queue.queued_jobs.get(job.id)
+    if not queued:
         return True
     if ranges.split(job.unstarted, chosen)[0]:
         return False
     # An open auction may still count on a node that has been forgotten.
-    live = (attempt for peer in ticket.placed for attempt in books.state.live.get(peer.name, {}).values())
+    live = (attempt for node in queued.placed for attempt in cluster.state.live.get(node.name, {}).values())
     unfinished = chain((attempt.index for attempt in live if attempt.job == job.id), job.again)
     return not any(ranges.contains(chosen, index) for index in unfinished)
 
@@ -62,10 +62,10 @@ def job_summary(job: Job, chosen: Ranges | None = None) -> JobSummary:
     )
 
 
-def job_page(books: Books, request: api.ListJobs) -> JobPage:
+def job_page(cluster: SchedulerState, request: api.ListJobs) -> JobPage:
     before = request.before
     jobs = dropwhile(
-        lambda job: before is not None and job.order >= before, reversed(books.state.jobs.values())
+        lambda job: before is not None and job.order >= before, reversed(cluster.state.jobs.values())
     )
     page = list(
         islice((j for j in jobs if not request.states or j.state in request.states), request.limit + 1)
@@ -122,20 +122,20 @@ def _attempt_view(attempt: Attempt) -> AttemptView:
     )
 
 
-def node_view(books: Books, peer: Peer) -> NodeView:
-    node, info, pricer, room = books.node(peer), peer.info, books.market.pricer, peer.unused_room()
+def node_view(cluster: SchedulerState, node: NodeState) -> NodeView:
+    stored, info, pricer, room = cluster.stored(node), node.info, cluster.market.pricer, node.unused_room()
     hardware = info.hardware
     return NodeView(
-        id=node.id,
-        name=peer.name,
-        state="lost" if node.lost_at is not None else "draining" if node.draining else "ready",
-        connected=peer.connected,
+        id=stored.id,
+        name=node.name,
+        state="lost" if stored.lost_at is not None else "draining" if stored.draining else "ready",
+        connected=node.connected,
         pool=info.pool,
         version=info.version,
         labels=info.labels,
         total=amounts(whole_room(hardware)),
         free=amounts(room),
-        running=len(books.state.live[peer.name]),
+        running=len(cluster.state.live[node.name]),
         gpus=[
             GpuView(gpu, device.model, device.memory_bytes, max(free, 0), info.withheld_gpus.get(index))
             for index, (gpu, device, free) in enumerate(
@@ -144,5 +144,5 @@ def node_view(books: Books, peer: Peer) -> NodeView:
         ],
         fragmentation=pricer.fragmentation(hardware, room) if hardware.gpus else 0.0,
         idle_gpu_milli=pricer.classes(hardware, room) if hardware.gpus else {},
-        suspended=books.health.describe(peer),
+        suspended=cluster.health.describe(node),
     )

@@ -6,12 +6,12 @@ from itertools import islice
 from typing import NamedTuple
 
 from requester.health.streaks import MIN_FAILURES, Program, Scope, Streak, program_of
-from requester.nodes.node_state import Peer
+from requester.nodes.node_state import NodeState
 from requester.planning.history import may_run
 from requester.planning.pools import full_pools
 from requester.planning.shortlist import Shortlist
-from requester.queue.waiting import Ticket
-from requester.scheduler_state import Books
+from requester.queue.waiting import QueuedJob
+from requester.scheduler_state import SchedulerState
 from requester.state.entities import Attempt
 
 # A task's free reruns: in all, and while nothing like it is known to have started anywhere.
@@ -25,44 +25,44 @@ _MAX_RUNS_SEEN = 2000
 class Run(NamedTuple):
     """`lasted_s` is infinite for a success, and negative before the start."""
 
-    peer: Peer
+    node: NodeState
     program: Program
     lasted_s: float
 
 
-def lasted_s(books: Books, attempt: Attempt) -> float:
-    return -1.0 if attempt.started_at is None else max(books.now.wall - attempt.started_at, 0)
+def lasted_s(cluster: SchedulerState, attempt: Attempt) -> float:
+    return -1.0 if attempt.started_at is None else max(cluster.now.wall - attempt.started_at, 0)
 
 
-def runs_in(books: Books, scope: Scope, most_nodes: int | None = None) -> Iterator[Run]:
+def runs_in(cluster: SchedulerState, scope: Scope, most_nodes: int | None = None) -> Iterator[Run]:
     """The scope's successes, attempts and planned tasks, on the nodes that are on offer."""
-    seats, jobs = books.market.seats, books.state.jobs
-    for program, peers in scope.succeeded.items():
-        yield from (Run(peer, program, math.inf) for peer in peers if peer in seats)
-    # The last seats are those whose room changed last.
-    for peer in islice(scope.ticket.placed if scope.ticket else reversed(seats), most_nodes):
-        if peer in seats:
-            oldest = {attempt.job: attempt for attempt in reversed(books.state.live[peer.name].values())}
+    offered, jobs = cluster.market.offered, cluster.state.jobs
+    for program, nodes in scope.succeeded.items():
+        yield from (Run(node, program, math.inf) for node in nodes if node in offered)
+    # The last entries are those whose room changed last.
+    for node in islice(scope.queued.placed if scope.queued else reversed(offered), most_nodes):
+        if node in offered:
+            oldest = {attempt.job: attempt for attempt in reversed(cluster.state.live[node.name].values())}
             for job_id, attempt in oldest.items():
                 if scope.covers(jobs[job_id]):
-                    yield Run(peer, program_of(jobs[job_id].spec), lasted_s(books, attempt))
-    for auction in books.auctions.values():
-        if not auction.closed and scope.covers(job := auction.ticket.job):
-            planned = (peer for peer, bidder in auction.bidders.items() if bidder.plan and peer in seats)
-            yield from (Run(peer, program_of(job.spec), -1.0) for peer in planned)
+                    yield Run(node, program_of(jobs[job_id].spec), lasted_s(cluster, attempt))
+    for auction in cluster.auctions.values():
+        if not auction.closed and scope.covers(job := auction.queued.job):
+            planned = (node for node, bidder in auction.bidders.items() if bidder.plan and node in offered)
+            yield from (Run(node, program_of(job.spec), -1.0) for node in planned)
 
 
-def has_room_beyond(books: Books, ticket: Ticket, failing: Collection[Peer]) -> bool:
+def has_room_beyond(cluster: SchedulerState, queued: QueuedJob, failing: Collection[NodeState]) -> bool:
     """Whether a node that is not among these could be given one of the job's tasks now."""
     if len(failing) > _MAX_EXPLORED:
         return False
-    unwilling = [peer for peer, declined in ticket.declines.items() if not declined.busy]
-    closed = dict.fromkeys([*failing, *unwilling, *books.reserved, *books.health.closed_to(ticket)])
-    shortlist, full = Shortlist(books.market, ticket.terms, None, {}, closed), full_pools(ticket)
-    return any(found.seat.peer.info.pool not in full for found in iter(shortlist.pop, None))
+    unwilling = [node for node, declined in queued.declines.items() if not declined.busy]
+    closed = dict.fromkeys([*failing, *unwilling, *cluster.reserved, *cluster.health.closed_to(queued)])
+    shortlist, full = Shortlist(cluster.market, queued.request, None, {}, closed), full_pools(queued)
+    return any(found.entry.node.info.pool not in full for found in iter(shortlist.pop, None))
 
 
-def compare(books: Books, scope: Scope) -> int:
+def compare(cluster: SchedulerState, scope: Scope) -> int:
     """Work out which of the scope's suspects are to be suspended. Returns how much it looked at.
 
     A node must fail more than twice as often in a row as another that has the same work. So the best node is
@@ -70,20 +70,20 @@ def compare(books: Books, scope: Scope) -> int:
     """
     # For each program: by the failures that are usual on a node, the longest run on such a node.
     best: dict[Program, dict[int, float]] = {}
-    runs = list(islice(runs_in(books, scope), _MAX_RUNS_SEEN))
+    runs = list(islice(runs_in(cluster, scope), _MAX_RUNS_SEEN))
     for run in runs:
-        longest, usual = best.setdefault(run.program, {}), scope.failures_on(run.peer)
+        longest, usual = best.setdefault(run.program, {}), scope.failures_on(run.node)
         longest[usual] = max(longest.get(usual, -1.0), run.lasted_s)
     latest, suspended = scope.latest, {}
-    untried = latest and has_room_beyond(books, latest, scope.streaks)
-    for peer, streak in scope.suspects.items():
+    untried = latest and has_room_beyond(cluster, latest, scope.streaks)
+    for node, streak in scope.suspects.items():
         streak.proven, streak.only_for = _does_worse(streak, best, streak.survival_s), None
         if streak.proven or _does_worse(streak, best, -1.0):
-            suspended[peer] = streak
+            suspended[node] = streak
         elif latest and untried and not scope.recovered:
-            suspended[peer], streak.only_for = streak, latest.terms
+            suspended[node], streak.only_for = streak, latest.request
     scope.suspended = suspended
-    return len(runs) + len(scope.suspects) + (0 if scope.ticket else len(books.peers))
+    return len(runs) + len(scope.suspects) + (0 if scope.queued else len(cluster.nodes))
 
 
 def _does_worse(streak: Streak, best: dict[Program, dict[int, float]], least_s: float) -> bool:
@@ -95,12 +95,14 @@ def _does_worse(streak: Streak, best: dict[Program, dict[int, float]], least_s: 
     return failures >= MIN_FAILURES + 2 * usual
 
 
-def is_rerun_free(books: Books, ticket: Ticket, peer: Peer, attempt: Attempt, asked: bool) -> bool:
+def is_rerun_free(
+    cluster: SchedulerState, queued: QueuedJob, node: NodeState, attempt: Attempt, asked: bool
+) -> bool:
     """For an attempt about to fail, which never started, or whose node `asked` for another.
 
     An exit code proves nothing: a shell that exits with 127 may have done half of its work.
     """
-    job, task = ticket.job, ticket.job.tasks[attempt.index]
+    job, task = queued.job, queued.job.tasks[attempt.index]
     used = sum(earlier.free for earlier in task.after(task.forgiven))
     if used >= MAX_FREE_RERUNS or job.spec.keeps_running:
         return False
@@ -110,31 +112,31 @@ def is_rerun_free(books: Books, ticket: Ticket, peer: Peer, attempt: Attempt, as
     if task.vote:
         spare = (
             other
-            for other in books.market.suitable(ticket.terms)
-            if other in books.market.seats and may_run(job, attempt.index, other.name)
+            for other in cluster.market.suitable(queued.request)
+            if other in cluster.market.offered and may_run(job, attempt.index, other.name)
         )
         # Each replica needs a node of its own, and with too few the task would wait for ever.
         if len(list(islice(spare, task.vote.owed + 1))) <= task.vote.owed:
             return False
     if asked or task.node:
         return asked
-    its_own, owners = books.health.scopes_for(ticket)
+    its_own, owners = cluster.health.scopes_for(queued)
     if len(its_own.streaks) > _MAX_EXPLORED and not its_own.suspended and not its_own.succeeded:
         return False
-    failing = {peer: None} | {other: None for other, its in its_own.streaks.items() if not its.started}
+    failing = {node: None} | {other: None for other, its in its_own.streaks.items() if not its.started}
     program, awaited = program_of(job.spec), False
-    if (streak := its_own.suspended.get(peer) or owners.suspended.get(peer)) and streak.proven:
-        return books.health.most_tasks(ticket, peer) is not None
+    if (streak := its_own.suspended.get(node) or owners.suspended.get(node)) and streak.proven:
+        return cluster.health.most_tasks(queued, node) is not None
     # The owner's other jobs speak only for a job that has yet to show how it fares.
     for scope in (its_own, owners) if job.counts["failed"] < MIN_FAILURES else (its_own,):
-        for run in islice(runs_in(books, scope, 2 * _MAX_EXPLORED), _MAX_RUNS_SEEN):
-            if run.program == program and run.peer not in failing and _suits(books, ticket, run.peer):
+        for run in islice(runs_in(cluster, scope, 2 * _MAX_EXPLORED), _MAX_RUNS_SEEN):
+            if run.program == program and run.node not in failing and _suits(cluster, queued, run.node):
                 if run.lasted_s >= 0:
                     return True
                 awaited = True
-    return used < _MAX_BLIND_RERUNS and (awaited or has_room_beyond(books, ticket, failing))
+    return used < _MAX_BLIND_RERUNS and (awaited or has_room_beyond(cluster, queued, failing))
 
 
-def _suits(books: Books, ticket: Ticket, peer: Peer) -> bool:
-    declined = ticket.declines.get(peer)
-    return books.market.merit(ticket.terms, peer) >= 0 and (not declined or declined.busy)
+def _suits(cluster: SchedulerState, queued: QueuedJob, node: NodeState) -> bool:
+    declined = queued.declines.get(node)
+    return cluster.market.rank(queued.request, node) >= 0 and (not declined or declined.busy)

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from requester.attempts.evidence import is_rerun_free
 from requester.health.suspensions import Health
 from requester.kinds.batch import backoff_s, outcome_of, pause_before_next
-from requester.nodes.node_state import Peer
-from requester.queue.waiting import Declined, Ticket
-from requester.scheduler_state import Books
+from requester.nodes.node_state import NodeState
+from requester.queue.waiting import Declined, QueuedJob
+from requester.scheduler_state import SchedulerState
 from requester.state import records
 from requester.state.entities import Attempt, Job
 from shared.job import AttemptState
@@ -27,119 +27,119 @@ _LONGEST_SAMPLE_S = 0.05
 
 
 class Attempts:
-    def __init__(self, books: Books) -> None:
-        self._books = books
-        books.health = Health(books)
-        self._awaited: set[Peer] = set()
-        self._turned_away: dict[Peer, set[Ticket]] = {}
+    def __init__(self, cluster: SchedulerState) -> None:
+        self._cluster = cluster
+        cluster.health = Health(cluster)
+        self._awaited: set[NodeState] = set()
+        self._turned_away: dict[NodeState, set[QueuedJob]] = {}
 
-    def award(self, ticket: Ticket, peer: Peer, grants: list[Grant]) -> None:
-        books, job = self._books, ticket.job
-        first_seq = books.node(peer).last_seq + 1
+    def award(self, queued: QueuedJob, node: NodeState, grants: list[Grant]) -> None:
+        cluster, job = self._cluster, queued.job
+        first_seq = cluster.stored(node).last_seq + 1
         first_runs = sum(grant.number == 1 for grant in grants)
-        books.output.waits += [max(books.now.wall - job.ready_at, 0)] * first_runs
-        books.record(records.Awarded(job.id, peer.name, first_seq, grants))
+        cluster.output.waits += [max(cluster.now.wall - job.ready_at, 0)] * first_runs
+        cluster.record(records.Awarded(job.id, node.name, first_seq, grants))
         for seq, grant in enumerate(grants, first_seq):
-            peer.add_attempt(seq, job.spec.resources, grant.shares, grant.follow_on)
-        ticket.count_placed(peer, len(grants))
-        books.market.moved(peer)
-        self._send_award(peer, job, first_seq, grants)
-        books.output.changed_jobs.add(job.id)
-        self._await(peer)
-        peer.awards += job.spec.type != "daemon"
-        ticket.shape.awarded_at = books.now.mono
-        for kept in [kept for kept, holder in books.reserved.items() if holder.shape is ticket.shape]:
-            books.release_reservation(kept)
+            node.add_attempt(seq, job.spec.resources, grant.shares, grant.follow_on)
+        queued.count_placed(node, len(grants))
+        cluster.market.moved(node)
+        self._send_award(node, job, first_seq, grants)
+        cluster.output.changed_jobs.add(job.id)
+        self._await(node)
+        node.awards += job.spec.type != "daemon"
+        queued.shape.awarded_at = cluster.now.mono
+        for kept in [kept for kept, holder in cluster.reserved.items() if holder.shape is queued.shape]:
+            cluster.release_reservation(kept)
         if job.spec.verify:
-            ticket.due.update((grant.index, None) for grant in grants if grant.index in job.again)
+            queued.due.update((grant.index, None) for grant in grants if grant.index in job.again)
 
-    def _send_award(self, peer: Peer, job: Job, first_seq: int, grants: list[Grant]) -> None:
+    def _send_award(self, node: NodeState, job: Job, first_seq: int, grants: list[Grant]) -> None:
         spec = job.spec
         if not spec.matrix:
             spec = spec if spec.type == "batch" else replace(spec, count=job.count)
-            self._books.send(peer, Award(first_seq, job.id, spec, grants))
+            self._cluster.send(node, Award(first_seq, job.id, spec, grants))
             return
         for at in range(0, len(grants), _SWEEP_GRANTS):
             some = [
                 replace(grant, values=spec.values_of(grant.index))
                 for grant in grants[at : at + _SWEEP_GRANTS]
             ]
-            self._books.send(peer, Award(first_seq + at, job.id, spec.without_values(), some))
+            self._cluster.send(node, Award(first_seq + at, job.id, spec.without_values(), some))
 
-    def take_up(self, peer: Peer, attempt: Attempt) -> None:
+    def take_up(self, node: NodeState, attempt: Attempt) -> None:
         """Count an attempt that was awarded earlier: after a replay, or on adopting it."""
-        ticket = self._books.queue.tickets[attempt.job]
-        if attempt.index not in ticket.job.again:
-            ticket.due.pop(attempt.index, None)
-        ticket.count_placed(peer, 1)
-        self.claim_room(peer, attempt)
+        queued = self._cluster.queue.queued_jobs[attempt.job]
+        if attempt.index not in queued.job.again:
+            queued.due.pop(attempt.index, None)
+        queued.count_placed(node, 1)
+        self.claim_room(node, attempt)
 
-    def claim_room(self, peer: Peer, attempt: Attempt) -> None:
+    def claim_room(self, node: NodeState, attempt: Attempt) -> None:
         # By id, since a device's index changes when another one breaks.
-        ids = peer.info.gpu_ids
+        ids = node.info.gpu_ids
         held = zip(attempt.gpu_ids, attempt.shares, strict=True)
         shares = tuple((ids.index(gpu), milli) for gpu, (_, milli) in held if gpu in ids)
-        need = self._books.state.jobs[attempt.job].spec.resources
-        peer.add_attempt(attempt.seq, need, shares, attempt.follow_on and attempt.started_at is None)
-        self._books.market.moved(peer)
+        need = self._cluster.state.jobs[attempt.job].spec.resources
+        node.add_attempt(attempt.seq, need, shares, attempt.follow_on and attempt.started_at is None)
+        self._cluster.market.moved(node)
 
-    def deliver(self, peer: Peer) -> None:
+    def deliver(self, node: NodeState) -> None:
         """Send the awards and stops that the node has not acted on, now and until it has."""
-        books = self._books
-        live = books.state.live[peer.name]
-        if not peer.connected:
+        cluster = self._cluster
+        live = cluster.state.live[node.name]
+        if not node.connected:
             return
         awards: list[tuple[Job, int, list[Grant]]] = []
-        for seq in range(self.settled(peer) + 1, books.node(peer).last_seq + 1):
+        for seq in range(self.settled(node) + 1, cluster.stored(node).last_seq + 1):
             attempt = live[seq]
             if not awards or awards[-1][0].id != attempt.job:
-                awards.append((books.state.jobs[attempt.job], seq, []))
+                awards.append((cluster.state.jobs[attempt.job], seq, []))
             awards[-1][2].append(Grant(attempt.index, attempt.number, attempt.shares, attempt.follow_on))
         for award in awards:
-            self._send_award(peer, *award)
+            self._send_award(node, *award)
         if stops := [seq for seq, attempt in live.items() if attempt.stop]:
-            books.send(peer, Stop(stops))
+            cluster.send(node, Stop(stops))
         if awards or stops:
-            self._await(peer)
+            self._await(node)
 
-    def settled(self, peer: Peer) -> int:
+    def settled(self, node: NodeState) -> int:
         """The seq after which every attempt is a running one that the node has yet to apply."""
-        live, seq = self._books.state.live[peer.name], self._books.node(peer).last_seq
-        while seq > peer.applied and seq in live:
+        live, seq = self._cluster.state.live[node.name], self._cluster.stored(node).last_seq
+        while seq > node.applied and seq in live:
             seq -= 1
         return seq
 
-    def _await(self, peer: Peer) -> None:
-        if peer not in self._awaited:
-            self._awaited.add(peer)
-            self._books.after(RESEND_S, partial(self._resend, peer))
+    def _await(self, node: NodeState) -> None:
+        if node not in self._awaited:
+            self._awaited.add(node)
+            self._cluster.after(RESEND_S, partial(self._resend, node))
 
-    def _resend(self, peer: Peer) -> None:
-        self._awaited.discard(peer)
-        if self._books.peers.get(peer.name) is peer:
-            self.deliver(peer)
+    def _resend(self, node: NodeState) -> None:
+        self._awaited.discard(node)
+        if self._cluster.nodes.get(node.name) is node:
+            self.deliver(node)
 
-    def started(self, peer: Peer, attempt: Attempt, report: Started) -> None:
-        books = self._books
+    def started(self, node: NodeState, attempt: Attempt, report: Started) -> None:
+        cluster = self._cluster
         if attempt.started_at is None:
-            books.record(records.AttemptStarted(peer.name, attempt.seq, report.at, report.fresh_folder))
-            peer.note_running(attempt.seq, books.state.jobs[attempt.job].spec.resources)
-            books.market.moved(peer)
-            books.output.changed_jobs.add(attempt.job)
+            cluster.record(records.AttemptStarted(node.name, attempt.seq, report.at, report.fresh_folder))
+            node.note_running(attempt.seq, cluster.state.jobs[attempt.job].spec.resources)
+            cluster.market.moved(node)
+            cluster.output.changed_jobs.add(attempt.job)
 
-    def ended(self, peer: Peer, attempt: Attempt, report: Ended) -> None:
-        books = self._books
-        ticket = books.queue.tickets[attempt.job]
+    def ended(self, node: NodeState, attempt: Attempt, report: Ended) -> None:
+        cluster = self._cluster
+        queued = cluster.queue.queued_jobs[attempt.job]
         error = report.error
         state: AttemptState
         if report.how == "exited":
             state = "succeeded" if report.exit_code == 0 and not error else "failed"
             runtime_s = min(max(report.at - (report.started_at or 0), 0), _LONGEST_SAMPLE_S)
-            shape = ticket.shape
+            shape = queued.shape
             shape.runtime_s = 0.8 * (shape.runtime_s or runtime_s) + 0.2 * runtime_s
             if shape.listed_at is not None and state == "succeeded":
-                shape.hungry[peer] = books.now.mono
-                books.queue.feeding[shape] = None
+                shape.wants_prefetch[node] = cluster.now.mono
+                cluster.queue.prefetching[shape] = None
         elif report.how == "stopped" and attempt.stop:
             state, error = "cancelled", "evicted by a drain" if attempt.stop == "evict" else None
         else:
@@ -147,14 +147,14 @@ class Attempts:
         free = False
         if state == "failed" and attempt.stop != "cancel":
             unstarted = attempt.started_at is None and report.started_at is None
-            free = (unstarted or report.rerun) and is_rerun_free(books, ticket, peer, attempt, report.rerun)
+            free = (unstarted or report.rerun) and is_rerun_free(cluster, queued, node, attempt, report.rerun)
         digest = None if free else report.digest
-        then, vote, rejected = outcome_of(ticket.job, attempt, state, digest, free)
-        books.record(
+        then, vote, rejected = outcome_of(queued.job, attempt, state, digest, free)
+        cluster.record(
             records.AttemptEnded(
-                peer.name,
+                node.name,
                 attempt.seq,
-                books.now.wall,
+                cluster.now.wall,
                 state,
                 then,
                 report.exit_code,
@@ -172,66 +172,66 @@ class Attempts:
             )
         )
         # Being busy is no refusal: the node is worth asking again as soon as it has finished something.
-        for waiting in sorted(self._turned_away.pop(peer, ()), key=attrgetter("turn")):
-            waiting.declines.pop(peer, None)
-            books.queue.wake(waiting)
-        self._settle(peer, attempt, ticket)
+        for waiting in sorted(self._turned_away.pop(node, ()), key=attrgetter("turn")):
+            waiting.declines.pop(node, None)
+            cluster.queue.wake(waiting)
+        self._settle(node, attempt, queued)
         if state == "succeeded":
-            books.health.succeeded(peer, ticket, attempt)
+            cluster.health.succeeded(node, queued, attempt)
         elif state == "failed":
-            books.health.failed(peer, ticket, attempt)
+            cluster.health.failed(node, queued, attempt)
 
-    def lose(self, peer: Peer, attempt: Attempt, error: str) -> None:
-        books = self._books
-        ticket = books.queue.tickets[attempt.job]
-        then, vote, rejected = outcome_of(ticket.job, attempt, "lost", None)
-        ended = records.AttemptEnded(peer.name, attempt.seq, books.now.wall, "lost", then, error=error)
-        books.record(replace(ended, vote=vote, rejected=rejected))
-        self._settle(peer, attempt, ticket)
+    def lose(self, node: NodeState, attempt: Attempt, error: str) -> None:
+        cluster = self._cluster
+        queued = cluster.queue.queued_jobs[attempt.job]
+        then, vote, rejected = outcome_of(queued.job, attempt, "lost", None)
+        ended = records.AttemptEnded(node.name, attempt.seq, cluster.now.wall, "lost", then, error=error)
+        cluster.record(replace(ended, vote=vote, rejected=rejected))
+        self._settle(node, attempt, queued)
 
-    def returned(self, peer: Peer, attempt: Attempt, report: Returned | None) -> None:
+    def returned(self, node: NodeState, attempt: Attempt, report: Returned | None) -> None:
         """Without a report, the agent restarted before it got to the attempt."""
-        books = self._books
-        ticket = books.queue.tickets[attempt.job]
-        books.record(records.AttemptReturned(peer.name, attempt.seq, books.now.wall))
-        ticket.shape.hungry.pop(peer, None)
+        cluster = self._cluster
+        queued = cluster.queue.queued_jobs[attempt.job]
+        cluster.record(records.AttemptReturned(node.name, attempt.seq, cluster.now.wall))
+        queued.shape.wants_prefetch.pop(node, None)
         if report and not attempt.follow_on and not attempt.stop:
-            self.back_off(ticket, peer, Decline(0, report.reason, busy=True))
-        self._settle(peer, attempt, ticket)
+            self.back_off(queued, node, Decline(0, report.reason, busy=True))
+        self._settle(node, attempt, queued)
 
-    def back_off(self, ticket: Ticket, peer: Peer, decline: Decline) -> None:
+    def back_off(self, queued: QueuedJob, node: NodeState, decline: Decline) -> None:
         """Leave the node out of this job's auctions for a while."""
-        books = self._books
-        times = ticket.declines[peer].times + 1 if peer in ticket.declines else 1
-        most_s = max(_MAX_DECLINE_BACKOFF_S, peer.declined_jobs / _REPEATED_ASKS_PER_S)
+        cluster = self._cluster
+        times = queued.declines[node].times + 1 if node in queued.declines else 1
+        most_s = max(_MAX_DECLINE_BACKOFF_S, node.declined_jobs / _REPEATED_ASKS_PER_S)
         wait_s = math.inf if decline.for_good else backoff_s(times, most_s)
-        ticket.declines[peer] = Declined(decline.reason, books.now.mono + wait_s, times, decline.busy)
+        queued.declines[node] = Declined(decline.reason, cluster.now.mono + wait_s, times, decline.busy)
         if decline.busy:
-            self._turned_away.setdefault(peer, set()).add(ticket)
+            self._turned_away.setdefault(node, set()).add(queued)
         if not decline.for_good:
-            books.after(wait_s, partial(books.queue.wake, ticket))
+            cluster.after(wait_s, partial(cluster.queue.wake, queued))
 
-    def forget(self, peer: Peer) -> None:
-        self._turned_away.pop(peer, None)
-        self._books.health.resume(peer)
+    def forget(self, node: NodeState) -> None:
+        self._turned_away.pop(node, None)
+        self._cluster.health.resume(node)
 
-    def _settle(self, peer: Peer, attempt: Attempt, ticket: Ticket) -> None:
-        books, job = self._books, ticket.job
-        peer.remove_attempt(attempt.seq, job.spec.resources)
-        books.market.moved(peer, gained=True)
-        ticket.count_placed(peer, -1)
+    def _settle(self, node: NodeState, attempt: Attempt, queued: QueuedJob) -> None:
+        cluster, job = self._cluster, queued.job
+        node.remove_attempt(attempt.seq, job.spec.resources)
+        cluster.market.moved(node, gained=True)
+        queued.count_placed(node, -1)
         if attempt.index in job.again:
             task = job.tasks[attempt.index]
             if wait_s := pause_before_next(job, task, attempt):
-                books.after(wait_s, partial(self._make_due, ticket, attempt.index, task.last_number))
+                cluster.after(wait_s, partial(self._make_due, queued, attempt.index, task.last_number))
             else:
-                ticket.make_due(attempt.index)
+                queued.make_due(attempt.index)
         else:
-            ticket.due.pop(attempt.index, None)
-        books.job_changed(job)
+            queued.due.pop(attempt.index, None)
+        cluster.job_changed(job)
 
-    def _make_due(self, ticket: Ticket, index: int, last_number: int) -> None:
-        job = ticket.job
-        if index in job.again and job.tasks[index].last_number == last_number and not ticket.closed:
-            ticket.make_due(index)
-            self._books.queue.wake(ticket)
+    def _make_due(self, queued: QueuedJob, index: int, last_number: int) -> None:
+        job = queued.job
+        if index in job.again and job.tasks[index].last_number == last_number and not queued.closed:
+            queued.make_due(index)
+            self._cluster.queue.wake(queued)

@@ -3,70 +3,77 @@
 from itertools import islice
 
 from requester.auction.auctions import Auctions
-from requester.nodes.node_state import Lane, Peer
-from requester.queue.waiting import Shape, Ticket
-from requester.scheduler_state import Books
+from requester.nodes.node_state import NodeState, PrefetchQueue
+from requester.queue.waiting import QueuedJob, Shape
+from requester.scheduler_state import SchedulerState
 from shared.messages import MAX_AUCTION_TASKS
 
-FOLLOW_ON_S = 0.02
+PREFETCH_S = 0.02
 _MAX_PER_SLOT = 32
-_HUNGER_S = 0.05
+_WANT_LASTS_S = 0.05
 _MAX_SHAPES_AHEAD = 32
 
 
 def is_short(shape: Shape) -> bool:
     """Whether its tasks need no GPU, and have lately taken so little time that round trips matter."""
-    return (shape.runtime_s or FOLLOW_ON_S) * 2 <= FOLLOW_ON_S and not shape.terms.need.gpu_count
+    return (shape.runtime_s or PREFETCH_S) * 2 <= PREFETCH_S and not shape.request.need.gpu_count
 
 
-def feed(books: Books, auctions: Auctions) -> None:
+def feed(cluster: SchedulerState, auctions: Auctions) -> None:
     """Call when no node has room for anything that waits."""
-    shapes, books.queue.feeding = books.queue.feeding, {}
+    shapes, cluster.queue.prefetching = cluster.queue.prefetching, {}
     for shape in shapes:
-        hungry, shape.hungry = shape.hungry, {}
+        wants_prefetch, shape.wants_prefetch = shape.wants_prefetch, {}
         if not is_short(shape):
             continue
-        runtime_s = max(shape.runtime_s or 0, FOLLOW_ON_S / _MAX_PER_SLOT)
-        for peer, since in hungry.items():
-            if books.now.mono - since > _HUNGER_S or not _is_next_on(books, peer, shape):
+        runtime_s = max(shape.runtime_s or 0, PREFETCH_S / _MAX_PER_SLOT)
+        for node, since in wants_prefetch.items():
+            if cluster.now.mono - since > _WANT_LASTS_S or not _is_next_on(cluster, node, shape):
                 continue
-            if lane := peer.lanes.get(shape.terms.need):
-                _top_up(books, auctions, peer, lane, shape, int(FOLLOW_ON_S / runtime_s))
+            if prefetch_queue := node.prefetch_queues.get(shape.request.need):
+                _top_up(cluster, auctions, node, prefetch_queue, shape, int(PREFETCH_S / runtime_s))
             else:
                 # Its last task has ended, so there is nothing to follow until the next is awarded.
-                shape.hungry[peer], books.queue.feeding[shape] = since, None
+                shape.wants_prefetch[node], cluster.queue.prefetching[shape] = since, None
 
 
-def _is_next_on(books: Books, peer: Peer, shape: Shape) -> bool:
+def _is_next_on(cluster: SchedulerState, node: NodeState, shape: Shape) -> bool:
     """Whether no job of another shape would be served first with the room that this node frees."""
-    if peer in books.market.seats and peer not in books.reserved:
-        for _, other in islice(books.queue.order, _MAX_SHAPES_AHEAD):
-            if books.market.merit(other.terms, peer) >= 0:
+    if node in cluster.market.offered and node not in cluster.reserved:
+        for _, other in islice(cluster.queue.order, _MAX_SHAPES_AHEAD):
+            if cluster.market.rank(other.request, node) >= 0:
                 if other is shape:
                     return True
-                if (head := other.head()) and head.wants(peer):
+                if (head := other.head()) and head.wants(node):
                     return False
     return False
 
 
-def _may_follow(ticket: Ticket) -> bool:
+def _may_follow(queued: QueuedJob) -> bool:
     """Only plain tasks: none that has to be counted, compared or prepared before it starts."""
-    spec = ticket.job.spec
+    spec = queued.job.spec
     staged = spec.engine != "process" or spec.inputs or spec.outputs or spec.verify
-    return spec.type == "batch" and spec.pools is None and not (staged or ticket.limit or ticket.due)
+    return spec.type == "batch" and spec.pools is None and not (staged or queued.limit or queued.due)
 
 
-def _top_up(books: Books, auctions: Auctions, peer: Peer, lane: Lane, shape: Shape, per_slot: int) -> None:
-    depth = min(lane.slots * per_slot, MAX_AUCTION_TASKS)
-    wanted = depth - len(lane.behind) - lane.asked
+def _top_up(
+    cluster: SchedulerState,
+    auctions: Auctions,
+    node: NodeState,
+    prefetch_queue: PrefetchQueue,
+    shape: Shape,
+    per_slot: int,
+) -> None:
+    depth = min(prefetch_queue.slots * per_slot, MAX_AUCTION_TASKS)
+    wanted = depth - len(prefetch_queue.behind) - prefetch_queue.asked
     if wanted * 3 < depth:
         return
-    while wanted and (ticket := shape.head()) and _may_follow(ticket) and peer not in ticket.declines:
-        if books.health.most_tasks(ticket, peer) is not None:
+    while wanted and (queued := shape.head()) and _may_follow(queued) and node not in queued.declines:
+        if cluster.health.most_tasks(queued, node) is not None:
             break
-        tasks = min(wanted, ticket.unplanned)
-        auctions.open_follow_on(ticket, peer, lane, tasks)
+        tasks = min(wanted, queued.unplanned)
+        auctions.open_follow_on(queued, node, prefetch_queue, tasks)
         wanted -= tasks
-        books.queue.relist(shape)
-        if not _is_next_on(books, peer, shape):
+        cluster.queue.relist(shape)
+        if not _is_next_on(cluster, node, shape):
             break

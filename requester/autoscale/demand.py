@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-from requester.autoscale.future_node import Prospect
+from requester.autoscale.future_node import FutureNode
 from requester.autoscale.packing import Packing
-from requester.nodes.market import Terms
+from requester.nodes.market import PlacementRequest
 from requester.planning.pool_split import PoolTerms, split
-from requester.queue.waiting import Shape, Ticket
-from requester.scheduler_state import Books
+from requester.queue.waiting import QueuedJob, Shape
+from requester.scheduler_state import SchedulerState
 
 # So many jobs of one shape that want nothing are passed over, at most, in the search for those that do.
 _MAX_PASSED = 2000
@@ -26,7 +26,7 @@ class Supply:
     """
 
     name: str
-    prospect: Prospect
+    future_node: FutureNode
     incoming: int
     most: int
     troubled: bool
@@ -39,18 +39,22 @@ class _Lot(NamedTuple):
     replicas: int
 
 
-def wanted_nodes(books: Books, supplies: Sequence[Supply]) -> dict[str, int]:
+def wanted_nodes(cluster: SchedulerState, supplies: Sequence[Supply]) -> dict[str, int]:
     """Each task counts in one pool: the best ranked, then that with the fewest GPUs, then the first."""
-    packings = {each: Packing(each.prospect.hardware, each.prospect.room) for each in supplies}
-    unfilled = sorted(supplies, key=lambda each: len(each.prospect.hardware.gpus))
-    for _, shape in books.queue.order:
-        terms = shape.terms
+    packings = {each: Packing(each.future_node.hardware, each.future_node.room) for each in supplies}
+    unfilled = sorted(supplies, key=lambda each: len(each.future_node.hardware.gpus))
+    for _, shape in cluster.queue.order:
+        request = shape.request
         # A fresh shape may yet find room on the nodes that are there.
-        suited = [] if shape in books.queue.fresh else [s for s in unfilled if s.prospect.takes_shape(terms)]
-        suited.sort(key=lambda each: -each.prospect.merit(terms))
+        suited = (
+            []
+            if shape in cluster.queue.fresh
+            else [s for s in unfilled if s.future_node.takes_shape(request)]
+        )
+        suited.sort(key=lambda each: -each.future_node.rank(request))
         for lot, tasks in _lots(shape, suited).items() if suited else ():
-            apart = min(_nodes_lacking(books, terms, lot.replicas), tasks)
-            overflowing = _pack(terms, tasks, apart, lot.takers, packings)
+            apart = min(_nodes_lacking(cluster, request, lot.replicas), tasks)
+            overflowing = _pack(request, tasks, apart, lot.takers, packings)
             unfilled = [each for each in unfilled if each not in overflowing]
         if not unfilled:
             break
@@ -59,19 +63,19 @@ def wanted_nodes(books: Books, supplies: Sequence[Supply]) -> dict[str, int]:
 
 def _lots(shape: Shape, suited: list[Supply]) -> Counter[_Lot]:
     """The shape's tasks that could start now, counted only until they would fill the pools."""
-    room = sum(each.most * each.prospect.holds(shape.terms) for each in suited)
+    room = sum(each.most * each.future_node.holds(shape.request) for each in suited)
     lots: Counter[_Lot] = Counter()
     passed = 0
-    wary, plain = any(each.prospect.has_refused for each in suited), 0
-    for _, ticket in shape.tickets:
-        spec, before = ticket.job.spec, room
+    wary, plain = any(each.future_node.has_refused for each in suited), 0
+    for _, queued in shape.queued_jobs:
+        spec, before = queued.job.spec, room
         # Most jobs are alike in all that matters here, and there may be as many as the pools could hold.
-        if not (spec.pools or spec.verify or spec.on_every_node or ticket.declines or wary):
-            wanted = ticket.wanted
+        if not (spec.pools or spec.verify or spec.on_every_node or queued.declines or wary):
+            wanted = queued.wanted
             plain, room = plain + wanted, room - wanted
-        elif ticket.wanted and not spec.on_every_node:
-            takers = tuple(each for each in suited if each.prospect.takes_job(ticket))
-            for its_takers, tasks in _parts(ticket, takers) if takers else ():
+        elif queued.wanted and not spec.on_every_node:
+            takers = tuple(each for each in suited if each.future_node.takes_job(queued))
+            for its_takers, tasks in _parts(queued, takers) if takers else ():
                 lots[_Lot(its_takers, spec.verify.replicas if spec.verify else 0)] += tasks
                 room -= tasks
         passed += room == before
@@ -80,33 +84,33 @@ def _lots(shape: Shape, suited: list[Supply]) -> Counter[_Lot]:
     return Counter({_Lot(tuple(suited), 0): plain}) + lots
 
 
-def _attempts_wanted(ticket: Ticket) -> int:
+def _attempts_wanted(queued: QueuedJob) -> int:
     """A verified task wants one for each replica that it lacks."""
-    job = ticket.job
+    job = queued.job
     if not job.spec.verify:
-        return ticket.wanted
-    votes = (job.tasks[index].vote for index in islice(ticket.due, _MAX_VOTES))
+        return queued.wanted
+    votes = (job.tasks[index].vote for index in islice(queued.due, _MAX_VOTES))
     replicas = job.spec.verify.replicas
-    attempts = ticket.unplanned * replicas + sum(vote.owed if vote else replicas for vote in votes)
-    return attempts if ticket.limit is None else min(attempts, ticket.limit - ticket.active)
+    attempts = queued.unplanned * replicas + sum(vote.owed if vote else replicas for vote in votes)
+    return attempts if queued.limit is None else min(attempts, queued.limit - queued.active)
 
 
-def _parts(ticket: Ticket, takers: tuple[Supply, ...]) -> Iterator[tuple[tuple[Supply, ...], int]]:
+def _parts(queued: QueuedJob, takers: tuple[Supply, ...]) -> Iterator[tuple[tuple[Supply, ...], int]]:
     """A job that names its pools is split over them as the scheduler would, if they had grown."""
-    wanted, shares = _attempts_wanted(ticket), ticket.job.spec.pools
+    wanted, shares = _attempts_wanted(queued), queued.job.spec.pools
     if not shares:
         yield takers, wanted
         return
-    current = Counter(ticket.by_pool)
+    current = Counter(queued.by_pool)
 
     def parts(growing: list[Supply]) -> dict[str, int]:
-        room = {each.name: each.most * each.prospect.holds(ticket.terms) for each in growing}
+        room = {each.name: each.most * each.future_node.holds(queued.request) for each in growing}
         pools = {}
         for name, share in shares.items():
             capacity = current[name] + room.get(name, 0)
             weight = capacity if share.weight is None else share.weight
             pools[name] = PoolTerms(weight, share.min, share.max, current[name], capacity)
-        return split(ticket.job.id, ticket.active + wanted, pools)
+        return split(queued.job.id, queued.active + wanted, pools)
 
     among_all = parts(list(takers))
     among_sound = parts([each for each in takers if not each.troubled])
@@ -116,28 +120,32 @@ def _parts(ticket: Ticket, takers: tuple[Supply, ...]) -> Iterator[tuple[tuple[S
             yield (each,), part - current[each.name]
 
 
-def _nodes_lacking(books: Books, terms: Terms, replicas: int) -> int:
+def _nodes_lacking(cluster: SchedulerState, request: PlacementRequest, replicas: int) -> int:
     """A task's replicas need a node each, however much room one node has."""
-    on_offer = (peer for peer in books.market.suitable(terms) if peer in books.market.seats)
+    on_offer = (node for node in cluster.market.suitable(request) if node in cluster.market.offered)
     return replicas - len(list(islice(on_offer, replicas)))
 
 
 def _pack(
-    terms: Terms, tasks: int, apart: int, takers: Sequence[Supply], packings: dict[Supply, Packing]
+    request: PlacementRequest,
+    tasks: int,
+    apart: int,
+    takers: Sequence[Supply],
+    packings: dict[Supply, Packing],
 ) -> list[Supply]:
     """Onto at least `apart` nodes, and first onto those on their way. Returns the pools that overflow."""
     for supply in takers:
         if not supply.troubled:
             packing = packings[supply]
             packing.grow_to(min(apart, supply.incoming))
-            tasks = packing.add(terms.need, tasks, supply.incoming)
+            tasks = packing.add(request.need, tasks, supply.incoming)
             apart -= packing.nodes
     overflowing = []
     for supply in takers:
         packing = packings[supply]
         before = packing.nodes
         packing.grow_to(min(apart if supply.troubled else before + apart, supply.most))
-        if left := packing.add(terms.need, tasks, supply.most):
+        if left := packing.add(request.need, tasks, supply.most):
             overflowing.append(supply)
         if not supply.troubled:
             tasks, apart = left, apart - (packing.nodes - before)

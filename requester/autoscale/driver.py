@@ -9,7 +9,7 @@ import anyio
 
 from requester.autoscale.providers import Order, Provider, provider_class
 from requester.config.settings import Config
-from requester.credential_issuer import Door
+from requester.credential_issuer import CredentialIssuer
 from requester.provider_calls import Launch, ListInstances, ProviderCall, ProviderEvent, Sighting
 from shared.address import Address
 from shared.text import printable
@@ -26,9 +26,13 @@ class Driver:
     """The scaler bounds how many calls are under way, and decides when to repeat one."""
 
     def __init__(
-        self, config: Config, address: Address, door: Door | None, put: Callable[[ProviderEvent], None]
+        self,
+        config: Config,
+        address: Address,
+        issuer: CredentialIssuer | None,
+        put: Callable[[ProviderEvent], None],
     ) -> None:
-        self._pools, self._address, self._door, self._put = config.pools, address, door, put
+        self._pools, self._address, self._issuer, self._put = config.pools, address, issuer, put
         self._providers: dict[str, Provider] = {}
         self._calls: asyncio.Queue[ProviderCall] = asyncio.Queue()
 
@@ -75,14 +79,14 @@ class Driver:
             if call.ids:
                 await provider.terminate(call.node, call.ids)
         finally:
-            if self._door:
-                await in_thread(self._door.revoke, call.node)
+            if self._issuer:
+                await in_thread(self._issuer.revoke, call.node)
         return []
 
     async def _way_in(self, node: str, is_here: bool) -> dict[str, str]:
         """The requester's own credentials never leave its machine."""
-        if self._door:
-            return await in_thread(self._door.admit, node)
+        if self._issuer:
+            return await in_thread(self._issuer.admit, node)
         if is_here:
             return self._address.node_environment()
         return {"BIDWIRE_URL": str(self._address), "BIDWIRE_PREFIX": self._address.prefix}

@@ -6,7 +6,7 @@ from requester.autoscale.backoff import Backoff
 from requester.autoscale.demand import Supply
 from requester.autoscale.pool import Pool, Watch
 from requester.config.autoscale import Autoscale
-from requester.queue.waiting import Ticket
+from requester.queue.waiting import QueuedJob
 from requester.state.fleet import Instance
 from shared.units import format_duration, plural
 
@@ -73,10 +73,10 @@ def problems(pool: Pool, now: float) -> list[str]:
     return [problem for problem in found if problem]
 
 
-def outlook(pool: Pool, supply: Supply, ticket: Ticket, now: float) -> str:
+def outlook(pool: Pool, supply: Supply, queued: QueuedJob, now: float) -> str:
     """What a task that the pool's nodes suit may expect of it."""
     maximum = f"at its maximum of {plural(pool.settings.max, 'node')}"
-    if refusal := supply.prospect.refusal_of(ticket):
+    if refusal := supply.future_node.refusal_of(queued):
         return f"pool {pool.name} launches no node for this job {refusal}"
     if problem := trouble(pool, now):
         return f"pool {pool.name} cannot launch nodes: {problem}"

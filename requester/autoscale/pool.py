@@ -12,7 +12,7 @@ from requester.autoscale.backoff import Backoff
 from requester.autoscale.decider import Stage
 from requester.config.autoscale import Autoscale
 from requester.provider_calls import Launch, ListInstances, ProviderEvent, Sighting, Terminate
-from requester.scheduler_state import Books
+from requester.scheduler_state import SchedulerState
 from requester.state import fleet_records
 from requester.state.fleet import Instance
 from shared.subjects import subject_id
@@ -57,10 +57,10 @@ class Watch:
 
 
 class Pool:
-    def __init__(self, books: Books, name: str, settings: Autoscale, now: float) -> None:
-        self._books, self.name, self.settings = books, name, settings
-        self._cluster = books.leader.cluster
-        self._prefix = f"{subject_id(name)[:32]}-{self._cluster[:6]}-"
+    def __init__(self, cluster: SchedulerState, name: str, settings: Autoscale, now: float) -> None:
+        self._cluster, self.name, self.settings = cluster, name, settings
+        self._cluster_id = cluster.leader.cluster
+        self._prefix = f"{subject_id(name)[:32]}-{self._cluster_id[:6]}-"
         self.listing = Backoff(most_s=60.0)
         self.launching = Backoff()
         # Instances that never connect. The waits grow fast, since each try is paid for.
@@ -69,7 +69,7 @@ class Pool:
         self._listings = self._listings_answered = 0
         self._listed_at = -math.inf
         self.watches: dict[str, Watch] = {}
-        for instance in books.state.fleet.instances.values():
+        for instance in cluster.state.fleet.instances.values():
             if (instance.pool, instance.provider) == (name, settings.provider):
                 self._watch(instance, now)
 
@@ -78,7 +78,7 @@ class Pool:
             "running" if instance.started_at is not None else "pending" if instance.ids else "asked"
         )
         stage = "stopped" if instance.stopped_at is not None else stage
-        alive_wall = instance.doomed_at or self._books.now.wall
+        alive_wall = instance.doomed_at or self._cluster.now.wall
         watch = self.watches[instance.node] = Watch(instance, stage, now, alive_wall, self._listings)
         return watch
 
@@ -107,40 +107,42 @@ class Pool:
             room = min(room, 1 - sum(not w.joined and w.instance.serial > self._last_dud for w in live))
         count = max(min(count, room), 0)
         for _ in range(count):
-            self._ask_for(self._plan(self._books.state.fleet.last_serial + 1, now))
+            self._ask_for(self._plan(self._cluster.state.fleet.last_serial + 1, now))
         return count
 
     def _plan(self, serial: int, now: float) -> Watch:
-        books, node, hardware = self._books, f"{self._prefix}{serial}", self.settings.node.hardware
+        cluster, node, hardware = self._cluster, f"{self._prefix}{serial}", self.settings.node.hardware
         size = (hardware.cpu_milli, len(hardware.gpus))
-        books.record(
-            fleet_records.LaunchPlanned(node, self.name, self.settings.provider, serial, *size, books.now.wall)
+        cluster.record(
+            fleet_records.LaunchPlanned(
+                node, self.name, self.settings.provider, serial, *size, cluster.now.wall
+            )
         )
-        return self._watch(books.state.fleet.instances[node], now)
+        return self._watch(cluster.state.fleet.instances[node], now)
 
     def _ask_for(self, watch: Watch) -> None:
         watch.calling = True
-        self._books.output.provider_calls.append(Launch(self._cluster, self.name, watch.instance.node))
+        self._cluster.output.provider_calls.append(Launch(self._cluster_id, self.name, watch.instance.node))
 
     def never_connected(self, watch: Watch, problem: str, now: float) -> None:
         """Instances that were launched together count as one failure."""
         if watch.instance.serial > self._last_dud:
-            self._last_dud = self._books.state.fleet.last_serial
+            self._last_dud = self._cluster.state.fleet.last_serial
             self._fail(self.connecting, problem, now)
 
     def make_calls(self, now: float) -> None:
-        calls = self._books.output.provider_calls
+        calls = self._cluster.output.provider_calls
         due_at = self.listing.until if self.listing.problem else self._listed_at + self.settings.list_every_s
         if self._listings == self._listings_answered and now >= due_at:
             self._listings, self._listed_at = self._listings + 1, now
-            calls.append(ListInstances(self._cluster, self.name))
+            calls.append(ListInstances(self._cluster_id, self.name))
         doomed = [watch for watch in self.watches.values() if watch.instance.doom and not watch.gone]
         due = [watch for watch in doomed if not watch.calling and now >= watch.terminating.until]
         # The first listing may tell when an instance stopped, which terminating it would erase.
         room = MAX_CALLS - sum(watch.calling for watch in doomed) if self.has_listed else 0
         for watch in due[: max(room, 0)]:
             watch.calling = True
-            calls.append(Terminate(self._cluster, self.name, watch.instance.node, watch.instance.ids))
+            calls.append(Terminate(self._cluster_id, self.name, watch.instance.node, watch.instance.ids))
 
     def receive(self, event: ProviderEvent, now: float) -> None:
         if isinstance(event.call, ListInstances):
@@ -164,35 +166,35 @@ class Pool:
 
     def _fail(self, backoff: Backoff, problem: str, now: float) -> None:
         if problem != backoff.problem:
-            self._books.note("warning", "autoscaling is held up", pool=self.name, error=problem)
+            self._cluster.note("warning", "autoscaling is held up", pool=self.name, error=problem)
         backoff.fail(problem, now)
 
     def _terminated(self, watch: Watch, call: Terminate, error: str | None, now: float) -> None:
-        books, instance = self._books, watch.instance
+        cluster, instance = self._cluster, watch.instance
         if error is not None:
             self._fail(watch.terminating, f"terminating {instance.node} failed: {error}", now)
         elif call.ids == instance.ids:
             watch.terminating.clear()
-            self._stop(watch, books.now.wall if watch.missing_since is None else watch.alive_wall, now)
+            self._stop(watch, cluster.now.wall if watch.missing_since is None else watch.alive_wall, now)
             watch.since, watch.lingers = now, False
             if call.ids:
                 watch.terminating.until = now + min(self.settings.listing_lag_s, _TERMINATE_AGAIN_S)
             if not instance.terminated:
-                books.record(fleet_records.InstanceTerminated(instance.node))
+                cluster.record(fleet_records.InstanceTerminated(instance.node))
 
     def _stop(self, watch: Watch, wall: float, now: float) -> None:
         instance = watch.instance
         if watch.stage != "stopped":
             watch.stage, watch.since = "stopped", now
         if instance.started_at is not None and instance.stopped_at is None:
-            at = max(min(wall, self._books.now.wall), instance.started_at)
-            self._books.record(fleet_records.InstanceStopped(instance.node, at))
+            at = max(min(wall, self._cluster.now.wall), instance.started_at)
+            self._cluster.record(fleet_records.InstanceStopped(instance.node, at))
 
     def _listed(self, sightings: Sequence[Sighting], now: float) -> None:
         by_node: dict[str, list[Sighting]] = {}
         for sighting in sightings:
             by_node.setdefault(sighting.node, []).append(sighting)
-            if sighting.node not in self._books.state.fleet.instances and sighting.phase != "terminated":
+            if sighting.node not in self._cluster.state.fleet.instances and sighting.phase != "terminated":
                 self._adopt(sighting.node, now)
         for node, watch in list(self.watches.items()):
             its = by_node.get(node, [])
@@ -206,25 +208,25 @@ class Pool:
     def _adopt(self, node: str, now: float) -> None:
         """Take back one that was given up for gone. What this cluster never named is never touched."""
         own = re.fullmatch(f"{re.escape(self._prefix)}([1-9][0-9]{{0,15}})", node)
-        if own and int(own[1]) <= self._books.state.fleet.last_serial:
+        if own and int(own[1]) <= self._cluster.state.fleet.last_serial:
             self._plan(int(own[1]), now).after = 0
 
     def _sighted(self, watch: Watch, sightings: Sequence[Sighting], now: float) -> bool:
         """Whether these say how the instance is. If it was launched twice, they may tell of only one."""
-        books, instance = self._books, watch.instance
+        cluster, instance = self._cluster, watch.instance
         if not instance.ids:
             self.launching.clear()
         for each in sightings:
             started = each.phase == "running" or (each.phase != "pending" and each.started_at is not None)
             is_new = each.id not in instance.ids and len(instance.ids) < _MAX_IDS
             if is_new or (started and instance.started_at is None):
-                at = min(max(each.started_at or books.now.wall, instance.planned_at), books.now.wall)
-                books.record(fleet_records.InstanceSeen(instance.node, each.id, at if started else None))
+                at = min(max(each.started_at or cluster.now.wall, instance.planned_at), cluster.now.wall)
+                cluster.record(fleet_records.InstanceSeen(instance.node, each.id, at if started else None))
         if any(each.phase in ("pending", "running") for each in sightings):
             stage: Stage = "pending" if instance.started_at is None else "running"
             if watch.stage not in (stage, "stopped"):
                 watch.stage, watch.since = stage, now
-            watch.alive_wall, watch.missing_since = books.now.wall, None
+            watch.alive_wall, watch.missing_since = cluster.now.wall, None
         elif {each.id for each in sightings} >= set(instance.ids):
             watch.detail = sightings[-1].detail
             self._stop(watch, max(each.stopped_at or watch.alive_wall for each in sightings), now)
@@ -234,15 +236,15 @@ class Pool:
 
     def _missed(self, watch: Watch, now: float) -> None:
         """Listings lag and may be wrong, so they never end a node that answers or has tasks."""
-        books, node = self._books, watch.instance.node
+        cluster, node = self._cluster, watch.instance.node
         if not watch.instance.ids:
             watch.stage = "absent"
             return
         if watch.missing_since is None:
             watch.missing_since = self._listed_at
-        if node in books.peers and books.peers[node].connected:
-            watch.alive_wall = books.now.wall
-        elif self.is_overdue(watch) and not books.state.live.get(node) and watch.stage != "stopped":
+        if node in cluster.nodes and cluster.nodes[node].connected:
+            watch.alive_wall = cluster.now.wall
+        elif self.is_overdue(watch) and not cluster.state.live.get(node) and watch.stage != "stopped":
             watch.detail = "its provider no longer lists it"
             self._stop(watch, watch.alive_wall, now)
 
@@ -260,5 +262,5 @@ class Pool:
         waited = self._listed_at - watch.since >= max(self.settings.listing_lag_s, _REMEMBER_S)
         if waited and not watch.lingers and all(each.phase == "terminated" for each in sightings):
             self._stop(watch, watch.alive_wall, now)
-            self._books.record(fleet_records.InstanceForgotten(watch.instance.node))
+            self._cluster.record(fleet_records.InstanceForgotten(watch.instance.node))
             del self.watches[watch.instance.node]

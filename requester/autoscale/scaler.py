@@ -7,15 +7,15 @@ from requester.attempts.reports import Attempts
 from requester.autoscale import explain
 from requester.autoscale.decider import INCOMING, Facts, decide, state_of
 from requester.autoscale.demand import Supply, wanted_nodes
-from requester.autoscale.future_node import Prospect
+from requester.autoscale.future_node import FutureNode
 from requester.autoscale.pool import Pool, Watch
-from requester.nodes.market import Terms
-from requester.nodes.node_state import Peer
+from requester.nodes.market import PlacementRequest
+from requester.nodes.node_state import NodeState
 from requester.planning.pools import full_pools
 from requester.provider_calls import ProviderEvent
-from requester.queue.waiting import Ticket
+from requester.queue.waiting import QueuedJob
 from requester.registry import Registry
-from requester.scheduler_state import Books
+from requester.scheduler_state import SchedulerState
 from requester.state import fleet_records
 from requester.state import records as node_records
 from requester.state.fleet import Instance
@@ -31,22 +31,28 @@ _ROLL_CALL_S = 5.0
 
 
 class Autoscaler:
-    def __init__(self, books: Books, attempts: Attempts, registry: Registry) -> None:
-        self._books, self._attempts, self._registry = books, attempts, registry
-        self._pools = {name: Pool(books, name, each, self._now) for name, each in books.config.pools.items()}
-        self._prospects = {name: Prospect(books, each.node) for name, each in books.config.pools.items()}
+    def __init__(self, cluster: SchedulerState, attempts: Attempts, registry: Registry) -> None:
+        self._cluster, self._attempts, self._registry = cluster, attempts, registry
+        self._pools = {
+            name: Pool(cluster, name, each, self._now) for name, each in cluster.config.pools.items()
+        }
+        self._future_nodes = {
+            name: FutureNode(cluster, each.node) for name, each in cluster.config.pools.items()
+        }
         self._supplies: dict[str, Supply] = {}
         self._decisions: dict[str, tuple[str, datetime]] = {}
         self._ticked_at = -math.inf
         # Launched under a table that has since been removed, or given another provider.
         self._orphans = [
             instance
-            for instance in books.state.fleet.instances.values()
+            for instance in cluster.state.fleet.instances.values()
             if instance.pool not in self._pools or instance.node not in self._pools[instance.pool].watches
         ]
         for instance in self._orphans:
             if not instance.terminated:
-                books.note("warning", "an instance is no longer managed", error=explain.orphaned([instance]))
+                cluster.note(
+                    "warning", "an instance is no longer managed", error=explain.orphaned([instance])
+                )
 
     @property
     def _now(self) -> float:
@@ -56,16 +62,16 @@ class Autoscaler:
         self._pools[event.call.pool].receive(event, self._now)
 
     def tick(self) -> None:
-        books = self._books
+        cluster = self._cluster
         if self._orphans:
             self._orphans = [instance for instance in self._orphans if not self._write_off(instance)]
-        gap_s = min(len(books.state.fleet.instances) * _GAP_PER_INSTANCE_S, _MOST_GAP_S)
-        if not self._pools or books.now.mono - self._ticked_at < gap_s:
+        gap_s = min(len(cluster.state.fleet.instances) * _GAP_PER_INSTANCE_S, _MOST_GAP_S)
+        if not self._pools or cluster.now.mono - self._ticked_at < gap_s:
             return
-        self._ticked_at = books.now.mono
+        self._ticked_at = cluster.now.mono
         facts = {name: self._observe(pool) for name, pool in self._pools.items()}
         self._supplies = {name: self._supply(pool, facts[name]) for name, pool in self._pools.items()}
-        wanted = wanted_nodes(books, list(self._supplies.values()))
+        wanted = wanted_nodes(cluster, list(self._supplies.values()))
         for name, pool in self._pools.items():
             self._act(pool, facts[name], wanted[name])
             pool.make_calls(self._now)
@@ -73,15 +79,15 @@ class Autoscaler:
     def _observe(self, pool: Pool) -> list[Facts]:
         """The instances that are not yet doomed."""
         found = []
-        for node, watch in pool.watches.items():
+        for name, watch in pool.watches.items():
             if watch.instance.doom:
                 continue
-            if peer := self._books.peers.get(node):
+            if node := self._cluster.nodes.get(name):
                 if not watch.joined:
                     pool.connecting.clear()
-                if not watch.joined or peer.awards != watch.awards or self._is_working(node):
-                    watch.awards, watch.worked_at = peer.awards, self._now
-                watch.heard_at = peer.heard
+                if not watch.joined or node.awards != watch.awards or self._is_working(name):
+                    watch.awards, watch.worked_at = node.awards, self._now
+                watch.heard_at = node.heard
             found.append(facts := self._facts(watch))
             state, _ = state_of(facts, pool.settings, self._now)
             if not watch.joined and state in ("disconnected", "stopped"):
@@ -89,31 +95,31 @@ class Autoscaler:
         return found
 
     def _facts(self, watch: Watch) -> Facts:
-        node = watch.instance.node
-        peer = self._books.peers.get(node)
-        connected, working = (peer.connected, self._is_working(node)) if peer else (False, False)
-        serial, heard_at = watch.instance.serial, peer.heard if peer else watch.heard_at
-        return Facts(node, serial, watch.stage, watch.since, heard_at, connected, working, watch.worked_at)
+        name = watch.instance.node
+        node = self._cluster.nodes.get(name)
+        connected, working = (node.connected, self._is_working(name)) if node else (False, False)
+        serial, heard_at = watch.instance.serial, node.heard if node else watch.heard_at
+        return Facts(name, serial, watch.stage, watch.since, heard_at, connected, working, watch.worked_at)
 
     def _is_working(self, node: str) -> bool:
         """A result that it has yet to publish counts as work, since it would go with the machine."""
-        state = self._books.state
+        state = self._cluster.state
         return self._keeps_results(node) or any(
             state.jobs[each.job].spec.type != "daemon" for each in state.live[node].values()
         )
 
-    def _keeps_results(self, node: str) -> bool:
-        peer = self._books.peers.get(node)
-        return bool(peer and peer.info.keeps_results)
+    def _keeps_results(self, name: str) -> bool:
+        node = self._cluster.nodes.get(name)
+        return bool(node and node.info.keeps_results)
 
     def _supply(self, pool: Pool, facts: list[Facts]) -> Supply:
         incoming = sum(state_of(each, pool.settings, self._now)[0] in INCOMING for each in facts)
         present = sum(not watch.gone for watch in pool.watches.values())
-        peers = dict.fromkeys(self._books.peers[each.node] for each in facts if each.connected)
-        self._prospects[pool.name].refresh(peers, self._now)
+        nodes = dict.fromkeys(self._cluster.nodes[each.node] for each in facts if each.connected)
+        self._future_nodes[pool.name].refresh(nodes, self._now)
         most = incoming + max(pool.settings.max - present, 0)
         troubled = explain.trouble(pool, self._now) is not None
-        return Supply(pool.name, self._prospects[pool.name], incoming, most, troubled)
+        return Supply(pool.name, self._future_nodes[pool.name], incoming, most, troubled)
 
     def _act(self, pool: Pool, facts: list[Facts], wanted: int) -> None:
         going = sum(not watch.gone for watch in pool.watches.values()) - len(facts)
@@ -122,7 +128,7 @@ class Autoscaler:
             watch = pool.watches[each.node]
             if reason := decision.terminate.get(each.node):
                 self._let_go(watch, each, f"{reason}: {watch.detail}" if watch.detail else reason)
-            elif watch.instance.drained and each.node in self._books.peers:
+            elif watch.instance.drained and each.node in self._cluster.nodes:
                 self._drain(watch, False)
         if not self._awaits_roll_call() and (launched := pool.launch(decision.launch, self._now)):
             supply = self._supplies[pool.name]
@@ -130,62 +136,62 @@ class Autoscaler:
             supply.incoming += launched
 
     def _awaits_roll_call(self) -> bool:
-        books = self._books
+        cluster = self._cluster
         return self._now < _ROLL_CALL_S and any(
-            not (books.peers[name].connected or node.stopped or node.lost_at is not None)
-            for name, node in books.state.nodes.items()
+            not (cluster.nodes[name].connected or node.stopped or node.lost_at is not None)
+            for name, node in cluster.state.nodes.items()
         )
 
     def _let_go(self, watch: Watch, facts: Facts, reason: str) -> None:
-        books, instance = self._books, watch.instance
-        peer = books.peers.get(instance.node)
-        if peer and facts.stage != "stopped" and (facts.connected or facts.working):
-            if not books.node(peer).draining:
-                if not facts.working and peer.room != peer.unused_room():
+        cluster, instance = self._cluster, watch.instance
+        node = cluster.nodes.get(instance.node)
+        if node and facts.stage != "stopped" and (facts.connected or facts.working):
+            if not cluster.stored(node).draining:
+                if not facts.working and node.room != node.unused_room():
                     return  # It is bidding for the work that it may have been launched for.
                 self._drain(watch, True)
                 self._decided(instance.pool, f"drain {instance.node}: {reason}")
-            if facts.working or not self._is_confirmed_empty(peer):
+            if facts.working or not self._is_confirmed_empty(node):
                 return
-        books.record(fleet_records.InstanceDoomed(instance.node, reason, books.now.wall))
+        cluster.record(fleet_records.InstanceDoomed(instance.node, reason, cluster.now.wall))
         self._registry.retire(instance.node, clip(f"its instance went: {reason}"))
         self._decided(instance.pool, f"terminate {instance.node}: {reason}")
 
     def _drain(self, watch: Watch, draining: bool) -> None:
-        books, node = self._books, watch.instance.node
-        books.record(fleet_records.InstanceDrained(node, draining))
-        books.record(node_records.NodeDrained(node, draining, False))
-        books.refresh_offer(books.peers[node])
-        books.queue.rebind()
+        cluster, node = self._cluster, watch.instance.node
+        cluster.record(fleet_records.InstanceDrained(node, draining))
+        cluster.record(node_records.NodeDrained(node, draining, False))
+        cluster.refresh_offer(cluster.nodes[node])
+        cluster.queue.rebind()
 
-    def _is_confirmed_empty(self, peer: Peer) -> bool:
+    def _is_confirmed_empty(self, node: NodeState) -> bool:
         """For a drained node with nothing but daemons. If not, it is asked to stop those and to report."""
-        books = self._books
-        if live := books.state.live[peer.name]:
+        cluster = self._cluster
+        if live := cluster.state.live[node.name]:
             if not all(attempt.stop for attempt in live.values()):
-                books.record(node_records.NodeDrained(peer.name, True, True))
-                self._attempts.deliver(peer)
+                cluster.record(node_records.NodeDrained(node.name, True, True))
+                self._attempts.deliver(node)
             return False
         # The books may lack what a node still runs or uploads after it was counted lost, so it has to say.
-        if peer.empty_through < books.node(peer).last_seq:
-            books.send(peer, Introduce())
+        if node.empty_through < cluster.stored(node).last_seq:
+            cluster.send(node, Introduce())
             return False
         return True
 
     def _write_off(self, orphan: Instance) -> bool:
         """Once its node is lost, nothing more can be known of it."""
-        books = self._books
-        node = books.state.nodes.get(orphan.node)
+        cluster = self._cluster
+        node = cluster.state.nodes.get(orphan.node)
         if node and node.lost_at is None:
             return False
         if orphan.stopped_at is None:
-            books.record(fleet_records.InstanceStopped(orphan.node, orphan.doomed_at or books.now.wall))
-        books.record(fleet_records.InstanceForgotten(orphan.node))
+            cluster.record(fleet_records.InstanceStopped(orphan.node, orphan.doomed_at or cluster.now.wall))
+        cluster.record(fleet_records.InstanceForgotten(orphan.node))
         return True
 
     def _decided(self, pool: str, decision: str) -> None:
-        self._decisions[pool] = (decision, self._books.date)
-        self._books.note("info", "autoscaling", pool=pool, decision=decision)
+        self._decisions[pool] = (decision, self._cluster.date)
+        self._cluster.note("info", "autoscaling", pool=pool, decision=decision)
 
     def view(self, pool: str) -> AutoscaleView | None:
         orphans = [each for each in self._orphans if each.pool == pool]
@@ -215,28 +221,31 @@ class Autoscaler:
         state, _ = state_of(self._facts(watch), pool.settings, self._now)
         return "draining" if watch.instance.drained and state in ("busy", "idle") else state
 
-    def could_launch(self, terms: Terms) -> bool:
+    def could_launch(self, request: PlacementRequest) -> bool:
         return any(
-            pool.settings.max and self._prospects[name].holds(terms) for name, pool in self._pools.items()
-        )
-
-    def why_not(self, terms: Terms) -> str | None:
-        """Why no pool would launch a node for such a task. None if one would, or if no pool scales."""
-        if self.could_launch(terms):
-            return None
-        return explain.joined(
-            f"pool {name} launches no node for it: "
-            + (self._prospects[name].why_not(terms) if pool.settings.max else "its max is 0")
+            pool.settings.max and self._future_nodes[name].holds(request)
             for name, pool in self._pools.items()
         )
 
-    def waiting_reason(self, ticket: Ticket) -> str | None:
-        if not self._pools or not ticket.wanted or ticket.job.spec.on_every_node:
+    def why_not(self, request: PlacementRequest) -> str | None:
+        """Why no pool would launch a node for such a task. None if one would, or if no pool scales."""
+        if self.could_launch(request):
             return None
-        full = full_pools(ticket)
-        suited = [s for s in self._supplies.values() if s.prospect.holds(ticket.terms) and s.name not in full]
+        return explain.joined(
+            f"pool {name} launches no node for it: "
+            + (self._future_nodes[name].why_not(request) if pool.settings.max else "its max is 0")
+            for name, pool in self._pools.items()
+        )
+
+    def waiting_reason(self, queued: QueuedJob) -> str | None:
+        if not self._pools or not queued.wanted or queued.job.spec.on_every_node:
+            return None
+        full = full_pools(queued)
+        suited = [
+            s for s in self._supplies.values() if s.future_node.holds(queued.request) and s.name not in full
+        ]
         suited.sort(key=lambda supply: not supply.incoming)
-        return explain.joined(explain.outlook(self._pools[s.name], s, ticket, self._now) for s in suited)
+        return explain.joined(explain.outlook(self._pools[s.name], s, queued, self._now) for s in suited)
 
 
 def _instance_view(instance: Instance, state: str) -> InstanceView:

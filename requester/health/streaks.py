@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
-from requester.nodes.market import Terms
-from requester.nodes.node_state import Peer
-from requester.queue.waiting import Ticket
+from requester.nodes.market import PlacementRequest
+from requester.nodes.node_state import NodeState
+from requester.queue.waiting import QueuedJob
 from requester.state.entities import Attempt, Job
 from shared.job import JobSpec
 
@@ -65,7 +65,7 @@ class Streak:
     # Whether the like of it is known to do well elsewhere. Until then the node is only passed over.
     proven: bool = False
     # Set while all that speaks against the node is that another has room for such tasks.
-    only_for: Terms | None = None
+    only_for: PlacementRequest | None = None
 
     @property
     def trial_at(self) -> float:
@@ -82,46 +82,46 @@ class Streak:
 
 
 class Scope:
-    """The tasks of one `ticket`, else the jobs of one `owner`, else all jobs."""
+    """The tasks of one `queued`, else the jobs of one `owner`, else all jobs."""
 
-    def __init__(self, ticket: Ticket | None = None, owner: str | None = None) -> None:
-        self.ticket, self.owner = ticket, owner
-        self.streaks: dict[Peer, Streak] = {}
+    def __init__(self, queued: QueuedJob | None = None, owner: str | None = None) -> None:
+        self.queued, self.owner = queued, owner
+        self.streaks: dict[NodeState, Streak] = {}
         # The streaks of at least `MIN_FAILURES`, and those of them whose nodes are taken out.
-        self.suspects: dict[Peer, Streak] = {}
-        self.suspended: dict[Peer, Streak] = {}
+        self.suspects: dict[NodeState, Streak] = {}
+        self.suspended: dict[NodeState, Streak] = {}
         # The length of each node's last streak that ended well.
-        self.recovered: dict[Peer, int] = {}
-        self.succeeded: dict[Program, dict[Peer, None]] = {}
+        self.recovered: dict[NodeState, int] = {}
+        self.succeeded: dict[Program, dict[NodeState, None]] = {}
         # The job that failed last, and before when the nodes are not compared again.
-        self.latest: Ticket | None = ticket
+        self.latest: QueuedJob | None = queued
         self.compare_at = 0.0
 
     def __str__(self) -> str:
-        if self.ticket:
-            return f"job {self.ticket.job.id}"
+        if self.queued:
+            return f"job {self.queued.job.id}"
         return "all jobs" if self.owner is None else f"all jobs of {self.owner}"
 
     @property
     def has_ended(self) -> bool:
-        return self.ticket is not None and self.ticket.closed
+        return self.queued is not None and self.queued.closed
 
     def covers(self, job: Job) -> bool:
-        if self.ticket:
-            return job is self.ticket.job
+        if self.queued:
+            return job is self.queued.job
         return self.owner in (None, job.owner) and not job.spec.on_every_node
 
-    def failures_on(self, peer: Peer) -> int:
+    def failures_on(self, node: NodeState) -> int:
         """How many failures in a row are usual there."""
-        streak = self.streaks.get(peer)
-        return max(len(streak.failed) if streak else 0, self.recovered.get(peer, 0))
+        streak = self.streaks.get(node)
+        return max(len(streak.failed) if streak else 0, self.recovered.get(node, 0))
 
-    def add_failure(self, peer: Peer, ticket: Ticket, attempt: Attempt, now: float) -> None:
-        streak = self.streaks.setdefault(peer, Streak(attempt.seq))
-        spec, self.latest = ticket.job.spec, ticket
-        streak.failed_trials += peer in self.suspended and now >= streak.trial_at
+    def add_failure(self, node: NodeState, queued: QueuedJob, attempt: Attempt, now: float) -> None:
+        streak = self.streaks.setdefault(node, Streak(attempt.seq))
+        spec, self.latest = queued.job.spec, queued
+        streak.failed_trials += node in self.suspended and now >= streak.trial_at
         if len(streak.failed) < _MAX_COUNTED:
-            streak.failed[attempt.index if self.ticket else attempt.job] = program_of(spec)
+            streak.failed[attempt.index if self.queued else attempt.job] = program_of(spec)
         if attempt.started_at is not None:
             streak.longest_s = max(streak.longest_s, (attempt.ended_at or 0) - attempt.started_at)
         streak.last_seq, streak.at = max(streak.last_seq, attempt.seq), now
@@ -129,16 +129,16 @@ class Scope:
         how = "failed" if streak.started else "could not start"
         streak.cause = f"task {attempt.index} of job {attempt.job} {how}, with exit code {attempt.exit_code}"
         if len(streak.failed) >= MIN_FAILURES:
-            self.suspects[peer] = streak
+            self.suspects[node] = streak
 
-    def add_success(self, peer: Peer, spec: JobSpec) -> None:
-        peers = self.succeeded.setdefault(program_of(spec), {})
-        peers[peer] = None
-        if len(peers) > _MAX_COUNTED:
-            del peers[next(iter(peers))]
+    def add_success(self, node: NodeState, spec: JobSpec) -> None:
+        nodes = self.succeeded.setdefault(program_of(spec), {})
+        nodes[node] = None
+        if len(nodes) > _MAX_COUNTED:
+            del nodes[next(iter(nodes))]
         if len(self.succeeded) > _MAX_COUNTED:
             del self.succeeded[next(iter(self.succeeded))]
 
-    def end_streak(self, peer: Peer) -> None:
+    def end_streak(self, node: NodeState) -> None:
         for streaks in self.streaks, self.suspects, self.suspended:
-            streaks.pop(peer, None)
+            streaks.pop(node, None)

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from requester.planning.pool_split import PoolTerms, split
 from requester.planning.pools import pool_terms
-from requester.scheduler_state import Books
+from requester.scheduler_state import SchedulerState
 from requester.state import ranges
 from requester.state.entities import Job
 from requester.state.ranges import Ranges
@@ -26,7 +26,7 @@ def vacancies(job: Job) -> Ranges:
     return ranges.merged(ended + job.dropped + job.expired)
 
 
-def surplus(books: Books, job: Job, tasks: int) -> Ranges:
+def surplus(cluster: SchedulerState, job: Job, tasks: int) -> Ranges:
     """Waiting tasks go first. Running ones go by the split over pools, the highest index first."""
     chosen = ranges.tail(ranges.merged(job.unstarted + ranges.of(job.again)), tasks)
     if not (more := tasks - ranges.size(chosen)):
@@ -34,9 +34,9 @@ def surplus(books: Books, job: Job, tasks: int) -> Ranges:
     staying, pooled = _staying(job), job.spec.pools is not None
     by_pool: defaultdict[str, list[int]] = defaultdict(list)
     for index in sorted(staying):
-        by_pool[books.peers[staying[index]].info.pool if pooled else ""].append(index)
+        by_pool[cluster.nodes[staying[index]].info.pool if pooled else ""].append(index)
     current = {pool: len(indices) for pool, indices in by_pool.items()}
-    pools = pool_terms(books, books.queue.tickets[job.id], current) if pooled else {"": PoolTerms(1)}
+    pools = pool_terms(cluster, cluster.queue.queued_jobs[job.id], current) if pooled else {"": PoolTerms(1)}
     # Nothing starts on the way down, so no pool can hold more than it has.
     held = {pool: pools[pool]._replace(current=n, capacity=n, max=None) for pool, n in current.items()}
     kept = split(job.id, len(staying) - more, held)

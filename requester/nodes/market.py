@@ -1,7 +1,7 @@
 """The nodes on offer, grouped by state, with their ranks and prices.
 
-Nodes that differ only in name are one kind, and those of a kind with equal room are one cell. Ranks are
-cached on kinds and prices on cells, so a shortlist prices only the states that are new since the last one.
+Nodes that differ only in name are one kind, and those of a kind with equal room are one group. Ranks are
+cached on kinds and prices on groups, so a shortlist prices only the states that are new since the last one.
 """
 
 import random
@@ -15,9 +15,9 @@ from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
-from requester.nodes.node_state import Peer
+from requester.nodes.node_state import NodeState
 from requester.ranking.chain import Demand, rank_node
-from requester.ranking.random_rank import draw_luck
+from requester.ranking.random_rank import draw_tiebreak
 from shared.job import Placement
 from shared.node_info import NodeInfo
 from shared.pricing.mix import Mix
@@ -27,14 +27,14 @@ from shared.resources import WHOLE_GPU, Hardware, Room
 from shared.selectors import parse_selectors
 from shared.wire import encode
 
-_MAX_TERMS = 20_000
-_MAX_CELL_QUOTES = 512
+_MAX_REQUESTS = 20_000
+_MAX_GROUP_QUOTES = 512
 _MAX_LISTINGS = 512
 _MAX_CHANGES = 8192
-_LADDER_CELLS = 64
+_LAZY_GROUPS = 64
 
 
-class Terms:
+class PlacementRequest:
     """What tasks ask of the market. There is one object for equal terms, so that it hashes by identity."""
 
     def __init__(self, demand: Demand, placement: Placement) -> None:
@@ -46,35 +46,35 @@ class Terms:
         self.lead_as_of = -1
 
 
-class Kind:
+class NodeClass:
     def __init__(self, info: NodeInfo) -> None:
         self.info = info
-        self.members: dict[Peer, None] = {}
-        self.merits: dict[Terms, int] = {}
+        self.members: dict[NodeState, None] = {}
+        self.ranks_by_request: dict[PlacementRequest, int] = {}
 
-    def merit(self, terms: Terms) -> int:
-        merit = self.merits.get(terms)
-        if merit is None:
-            if len(self.merits) >= _MAX_TERMS:
-                self.merits.clear()
-            merit = self.merits[terms] = rank_node(terms.demand, self.info).merit
-        return merit
+    def rank(self, request: PlacementRequest) -> int:
+        rank = self.ranks_by_request.get(request)
+        if rank is None:
+            if len(self.ranks_by_request) >= _MAX_REQUESTS:
+                self.ranks_by_request.clear()
+            rank = self.ranks_by_request[request] = rank_node(request.demand, self.info).rank
+        return rank
 
 
-class Seat(NamedTuple):
-    """A node's place in its cell. The random rank is drawn anew each time its room changes."""
+class GroupEntry(NamedTuple):
+    """A node's place in its group. The random rank is drawn anew each time its room changes."""
 
-    minus_luck: int
+    minus_tiebreak: int
     turn: int
-    peer: Peer
+    node: NodeState
 
 
-class Cell:
-    def __init__(self, kind: Kind, room: Room) -> None:
-        self.kind = kind
+class NodeGroup:
+    def __init__(self, node_class: NodeClass, room: Room) -> None:
+        self.node_class = node_class
         self.room = room
-        self.seats: list[Seat] = []
-        self.quotes: dict[Terms, Quote | None] = {}
+        self.offered: list[GroupEntry] = []
+        self.quotes: dict[PlacementRequest, Quote | None] = {}
 
 
 class Market:
@@ -86,227 +86,236 @@ class Market:
         self._fixed_order = fixed_order
         self.pricer = Pricer(Mix(), policy)
         self.supply: Counter[Hardware] = Counter()
-        self.kinds: dict[Kind, None] = {}
-        self.cells: dict[tuple[Kind, Room], Cell] = {}
-        # The same cells by the bit length of their free CPU, so that full nodes cost a shortlist nothing.
-        self._by_cpu: dict[int, dict[Cell, None]] = {}
-        self.seats: dict[Peer, tuple[Cell, Seat]] = {}
+        self.node_classes: dict[NodeClass, None] = {}
+        self.groups: dict[tuple[NodeClass, Room], NodeGroup] = {}
+        # The same groups by the bit length of their free CPU, so that full nodes cost a shortlist nothing.
+        self._by_cpu: dict[int, dict[NodeGroup, None]] = {}
+        self.offered: dict[NodeState, tuple[NodeGroup, GroupEntry]] = {}
         # Nodes that may take something that they could not at the last scheduling pass.
-        self.opened: dict[Peer, None] = {}
-        self._known_kinds: WeakValueDictionary[bytes, Kind] = WeakValueDictionary()
-        self._members: dict[Peer, tuple[Kind, Kind, int]] = {}
-        self._terms: dict[tuple[Demand, Placement], Terms] = {}
+        self.opened: dict[NodeState, None] = {}
+        self._known_classes: WeakValueDictionary[bytes, NodeClass] = WeakValueDictionary()
+        self._members: dict[NodeState, tuple[NodeClass, NodeClass, int]] = {}
+        self._requests: dict[tuple[Demand, Placement], PlacementRequest] = {}
         self._turns = count()
         # It grows whenever a node enters or leaves.
         self.membership = 0
-        # The cells whose seats changed, and each kept listing with how many of those it has seen.
-        self._changes: list[Cell] = []
-        self._listings: dict[Terms, tuple[int, list[Candidate]]] = {}
+        # The groups whose entries changed, and each kept listing with how many of those it has seen.
+        self._changes: list[NodeGroup] = []
+        self._listings: dict[PlacementRequest, tuple[int, list[Candidate]]] = {}
 
-    def terms(self, demand: Demand, placement: Placement) -> Terms:
-        terms = self._terms.get((demand, placement))
-        if terms is None:
-            if len(self._terms) >= _MAX_TERMS:
-                self._terms.clear()
-            terms = self._terms[demand, placement] = Terms(demand, placement)
-        return terms
+    def request(self, demand: Demand, placement: Placement) -> PlacementRequest:
+        request = self._requests.get((demand, placement))
+        if request is None:
+            if len(self._requests) >= _MAX_REQUESTS:
+                self._requests.clear()
+            request = self._requests[demand, placement] = PlacementRequest(demand, placement)
+        return request
 
     def use_mix(self, mix: Mix) -> None:
         self.pricer = Pricer(mix, self._policy)
         self._listings.clear()
-        for cell in self.cells.values():
-            cell.quotes.clear()
+        for group in self.groups.values():
+            group.quotes.clear()
 
-    def enter(self, peer: Peer) -> None:
+    def enter(self, node: NodeState) -> None:
         """Count a node as part of the cluster, on offer or not, under its current info."""
-        self.leave(peer)
-        info = peer.info
+        self.leave(node)
+        info = node.info
         labels = {key: value for key, value in sorted(info.labels.items()) if key != "name"}
         nameless = replace(info, name="-", labels=labels, gpu_ids=("",) * len(info.gpu_ids), withheld_gpus={})
-        kind = self._known_kinds.setdefault(encode(nameless), Kind(nameless))
-        kind.members[peer] = self.kinds[kind] = None
-        self._members[peer] = (kind, Kind(info), next(self._turns))
+        node_class = self._known_classes.setdefault(encode(nameless), NodeClass(nameless))
+        node_class.members[node] = self.node_classes[node_class] = None
+        self._members[node] = (node_class, NodeClass(info), next(self._turns))
         self.supply[info.hardware] += 1
         self.membership += 1
 
-    def leave(self, peer: Peer) -> None:
-        if peer in self._members:
-            self.withdraw(peer)
-            kind = self._members.pop(peer)[0]
-            del kind.members[peer]
-            if not kind.members:
-                del self.kinds[kind]
-            self.supply[kind.info.hardware] -= 1
-            if not self.supply[kind.info.hardware]:
-                del self.supply[kind.info.hardware]
+    def leave(self, node: NodeState) -> None:
+        if node in self._members:
+            self.withdraw(node)
+            node_class = self._members.pop(node)[0]
+            del node_class.members[node]
+            if not node_class.members:
+                del self.node_classes[node_class]
+            self.supply[node_class.info.hardware] -= 1
+            if not self.supply[node_class.info.hardware]:
+                del self.supply[node_class.info.hardware]
             self.membership += 1
 
-    def offer(self, peer: Peer) -> None:
-        if peer not in self.seats:
-            self._seat(peer)
-            self.opened[peer] = None
+    def offer(self, node: NodeState) -> None:
+        if node not in self.offered:
+            self._add_entry(node)
+            self.opened[node] = None
 
-    def withdraw(self, peer: Peer) -> None:
-        if peer in self.seats:
-            self._unseat(peer)
-            self.opened.pop(peer, None)
+    def withdraw(self, node: NodeState) -> None:
+        if node in self.offered:
+            self._remove_entry(node)
+            self.opened.pop(node, None)
 
-    def moved(self, peer: Peer, gained: bool = False) -> None:
+    def moved(self, node: NodeState, gained: bool = False) -> None:
         """Call after a change to a node's room."""
-        if peer in self.seats and self.seats[peer][0].room != peer.room:
-            self._unseat(peer)
-            self._seat(peer)
-        if gained and peer in self.seats:
-            self.opened[peer] = None
+        if node in self.offered and self.offered[node][0].room != node.room:
+            self._remove_entry(node)
+            self._add_entry(node)
+        if gained and node in self.offered:
+            self.opened[node] = None
 
-    def _seat(self, peer: Peer) -> None:
-        kind, _, joined = self._members[peer]
-        cell = self.cells.get((kind, peer.room))
-        if cell is None:
-            cell = self.cells[kind, peer.room] = Cell(kind, peer.room)
-            self._by_cpu.setdefault(peer.room.cpu_milli.bit_length(), {})[cell] = None
-        seat = (
-            Seat(0, joined, peer)
+    def _add_entry(self, node: NodeState) -> None:
+        node_class, _, joined = self._members[node]
+        group = self.groups.get((node_class, node.room))
+        if group is None:
+            group = self.groups[node_class, node.room] = NodeGroup(node_class, node.room)
+            self._by_cpu.setdefault(node.room.cpu_milli.bit_length(), {})[group] = None
+        entry = (
+            GroupEntry(0, joined, node)
             if self._fixed_order
-            else Seat(-draw_luck(self._rng), next(self._turns), peer)
+            else GroupEntry(-draw_tiebreak(self._rng), next(self._turns), node)
         )
-        insort(cell.seats, seat)
-        self.seats[peer] = (cell, seat)
-        self._note_change(cell)
+        insort(group.offered, entry)
+        self.offered[node] = (group, entry)
+        self._note_change(group)
 
-    def _unseat(self, peer: Peer) -> None:
-        cell, seat = self.seats.pop(peer)
-        del cell.seats[bisect_left(cell.seats, seat)]
-        if not cell.seats:
-            del self.cells[cell.kind, cell.room], self._by_cpu[cell.room.cpu_milli.bit_length()][cell]
-            cell.quotes.clear()
-        self._note_change(cell)
+    def _remove_entry(self, node: NodeState) -> None:
+        group, entry = self.offered.pop(node)
+        del group.offered[bisect_left(group.offered, entry)]
+        if not group.offered:
+            del (
+                self.groups[group.node_class, group.room],
+                self._by_cpu[group.room.cpu_milli.bit_length()][group],
+            )
+            group.quotes.clear()
+        self._note_change(group)
 
-    def _note_change(self, cell: Cell) -> None:
+    def _note_change(self, group: NodeGroup) -> None:
         if len(self._changes) >= _MAX_CHANGES:
             self._changes.clear()
             self._listings.clear()
-        self._changes.append(cell)
+        self._changes.append(group)
 
-    def luck(self, peer: Peer) -> int:
-        return -self.seats[peer][1].minus_luck if peer in self.seats else 0
+    def tiebreak(self, node: NodeState) -> int:
+        return -self.offered[node][1].minus_tiebreak if node in self.offered else 0
 
-    def merit(self, terms: Terms, peer: Peer) -> int:
+    def rank(self, request: PlacementRequest, node: NodeState) -> int:
         """The chain's total without the random rank, for a task with no history there."""
-        kind, its_own, _ = self._members[peer]
-        return (its_own if terms.by_name else kind).merit(terms)
+        node_class, its_own, _ = self._members[node]
+        return (its_own if request.by_name else node_class).rank(request)
 
-    def suitable(self, terms: Terms) -> Iterator[Peer]:
+    def suitable(self, request: PlacementRequest) -> Iterator[NodeState]:
         """The nodes that could take such a task if they were empty, on offer now or not."""
-        for kind in self.kinds:
-            if terms.by_name:
-                yield from (peer for peer in kind.members if self.merit(terms, peer) >= 0)
-            elif kind.merit(terms) >= 0:
-                yield from kind.members
+        for node_class in self.node_classes:
+            if request.by_name:
+                yield from (node for node in node_class.members if self.rank(request, node) >= 0)
+            elif node_class.rank(request) >= 0:
+                yield from node_class.members
 
-    def lead(self, terms: Terms) -> Lead:
-        if terms.lead_as_of != self.membership:
-            priced, terms.lead_as_of = terms.lead_as_of >= 0, self.membership
+    def lead(self, request: PlacementRequest) -> Lead:
+        if request.lead_as_of != self.membership:
+            priced, request.lead_as_of = request.lead_as_of >= 0, self.membership
             sizes = [
-                (k.info.hardware, len(k.members)) for k in self.kinds if terms.by_name or k.merit(terms) >= 0
+                (k.info.hardware, len(k.members))
+                for k in self.node_classes
+                if request.by_name or k.rank(request) >= 0
             ]
             lead = lead_resource(
-                terms.need,
+                request.need,
                 sum(hardware.cpu_milli * n for hardware, n in sizes),
                 sum(hardware.memory_bytes * n for hardware, n in sizes),
                 sum(len(hardware.gpus) * WHOLE_GPU * n for hardware, n in sizes),
             )
-            if lead != terms.lead:
-                terms.lead = lead
-                self._listings.pop(terms, None)
-                for cell in self.cells.values() if priced else ():
-                    cell.quotes.pop(terms, None)
-        return terms.lead
+            if lead != request.lead:
+                request.lead = lead
+                self._listings.pop(request, None)
+                for group in self.groups.values() if priced else ():
+                    group.quotes.pop(request, None)
+        return request.lead
 
-    def price(self, terms: Terms, cells: list[Cell]) -> None:
-        """Fill in `quotes` for the cells, for a job with no task there yet."""
-        missing = [cell for cell in cells if terms not in cell.quotes]
+    def price(self, request: PlacementRequest, groups: list[NodeGroup]) -> None:
+        """Fill in `quotes` for the groups, for a job with no task there yet."""
+        missing = [group for group in groups if request not in group.quotes]
         if missing:
-            states = [(cell.kind.info.hardware, cell.room) for cell in missing]
-            quotes = self.pricer.quotes(terms.need, states, terms.placement, terms.lead)
-            for cell, quote in zip(missing, quotes, strict=True):
-                if len(cell.quotes) >= _MAX_CELL_QUOTES:
-                    cell.quotes.clear()
-                cell.quotes[terms] = quote
+            states = [(group.node_class.info.hardware, group.room) for group in missing]
+            quotes = self.pricer.quotes(request.need, states, request.placement, request.lead)
+            for group, quote in zip(missing, quotes, strict=True):
+                if len(group.quotes) >= _MAX_GROUP_QUOTES:
+                    group.quotes.clear()
+                group.quotes[request] = quote
 
-    def _roomy(self, terms: Terms) -> list[dict[Cell, None]]:
-        least = terms.need.cpu_milli.bit_length()
-        return [cells for bits, cells in self._by_cpu.items() if bits >= least]
+    def _roomy(self, request: PlacementRequest) -> list[dict[NodeGroup, None]]:
+        least = request.need.cpu_milli.bit_length()
+        return [groups for bits, groups in self._by_cpu.items() if bits >= least]
 
-    def breadth(self, terms: Terms) -> int:
-        """At most how many cells a listing has to look at."""
-        return sum(map(len, self._roomy(terms)))
+    def breadth(self, request: PlacementRequest) -> int:
+        """At most how many groups a listing has to look at."""
+        return sum(map(len, self._roomy(request)))
 
-    def listing(self, terms: Terms) -> "list[Candidate]":
-        """The first node of each cell with room, best first, in a list that the caller may change."""
-        seen, listed = self._listings.pop(terms, (None, []))
-        if seen is None or len(self._changes) - seen > self.breadth(terms):
-            changed, listed = dict.fromkeys(chain.from_iterable(self._roomy(terms))), []
+    def listing(self, request: PlacementRequest) -> "list[Candidate]":
+        """The first node of each group with room, best first, in a list that the caller may change."""
+        seen, listed = self._listings.pop(request, (None, []))
+        if seen is None or len(self._changes) - seen > self.breadth(request):
+            changed, listed = dict.fromkeys(chain.from_iterable(self._roomy(request))), []
         else:
             changed = dict.fromkeys(self._changes[seen:])
-        cells = [c for c in changed if c.seats and c.room.covers(terms.need) and c.kind.merit(terms) >= 0]
-        if not listed and (ladders := self._ladders(terms, cells)):
-            return ladders
-        self.price(terms, cells)
+        groups = [
+            c
+            for c in changed
+            if c.offered and c.room.covers(request.need) and c.node_class.rank(request) >= 0
+        ]
+        if not listed and (series := self._lazy_listing(request, groups)):
+            return series
+        self.price(request, groups)
         listed = [candidate for candidate in listed if candidate.rest not in changed]
         listed += [
-            Candidate(-cell.kind.merit(terms), quote.price, cell.seats[0], False, quote, cell)
-            for cell in cells
-            if (quote := cell.quotes[terms])
+            Candidate(-group.node_class.rank(request), quote.price, group.offered[0], False, quote, group)
+            for group in groups
+            if (quote := group.quotes[request])
         ]
         listed.sort()
         if len(self._listings) >= _MAX_LISTINGS:
             del self._listings[next(iter(self._listings))]
-        self._listings[terms] = (len(self._changes), listed)
+        self._listings[request] = (len(self._changes), listed)
         return listed.copy()
 
-    def _ladders(self, terms: Terms, cells: list[Cell]) -> "list[Candidate] | None":
-        """A listing that prices cells only as they are reached, where that saves much.
+    def _lazy_listing(self, request: PlacementRequest, groups: list[NodeGroup]) -> "list[Candidate] | None":
+        """A listing that prices groups only as they are reached, where that saves much.
 
         On nodes of one kind without GPUs, the price follows the free amount of the lead resource.
         """
-        if len(cells) < _LADDER_CELLS or self._policy != "auto":
+        if len(groups) < _LAZY_GROUPS or self._policy != "auto":
             return None
-        by_kind: defaultdict[Kind, list[Cell]] = defaultdict(list)
-        for cell in cells:
-            by_kind[cell.kind].append(cell)
-        saved = sum(len(its) - 1 for kind, its in by_kind.items() if not kind.info.hardware.gpus)
-        if saved * 2 < len(cells):
+        by_class: defaultdict[NodeClass, list[NodeGroup]] = defaultdict(list)
+        for group in groups:
+            by_class[group.node_class].append(group)
+        saved = sum(len(its) - 1 for node_class, its in by_class.items() if not node_class.info.hardware.gpus)
+        if saved * 2 < len(groups):
             return None
-        amount = attrgetter("room.memory_bytes" if terms.lead == "memory" else "room.cpu_milli")
+        amount = attrgetter("room.memory_bytes" if request.lead == "memory" else "room.cpu_milli")
         listed = []
-        for kind, its in by_kind.items():
-            if kind.info.hardware.gpus:
-                self.price(terms, its)
-                ladders = [[cell] for cell in its]
+        for node_class, its in by_class.items():
+            if node_class.info.hardware.gpus:
+                self.price(request, its)
+                series = [[group] for group in its]
             else:
-                ladders = [sorted(its, key=amount, reverse=terms.placement == "spread")]
-            for ladder in ladders:
-                rest = self._climb(terms, ladder)
+                series = [sorted(its, key=amount, reverse=request.placement == "spread")]
+            for run in series:
+                rest = self._price_in_turn(request, run)
                 listed += [first._replace(rest=rest) for first in islice(rest, 1)]
         return sorted(listed)
 
-    def _climb(self, terms: Terms, cells: list[Cell]) -> "Iterator[Candidate]":
-        for cell in cells:
-            self.price(terms, [cell])
-            if quote := cell.quotes[terms]:
-                for seat in cell.seats.copy():
-                    yield Candidate(-cell.kind.merit(terms), quote.price, seat, False, quote, None)
+    def _price_in_turn(self, request: PlacementRequest, groups: list[NodeGroup]) -> "Iterator[Candidate]":
+        for group in groups:
+            self.price(request, [group])
+            if quote := group.quotes[request]:
+                for entry in group.offered.copy():
+                    yield Candidate(-group.node_class.rank(request), quote.price, entry, False, quote, None)
 
 
 class Candidate(NamedTuple):
     """Sorts best first: by the chain's total, then the estimated price, then the random rank."""
 
-    minus_merit: int
+    minus_rank: int
     price: float
-    seat: Seat
-    # A node may be listed both by itself and as its cell's first, and the two must differ by here.
+    entry: GroupEntry
+    # A node may be listed both by itself and as its group's first, and the two must differ by here.
     alone: bool
     quote: Quote
-    # The nodes that follow this one, such as the others of its cell. They are listed only when needed.
-    rest: "Cell | Iterator[Candidate] | None"
+    # The nodes that follow this one, such as the others of its group. They are listed only when needed.
+    rest: "NodeGroup | Iterator[Candidate] | None"

@@ -8,7 +8,7 @@ from shared.subjects import subject_id
 
 
 @dataclass(slots=True)
-class Lane:
+class PrefetchQueue:
     """A node's attempts with equal needs. `slots` hold room, and pass it to `behind` as they end."""
 
     slots: int = 0
@@ -16,7 +16,7 @@ class Lane:
     asked: int = 0
 
 
-class Peer:
+class NodeState:
     """`room` is the capacity less every claim: attempts by their seq, open auctions by a negative key.
 
     It is counted here and not reported by the node, so it is exact however late the node's messages are.
@@ -38,14 +38,14 @@ class Peer:
         # Other agents that want this name, by node id: their incarnation, and when they first asked.
         self.rivals: dict[str, tuple[int, float]] = {}
         self.claims: dict[int, tuple[Resources, Shares]] = {}
-        self.lanes: dict[Resources, Lane] = {}
+        self.prefetch_queues: dict[Resources, PrefetchQueue] = {}
         self.describe(info)
 
     def describe(self, info: NodeInfo) -> None:
         """Take new info. The attempts must then be added again, since their devices may have moved."""
         self.info = info
         self.claims = {key: claim for key, claim in self.claims.items() if key < 0}
-        self.lanes.clear()
+        self.prefetch_queues.clear()
         self.room = self.counted_room()
 
     def counted_room(self) -> Room:
@@ -70,30 +70,30 @@ class Peer:
         self.room = self.room.give(*self.claims.pop(key))
 
     def add_attempt(self, seq: int, need: Resources, shares: Shares, follow_on: bool) -> None:
-        lane = self.lanes.setdefault(need, Lane())
-        if follow_on and lane.slots and not self.room.covers(need):
-            lane.behind[seq] = None
+        prefetch_queue = self.prefetch_queues.setdefault(need, PrefetchQueue())
+        if follow_on and prefetch_queue.slots and not self.room.covers(need):
+            prefetch_queue.behind[seq] = None
         else:
-            lane.slots += 1
+            prefetch_queue.slots += 1
             self.claim(seq, need, shares)
 
     def note_running(self, seq: int, need: Resources) -> None:
         """A follow-on attempt that found room of its own no longer waits for another's."""
-        lane = self.lanes[need]
-        if seq in lane.behind:
-            del lane.behind[seq]
+        prefetch_queue = self.prefetch_queues[need]
+        if seq in prefetch_queue.behind:
+            del prefetch_queue.behind[seq]
             self.add_attempt(seq, need, (), follow_on=False)
 
     def remove_attempt(self, seq: int, need: Resources) -> None:
-        lane = self.lanes[need]
-        if seq in lane.behind:
-            del lane.behind[seq]
-        elif lane.behind:
-            heir = next(iter(lane.behind))
-            del lane.behind[heir]
+        prefetch_queue = self.prefetch_queues[need]
+        if seq in prefetch_queue.behind:
+            del prefetch_queue.behind[seq]
+        elif prefetch_queue.behind:
+            heir = next(iter(prefetch_queue.behind))
+            del prefetch_queue.behind[heir]
             self.claims[heir] = self.claims.pop(seq)
         else:
-            lane.slots -= 1
+            prefetch_queue.slots -= 1
             self.release(seq)
-            if not lane.slots:
-                del self.lanes[need]
+            if not prefetch_queue.slots:
+                del self.prefetch_queues[need]

@@ -9,7 +9,7 @@ from shared.resources import Hardware, Resources, Room, Shares, fits
 MAX_RESERVATIONS = 8
 
 
-class Tenant(NamedTuple):
+class Occupant(NamedTuple):
     """A running task that will end: at the latest at `ends_by`, which is infinite without a timeout."""
 
     ends_by: float
@@ -18,10 +18,10 @@ class Tenant(NamedTuple):
 
 
 class Forecast(NamedTuple):
-    """Sorts best first. `tenants` is how many tasks must end before there is room."""
+    """Sorts best first. `occupants` is how many tasks must end before there is room."""
 
     room_at: float
-    tenants: int
+    occupants: int
 
     def admits(self, ends_by: float) -> bool:
         """Whether a task that ends by then may use the node first. Without a known time, none may."""
@@ -29,15 +29,15 @@ class Forecast(NamedTuple):
 
 
 def forecast(
-    hardware: Hardware, room: Room, need: Resources, tenants: Iterable[Tenant], now: float
+    hardware: Hardware, room: Room, need: Resources, occupants: Iterable[Occupant], now: float
 ) -> Forecast | None:
-    """None if the task would not fit even after all of the tenants."""
+    """None if the task would not fit even after all of the occupants."""
     found = Forecast(now, 0)
-    for tenant in sorted(tenants, key=lambda tenant: tenant.ends_by):
+    for occupant in sorted(occupants, key=lambda occupant: occupant.ends_by):
         if fits(hardware, room, need):
             break
-        room = room.give(tenant.need, tenant.shares)
-        found = Forecast(max(tenant.ends_by, now), found.tenants + 1)
+        room = room.give(occupant.need, occupant.shares)
+        found = Forecast(max(occupant.ends_by, now), found.occupants + 1)
     return found if fits(hardware, room, need) else None
 
 

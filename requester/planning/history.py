@@ -3,20 +3,20 @@
 import math
 from collections import Counter
 
-from requester.nodes.node_state import Peer
-from requester.queue.waiting import Ticket
+from requester.nodes.node_state import NodeState
+from requester.queue.waiting import QueuedJob
 from requester.ranking.chain import History
 from requester.ranking.previous_executions import EXCLUDING_FAILURES
-from requester.scheduler_state import Books
+from requester.scheduler_state import SchedulerState
 from requester.state.entities import Job, Task
 
 
-def next_task(ticket: Ticket) -> int | None:
+def next_task(queued: QueuedJob) -> int | None:
     """The task whose history decides what happens next. None stands for those that have not run yet."""
-    job = ticket.job
+    job = queued.job
     if job.unstarted:
         return None
-    return next(iter(ticket.due or job.again or job.tasks), None)
+    return next(iter(queued.due or job.again or job.tasks), None)
 
 
 def _voters(task: Task) -> set[str]:
@@ -36,43 +36,43 @@ def may_run(job: Job, index: int, node: str) -> bool:
     return task.node in ("", node) and not (task.vote and node in _voters(task) | _outvoted(task))
 
 
-def histories(books: Books, ticket: Ticket, index: int | None) -> dict[Peer, History]:
+def histories(cluster: SchedulerState, queued: QueuedJob, index: int | None) -> dict[NodeState, History]:
     """For each node that has one, with the task `index`, or with any task that has not run yet."""
     refused = {
-        peer: declined.reason for peer, declined in ticket.declines.items() if declined.until == math.inf
+        node: declined.reason for node, declined in queued.declines.items() if declined.until == math.inf
     }
-    task = None if index is None else ticket.job.tasks.get(index)
+    task = None if index is None else queued.job.tasks.get(index)
     if not task:
-        return {peer: History(refused=reason) for peer, reason in refused.items()}
-    failures, running = _failures(books, ticket, task), {attempt.node for attempt in task.running()}
+        return {node: History(refused=reason) for node, reason in refused.items()}
+    failures, running = _failures(cluster, queued, task), {attempt.node for attempt in task.running()}
     voters, outvoted = _voters(task), _outvoted(task)
     names = sorted({*failures, *running, *voters, *outvoted})
     return {
-        peer: History(
-            failures[peer.name],
-            peer.name in running,
-            refused.get(peer),
-            peer.name in outvoted,
-            peer.name in voters,
+        node: History(
+            failures[node.name],
+            node.name in running,
+            refused.get(node),
+            node.name in outvoted,
+            node.name in voters,
         )
-        for peer in [*refused, *(books.peers[name] for name in names if name in books.peers)]
+        for node in [*refused, *(cluster.nodes[name] for name in names if name in cluster.nodes)]
     }
 
 
-def _failures(books: Books, ticket: Ticket, task: Task) -> Counter[str]:
+def _failures(cluster: SchedulerState, queued: QueuedJob, task: Task) -> Counter[str]:
     """Failed runs by node. They never leave a task with nowhere to go."""
     failed = [attempt.node for attempt in task.after(task.forgiven) if attempt.state == "failed"]
-    spec = ticket.job.spec
+    spec = queued.job.spec
     if task.vote or task.node or spec.keeps_running or any(its.max for its in (spec.pools or {}).values()):
         # Such a task may have no other node to turn to, though others suit it: a service's may stay full.
         return Counter(set(failed))
-    unwilling = {peer for peer, declined in ticket.declines.items() if not declined.busy}
+    unwilling = {node for node, declined in queued.declines.items() if not declined.busy}
     failures: Counter[str] = Counter()
-    for node in failed:
-        failures[node] += 1
-        if failures[node] >= EXCLUDING_FAILURES and all(
-            failures[peer.name] >= EXCLUDING_FAILURES or peer in unwilling or books.node(peer).draining
-            for peer in books.market.suitable(ticket.terms)
+    for name in failed:
+        failures[name] += 1
+        if failures[name] >= EXCLUDING_FAILURES and all(
+            failures[node.name] >= EXCLUDING_FAILURES or node in unwilling or cluster.stored(node).draining
+            for node in cluster.market.suitable(queued.request)
         ):
             failures.clear()
     return failures

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from requester.nodes.market import Terms
-from requester.nodes.node_state import Peer
+from requester.nodes.market import PlacementRequest
+from requester.nodes.node_state import NodeState
 from requester.planning.pool_split import PoolTerms, capacity_weights
-from requester.queue.waiting import Ticket
-from requester.scheduler_state import Books
+from requester.queue.waiting import QueuedJob
+from requester.scheduler_state import SchedulerState
 from shared.job import PoolShare
 from shared.resources import WHOLE_GPU, Room, whole_room
 from shared.views import Amounts, PoolView
@@ -21,34 +21,36 @@ def _amount(room: Room, gpu: bool) -> int:
     return sum(milli for milli in room.gpu_milli if milli > 0) if gpu else max(room.cpu_milli, 0)
 
 
-def full_pools(ticket: Ticket) -> list[str]:
+def full_pools(queued: QueuedJob) -> list[str]:
     """Those that have as many of the job's tasks as it allows them."""
-    limited = {name: its.max for name, its in (ticket.job.spec.pools or {}).items() if its.max is not None}
-    return [name for name, most in limited.items() if ticket.by_pool.get(name, 0) >= most]
+    limited = {name: its.max for name, its in (queued.job.spec.pools or {}).items() if its.max is not None}
+    return [name for name, most in limited.items() if queued.by_pool.get(name, 0) >= most]
 
 
-def terms_in(books: Books, terms: Terms, pool: str) -> Terms:
-    return books.market.terms(replace(terms.demand, pools=(pool,)), terms.placement)
+def request_in(cluster: SchedulerState, request: PlacementRequest, pool: str) -> PlacementRequest:
+    return cluster.market.request(replace(request.demand, pools=(pool,)), request.placement)
 
 
-def pool_terms(books: Books, ticket: Ticket, current: Mapping[str, int]) -> dict[str, PoolTerms]:
+def pool_terms(
+    cluster: SchedulerState, queued: QueuedJob, current: Mapping[str, int]
+) -> dict[str, PoolTerms]:
     """What the split needs of each pool that has a task of the job, or a node on offer that suits it."""
-    market, terms, shares = books.market, ticket.terms, ticket.job.spec.pools or {}
-    need = terms.need
+    market, request, shares = cluster.market, queued.request, queued.job.spec.pools or {}
+    need = request.need
     gpu = bool(need.gpu_count)
     # The job's own tasks count as free, or its weights would drift as it grows and shrinks.
     each = (need.gpu_milli or WHOLE_GPU) if gpu else need.cpu_milli
     free = Counter({pool: tasks * each for pool, tasks in current.items()})
     capacity = Counter(dict.fromkeys(current, 0))
-    for cell in market.cells.values():
-        if terms.by_name:
-            nodes = sum(market.merit(terms, seat.peer) >= 0 for seat in cell.seats)
+    for group in market.groups.values():
+        if request.by_name:
+            nodes = sum(market.rank(request, entry.node) >= 0 for entry in group.offered)
         else:
-            nodes = len(cell.seats) if cell.kind.merit(terms) >= 0 else 0
+            nodes = len(group.offered) if group.node_class.rank(request) >= 0 else 0
         if nodes:
-            pool, hardware = cell.kind.info.pool, cell.kind.info.hardware
+            pool, hardware = group.node_class.info.pool, group.node_class.info.hardware
             capacity[pool] += nodes * (len(hardware.gpus) * WHOLE_GPU if gpu else hardware.cpu_milli)
-            free[pool] += nodes * _amount(cell.room, gpu)
+            free[pool] += nodes * _amount(group.room, gpu)
     weights = capacity_weights(capacity, free)
     found = {}
     for pool in sorted(capacity):
@@ -59,8 +61,8 @@ def pool_terms(books: Books, ticket: Ticket, current: Mapping[str, int]) -> dict
     return found
 
 
-def known_pools(books: Books) -> set[str]:
-    return {peer.info.pool for peer in books.peers.values()} | books.config.pools.keys()
+def known_pools(cluster: SchedulerState) -> set[str]:
+    return {node.info.pool for node in cluster.nodes.values()} | cluster.config.pools.keys()
 
 
 def amounts(*rooms: Room) -> Amounts:
@@ -72,16 +74,16 @@ def amounts(*rooms: Room) -> Amounts:
     )
 
 
-def pool_views(books: Books) -> list[PoolView]:
+def pool_views(cluster: SchedulerState) -> list[PoolView]:
     """Lost nodes are left out. Only nodes on offer have anything free, or count towards a weight."""
-    members: defaultdict[str, list[Peer]] = defaultdict(list)
-    for peer in books.peers.values():
-        if books.node(peer).lost_at is None:
-            members[peer.info.pool].append(peer)
-    names = sorted(known_pools(books))
-    offered = {name: [peer for peer in members[name] if peer in books.market.seats] for name in names}
-    size = {name: amounts(*(whole_room(peer.info.hardware) for peer in offered[name])) for name in names}
-    free = {name: amounts(*(peer.unused_room() for peer in offered[name])) for name in names}
+    members: defaultdict[str, list[NodeState]] = defaultdict(list)
+    for node in cluster.nodes.values():
+        if cluster.stored(node).lost_at is None:
+            members[node.info.pool].append(node)
+    names = sorted(known_pools(cluster))
+    offered = {name: [node for node in members[name] if node in cluster.market.offered] for name in names}
+    size = {name: amounts(*(whole_room(node.info.hardware) for node in offered[name])) for name in names}
+    free = {name: amounts(*(node.unused_room() for node in offered[name])) for name in names}
 
     def weights(field: str) -> dict[str, int]:
         capacity = {name: amount for name in names if (amount := getattr(size[name], field))}
@@ -92,11 +94,11 @@ def pool_views(books: Books) -> list[PoolView]:
         PoolView(
             name=name,
             nodes=len(members[name]),
-            total=amounts(*(whole_room(peer.info.hardware) for peer in members[name])),
+            total=amounts(*(whole_room(node.info.hardware) for node in members[name])),
             free=free[name],
             weight=by_cpu.get(name, 0),
             gpu_weight=by_gpu.get(name, 0),
-            autoscale=books.autoscaler.view(name),
+            autoscale=cluster.autoscaler.view(name),
         )
         for name in names
     ]

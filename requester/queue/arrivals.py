@@ -6,27 +6,27 @@ it would be one of its own. A group shares them.
 
 import math
 
-from requester.auction.prefetch import FOLLOW_ON_S, is_short
-from requester.scheduler_state import Books
+from requester.auction.prefetch import PREFETCH_S, is_short
+from requester.scheduler_state import SchedulerState
 from requester.state.entities import Job
 
 _STREAM_GAP_S = 0.005
 
 
 class Arrivals:
-    def __init__(self, books: Books) -> None:
-        self._books = books
+    def __init__(self, cluster: SchedulerState) -> None:
+        self._cluster = cluster
         self._last_at = -math.inf
 
     def add(self, job: Job, alone: bool) -> None:
         """`alone` means that the job was the only one in its request."""
-        books, queue = self._books, self._books.queue
-        ticket = books.open_ticket(job)
-        gap_s, self._last_at = books.now.mono - self._last_at, books.now.mono
+        cluster, queue = self._cluster, self._cluster.queue
+        queued = cluster.open_job(job)
+        gap_s, self._last_at = cluster.now.mono - self._last_at, cluster.now.mono
         # A job that already waits could overtake this one meanwhile, and keep the room for days.
-        gathers = alone and gap_s < _STREAM_GAP_S and is_short(ticket.shape) and not queue.order
-        queue.arriving.append(ticket)
+        gathers = alone and gap_s < _STREAM_GAP_S and is_short(queued.shape) and not queue.order
+        queue.arriving.append(queued)
         if not gathers:
             queue.let_in()
         elif len(queue.arriving) == 1:
-            books.after(FOLLOW_ON_S, queue.let_in)
+            cluster.after(PREFETCH_S, queue.let_in)

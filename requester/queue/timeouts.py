@@ -3,7 +3,7 @@
 from functools import partial
 
 from requester.api.explain import job_reason
-from requester.scheduler_state import Books
+from requester.scheduler_state import SchedulerState
 from requester.state import ranges, records
 from shared.units import format_duration
 from shared.wire import clip
@@ -12,41 +12,41 @@ from shared.wire import clip
 _TAKEOVER_S = 10.0
 
 
-class Expiry:
+class QueueTimeouts:
     """A job has one timer, for its task that has waited longest."""
 
-    def __init__(self, books: Books) -> None:
-        self._books = books
-        self._leading_since = books.now.mono
+    def __init__(self, cluster: SchedulerState) -> None:
+        self._cluster = cluster
+        self._leading_since = cluster.now.mono
 
     def set_timers(self) -> None:
-        books = self._books
-        tickets, books.untimed = books.untimed, []
-        for ticket in tickets:
-            job, timeout_s = ticket.job, ticket.job.spec.queue_timeout_s
-            if timeout_s and job.counts["queued"] and not (ticket.timed or job.awaits):
-                ticket.timed = True
+        cluster = self._cluster
+        queued_jobs, cluster.untimed = cluster.untimed, []
+        for queued in queued_jobs:
+            job, timeout_s = queued.job, queued.job.spec.queue_timeout_s
+            if timeout_s and job.counts["queued"] and not (queued.timed or job.awaits):
+                queued.timed = True
                 times = [
                     job.tasks[index].queued_at for index in job.again if job.task_state(index) == "queued"
                 ]
                 since = min([*times, job.ready_at] if job.unstarted else times)
-                grace_s = self._leading_since + min(_TAKEOVER_S, timeout_s) - books.now.mono
-                wait_s = max(min(since - books.now.wall, 0) + timeout_s, grace_s, min(timeout_s / 10, 1))
-                books.after(wait_s, partial(self._expire, job.id))
+                grace_s = self._leading_since + min(_TAKEOVER_S, timeout_s) - cluster.now.mono
+                wait_s = max(min(since - cluster.now.wall, 0) + timeout_s, grace_s, min(timeout_s / 10, 1))
+                cluster.after(wait_s, partial(self._expire, job.id))
 
     def _expire(self, job_id: str) -> None:
-        books = self._books
-        if not (ticket := books.queue.tickets.get(job_id)) or not ticket.timed:
+        cluster = self._cluster
+        if not (queued := cluster.queue.queued_jobs.get(job_id)) or not queued.timed:
             return
-        job, timeout_s = ticket.job, ticket.job.spec.queue_timeout_s
+        job, timeout_s = queued.job, queued.job.spec.queue_timeout_s
         assert timeout_s
-        ticket.timed = False
-        cutoff = books.now.wall - timeout_s
+        queued.timed = False
+        cutoff = cluster.now.wall - timeout_s
         late = [i for i in job.again if job.tasks[i].state == "queued" and job.tasks[i].queued_at <= cutoff]
         if tasks := ranges.merged(ranges.of(late) + (job.unstarted if job.ready_at <= cutoff else [])):
             reason = (
-                f"gave up after its queue_timeout of {format_duration(timeout_s)}: {job_reason(books, job)}"
+                f"gave up after its queue_timeout of {format_duration(timeout_s)}: {job_reason(cluster, job)}"
             )
-            books.drop_tasks(records.GivenUp(job.id, tasks, clip(reason), books.now.wall))
+            cluster.drop_tasks(records.GivenUp(job.id, tasks, clip(reason), cluster.now.wall))
         else:
-            books.untimed.append(ticket)
+            cluster.untimed.append(queued)

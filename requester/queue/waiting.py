@@ -6,14 +6,14 @@ from bisect import bisect_left, insort
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
-from requester.nodes.market import Terms
-from requester.nodes.node_state import Peer
+from requester.nodes.market import PlacementRequest
+from requester.nodes.node_state import NodeState
 from requester.state import ranges
 from requester.state.entities import Job
 from shared.job import JobSpec
 
 Turn = tuple[int, int]
-_ShapeKey = tuple[Terms, float, str, str]
+_ShapeKey = tuple[PlacementRequest, float, str, str]
 _Key = TypeVar("_Key")
 _FRONT = 7
 
@@ -53,25 +53,25 @@ class Shape:
     __slots__ = (
         "awarded_at",
         "blocked",
-        "hungry",
         "jobs",
         "key",
         "listed_at",
         "longest_s",
         "misfit",
+        "queued_jobs",
+        "request",
         "review_at",
         "runtime_s",
         "standings",
-        "terms",
-        "tickets",
+        "wants_prefetch",
     )
 
     def __init__(self, key: _ShapeKey) -> None:
         self.key = key
-        self.terms, self.longest_s, *_ = key
+        self.request, self.longest_s, *_ = key
         # When a task of it was last placed, and before when it need not look for a node to reserve.
         self.awarded_at = self.review_at = -math.inf
-        self.tickets: list[tuple[Turn, Ticket]] = []
+        self.queued_jobs: list[tuple[Turn, QueuedJob]] = []
         self.jobs = 0
         self.listed_at: Turn | None = None
         self.blocked = False
@@ -81,26 +81,26 @@ class Shape:
         # Why no node suits it, and the market's membership when that was worked out.
         self.misfit = (-1, "", "")
         # Nodes that may want follow-on work, and when a task of this shape last ended there.
-        self.hungry: dict[Peer, float] = {}
+        self.wants_prefetch: dict[NodeState, float] = {}
 
-    def head(self) -> "Ticket | None":
-        """The first ticket with a task to place. Those before it leave the queue."""
-        while self.tickets:
-            ticket = self.tickets[0][1]
-            if ticket.wanted:
-                return ticket
+    def head(self) -> "QueuedJob | None":
+        """The first queued job with a task to place. Those before it leave the queue."""
+        while self.queued_jobs:
+            queued = self.queued_jobs[0][1]
+            if queued.wanted:
+                return queued
             self.pop()
         return None
 
-    def front(self) -> "list[Ticket]":
-        """A few of the first tickets with a task to place, in order."""
-        return [ticket for _, ticket in sorted(self.tickets[:_FRONT]) if ticket.wanted]
+    def front(self) -> "list[QueuedJob]":
+        """A few of the first queued jobs with a task to place, in order."""
+        return [queued for _, queued in sorted(self.queued_jobs[:_FRONT]) if queued.wanted]
 
     def pop(self) -> None:
-        heapq.heappop(self.tickets)[1].queued = False
+        heapq.heappop(self.queued_jobs)[1].in_line = False
 
 
-class Ticket:
+class QueuedJob:
     """An unfinished job's place in the queue.
 
     `planned` counts its unstarted tasks in open auctions. `due` has its other tasks that wait for an
@@ -115,12 +115,12 @@ class Ticket:
         "closed",
         "declines",
         "due",
+        "in_line",
         "job",
         "limit",
         "pins",
         "placed",
         "planned",
-        "queued",
         "recheck_at",
         "shape",
         "timed",
@@ -131,23 +131,23 @@ class Ticket:
         self.job = job
         self.shape = shape
         self.turn: Turn = (-job.spec.priority, job.order)
-        self.queued = self.closed = self.timed = False
+        self.in_line = self.closed = self.timed = False
         self.planned = self.active = 0
         self.limit = job.spec.max_running if job.spec.pools is None else _most_at_once(job.spec)
         self.pins: dict[str, int] | None = {} if job.spec.on_every_node else None
         self.recheck_at = 0.0
         self.due: dict[int, None] = {}
-        self.placed: dict[Peer, int] = {}
+        self.placed: dict[NodeState, int] = {}
         self.by_pool: dict[str, int] = {}
-        self.declines: dict[Peer, Declined] = {}
+        self.declines: dict[NodeState, Declined] = {}
 
-    def __lt__(self, other: "Ticket") -> bool:
-        """Turns tie only when a job is retried while its closed ticket is still in the heap."""
+    def __lt__(self, other: "QueuedJob") -> bool:
+        """Turns tie only when a job is retried while its closed queued job is still in the heap."""
         return self.closed
 
     @property
-    def terms(self) -> Terms:
-        return self.shape.terms
+    def request(self) -> PlacementRequest:
+        return self.shape.request
 
     @property
     def unplanned(self) -> int:
@@ -170,59 +170,59 @@ class Ticket:
         if self.pins is None or self.job.tasks[index].node in self.pins:
             self.due[index] = None
 
-    def count_placed(self, peer: Peer, change: int) -> None:
+    def count_placed(self, node: NodeState, change: int) -> None:
         self.active += change
-        _add(self.placed, peer, change)
-        _add(self.by_pool, peer.info.pool, change)
+        _add(self.placed, node, change)
+        _add(self.by_pool, node.info.pool, change)
 
-    def change_pool(self, peer: Peer, pool: str) -> None:
+    def change_pool(self, node: NodeState, pool: str) -> None:
         """Call before a node's info names another pool."""
-        _add(self.by_pool, peer.info.pool, -self.placed[peer])
-        _add(self.by_pool, pool, self.placed[peer])
+        _add(self.by_pool, node.info.pool, -self.placed[node])
+        _add(self.by_pool, pool, self.placed[node])
 
-    def wants(self, peer: Peer) -> bool:
+    def wants(self, node: NodeState) -> bool:
         """Whether a task of it may go to this node, as far as its binding tells."""
-        return self.pins is None or self.pins.get(peer.name) in self.due
+        return self.pins is None or self.pins.get(node.name) in self.due
 
-    def barred(self, now: float) -> list[Peer]:
-        return [peer for peer, declined in self.declines.items() if declined.until > now]
+    def barred(self, now: float) -> list[NodeState]:
+        return [node for node, declined in self.declines.items() if declined.until > now]
 
 
 class Queue:
     """`order` has the waiting shapes by their first job. `fresh` ones need a look at every node."""
 
     def __init__(self) -> None:
-        self.tickets: dict[str, Ticket] = {}
+        self.queued_jobs: dict[str, QueuedJob] = {}
         self.order: list[tuple[Turn, Shape]] = []
         self.fresh: dict[Shape, None] = {}
         # New jobs that are not in line yet.
-        self.arriving: list[Ticket] = []
+        self.arriving: list[QueuedJob] = []
         # Shapes with hungry nodes.
-        self.feeding: dict[Shape, None] = {}
+        self.prefetching: dict[Shape, None] = {}
         # No unfinished job needs less, so a node with less free helps none.
         self.least_cpu_milli = 0
         # Tickets with `pins`, each with the market's membership that they were last bound for.
-        self.on_every_node: dict[Ticket, int] = {}
+        self.on_every_node: dict[QueuedJob, int] = {}
         self._shapes: dict[_ShapeKey, Shape] = {}
 
-    def open(self, job: Job, terms: Terms) -> Ticket:
-        cpu_milli = terms.need.cpu_milli
-        self.least_cpu_milli = min(self.least_cpu_milli, cpu_milli) if self.tickets else cpu_milli
+    def open(self, job: Job, request: PlacementRequest) -> QueuedJob:
+        cpu_milli = request.need.cpu_milli
+        self.least_cpu_milli = min(self.least_cpu_milli, cpu_milli) if self.queued_jobs else cpu_milli
         # A task that waits for one node must not stand at the head of jobs that could go to any.
-        key = (terms, longest_run_s(job.spec), job.owner, job.id if job.spec.on_every_node else "")
+        key = (request, longest_run_s(job.spec), job.owner, job.id if job.spec.on_every_node else "")
         shape = self._shapes.get(key) or self._shapes.setdefault(key, Shape(key))
         shape.jobs += 1
-        ticket = self.tickets[job.id] = Ticket(job, shape)
-        if ticket.pins is not None:
-            self.on_every_node[ticket] = -1
-        return ticket
+        queued = self.queued_jobs[job.id] = QueuedJob(job, shape)
+        if queued.pins is not None:
+            self.on_every_node[queued] = -1
+        return queued
 
-    def close(self, ticket: Ticket) -> None:
-        del self.tickets[ticket.job.id]
-        ticket.closed = True
-        ticket.due.clear()
-        self.on_every_node.pop(ticket, None)
-        shape = ticket.shape
+    def close(self, queued: QueuedJob) -> None:
+        del self.queued_jobs[queued.job.id]
+        queued.closed = True
+        queued.due.clear()
+        self.on_every_node.pop(queued, None)
+        shape = queued.shape
         shape.jobs -= 1
         self.relist(shape)
         if not shape.jobs:
@@ -232,23 +232,23 @@ class Queue:
         """Have the jobs for every node look at the nodes again."""
         self.on_every_node = dict.fromkeys(self.on_every_node, -1)
 
-    def wake(self, ticket: Ticket) -> None:
+    def wake(self, queued: QueuedJob) -> None:
         """Call when the job may have more to place, or more nodes to ask."""
-        if ticket.wanted:
-            self.put_back(ticket)
-            if not ticket.shape.blocked:
-                self.fresh[ticket.shape] = None
+        if queued.wanted:
+            self.put_back(queued)
+            if not queued.shape.blocked:
+                self.fresh[queued.shape] = None
 
     def let_in(self) -> None:
-        for ticket in self.arriving:
-            self.wake(ticket)
+        for queued in self.arriving:
+            self.wake(queued)
         self.arriving.clear()
 
-    def put_back(self, ticket: Ticket) -> None:
-        if not ticket.queued:
-            ticket.queued = True
-            heapq.heappush(ticket.shape.tickets, (ticket.turn, ticket))
-            self.relist(ticket.shape)
+    def put_back(self, queued: QueuedJob) -> None:
+        if not queued.in_line:
+            queued.in_line = True
+            heapq.heappush(queued.shape.queued_jobs, (queued.turn, queued))
+            self.relist(queued.shape)
 
     def relist(self, shape: Shape) -> None:
         """Bring the shape's place in `order` up to date."""
@@ -264,15 +264,15 @@ class Queue:
             shape.blocked = False
             self.fresh.pop(shape, None)
 
-    def ahead_of(self, ticket: Ticket, counts: Callable[[Terms], bool]) -> Iterator[Ticket]:
-        """Of the shapes that count, in no order. It looks at no part of a heap behind the ticket."""
+    def ahead_of(self, queued: QueuedJob, counts: Callable[[PlacementRequest], bool]) -> Iterator[QueuedJob]:
+        """Of the shapes that count, in no order. It looks at no part of a heap behind the queued job."""
         for turn, shape in self.order:
-            if turn >= ticket.turn:
+            if turn >= queued.turn:
                 break
-            branches = [0] if counts(shape.terms) else []
+            branches = [0] if counts(shape.request) else []
             while branches:
                 at = branches.pop()
-                if at < len(shape.tickets) and (other := shape.tickets[at][1]).turn < ticket.turn:
+                if at < len(shape.queued_jobs) and (other := shape.queued_jobs[at][1]).turn < queued.turn:
                     branches += (2 * at + 1, 2 * at + 2)
                     if other.wanted:
                         yield other

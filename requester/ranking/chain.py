@@ -11,7 +11,7 @@ from requester.ranking.max_usage import rank_max_usage
 from requester.ranking.min_version import rank_min_version
 from requester.ranking.previous_executions import rank_previous_executions
 from requester.ranking.random_rank import rank_random
-from requester.ranking.ranker import EXCLUDED, Demand, History, Verdict
+from requester.ranking.ranker import EXCLUDED, Demand, History, RankerResult
 from shared.job import JobSpec
 from shared.job_check import parse_version
 from shared.node_info import Features, NodeInfo
@@ -29,7 +29,7 @@ __all__ = [
     "rank_node",
 ]
 
-RANKERS: dict[str, Callable[[Demand, NodeInfo, History], Verdict]] = {
+RANKERS: dict[str, Callable[[Demand, NodeInfo, History], RankerResult]] = {
     "labels": rank_labels,
     "max_usage": rank_max_usage,
     "min_version": rank_min_version,
@@ -43,7 +43,7 @@ _NO_HISTORY = History()
 
 
 class Ranking(msgspec.Struct, frozen=True):
-    """`total` counts the random rank and `merit` does not. Both are -1 when there is an `exclusion`.
+    """`total` counts the random rank and `rank` does not. Both are -1 when there is an `exclusion`.
 
     Each reason, and the exclusion, fits a `Reason` field.
     """
@@ -51,7 +51,7 @@ class Ranking(msgspec.Struct, frozen=True):
     ranks: dict[str, int]
     reasons: dict[str, str]
     total: int
-    merit: int
+    rank: int
     exclusion: str | None
 
 
@@ -76,23 +76,23 @@ def demand_of(spec: JobSpec, cluster_min_version: str) -> Demand:
     )
 
 
-def objections(demand: Demand, info: NodeInfo) -> list[Verdict]:
+def objections(demand: Demand, info: NodeInfo) -> list[RankerResult]:
     """The verdicts that exclude the node for any task of the job."""
     verdicts = (ranker(demand, info, _NO_HISTORY) for ranker in RANKERS.values())
     return [verdict for verdict in verdicts if verdict.rank == EXCLUDED]
 
 
-def cause_in(verdicts: list[Verdict]) -> str:
+def cause_in(verdicts: list[RankerResult]) -> str:
     return clip(", and ".join(verdict.reason for verdict in verdicts))
 
 
-def rank_node(demand: Demand, info: NodeInfo, history: History = _NO_HISTORY, luck: int = 0) -> Ranking:
+def rank_node(demand: Demand, info: NodeInfo, history: History = _NO_HISTORY, tiebreak: int = 0) -> Ranking:
     """Every ranker speaks, even after one has excluded the node, so that `why` shows all causes at once."""
     verdicts = {name: ranker(demand, info, history) for name, ranker in RANKERS.items()}
-    verdicts["random"] = rank_random(luck)
+    verdicts["random"] = rank_random(tiebreak)
     ranks = {name: verdict.rank for name, verdict in verdicts.items()}
     reasons = {name: clip(str(verdict)) for name, verdict in verdicts.items()}
     if excluding := [reasons[name] for name, rank in ranks.items() if rank == EXCLUDED]:
         return Ranking(ranks, reasons, EXCLUDED, EXCLUDED, clip(", and ".join(excluding)))
     total = sum(ranks.values())
-    return Ranking(ranks, reasons, total, total - luck, None)
+    return Ranking(ranks, reasons, total, total - tiebreak, None)

@@ -2,23 +2,23 @@
 
 from typing import Literal
 
-from requester.ranking.ranker import EXCLUDED, NEUTRAL, SUITED, Demand, History, Verdict
+from requester.ranking.ranker import EXCLUDED, NEUTRAL, SUITED, Demand, History, RankerResult
 from shared.node_info import NodeInfo
 
-Kind = Literal["engines", "storages", "publishers", "verifiers"]
+NodeClass = Literal["engines", "storages", "publishers", "verifiers"]
 
 
-def rank_feature(kind: Kind, demand: Demand, info: NodeInfo, history: History) -> Verdict:
+def rank_feature(kind: NodeClass, demand: Demand, info: NodeInfo, history: History) -> RankerResult:
     offered: tuple[str, ...] | None = getattr(info.features, kind)
     needed: tuple[str, ...] | None = getattr(demand.features, kind)
     if offered is None:
-        return Verdict(NEUTRAL, f"the node has not said which {kind} it has")
+        return RankerResult(NEUTRAL, f"the node has not said which {kind} it has")
     if not needed:
-        return Verdict(SUITED, f"the job needs no {kind}")
+        return RankerResult(SUITED, f"the job needs no {kind}")
     if missing := [name for name in needed if name not in offered]:
-        return Verdict(
+        return RankerResult(
             EXCLUDED,
             f"its {kind} ({', '.join(offered) or 'none'}) lack {' and '.join(missing)}",
             "enable that on the node, or add a node that has it",
         )
-    return Verdict(SUITED, f"the node has {', '.join(needed)}")
+    return RankerResult(SUITED, f"the node has {', '.join(needed)}")

@@ -1,21 +1,21 @@
 """Ranks a node by the job's pools, and its required and favoured selectors."""
 
-from requester.ranking.ranker import EXCLUDED, NEUTRAL, SUITED, Demand, History, Verdict
+from requester.ranking.ranker import EXCLUDED, NEUTRAL, SUITED, Demand, History, RankerResult
 from shared.node_info import NodeInfo
 from shared.selectors import parse_selectors
 
 FAVOURED = 10
 
 
-def rank_labels(demand: Demand, info: NodeInfo, history: History) -> Verdict:
+def rank_labels(demand: Demand, info: NodeInfo, history: History) -> RankerResult:
     if demand.pools and info.pool not in demand.pools:
-        return Verdict(EXCLUDED, f"its pool is not {' or '.join(demand.pools)}", "change --pools")
+        return RankerResult(EXCLUDED, f"its pool is not {' or '.join(demand.pools)}", "change --pools")
     selectors = parse_selectors(demand.select)
     if not selectors:
-        return Verdict(NEUTRAL, "the job has no selectors")
+        return RankerResult(NEUTRAL, "the job has no selectors")
     unmatched = [selector for selector in selectors if not selector.matches(info.labels)]
     if missed := ", ".join(selector.text for selector in unmatched if not selector.favoured):
-        return Verdict(
+        return RankerResult(
             EXCLUDED, f"its labels do not match {missed}", "change --select, or the node's --label"
         )
 
@@ -28,4 +28,4 @@ def rank_labels(demand: Demand, info: NodeInfo, history: History) -> Verdict:
     elif favoured := ", ".join(selector.text for selector in selectors if selector.favoured):
         rank += FAVOURED
         reasons.append(f"matches {favoured}")
-    return Verdict(rank, "; ".join(reasons))
+    return RankerResult(rank, "; ".join(reasons))

@@ -2,28 +2,28 @@
 
 from collections.abc import Iterator
 
-from requester.ranking.ranker import EXCLUDED, NEUTRAL, SUITED, Demand, History, Verdict
+from requester.ranking.ranker import EXCLUDED, NEUTRAL, SUITED, Demand, History, RankerResult
 from shared.node_info import JobLimits, NodeInfo
 from shared.resources import Hardware, Resources, fits, is_slice, model_matches, share_of, whole_room
 from shared.units import describe_milli, exact_size, format_milli, format_size, plural
 
 
-def rank_max_usage(demand: Demand, info: NodeInfo, history: History) -> Verdict:
+def rank_max_usage(demand: Demand, info: NodeInfo, history: History) -> RankerResult:
     need, hardware = demand.resources, info.hardware
     if not fits(hardware, whole_room(hardware), need):
         lacks = " and ".join(_hardware_lacks(need, hardware))
-        return Verdict(EXCLUDED, lacks, "ask for less, or add a node that has it")
+        return RankerResult(EXCLUDED, lacks, "ask for less, or add a node that has it")
     if info.job_limits is None:
-        return Verdict(NEUTRAL, "the node states no per-job maximum")
+        return RankerResult(NEUTRAL, "the node states no per-job maximum")
     if not (need.cpu_milli or need.memory_bytes or need.disk_bytes or need.gpu_count):
-        return Verdict(NEUTRAL, "the job asks for no resources")
+        return RankerResult(NEUTRAL, "the job asks for no resources")
     if over := _over_limits(need, hardware, info.job_limits):
         excess = (
             f"a task needs {wanted} but the node's per-job maximum is {most}" for _, wanted, most in over
         )
         flags = " and ".join(f"--max-job-{name}" for name, _, _ in over)
-        return Verdict(EXCLUDED, " and ".join(excess), f"ask for less, or raise its {flags}")
-    return Verdict(SUITED, "a task fits the node's per-job maximum")
+        return RankerResult(EXCLUDED, " and ".join(excess), f"ask for less, or raise its {flags}")
+    return RankerResult(SUITED, "a task fits the node's per-job maximum")
 
 
 def _sizes(wanted: int, held: int) -> tuple[str, str]:

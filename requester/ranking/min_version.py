@@ -2,32 +2,32 @@
 
 from functools import lru_cache
 
-from requester.ranking.ranker import EXCLUDED, NEUTRAL, SUITED, Demand, History, Verdict
+from requester.ranking.ranker import EXCLUDED, NEUTRAL, SUITED, Demand, History, RankerResult
 from shared.errors import InputError
 from shared.job_check import parse_version
 from shared.node_info import NodeInfo
 
 
-def rank_min_version(demand: Demand, info: NodeInfo, history: History) -> Verdict:
+def rank_min_version(demand: Demand, info: NodeInfo, history: History) -> RankerResult:
     return _verdict(info.version, demand.min_version, demand.cluster_sets_version)
 
 
 @lru_cache(maxsize=1024)
-def _verdict(stated: str, minimum: str, cluster_sets_it: bool) -> Verdict:
+def _verdict(stated: str, minimum: str, cluster_sets_it: bool) -> RankerResult:
     try:
         version = parse_version(stated)
     except InputError:
-        return Verdict(NEUTRAL, f"the node gives no {'readable ' if stated else ''}version")
+        return RankerResult(NEUTRAL, f"the node gives no {'readable ' if stated else ''}version")
     if not minimum:
-        return Verdict(SUITED, "no minimum version is set")
+        return RankerResult(SUITED, "no minimum version is set")
     if (version.major, version.minor, version.patch) == (0, 0, 0):
-        return Verdict(SUITED, "a development build passes any minimum")
+        return RankerResult(SUITED, "a development build passes any minimum")
     if version >= parse_version(minimum):
-        return Verdict(SUITED, f"version {version} is at least {minimum}")
+        return RankerResult(SUITED, f"version {version} is at least {minimum}")
     whose, setting = (
         ("cluster", "the requester's min_version") if cluster_sets_it else ("job", "--min-version")
     )
-    return Verdict(
+    return RankerResult(
         EXCLUDED,
         f"version {version} is older than the {whose}'s minimum, {minimum}",
         f"upgrade the node, or lower {setting}",

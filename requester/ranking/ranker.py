@@ -31,7 +31,7 @@ class History(msgspec.Struct, frozen=True):
     voted: bool = False
 
 
-class Verdict(msgspec.Struct, frozen=True):
+class RankerResult(msgspec.Struct, frozen=True):
     """A reason never names the node, so that equal reasons group. `advice` would lift an exclusion."""
 
     rank: int

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from itertools import islice
 
-from requester.scheduler_state import Books
+from requester.scheduler_state import SchedulerState
 from requester.state import records
 from requester.state.durable import State
 from requester.state.entities import Forgotten, Job
@@ -23,18 +23,18 @@ _BY_HAND = "deleted it with `bidwire rm`"
 
 
 class JobRetention:
-    def __init__(self, books: Books, lookup: Lookup) -> None:
-        self._books, self._lookup = books, lookup
+    def __init__(self, cluster: SchedulerState, lookup: Lookup) -> None:
+        self._cluster, self._lookup = cluster, lookup
         self._review_at = 0.0
 
     def review(self) -> None:
         """Apply the settings. A job that must stay does not count toward them."""
-        books = self._books
-        state, config = books.state, books.config
-        cutoff = books.now.wall - config.keep_jobs_s
+        cluster = self._cluster
+        state, config = cluster.state, cluster.config
+        cutoff = cluster.now.wall - config.keep_jobs_s
         oldest = next(iter(state.ended.values()), None)
         crowded = len(state.ended) > config.keep_jobs or state.ended_tasks > config.keep_tasks
-        if books.now.mono < self._review_at or not (crowded or (oldest and _ended_at(oldest) < cutoff)):
+        if cluster.now.mono < self._review_at or not (crowded or (oldest and _ended_at(oldest) < cutoff)):
             return
         spare = [job for job in state.ended.values() if not must_stay(state, job)]
         if old := [job for job in spare if _ended_at(job) < cutoff][:_AT_ONCE]:
@@ -46,7 +46,7 @@ class JobRetention:
             reason = f"the cluster keeps ended jobs with {config.keep_tasks:,} tasks in all (keep_tasks)"
         self._forget(old, reason)
         if len(old) < _AT_ONCE:
-            self._review_at = books.now.mono + len(state.ended) * _PAUSE_PER_JOB_S
+            self._review_at = cluster.now.mono + len(state.ended) * _PAUSE_PER_JOB_S
 
     def remove(self, client: str, jobs: list[Job]) -> None:
         """All of them, or none."""
@@ -55,14 +55,14 @@ class JobRetention:
                 raise InputError(
                     f"job {job.id} is {job.state}: stop it with `bidwire cancel`, and let it end", "not_ended"
                 )
-            if waiting := _waiting_for(self._books.state, job):
+            if waiting := _waiting_for(self._cluster.state, job):
                 raise InputError(
                     f"job {waiting.id} waits for job {job.id} to succeed: cancel that one first", "awaited"
                 )
         self._forget(jobs, f"{client} {_BY_HAND}")
 
     def check_room_for_results(self) -> None:
-        state, config = self._books.state, self._books.config
+        state, config = self._cluster.state, self._cluster.config
         if (
             len(state.ended) > config.keep_jobs + _MAX_UNFETCHED_JOBS
             or state.ended_tasks > config.keep_tasks + _MAX_UNFETCHED_TASKS
@@ -81,8 +81,8 @@ class JobRetention:
         for job in jobs:
             self._lookup.remove(job)
         if ids := [job.id for job in jobs]:
-            self._books.record(records.JobsForgotten(ids, reason))
-            self._books.output.forgotten_jobs += ids
+            self._cluster.record(records.JobsForgotten(ids, reason))
+            self._cluster.output.forgotten_jobs += ids
 
 
 def was_removed_by_hand(job: Forgotten | None) -> bool:

@@ -37,7 +37,7 @@ _decode_message = msgspec.msgpack.Decoder(api.Request | api.Piece).decode
 _decode_request = msgspec.msgpack.Decoder(api.Request).decode
 
 
-class Desk:
+class ApiServer:
     """`reply` takes a subject and an answer, and sends it once all that it could show is in the journal.
 
     `call` has the machine reply, and `run` returns its answer.
@@ -57,7 +57,7 @@ class Desk:
         reply: Callable[[str, object], None],
         confirm: Callable[[], Awaitable[None]],
     ) -> None:
-        self._books, self._lookup = machine.books, machine.lookup
+        self._cluster, self._lookup = machine.cluster, machine.lookup
         self._logs, self._files, self._space, self._bids = logs, files, space, bids
         self._run = run
         self._call, self._reply, self._confirm = call, reply, confirm
@@ -120,12 +120,12 @@ class Desk:
         self._reply(reply, answer)
 
     async def _answer(self, client: str, admin: bool, request: object) -> object:
-        books, lookup = self._books, self._lookup
+        cluster, lookup = self._cluster, self._lookup
         match request:
             case api.Submit():
                 return await self._submit_with_outputs(Call(None, client, request, admin), request.jobs)
             case api.Remove():
-                jobs = [books.state.jobs[job] for job in request.jobs if job in books.state.jobs]
+                jobs = [cluster.state.jobs[job] for job in request.jobs if job in cluster.state.jobs]
                 await self._run(Call(None, client, request, admin))
                 await self._files.retention.forget(request.jobs)
                 await self._files.retention.drop_uploads(jobs)
@@ -137,7 +137,7 @@ class Desk:
             case api.GetStorage():
                 retention = self._files.retention
                 sizes = await retention.files(), await self._logs.sizes(), await retention.free_bytes()
-                return storage_view(books.state, retention.rules(), *sizes)
+                return storage_view(cluster.state, retention.rules(), *sizes)
             case api.Wait():
                 return await self._wait([lookup.job(client, name) for name in request.jobs], request)
             case api.ReadLogs():
@@ -151,20 +151,20 @@ class Desk:
                 trusted = admin or client == job.owner
                 return views.job_status(job, trusted, self._reason(job), chosen, request.limit)
             case api.ListJobs():
-                return views.job_page(books, request)
+                return views.job_page(cluster, request)
             case api.ListNodes():
-                return [views.node_view(books, books.peers[name]) for name in sorted(books.peers)]
+                return [views.node_view(cluster, cluster.nodes[name]) for name in sorted(cluster.nodes)]
             case api.ListPools():
-                return pool_views(books)
+                return pool_views(cluster)
             case api.GetUsage():
-                return usage(books.state.fleet, request, time.time())
+                return usage(cluster.state.fleet, request, time.time())
             case api.Why():
                 job = lookup.job(client, request.job)
-                peer = None if request.node is None else lookup.node(request.node)
+                node = None if request.node is None else lookup.node(request.node)
                 bids = await self._read_bids(
-                    job, api.ReadBids(node=peer.name if peer else None, last=_WHY_BIDS)
+                    job, api.ReadBids(node=node.name if node else None, last=_WHY_BIDS)
                 )
-                found = explain.explanation(books, job, peer, bids.events)
+                found = explain.explanation(cluster, job, node, bids.events)
                 return replace(found, summary=self._reason(job)) if self._held_up(job) else found
             case api.ReadBids():
                 return await self._read_bids(
@@ -179,7 +179,7 @@ class Desk:
         return self._files.why_held(job.id)
 
     def _reason(self, job: Job) -> str | None:
-        return "; ".join(filter(None, (self._held_up(job), explain.job_reason(self._books, job)))) or None
+        return "; ".join(filter(None, (self._held_up(job), explain.job_reason(self._cluster, job)))) or None
 
     async def _submit_with_outputs(self, call: Call, jobs: list[api.NewJob]) -> list[Receipt]:
         receipts = cast(list[Receipt], await self._run(call))
@@ -205,7 +205,7 @@ class Desk:
         deadline = time.monotonic() + request.wait_s
         pending = list(jobs)
         while True:
-            while pending and views.has_ended(self._books, pending[-1], request.tasks):
+            while pending and views.has_ended(self._cluster, pending[-1], request.tasks):
                 pending.pop()
             moved = request.seen is not None and sum(job.revision for job in jobs) != request.seen
             if not pending or moved or time.monotonic() >= deadline:

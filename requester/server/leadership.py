@@ -14,10 +14,10 @@ from nats.aio.msg import Msg
 from requester.autoscale.driver import Driver
 from requester.clock import read_clock
 from requester.config.settings import Config
-from requester.credential_issuer import Door
+from requester.credential_issuer import CredentialIssuer
 from requester.machine import Call, Echo, Event, FromNode, Requester, StoreChanged
 from requester.scheduler_state import Output
-from requester.server.api_server import Desk
+from requester.server.api_server import ApiServer
 from requester.server.log_service import LogService
 from requester.server.transfers import Transfers
 from requester.server.watchers import Watchers
@@ -59,7 +59,7 @@ class Leadership:
         config: Config,
         state: State,
         term: Term,
-        door: Door | None,
+        issuer: CredentialIssuer | None,
         metrics: "Metrics | None",
     ) -> None:
         self._subjects, self._state, self._term, self._metrics = subjects, state, term, metrics
@@ -94,8 +94,8 @@ class Leadership:
             term.confirm,
             self._journal,
         )
-        self._driver = Driver(config, address, door, self._stepper.put)
-        self._desk = Desk(
+        self._driver = Driver(config, address, issuer, self._stepper.put)
+        self._api_server = ApiServer(
             machine,
             self._logs,
             self._transfers,
@@ -114,7 +114,7 @@ class Leadership:
     async def run(self, ready: Callable[[], None]) -> None:
         control, subjects = self._control, self._subjects
         if self._metrics:
-            self._metrics.watch(self._machine.books)
+            self._metrics.watch(self._machine.cluster)
         try:
             async with anyio.create_task_group() as self._tasks:
                 for loop in (self._term.keep, self._stepper.run, self._write, self._sender.run):
@@ -222,7 +222,7 @@ class Leadership:
                 self._forgotten.put_nowait(output.forgotten_jobs)
 
     def _send_answer(self, subject: str, answer: object) -> None:
-        for data in self._desk.parts(answer):
+        for data in self._api_server.parts(answer):
             self._sender.send(subject, data)
 
     def _send_down(self, downs: list[tuple[str, Down]]) -> None:
@@ -264,7 +264,7 @@ class Leadership:
         elif refusal := self._term.refusal:
             # Every other answer waits for the journal.
             self._send_answer(message.reply, ClusterError(self._space.explain(refusal), "unavailable"))
-        elif error := self._desk.receive(client, admin, message.reply, message.data, self._tasks):
+        elif error := self._api_server.receive(client, admin, message.reply, message.data, self._tasks):
             _dropped(message, error)
 
 

@@ -51,9 +51,9 @@ class LogService:
     ) -> None:
         self._public, self._subjects, self._machine = public, subjects, machine
         self._space, self._watchers, self._confirm = space, watchers, confirm
-        books = machine.books
-        self._store = LogStore(store, subjects, books.config)
-        self._retention = LogRetention(self._store, books.state, books.config, space, journal)
+        cluster = machine.cluster
+        self._store = LogStore(store, subjects, cluster.config)
+        self._retention = LogRetention(self._store, cluster.state, cluster.config, space, journal)
         self._batches = 0
 
     async def open(self) -> None:
@@ -80,7 +80,7 @@ class LogService:
         while True:
             with self._watchers.watching([job]) as changed:
                 # Output is stored before its task ends, so what has ended by now is all there.
-                ended = views.has_ended(self._machine.books, job, tasks)
+                ended = views.has_ended(self._machine.cluster, job, tasks)
                 chunks, cursor, more = await self._store.read(job.id, request.task, cursor)
                 if chunks or more or ended or time.monotonic() >= deadline:
                     return LogPage(chunks, cursor, more, ended and not more, job.logs_removed or None)

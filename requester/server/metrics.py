@@ -12,8 +12,8 @@ import prometheus_client as prometheus
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from requester.nodes.node_state import Peer
-from requester.scheduler_state import Books, Output
+from requester.nodes.node_state import NodeState
+from requester.scheduler_state import Output, SchedulerState
 from shared.errors import InputError
 from shared.pricing.fragmentation import CLASSES, Classifier
 from shared.pricing.mix import Mix
@@ -45,7 +45,7 @@ class Metrics(Collector):
 
     def __init__(self, host: str, port: int) -> None:
         self._loop = asyncio.get_running_loop()
-        self._books: Books | None = None
+        self._cluster: SchedulerState | None = None
         self._scraping = threading.Lock()
         self._idle = _IdleGpus()
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -82,9 +82,9 @@ class Metrics(Collector):
             ) from None
         self.port = self._server.server_port
 
-    def watch(self, books: Books | None) -> None:
+    def watch(self, cluster: SchedulerState | None) -> None:
         """Call with the books when this requester takes the lead, and with None when it loses it."""
-        self._books = books
+        self._cluster = cluster
 
     def observe(self, output: Output) -> None:
         for bid in output.bids:
@@ -113,7 +113,7 @@ class Metrics(Collector):
             return [_responsive(True), leads, *(self._gauges(reading) if reading else ())]
 
     def _answer(self, asked: "Future[_Reading | None]") -> None:
-        asked.set_result(_read(self._books) if self._books else None)
+        asked.set_result(_read(self._cluster) if self._cluster else None)
 
     def _gauges(self, reading: _Reading) -> Iterator[Metric]:
         yield _labelled("bidwire_tasks", "Unfinished tasks.", "state", reading.tasks)
@@ -133,36 +133,36 @@ class Metrics(Collector):
         )
 
 
-def _read(books: Books) -> _Reading:
-    queued = [ticket.job.counts["queued"] for ticket in books.queue.tickets.values()]
-    tasks = {"queued": sum(queued), "running": sum(map(len, books.state.live.values()))}
+def _read(cluster: SchedulerState) -> _Reading:
+    queued = [each.job.counts["queued"] for each in cluster.queue.queued_jobs.values()]
+    tasks = {"queued": sum(queued), "running": sum(map(len, cluster.state.live.values()))}
     nodes = dict.fromkeys(_NODE_STATES, 0)
     gpu_nodes = []
     allocated = 0
-    for peer in books.peers.values():
-        state = _node_state(books, peer)
+    for node in cluster.nodes.values():
+        state = _node_state(cluster, node)
         nodes[state] += 1
-        if state != "lost" and peer.info.hardware.gpus:
-            room = peer.room
-            for key, (need, shares) in peer.claims.items():
+        if state != "lost" and node.info.hardware.gpus:
+            room = node.room
+            for key, (need, shares) in node.claims.items():
                 if key < 0:  # What an open auction holds is not in use yet.
                     room = room.give(need, shares)
                 else:
                     for _, milli in shares:
                         allocated += milli
-            gpu_nodes.append((peer.info.hardware, room))
+            gpu_nodes.append((node.info.hardware, room))
     return _Reading(
-        tasks, len(queued) - queued.count(0), nodes, gpu_nodes, allocated, books.market.pricer.mix
+        tasks, len(queued) - queued.count(0), nodes, gpu_nodes, allocated, cluster.market.pricer.mix
     )
 
 
-def _node_state(books: Books, peer: Peer) -> str:
-    node = books.node(peer)
-    if node.lost_at is not None:
+def _node_state(cluster: SchedulerState, node: NodeState) -> str:
+    stored = cluster.stored(node)
+    if stored.lost_at is not None:
         return "lost"
-    if not peer.connected:
+    if not node.connected:
         return "disconnected"
-    return "draining" if node.draining else "suspended" if books.health.describe(peer) else "ready"
+    return "draining" if stored.draining else "suspended" if cluster.health.describe(node) else "ready"
 
 
 class _IdleGpus:

@@ -7,7 +7,7 @@ from functools import partial
 import anyio
 
 from requester.config.settings import Config
-from requester.credential_issuer import Door
+from requester.credential_issuer import CredentialIssuer
 from requester.server.leadership import Leadership
 from requester.state.durable import State
 from requester.store.journal import take_lead
@@ -26,7 +26,7 @@ async def serve(
     address: Address,
     config: Config,
     ready: Callable[[], None] = lambda: None,
-    door: Door | None = None,
+    issuer: CredentialIssuer | None = None,
     metrics_at: tuple[str, int] | None = None,
     lasting: bool = True,
 ) -> None:
@@ -58,7 +58,7 @@ async def serve(
             term = await take_lead(store, subjects, config, state, on_standby)
             _log.info("leading", epoch=term.leader.epoch, jobs=len(state.jobs), nodes=len(state.nodes))
             try:
-                await Leadership(address, store, subjects, config, state, term, door, metrics).run(ready)
+                await Leadership(address, store, subjects, config, state, term, issuer, metrics).run(ready)
             except* Deposed:
                 _log.warning("another requester has taken the lead")
             ready = lambda: None  # noqa: E731

@@ -1,7 +1,7 @@
 """Finds the job, the node or the tasks that a client named."""
 
-from requester.nodes.node_state import Peer
-from requester.scheduler_state import Books
+from requester.nodes.node_state import NodeState
+from requester.scheduler_state import SchedulerState
 from requester.state import ranges
 from requester.state.entities import Job
 from requester.state.ranges import Ranges
@@ -16,11 +16,11 @@ _SURE = 6
 
 
 class Lookup:
-    def __init__(self, books: Books) -> None:
-        self._books = books
+    def __init__(self, cluster: SchedulerState) -> None:
+        self._cluster = cluster
         self._named: dict[tuple[str, str], dict[str, Job]] = {}
         self._by_start: dict[str, dict[str, None]] = {}
-        for job in books.state.jobs.values():
+        for job in cluster.state.jobs.values():
             self.add(job)
 
     def add(self, job: Job) -> None:
@@ -38,7 +38,7 @@ class Lookup:
 
     def job(self, client: str, text: str) -> Job:
         """By full id, else the client's newest of that name, else by a unique prefix of an id."""
-        jobs = self._books.state.jobs
+        jobs = self._cluster.state.jobs
         if job := jobs.get(text):
             return job
         if named := self._named.get((client, text)):
@@ -53,7 +53,7 @@ class Lookup:
         return jobs[matches[0]]
 
     def _not_found(self, client: str, text: str) -> str:
-        for job_id, gone in reversed(self._books.state.forgotten.items()) if text else ():
+        for job_id, gone in reversed(self._cluster.state.forgotten.items()) if text else ():
             if (gone.owner, gone.name) == (client, text) or (len(text) >= _SURE and job_id.startswith(text)):
                 return f"job {job_id} is gone, with its logs and files: {gone.reason}"
         others = (next(reversed(jobs.values())) for (_, name), jobs in self._named.items() if name == text)
@@ -61,15 +61,15 @@ class Lookup:
             return f"you have no job named {quoted(text)}, but {other.owner} has: use its id, {other.id}"
         return f"no job has the id or name {quoted(text)}: see `bidwire jobs`"
 
-    def node(self, text: str) -> Peer:
+    def node(self, text: str) -> NodeState:
         """By name, else by id."""
-        books = self._books
-        peer = books.peers.get(text) or next(
-            (p for p in books.peers.values() if books.node(p).id == text), None
+        cluster = self._cluster
+        node = cluster.nodes.get(text) or next(
+            (p for p in cluster.nodes.values() if cluster.stored(p).id == text), None
         )
-        if not peer:
+        if not node:
             raise InputError(f"no node has the name {quoted(text)}: see `bidwire nodes`", "not_found")
-        return peer
+        return node
 
 
 def chosen_tasks(job: Job, tasks: TaskRanges) -> Ranges:

@@ -51,8 +51,8 @@ def _crash_in_a_launch(seed):
         world.call_s = 0.001
     world.start_requester()
     world.submit("work", job(30, count=2 * needed))
-    books = world.leader.machine.books
-    assert world.run(10, lambda: books.state.fleet.instances), "nothing was launched"
+    view = world.leader.machine.cluster
+    assert world.run(10, lambda: view.state.fleet.instances), "nothing was launched"
     # From before the plan is committed to after the nodes have joined.
     world.after(rng.choice([0, 0.0004, 0.001, rng.uniform(0, 2)]), strike)
     if rng.random() < 0.3:

@@ -22,8 +22,8 @@ def _never_ends(world, job, since):
     state = world.journal.committed
     if job.awaits:
         return any(state.jobs[other].ended_at is not None for other in job.awaits)
-    books = world.leader.machine.books
-    nodes = [peer.name for peer in books.market.suitable(books.terms(job.spec))]
+    view = world.leader.machine.cluster
+    nodes = [node_state.name for node_state in view.market.suitable(view.request(job.spec))]
     if job.spec.verify:
         stuck = [index for index in job.again if not any(may_run(job, index, node) for node in nodes)]
         return not job.counts["running"] and len(stuck) == job.counts["queued"]

@@ -41,14 +41,14 @@ def nodes_of(job, index=0):
 
 
 def why(world, job):
-    books = world.leader.machine.books
-    return explain.explanation(books, books.state.jobs[job.id], None, [])
+    view = world.leader.machine.cluster
+    return explain.explanation(view, view.state.jobs[job.id], None, [])
 
 
 def status(world, job):
-    books = world.leader.machine.books
-    job = books.state.jobs[job.id]
-    return views.job_status(job, True, explain.job_reason(books, job), [(0, job.count)], 1000)
+    view = world.leader.machine.cluster
+    job = view.state.jobs[job.id]
+    return views.job_status(job, True, explain.job_reason(view, job), [(0, job.count)], 1000)
 
 
 def homes(job):

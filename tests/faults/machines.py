@@ -77,7 +77,7 @@ class RequesterProcess(Stepped):
     def step(self, events):
         output = self.machine.step(events, self.world.now)
         promises.check_books(self.machine, thoroughly=bool(output.records or output.bids))
-        promises.check_limits(self.world, self.machine.books, output.records)
+        promises.check_limits(self.world, self.machine.cluster, output.records)
         self._send_down(output.take_asks())
         self._outbox.add(output.records, output)
         self._go_on()
@@ -95,7 +95,7 @@ class RequesterProcess(Stepped):
             batch = self._outbox.next_batch()
             wanted = not self._outbox.backlog and world.rng.random() < 0.05
             world.after(
-                world.latency(), self._land, batch, self.machine.books.state.snapshot() if wanted else None
+                world.latency(), self._land, batch, self.machine.cluster.state.snapshot() if wanted else None
             )
         for output in self._outbox.release():
             world.bids += output.bids

@@ -5,7 +5,7 @@ from collections import Counter
 from compute_node.holdings import TAKING_ROOM
 from requester.api.explain import explanation
 from requester.attempts.evidence import MAX_FREE_RERUNS
-from requester.auction.prefetch import FOLLOW_ON_S
+from requester.auction.prefetch import PREFETCH_S
 from requester.kinds.batch import MAX_LOSSES
 from requester.planning.pools import full_pools
 from requester.state import ranges, records
@@ -124,59 +124,76 @@ def _check_vote(spec, task):
         outvoted.update([attempt.node] if attempt.rejected else [])
 
 
-def check_limits(world, books, written):
+def check_limits(world, view, written):
     """Only an adopted attempt, which was running all along, may take a job past its limits."""
     world.adopted |= any(isinstance(record, records.AttemptAdopted) for record in written)
     awarded = {record.job for record in written if isinstance(record, records.Awarded)}
-    for ticket in filter(None, map(books.queue.tickets.get, () if world.adopted else awarded)):
-        spec = ticket.job.spec
-        assert ticket.active <= (spec.max_running or ticket.active), f"{ticket.job.id} is past max_running"
-        for pool, tasks in ticket.by_pool.items() if spec.pools else ():
+    for queued in filter(None, map(view.queue.queued_jobs.get, () if world.adopted else awarded)):
+        spec = queued.job.spec
+        assert queued.active <= (spec.max_running or queued.active), f"{queued.job.id} is past max_running"
+        for pool, tasks in queued.by_pool.items() if spec.pools else ():
             assert spec.pools[pool].max is None or tasks <= spec.pools[pool].max, f"too many in pool {pool}"
 
 
 def check_books(requester, thoroughly):
     """The requester's derived counts equal what its state and its open auctions imply."""
-    books = requester.books
-    for name, peer in books.peers.items():
-        counted = sum(lane.slots + len(lane.behind) for lane in peer.lanes.values())
-        assert counted == len(books.state.live[name])
+    view = requester.cluster
+    for name, node_state in view.nodes.items():
+        counted = sum(lane.slots + len(lane.behind) for lane in node_state.prefetch_queues.values())
+        assert counted == len(view.state.live[name])
     if not thoroughly:
         return
     placed, planned = Counter(), Counter()
     auctions = [auction for auction in requester.auctions.running.values() if not auction.closed]
     for auction in auctions:
-        planned[auction.ticket] += auction.tasks if auction.index is None else 0
-        for peer, bidder in auction.bidders.items():
-            placed[auction.ticket, peer] += len(bidder.plan)
-    for name, peer in books.peers.items():
-        assert peer.room == peer.counted_room()
-        assert peer not in books.market.seats or books.market.seats[peer][0].room == peer.room
-        placed.update((books.queue.tickets[attempt.job], peer) for attempt in books.state.live[name].values())
-    assert books.queue.tickets.keys() == books.state.jobs.keys() - books.state.ended.keys()
-    for ticket in books.queue.tickets.values():
-        assert ticket.planned == planned[ticket]
-        assert ticket.due.keys() <= ticket.job.again
-        arriving = ticket in books.queue.arriving
-        assert not arriving or requester.wake_at() <= books.now.mono + FOLLOW_ON_S
+        planned[auction.queued] += auction.tasks if auction.index is None else 0
+        for node_state, bidder in auction.bidders.items():
+            placed[auction.queued, node_state] += len(bidder.plan)
+    for name, node_state in view.nodes.items():
+        assert node_state.room == node_state.counted_room()
+        assert (
+            node_state not in view.market.offered
+            or view.market.offered[node_state][0].room == node_state.room
+        )
+        placed.update(
+            (view.queue.queued_jobs[attempt.job], node_state) for attempt in view.state.live[name].values()
+        )
+    assert view.queue.queued_jobs.keys() == view.state.jobs.keys() - view.state.ended.keys()
+    for queued in view.queue.queued_jobs.values():
+        assert queued.planned == planned[queued]
+        assert queued.due.keys() <= queued.job.again
+        arriving = queued in view.queue.arriving
+        assert not arriving or requester.wake_at() <= view.now.mono + PREFETCH_S
         # A job with nothing against it never waits beside a node that could take it.
         if (
-            ticket.unplanned
-            and ticket.wanted
-            and not (ticket.declines or arriving)
-            and requester.wake_at() > books.now.mono
+            queued.unplanned
+            and queued.wanted
+            and not (queued.declines or arriving)
+            and requester.wake_at() > view.now.mono
         ):
-            terms, full = ticket.terms, full_pools(ticket)
-            offered = (peer for peer in books.market.suitable(terms) if peer in books.market.seats)
-            allowed = (peer for peer in offered if peer not in books.reserved and peer.info.pool not in full)
-            suspended = {peer for scope in books.health.scopes() for peer in scope.suspended}
-            allowed = (peer for peer in allowed if peer not in suspended)
-            idle = [peer.name for peer in allowed if fits(peer.info.hardware, peer.room, terms.need)]
-            assert not idle, f"{ticket.job.id} waits though {idle} have room"
-        assert ticket.placed == {peer: n for (owner, peer), n in placed.items() if owner is ticket and n}
-        pools = Counter(peer.info.pool for peer, n in ticket.placed.items() for _ in range(n))
-        assert (ticket.by_pool, ticket.active) == (pools, pools.total())
-        assert ticket.queued or arriving or not ticket.wanted, f"{ticket.job.id} is not in the queue"
+            terms, full = queued.request, full_pools(queued)
+            offered = (
+                node_state for node_state in view.market.suitable(terms) if node_state in view.market.offered
+            )
+            allowed = (
+                node_state
+                for node_state in offered
+                if node_state not in view.reserved and node_state.info.pool not in full
+            )
+            suspended = {node_state for scope in view.health.scopes() for node_state in scope.suspended}
+            allowed = (node_state for node_state in allowed if node_state not in suspended)
+            idle = [
+                node_state.name
+                for node_state in allowed
+                if fits(node_state.info.hardware, node_state.room, terms.need)
+            ]
+            assert not idle, f"{queued.job.id} waits though {idle} have room"
+        assert queued.placed == {
+            node_state: n for (owner, node_state), n in placed.items() if owner is queued and n
+        }
+        pools = Counter(node_state.info.pool for node_state, n in queued.placed.items() for _ in range(n))
+        assert (queued.by_pool, queued.active) == (pools, pools.total())
+        assert queued.in_line or arriving or not queued.wanted, f"{queued.job.id} is not in the queue"
 
 
 def check_holdings(node):
@@ -189,9 +206,9 @@ def check_holdings(node):
 
 def check_explained(world):
     if world.leader:
-        books = world.leader.machine.books
-        for job in books.state.jobs.values():
-            summary = explanation(books, job, None, []).summary
+        view = world.leader.machine.cluster
+        for job in view.state.jobs.values():
+            summary = explanation(view, job, None, []).summary
             assert not job.counts["queued"] or len(summary.split()) >= 4, summary
 
 
@@ -211,15 +228,15 @@ def check_results(world):
 
 
 def check_all_free(world):
-    books = world.leader.machine.books
-    assert books.state.snapshot() == world.journal.replay().snapshot() == world.journal.committed.snapshot()
-    assert books.state.ended_tasks == sum(len(job.tasks) for job in books.state.ended.values())
-    assert not books.reserved
-    for peer in books.peers.values():
-        assert peer.room == offered_room(peer.info)
+    view = world.leader.machine.cluster
+    assert view.state.snapshot() == world.journal.replay().snapshot() == world.journal.committed.snapshot()
+    assert view.state.ended_tasks == sum(len(job.tasks) for job in view.state.ended.values())
+    assert not view.reserved
+    for node_state in view.nodes.values():
+        assert node_state.room == offered_room(node_state.info)
     for machine in world.machines:
         if machine.on:
             assert machine.agent.machine.holdings.room == offered_room(machine.info)
-            assert books.peers[machine.info.name] in books.market.seats, (
+            assert view.nodes[machine.info.name] in view.market.offered, (
                 f"{machine.info.name} is not on offer"
             )

@@ -30,7 +30,7 @@ class Store:
     def squeeze(self):
         """Any requester that thinks it leads wants all the room that it can get, as `Retention` would."""
         for process in self.world.requesters:
-            rules = FileRules(process.machine.books.state, self.world.now.wall)
+            rules = FileRules(process.machine.cluster.state, self.world.now.wall)
             for result in [file.result for file in rules.to_free(self.files.values(), len(self.files))]:
                 record = ResultsRemoved(result.job, [(result.index, result.number)], FOR_ROOM)
                 process.put(StoreChanged(record, lambda result=result: self.remove(result)))

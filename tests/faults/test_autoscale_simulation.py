@@ -28,7 +28,9 @@ def test_a_seed_repeats_exactly():
 
 def test_it_catches_a_scaler_that_believes_its_books_and_not_the_node(monkeypatch):
     monkeypatch.setattr(
-        Autoscaler, "_is_confirmed_empty", lambda self, peer: not self._books.state.live[peer.name]
+        Autoscaler,
+        "_is_confirmed_empty",
+        lambda self, node_state: not self._cluster.state.live[node_state.name],
     )
     with pytest.raises(AssertionError, match="terminated as idle"):
         _run(range(0, 2000, 10))

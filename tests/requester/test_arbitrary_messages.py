@@ -109,12 +109,12 @@ def test_odd_values_stop_nothing_and_the_journal_replays(seed):
         outbox.add(result.records, None)
         while outbox.backlog:
             replica.apply(outbox.next_batch())
-    books = requester.books
-    assert replica.snapshot() == books.state.snapshot()
+    view = requester.cluster
+    assert replica.snapshot() == view.state.snapshot()
     State().load(replica.snapshot())
-    for known in books.state.jobs.values():
-        encode([explain.explanation(books, known, None, []), views.job_status(known, "", None, [(0, 1)], 1)])
-    encode([views.node_view(books, peer) for peer in books.peers.values()])
+    for known in view.state.jobs.values():
+        encode([explain.explanation(view, known, None, []), views.job_status(known, "", None, [(0, 1)], 1)])
+    encode([views.node_view(view, node_state) for node_state in view.nodes.values()])
 
 
 class Disorder:
@@ -237,12 +237,12 @@ class Disorder:
         promises.check_books(self.requester, thoroughly=True)
 
     def read(self):
-        books = self.requester.books
+        view = self.requester.cluster
         for known in self.state.jobs.values():
-            found = explain.explanation(books, known, None, [])
+            found = explain.explanation(view, known, None, [])
             encode([found, views.job_status(known, False, None, [(0, known.count)], 9)])
-            views.has_ended(books, known, ((0, 1),))
-        encode([pool_views(books), *(views.node_view(books, peer) for peer in books.peers.values())])
+            views.has_ended(view, known, ((0, 1),))
+        encode([pool_views(view), *(views.node_view(view, node_state) for node_state in view.nodes.values())])
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -14,8 +14,8 @@ def stream(world, seconds=0.002, gap_s=0.001, jobs=9):
 
 
 def held(world):
-    books = world.leader.machine.books
-    return [world.journal.committed.jobs[ticket.job.id] for ticket in books.queue.arriving]
+    view = world.leader.machine.cluster
+    return [world.journal.committed.jobs[queued.job.id] for queued in view.queue.arriving]
 
 
 def test_a_stream_of_short_jobs_shares_journal_writes_and_keeps_its_order(monkeypatch):

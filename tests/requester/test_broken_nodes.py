@@ -45,9 +45,9 @@ def one_bad_of_three(started, **options):
 
 
 def suspended(world):
-    books = world.leader.machine.books
-    found = (views.node_view(books, peer) for peer in books.peers.values())
-    return {view.name: view.suspended for view in found if view.suspended}
+    view = world.leader.machine.cluster
+    found = (views.node_view(view, node_state) for node_state in view.nodes.values())
+    return {each.name: each.suspended for each in found if each.suspended}
 
 
 def runs(*jobs):

@@ -144,7 +144,7 @@ def test_loss_pauses_when_many_nodes_fall_silent_together():
 def test_a_node_ignores_a_deposed_leader():
     world = cluster(node("a"))
     running = submit(world, job(FOREVER))
-    old = world.leader.machine.books.leader
+    old = world.leader.machine.cluster.leader
     world.start_requester()
     world.run(1)
     machine = world.machines[0]

@@ -2,7 +2,7 @@ import random
 
 from requester.nodes import market as market_module
 from requester.nodes.market import Market
-from requester.nodes.node_state import Peer
+from requester.nodes.node_state import NodeState
 from requester.ranking.chain import demand_of
 from shared.job import JobSpec
 from shared.node_info import NodeInfo
@@ -17,28 +17,28 @@ def test_a_kept_listing_always_equals_one_made_afresh(monkeypatch):
     peers = []
     for number in range(24):
         gpus = (Device("T4"),) * (number % 3)
-        peers.append(Peer(NodeInfo(f"n{number}", Hardware(8000, 0, 0, gpus), ("",) * len(gpus)), 0))
+        peers.append(NodeState(NodeInfo(f"n{number}", Hardware(8000, 0, 0, gpus), ("",) * len(gpus)), 0))
         market.enter(peers[-1])
         market.offer(peers[-1])
     needs = [Resources(2000), Resources(gpu_milli=400), Resources(3000, gpu_milli=1000)]
     for key in range(600):
-        terms = market.terms(demand_of(JobSpec(resources=rng.choice(needs)), ""), "auto")
+        terms = market.request(demand_of(JobSpec(resources=rng.choice(needs)), ""), "auto")
         listing = market.listing(terms)
         afresh = [
-            (quote.price, cell.seats[0])
-            for cell in market.cells.values()
-            for quote in market.pricer.quotes(terms.need, [(cell.kind.info.hardware, cell.room)])
+            (quote.price, cell.offered[0])
+            for cell in market.groups.values()
+            for quote in market.pricer.quotes(terms.need, [(cell.node_class.info.hardware, cell.room)])
             if quote
         ]
-        assert [(candidate.price, candidate.seat) for candidate in listing] == sorted(afresh)
+        assert [(candidate.price, candidate.entry) for candidate in listing] == sorted(afresh)
         if listing:
             best = listing.pop(0)
-            best.seat.peer.claim(key, terms.need, best.quote.shares)
-            market.moved(best.seat.peer)
-        peer = rng.choice(peers)
-        if peer.claims:
-            peer.release(next(iter(peer.claims)))
-            market.moved(peer)
-        (market.withdraw if rng.random() < 0.1 else market.offer)(peer)
+            best.entry.node.claim(key, terms.need, best.quote.shares)
+            market.moved(best.entry.node)
+        node_state = rng.choice(peers)
+        if node_state.claims:
+            node_state.release(next(iter(node_state.claims)))
+            market.moved(node_state)
+        (market.withdraw if rng.random() < 0.1 else market.offer)(node_state)
         if key % 70 == 0:
             market.use_mix(mix_of({need: rng.random() for need in needs}, market.supply))

@@ -42,7 +42,7 @@ def served(world, look=scrape, *outputs):
     async def serve():
         metrics = Metrics("127.0.0.1", 0)
         try:
-            metrics.watch(world and world.leader.machine.books)
+            metrics.watch(world and world.leader.machine.cluster)
             for output in outputs:
                 metrics.observe(output)
             return await asyncio.to_thread(look, metrics.port)
@@ -112,7 +112,7 @@ def test_the_loop_goes_on_while_a_scrape_works(monkeypatch):
 
     async def serve():
         metrics = Metrics("127.0.0.1", 0)
-        metrics.watch(world.leader.machine.books)
+        metrics.watch(world.leader.machine.cluster)
         scraping = asyncio.create_task(asyncio.to_thread(scrape, metrics.port))
         assert await asyncio.to_thread(working.wait, PATIENCE_S)
         monkeypatch.undo()

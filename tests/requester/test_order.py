@@ -97,7 +97,7 @@ def test_a_bad_job_is_refused_with_all_of_its_request(fields, words):
     submit(world, job(FOREVER, type="service", name="web"))
     answer = call(world, api.Submit([api.NewJob("good", job(1)), api.NewJob("bad", job(1, **fields))]))
     assert isinstance(answer, InputError) and words in answer.message
-    assert "good" not in world.leader.machine.books.state.jobs
+    assert "good" not in world.leader.machine.cluster.state.jobs
 
 
 def test_only_an_admin_changes_the_cluster_or_another_clients_job():
@@ -174,16 +174,16 @@ def test_a_large_task_starts_within_the_delay_and_the_longest_running_task(how):
     keep_small_tasks_coming(world, how)
     large = submit(world, job(1, resources=EIGHT_GPUS))
     world.run(28)
-    assert not world.leader.machine.books.reserved
+    assert not world.leader.machine.cluster.reserved
     world.run(2)
     assert "reserved for it" in why(world, large).summary
-    assert len(world.leader.machine.books.reserved) == 1
+    assert len(world.leader.machine.cluster.reserved) == 1
     finish(world, large)
     assert started_at(large) - large.submitted_at <= 30 + 20
     world.run(0.1)
     assert all(
-        peer.room.gpu_milli == (0,) * len(peer.room.gpu_milli)
-        for peer in world.leader.machine.books.peers.values()
+        node_state.room.gpu_milli == (0,) * len(node_state.room.gpu_milli)
+        for node_state in world.leader.machine.cluster.nodes.values()
     )
 
 
@@ -255,11 +255,11 @@ def test_a_job_that_every_node_refuses_does_not_starve_an_equal_one_behind_it():
 @pytest.mark.parametrize("relents", [True, False])
 def test_a_node_that_declined_a_job_is_reserved_for_it_ever_more_rarely(relents):
     world = choosy_node(lambda job, spec: Appraisal("not now" if spec.name and declining else None))
-    books, declining = world.leader.machine.books, True
+    view, declining = world.leader.machine.cluster, True
     large = submit(world, job(1, resources=EIGHT_GPUS, name="large"))
     declining = not relents
     submit(world, job("7,9,11", count=100_000, resources=ONE_GPU))
-    reserved_s = sum(world.run(1) or bool(books.reserved) for _ in range(200))
+    reserved_s = sum(world.run(1) or bool(view.reserved) for _ in range(200))
     assert (large.state == "succeeded") == relents
     assert 0 < reserved_s < 60
 

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from requester.ranking.chain import History, demand_of, rank_node
-from requester.ranking.random_rank import draw_luck
+from requester.ranking.random_rank import draw_tiebreak
 from shared.job import JobSpec
 from shared.node_info import Features, JobLimits, NodeInfo
 from shared.resources import Device, Hardware, Resources
@@ -34,18 +34,18 @@ def test_the_chain_adds_every_rank_and_merit_leaves_out_luck():
         job_limits=JobLimits(8000, GIB, GIB, 0),
         features=Features(("process",), (), ("cluster",), ()),
     )
-    ranking = rank_node(demand("0.1.0", select="zone=eu"), info, luck=3)
+    ranking = rank_node(demand("0.1.0", select="zone=eu"), info, tiebreak=3)
     tens = ("labels", "max_usage", "min_version", "engines", "storages", "publishers", "verifiers")
     assert ranking.ranks == dict.fromkeys(tens, 10) | {"previous_executions": 30, "random": 3}
-    assert (ranking.total, ranking.merit, ranking.exclusion) == (103, 100, None)
+    assert (ranking.total, ranking.rank, ranking.exclusion) == (103, 100, None)
     assert ranking.reasons.keys() == ranking.ranks.keys()
     assert all(ranking.reasons.values())
 
 
 def test_an_exclusion_gives_every_cause_and_is_the_same_for_equal_nodes():
     wanted = demand(select="name=c", resources=Resources(cpu_milli=9000))
-    first, second = (rank_node(wanted, node(name), luck=luck) for luck, name in enumerate("ab"))
-    assert (first.total, first.merit) == (-1, -1)
+    first, second = (rank_node(wanted, node(name), tiebreak=tiebreak) for tiebreak, name in enumerate("ab"))
+    assert (first.total, first.rank) == (-1, -1)
     assert first.exclusion == second.exclusion
     assert "name=c" in first.exclusion
     assert "needs 9 CPUs but the node has 8" in first.exclusion
@@ -156,6 +156,6 @@ def test_jobs_that_differ_only_in_what_they_run_share_a_demand():
 
 
 def test_luck_runs_from_0_to_4_and_follows_the_seed():
-    first, second = ([draw_luck(rng) for _ in range(100)] for rng in (random.Random(1), random.Random(1)))
+    first, second = ([draw_tiebreak(rng) for _ in range(100)] for rng in (random.Random(1), random.Random(1)))
     assert first == second
     assert set(first) == {0, 1, 2, 3, 4}

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from requester.nodes.market import Market
-from requester.nodes.node_state import Peer
+from requester.nodes.node_state import NodeState
 from requester.planning.shortlist import Shortlist
 from requester.ranking.chain import History, demand_of
 from shared.resources import Resources, fits
@@ -19,23 +19,27 @@ def test_a_shortlist_is_in_order_of_rank_and_then_price(placement, size, need):
     rng = random.Random(size)
     market = Market(rng)
     kinds = [(8, 0, "ssd"), (16, 0, "hdd"), (16, 0, "ssd"), (8, 0, "ssd"), (8, 2, "ssd")]
-    peers = [Peer(node(f"n{i}", *kinds[i % 5][:2], labels={"disk": kinds[i % 5][2]}), 0) for i in range(size)]
-    for peer in peers:
-        market.enter(peer)
-        market.offer(peer)
+    peers = [
+        NodeState(node(f"n{i}", *kinds[i % 5][:2], labels={"disk": kinds[i % 5][2]}), 0) for i in range(size)
+    ]
+    for node_state in peers:
+        market.enter(node_state)
+        market.offer(node_state)
     spec = job(1, resources=need, select="favour_disk=ssd", placement=placement)
-    terms = market.terms(demand_of(spec, ""), placement)
+    terms = market.request(demand_of(spec, ""), placement)
     for turn in range(3):
-        for peer in rng.sample(peers, size // (1 + 4 * turn)):
-            peer.claim(turn, Resources(rng.randrange(4000), rng.randrange(4 << 30)), ())
-            market.moved(peer)
+        for node_state in rng.sample(peers, size // (1 + 4 * turn)):
+            node_state.claim(turn, Resources(rng.randrange(4000), rng.randrange(4 << 30)), ())
+            market.moved(node_state)
         shortlist = Shortlist(market, terms, None, {})
-        got = [(best.minus_merit, best.price, best.seat.peer.name) for best in iter(shortlist.pop, None)]
+        got = [(best.minus_rank, best.price, best.entry.node.name) for best in iter(shortlist.pop, None)]
         want = [
-            (-market.merit(terms, peer), quote.price, peer.name)
-            for peer in peers
-            if fits(peer.info.hardware, peer.room, need)
-            for quote in market.pricer.quotes(need, [(peer.info.hardware, peer.room)], placement, terms.lead)
+            (-market.rank(terms, node_state), quote.price, node_state.name)
+            for node_state in peers
+            if fits(node_state.info.hardware, node_state.room, need)
+            for quote in market.pricer.quotes(
+                need, [(node_state.info.hardware, node_state.room)], placement, terms.lead
+            )
         ]
         assert sorted(got) == sorted(want)
         assert [entry[:2] for entry in got] == sorted(entry[:2] for entry in want)
@@ -45,18 +49,18 @@ def test_a_shortlist_is_in_order_of_rank_and_then_price(placement, size, need):
 def test_each_node_with_room_is_listed_once_while_a_plan_moves_nodes_between_cells(seed):
     rng = random.Random(seed)
     market, need = Market(rng), Resources(1000)
-    peers = [Peer(node(f"n{i}", 4, gpus=seed % 2), 0) for i in range(12)]
-    for peer in peers:
-        peer.claim(0, Resources(1000 * rng.randrange(3)), ())
-        market.enter(peer)
-        market.offer(peer)
-    terms = market.terms(demand_of(job(1), ""), "auto")
+    peers = [NodeState(node(f"n{i}", 4, gpus=seed % 2), 0) for i in range(12)]
+    for node_state in peers:
+        node_state.claim(0, Resources(1000 * rng.randrange(3)), ())
+        market.enter(node_state)
+        market.offer(node_state)
+    terms = market.request(demand_of(job(1), ""), "auto")
     shortlist = Shortlist(market, terms, None, {})
     shortlist.for_task(dict.fromkeys(rng.sample(peers, 4), History()))
     for key in range(1, 8):
-        peer = shortlist.pop().seat.peer
-        peer.claim(key, need, ())
-        market.moved(peer)
-        shortlist.add(peer)
-    listed = [best.seat.peer.name for best in iter(shortlist.pop, None)]
-    assert sorted(listed) == sorted(peer.name for peer in peers if peer.room.covers(need))
+        node_state = shortlist.pop().entry.node
+        node_state.claim(key, need, ())
+        market.moved(node_state)
+        shortlist.add(node_state)
+    listed = [best.entry.node.name for best in iter(shortlist.pop, None)]
+    assert sorted(listed) == sorted(node_state.name for node_state in peers if node_state.room.covers(need))

@@ -71,8 +71,8 @@ def test_format_1_opens_whole(opened):
         "cpu": (False, True),
         **dict.fromkeys(["v1", "v2", "v3"], (False, False)),
     }
-    books = Requester(state, CONFIG, Leader("cluster", 2), random.Random(0), Now(0, 0)).books
-    assert (books.peers["gpu"].room.gpu_milli, books.peers["cpu"].room.cpu_milli) == ((400, 400), 1500)
+    view = Requester(state, CONFIG, Leader("cluster", 2), random.Random(0), Now(0, 0)).cluster
+    assert (view.nodes["gpu"].room.gpu_milli, view.nodes["cpu"].room.cpu_milli) == ((400, 400), 1500)
 
 
 @pytest.mark.parametrize("opened", [replayed, loaded])

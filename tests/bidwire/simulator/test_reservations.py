@@ -112,7 +112,9 @@ def test_no_job_waits_beside_a_node_that_it_may_use(seed):
                 waiting, jobs[waiting].need, floor._ends_by(waiting), arriving.arrives_s
             )
             assert all(
-                peer in barred for peer in cluster.peers.values() if has_room(peer, jobs[waiting].need)
+                node_state in barred
+                for node_state in cluster.nodes.values()
+                if has_room(node_state, jobs[waiting].need)
             )
             waited += 1
     assert waited > 200

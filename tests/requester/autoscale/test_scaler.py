@@ -7,7 +7,7 @@ from compute_node.terms import Appraisal
 from requester.api.explain import job_reason
 from requester.autoscale.usage import usage
 from requester.provider_calls import Launch, ListInstances, Terminate
-from requester.queue.waiting import Ticket
+from requester.queue.waiting import QueuedJob
 from shared import api
 from shared.job import PoolShare, Verify
 from shared.resources import Resources
@@ -25,8 +25,8 @@ def started(pools=None, **jobs):
 
 
 def why(world, job_id="a"):
-    books = world.leader.machine.books
-    return job_reason(books, books.state.jobs[job_id])
+    view = world.leader.machine.cluster
+    return job_reason(view, view.state.jobs[job_id])
 
 
 def states(world):
@@ -109,8 +109,8 @@ def test_the_backlog_is_read_only_as_far_as_the_pool_could_hold(monkeypatch):
     world.boot_s = 100
     world.call(api.Submit([api.NewJob(f"job{n}", job(60)) for n in range(1000)]))
     world.run(3)
-    read, wanted = set(), Ticket.wanted
-    monkeypatch.setattr(Ticket, "wanted", property(lambda self: read.add(self) or wanted.fget(self)))
+    read, wanted = set(), QueuedJob.wanted
+    monkeypatch.setattr(QueuedJob, "wanted", property(lambda self: read.add(self) or wanted.fget(self)))
     monkeypatch.setattr(promises, "check_books", lambda *_, **__: None)
     world.run(1)
     assert len(world.boxes) == 4
@@ -310,10 +310,10 @@ def test_a_reserved_node_that_its_provider_takes_back_is_reserved_no_longer():
     world = started(pool(max=2), small=job("7,9", count=1000, timeout_s=60.0))
     world.run(5)
     world.submit("large", job(1, resources=Resources(2000)))
-    books = world.leader.machine.books
-    assert world.run(60, lambda: books.reserved)
-    [peer] = books.reserved
-    [box] = [box for box in world.boxes if box.node == peer.name]
+    view = world.leader.machine.cluster
+    assert world.run(60, lambda: view.reserved)
+    [node_state] = view.reserved
+    [box] = [box for box in world.boxes if box.node == node_state.name]
     box.ended_at = world.time
-    assert world.run(5, lambda: peer.name not in books.peers)
-    assert peer not in books.reserved
+    assert world.run(5, lambda: node_state.name not in view.nodes)
+    assert node_state not in view.reserved

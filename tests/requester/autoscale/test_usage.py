@@ -27,7 +27,9 @@ def made():
     for serial, (pool, start, end) in enumerate(lives, 1):
         node = f"n{serial}"
         fleet.apply(
-            fleet_records.LaunchPlanned(node, pool, "local", serial, 8000, 2 * (pool == "gpu"), at(start) - 60)
+            fleet_records.LaunchPlanned(
+                node, pool, "local", serial, 8000, 2 * (pool == "gpu"), at(start) - 60
+            )
         )
         fleet.apply(fleet_records.InstanceSeen(node, "i", at(start)))
         if end:
