@@ -48,6 +48,8 @@ MAX_RUNNING = 4096
 _MAX_SETTLED = 2**52
 _HELLO_S = 0.5
 _RESEND_S = 1.0
+# A heartbeat tells the requester that a publishing task's room is free. Most have ended before this.
+_BRIEF_PUBLISHING_S = 0.5
 # While follow-on work keeps the node busy, ends gather for this long and travel together.
 _GATHER_S = 0.008
 
@@ -105,7 +107,9 @@ class ComputeNode:
         if self._heartbeat_at <= now:
             self._heartbeat_at = now + (self._heartbeat_s if self.welcomed else _HELLO_S)
             info = None if self.welcomed else self.info
-            self._send(Heartbeat(self._revision, list(self.holdings.attempts), self._boot, info))
+            attempts = self.holdings.attempts
+            publishing = [seq for seq, each in attempts.items() if each.phase == "publishing"]
+            self._send(Heartbeat(self._revision, list(attempts), self._boot, info, publishing))
         output, self._output = self._output, Output()
         if self._send_at <= now or (self._items and not self.holdings.waiting):
             output.up = Up(self._id, self._incarnation, self.applied, self._items)
@@ -285,6 +289,7 @@ class ComputeNode:
                 held.stalled = True
             case Cleared(), Held(phase="clearing", exited=Exited() as exited) as held:
                 self.holdings.move(held, "publishing")
+                self._heartbeat_at = min(self._heartbeat_at, self._now + _BRIEF_PUBLISHING_S)
                 how = "lost" if event.lost else exited.how
                 held.exited = replace(exited, how=how, error=exited.error or event.error)
             case Delivered(), Held(phase="publishing", exited=Exited() as exited) as held:

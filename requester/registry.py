@@ -1,10 +1,13 @@
 """The nodes: who is there under which name, what each reports, and when one counts as lost."""
 
-from requester.attempts.reports import Attempts
-from requester.auction.auctions import Auctions
+from requester.attempts.delivery import Delivery
+from requester.attempts.failures import Failures
+from requester.attempts.reports import Reports
 from requester.nodes.node_state import NodeState
+from requester.scheduler import Scheduler
 from requester.scheduler_state import SchedulerState
 from requester.state import records
+from requester.state.entities import Node
 from shared.messages import (
     Ack,
     Bid,
@@ -24,7 +27,6 @@ from shared.messages import (
 )
 from shared.node_info import NodeInfo
 from shared.subjects import subject_id
-from shared.transfer import result_at
 from shared.units import format_duration
 
 _MAX_RIVALS = 16
@@ -35,31 +37,25 @@ _MANY_SILENT = 3
 class Registry:
     """Silence is measured on `listened_s`, a clock that runs only while the requester can hear itself."""
 
-    def __init__(self, cluster: SchedulerState, attempts: Attempts, auctions: Auctions) -> None:
-        self._cluster = cluster
-        self._attempts = attempts
-        self._auctions = auctions
-        self._by_subject: dict[str, NodeState] = {}
+    def __init__(
+        self, cluster: SchedulerState, scheduler: Scheduler, delivery: Delivery, failures: Failures
+    ) -> None:
+        self._cluster, self._scheduler, self._delivery, self._failures = (
+            cluster,
+            scheduler,
+            delivery,
+            failures,
+        )
+        self._reports = Reports(cluster, failures)
         self.heartbeat_s = min(cluster.config.lost_after_s / 6, 10.0)
         self.echo_s = min(self.heartbeat_s, 1.0)
         self.listened_s = 0.0
-        self._echoed_at = cluster.now.mono
+        self._echoed_at = cluster.clock.mono
         self._paused = False
-        for name, stored in cluster.state.nodes.items():
-            node = self._add(stored.info)
-            if stored.lost_at is None:
-                cluster.market.enter(node)
-            for attempt in cluster.state.live[name].values():
-                attempts.take_up(node, attempt)
-
-    def _add(self, info: NodeInfo) -> NodeState:
-        node = NodeState(info, self.listened_s)
-        self._cluster.nodes[node.name] = self._by_subject[node.subject] = node
-        return node
 
     def receive(self, sender: str, up: Up) -> None:
         cluster = self._cluster
-        node = self._by_subject.get(sender)
+        node = cluster.nodes_by_subject.get(sender)
         stored = cluster.stored(node) if node else None
         beat = next((item for item in up.items if isinstance(item, Heartbeat)), None)
         info = beat.info if beat else None
@@ -76,7 +72,7 @@ class Registry:
         if beat and info and not (stored and current and beat.revision <= stored.revision):
             if node and stored and stored.id != up.node_id and not self._may_replace(node, up):
                 return
-            node = self._join(node or self._add(info), up, beat, info)
+            node = self._join(up, beat, info)
         elif not (node and current):
             self._tell(sender, up.node_id, up.incarnation, Introduce())
             return
@@ -101,53 +97,42 @@ class Registry:
         cluster.send(node, Introduce())
         return self.listened_s - since >= min(_RIVAL_WAIT_S, cluster.config.lost_after_s)
 
-    def _join(self, node: NodeState, up: Up, beat: Heartbeat, info: NodeInfo) -> NodeState:
-        cluster = self._cluster
-        old = cluster.state.nodes.get(node.name)
-        held = set(beat.held) if old and old.id == up.node_id else set()
-        restarted = not old or (old.id, old.incarnation) != (up.node_id, up.incarnation)
-        if old and (old.id != up.node_id or old.boot != beat.boot):
-            cause = (
-                "its machine restarted" if old.id == up.node_id else "another machine took its node's name"
-            )
-            for attempt in [a for seq, a in cluster.state.live[node.name].items() if seq not in held]:
-                self._attempts.lose(node, attempt, cause)
-        for seq in sorted(held & old.missing.keys()) if old else ():
-            if adopted := cluster.state.adoptable(node.name, seq):
-                cluster.record(records.AttemptAdopted(node.name, seq))
-                self._attempts.take_up(node, adopted)
-                cluster.output.changed_jobs.add(adopted.job)
-        if restarted or (old and old.lost_at is not None):
-            cluster.note("info", "node joined", node=node.name, version=info.version)
-            node.applied = up.applied
-        if restarted:
-            node.mix_version = 0
-            if old:  # Restarting the agent is how a node is usually mended.
-                cluster.health.resume(node)
-            node.rivals.clear()
-            for queued in (
-                [t for t in cluster.queue.queued_jobs.values() if node in t.declines] if old else ()
-            ):
-                del queued.declines[node]
-                cluster.queue.wake(queued)
+    def _join(self, up: Up, beat: Heartbeat, info: NodeInfo) -> NodeState:
+        cluster, name = self._cluster, info.name
+        old = cluster.state.nodes.get(name)
+        if old:
+            self._settle_attempts(old, up, beat)
         last_seq = max(old.last_seq if old else 0, up.applied)
         cluster.record(
             records.NodeJoined(up.node_id, up.incarnation, beat.boot, beat.revision, info, last_seq)
         )
-        cluster.market.leave(node)
-        for queued in cluster.queue.queued_jobs.values() if info.pool != node.info.pool else ():
-            if node in queued.placed:
-                queued.change_pool(node, info.pool)
-                cluster.queue.wake(queued)
-        node.describe(info)
-        for attempt in cluster.state.live[node.name].values():
-            self._attempts.claim_room(node, attempt)
-        cluster.market.enter(node)
-        node.connected = False
+        node = cluster.nodes[name]
+        restarted = not old or (old.id, old.incarnation) != (up.node_id, up.incarnation)
+        if restarted or (old and old.lost_at is not None):
+            cluster.note("info", "node joined", node=name, version=info.version)
+            node.applied = up.applied
+        if restarted and old:
+            node.mix_version = 0
+            node.rivals.clear()
+            # Restarting the agent is how a node is usually mended.
+            self._failures.resume(node)
+            cluster.queue.ask_again(node, only_if_busy=False)
         return node
 
+    def _settle_attempts(self, old: Node, up: Up, beat: Heartbeat) -> None:
+        """Lose what the node no longer has, and adopt what was given up but still runs."""
+        cluster, name, is_same = self._cluster, old.info.name, old.id == up.node_id
+        held = set(beat.held) if is_same else set()
+        if not is_same or old.boot != beat.boot:
+            cause = "its machine restarted" if is_same else "another machine took its node's name"
+            for attempt in [a for seq, a in cluster.state.live[name].items() if seq not in held]:
+                self._reports.lose(attempt, cause)
+        for seq in sorted(held & old.missing.keys()):
+            if cluster.state.adoptable(name, seq):
+                cluster.record(records.AttemptAdopted(name, seq))
+
     def _hear(self, node: NodeState, up: Up) -> None:
-        cluster, attempts = self._cluster, self._attempts
+        cluster, reports = self._cluster, self._reports
         stored, live = cluster.stored(node), cluster.state.live[node.name]
         node.heard = self.listened_s
         node.applied = max(node.applied, up.applied)
@@ -156,17 +141,17 @@ class Registry:
             if isinstance(item, Ended | Returned):
                 if attempt := live.get(item.seq):
                     if isinstance(item, Ended):
-                        attempts.ended(node, attempt, item)
+                        reports.ended(node, attempt, item)
                     else:
-                        attempts.returned(node, attempt, item)
+                        reports.returned(node, attempt, item)
                 elif isinstance(item, Ended) and item.result:
-                    self._note_late_result(node, item.result)
+                    reports.published_late(node, item.result)
                 ack.ended.append(item.seq)
             elif isinstance(item, Bid | Decline):
-                self._auctions.answered(node, item)
+                self._scheduler.answered(node, item)
             elif isinstance(item, Started):
                 if attempt := live.get(item.seq):
-                    attempts.started(node, attempt, item)
+                    reports.started(attempt, item)
                 else:
                     strays.append(item.seq)
                 ack.started.append(item.seq)
@@ -175,8 +160,6 @@ class Registry:
             elif isinstance(item, Goodbye) and not stored.stopped:
                 cluster.record(records.NodeStopped(node.name))
                 cluster.note("info", "node stopped", node=node.name, running=len(live))
-                node.connected = False
-                cluster.refresh_offer(node)
         if ack.started or ack.ended:
             cluster.send(node, ack)
         if strays:
@@ -184,27 +167,17 @@ class Registry:
         if not stored.stopped:
             self._note_alive(node)
 
-    def _note_late_result(self, node: NodeState, address: str) -> None:
-        """The attempt was given up for lost, but what it wrote can still be had."""
-        cluster, result = self._cluster, result_at(address)
-        job = cluster.state.jobs.get(result.job) if result else None
-        attempt = job.attempt(result.index, result.number) if job and result else None
-        if attempt and attempt.node == node.name and not attempt.result:
-            cluster.record(records.ResultPublished(attempt.job, attempt.index, attempt.number))
-            cluster.output.changed_jobs.add(attempt.job)
-
     def _note_alive(self, node: NodeState) -> None:
         if not node.connected:
-            node.connected = True
-            self._cluster.refresh_offer(node)
-            self._attempts.deliver(node)
+            self._cluster.set_connected(node, True)
+            self._delivery.send_pending(node)
         for node_id, (incarnation, _) in node.rivals.items():
             reason = f"a running agent already has the name {node.name!r}: choose another with --name"
             self._tell(node.subject, node_id, incarnation, Refusal(reason))
         node.rivals.clear()
 
     def _reconcile(self, node: NodeState, beat: Heartbeat, applied: int) -> list[int]:
-        """Compare what the node holds with the books, and return what it should not be running."""
+        """Compare what the node holds with the state, and return what it should not be running."""
         cluster = self._cluster
         stored, live, held = cluster.stored(node), cluster.state.live[node.name], set(beat.held)
         if not held:
@@ -216,16 +189,18 @@ class Registry:
         # A node keeps whatever it started until its end is acknowledged, so it never started these.
         for attempt in [a for seq, a in live.items() if seq <= applied and seq not in held]:
             if attempt.started_at is None:
-                self._attempts.returned(node, attempt, None)
+                self._reports.returned(node, attempt, None)
             else:
-                self._attempts.lose(node, attempt, "its node has no record of it")
+                self._reports.lose(attempt, "its node has no record of it")
+        for attempt in filter(None, map(live.get, beat.publishing)):
+            self._reports.publishing(node, attempt)
         return [seq for seq in beat.held if seq not in live]
 
     def echo(self) -> None:
         """The requester heard its own message. A long wait for it was an outage, and counts for little."""
         cluster, config = self._cluster, self._cluster.config
-        self.listened_s += min(cluster.now.mono - self._echoed_at, 2 * self.echo_s)
-        self._echoed_at = cluster.now.mono
+        self.listened_s += min(cluster.clock.mono - self._echoed_at, 2 * self.echo_s)
+        self._echoed_at = cluster.clock.mono
         cut = self.listened_s - config.lost_after_s / 2
         quiet = [p for p in cluster.nodes.values() if p.heard < cut and cluster.stored(p).lost_at is None]
         silent = sum(not cluster.stored(node).stopped for node in quiet)
@@ -241,8 +216,7 @@ class Registry:
                 node.heard = node.heard if cluster.stored(node).stopped else cut
         self._paused = paused
         for node in quiet:
-            node.connected = False
-            cluster.market.withdraw(node)
+            cluster.set_connected(node, False)
             patient = paused or cluster.stored(node).stopped
             limit_s = max(config.lost_after_s, config.restart_grace_s if patient else 0)
             if self.listened_s - node.heard > limit_s:
@@ -254,29 +228,21 @@ class Registry:
     def _lose(self, node: NodeState, cause: str) -> None:
         cluster = self._cluster
         for attempt in list(cluster.state.live[node.name].values()):
-            self._attempts.lose(node, attempt, cause)
-        cluster.record(records.NodeLost(node.name, cluster.now.wall))
-        cluster.market.leave(node)
-        cluster.reserved.pop(node, None)
+            self._reports.lose(attempt, cause)
+        cluster.record(records.NodeLost(node.name, cluster.clock.wall))
 
     def retire(self, name: str, cause: str) -> None:
         """The node's machine is gone for good. What still ran there is lost, for this `cause`."""
         if node := self._cluster.nodes.get(name):
-            node.connected = False
             self._lose(node, cause)
             self._forget(name)
 
     def forget_lost_before(self, wall: float) -> None:
-        cluster = self._cluster
-        for name, node in list(cluster.state.nodes.items()):
-            if node.lost_at is not None and node.lost_at < wall:
+        """A drained one stays, or it would come back undrained."""
+        for name, node in list(self._cluster.state.nodes.items()):
+            if node.lost_at is not None and node.lost_at < wall and not node.draining:
                 self._forget(name)
 
     def _forget(self, name: str) -> None:
-        cluster = self._cluster
-        cluster.record(records.NodeForgotten(name))
-        node = cluster.nodes.pop(name)
-        del self._by_subject[node.subject]
-        cluster.mail.pop(node, None)
-        self._attempts.forget(node)
-        cluster.queue.rebind()
+        self._failures.resume(self._cluster.nodes[name])
+        self._cluster.record(records.NodeForgotten(name))

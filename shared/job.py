@@ -1,5 +1,6 @@
 """A job as the cluster knows it: checked, with every unit resolved."""
 
+import math
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -16,6 +17,8 @@ MAX_DEPENDENCIES = 5000
 MAX_SPEC_BYTES = 256 * 1024
 MAX_SWEEP_BYTES = 64 * 2**20
 MAX_TASK_VALUES_BYTES = 16 * 1024
+# A job's timeout bounds its preparing too, but a short one must leave time to fetch an image.
+LEAST_PREPARING_S = 600.0
 
 Index = Annotated[int, Meta(ge=0, lt=MAX_TASKS)]
 Count = Annotated[int, Meta(ge=0, le=MAX_TASKS)]
@@ -152,6 +155,13 @@ class JobSpec(Wire):
     @property
     def on_every_node(self) -> bool:
         return self.type in ("ops", "daemon")
+
+    def longest_hold_s(self, has_started: bool = False) -> float:
+        """For how long an attempt may hold a node's room: while it prepares, runs and stops."""
+        if self.timeout_s is None:
+            return math.inf
+        prepares = not has_started and bool(self.inputs or self.engine != "process")
+        return prepares * max(self.timeout_s, LEAST_PREPARING_S) + self.timeout_s + self.kill_grace_s
 
     def values_of(self, index: int) -> tuple[str, ...]:
         """One task's values, in the order of the names in `matrix`."""

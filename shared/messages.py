@@ -35,13 +35,15 @@ class Heartbeat(Wire, tag="heartbeat"):
     """`held` is every attempt that the node has applied and whose end is not yet acknowledged.
 
     `info` comes at the start, on a change of `revision`, and when the requester asks for it. `boot`
-    changes when the machine restarts, which may have cost the node its latest records.
+    changes when the machine restarts, which may have cost the node its latest records. The attempts
+    in `publishing` no longer take room.
     """
 
     revision: Amount
     held: list[Amount]
     boot: Name = ""
     info: NodeInfo | None = None
+    publishing: list[Amount] = []
 
 
 class Goodbye(Wire, tag="goodbye"):

@@ -36,7 +36,7 @@ def requester(
       bidwire requester --url nats://10.0.0.5:4222 --config requester.toml
     """
     from bidwire.local.entrance import requester_entrance
-    from requester.config.settings import load_config
+    from requester.server.config_file import load_config
 
     settings = load_config(config)
     address, door = requester_entrance(url, credentials, prefix)

@@ -66,7 +66,7 @@ def up(detach: bool, reset: bool, **_: Any) -> None:
     from bidwire.home import home
     from bidwire.local.bring_up import Wishes, bring_up
     from compute_node.settings import node_settings
-    from requester.config.settings import load_config
+    from requester.server.config_file import load_config
 
     load_config(given["config"])
     node = None if given["no_node"] else node_settings(home() / "nodes", **node_parameters(given))

@@ -53,7 +53,7 @@ class Cluster:
         for node in self._rng.sample(nodes, len(nodes)):
             labels = {label: "yes" for names, label in self._labels.items() if node.name in names}
             info = NodeInfo(node.name, node.hardware, ("",) * len(node.hardware.gpus), labels=labels)
-            peer = self.peers[node.name] = NodeState(info, 0.0)
+            peer = self.peers[node.name] = NodeState(info)
             market.enter(peer)
             market.offer(peer)
         self._pool = list(self.peers.values())

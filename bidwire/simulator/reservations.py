@@ -38,7 +38,7 @@ class Reservations:
             ):
                 continue
             ranks = {
-                peer: (found, -free_gpu(peer.room) * need.gpu_count, -peer.room.cpu_milli)
+                peer: (found.distance, -free_gpu(peer.room) * need.gpu_count, -peer.room.cpu_milli)
                 for peer in suitable
                 if peer not in self.held
                 and any(outgrows(need, other) for other, _ in peer.claims.values())

@@ -1,22 +1,24 @@
 """What clients change: submit, cancel, retry, scale, remove, drain and resume."""
 
-from requester.api.explain import never_fits
+from collections.abc import Iterable
+from functools import partial
+
+from requester.api.explain import Explainer
 from requester.api.views import job_summary, node_view
-from requester.attempts.reports import Attempts
-from requester.kinds import service
-from requester.planning.pools import known_pools
-from requester.queue.arrivals import Arrivals
+from requester.attempts.delivery import Delivery
+from requester.attempts.failures import Failures
+from requester.kinds import kind_of
+from requester.planning.pools import known_pools, surplus
 from requester.queue.waiting import Shape
 from requester.retention.jobs import JobRetention
-from requester.scheduler import Scheduler
 from requester.scheduler_state import SchedulerState
 from requester.state import ranges, records
-from requester.state.entities import Job
-from requester.state.lookup import Lookup, chosen_tasks
+from requester.state.entities import Job, Task
+from requester.state.lookup import chosen_tasks
 from requester.state.ranges import Ranges
 from shared import api
 from shared.errors import ClusterError, InputError
-from shared.job import MAX_TASKS, JobSpec, Verify
+from shared.job import JobSpec
 from shared.job_check import check_job
 from shared.units import quoted
 from shared.views import Change, NodeView, Receipt
@@ -33,17 +35,13 @@ class Commands:
     def __init__(
         self,
         cluster: SchedulerState,
-        lookup: Lookup,
-        attempts: Attempts,
-        scheduler: Scheduler,
+        explainer: Explainer,
+        delivery: Delivery,
+        failures: Failures,
         retention: JobRetention,
     ) -> None:
-        self._retention = retention
-        self._cluster = cluster
-        self._lookup = lookup
-        self._attempts = attempts
-        self._scheduler = scheduler
-        self._arrivals = Arrivals(cluster)
+        self._cluster, self._lookup, self._explainer = cluster, cluster.lookup, explainer
+        self._delivery, self._failures, self._retention = delivery, failures, retention
 
     def run(self, client: str, admin: bool, command: Command) -> object:
         """The answer, or a `BidwireError` raised before anything has changed."""
@@ -88,7 +86,7 @@ class Commands:
     def _submit(self, client: str, jobs: list[api.NewJob]) -> list[Receipt]:
         cluster = self._cluster
         new = self._accept(client, jobs)
-        if new and len(cluster.queue.queued_jobs) + len(new) > (most := cluster.config.max_queued_jobs):
+        if new and len(cluster.queue.jobs) + len(new) > (most := cluster.config.max_queued_jobs):
             raise ClusterError(
                 f"the cluster is at its limit of {most:,} unfinished jobs (max_queued_jobs):"
                 " wait for some, or cancel them",
@@ -98,15 +96,14 @@ class Commands:
             self._retention.check_room_for_results()
         for record in new.values():
             cluster.record(record)
-            self._arrivals.add(cluster.state.jobs[record.job], alone=len(new) == 1)
-            self._lookup.add(cluster.state.jobs[record.job])
-            self._scheduler.observe(record.spec)
-        verdicts: dict[tuple[Shape, Verify | None], str | None] = {}
+        if len(new) > 1:  # Only a stream of single jobs is gathered into groups.
+            cluster.queue.let_in()
+        verdicts: dict[tuple[Shape, int], str | None] = {}
         receipts = []
         for job in jobs:
-            queued = cluster.queue.queued_jobs.get(job.id)
-            if queued and (key := (queued.shape, job.spec.verify)) not in verdicts:
-                verdicts[key] = never_fits(cluster, queued)
+            queued = cluster.queue.jobs.get(job.id)
+            if queued and (key := (queued.shape, queued.kind.nodes_needed(job.spec))) not in verdicts:
+                verdicts[key] = self._explainer.never_fits(queued)
             receipts.append(Receipt(job.id, verdicts[key] if queued else None))
         return receipts
 
@@ -128,7 +125,7 @@ class Commands:
                 self._dependency(client, text, new.get(text) or named.get(text)): None for text in spec.after
             }
             new[job.id] = named[spec.name] = records.Submitted(
-                job.id, client, spec, cluster.now.wall, tuple(after)
+                job.id, client, spec, cluster.clock.wall, tuple(after)
             )
         return new
 
@@ -137,7 +134,7 @@ class Commands:
             other = beside or self._lookup.job(client, text)
         except InputError as error:
             raise InputError(f"after: {error}", error.code) from None
-        if other.spec.keeps_running:
+        if kind_of(other.spec).restarts:
             raise InputError(f"after: {quoted(text)} is a {other.spec.type}, so it never succeeds")
         return other.id if isinstance(other, Job) else other.job
 
@@ -147,52 +144,40 @@ class Commands:
         stopping = [task for task in started if any(attempt.stop == "cancel" for attempt in task.running())]
         changed = ranges.size(ranges.split(job.unstarted, chosen)[0]) + len(started) - len(stopping)
         if changed:
-            cluster.drop_tasks(records.Cancelled(job.id, chosen, cluster.now.wall))
-            for name in dict.fromkeys(attempt.node for task in started for attempt in task.running()):
-                self._attempts.deliver(cluster.nodes[name])
+            cluster.record(records.Cancelled(job.id, chosen, cluster.clock.wall))
+            self._send_stops(started)
         return changed
 
+    def _send_stops(self, tasks: Iterable[Task]) -> None:
+        for name in dict.fromkeys(a.node for task in tasks for a in task.running() if a.stop):
+            self._delivery.send_pending(self._cluster.nodes[name])
+
     def _retry(self, job: Job, chosen: Ranges, token: str) -> int:
-        if job.scaled_to is not None:
-            # Tasks that were scaled away count as cancelled too, and must stay away.
-            ended = ranges.split(service.vacancies(job), chosen)[0]
-            chosen = ranges.head(ended, job.scaled_to - service.size_of(job))
+        chosen = kind_of(job.spec).to_retry(job, chosen)
         changed = sum(task.state in ("failed", "cancelled") for _, task in job.started_among(chosen))
         changed += sum(ranges.size(ranges.split(ended, chosen)[0]) for ended in (job.dropped, job.expired))
         if job.retry_token == token or not changed:
             return 0
-        self._cluster.revive_tasks(job, chosen, token)
+        self._cluster.record(records.Retried(job.id, chosen, token, self._cluster.clock.wall))
         return changed
 
     def _scale(self, job: Job, count: int) -> int:
         cluster = self._cluster
-        if job.spec.type != "service":
-            raise InputError(f"only a service can be scaled, and job {job.id} has the type {job.spec.type}")
-        growth = count - service.size_of(job)
-        vacant = ranges.head(service.vacancies(job), growth)
-        added = growth - ranges.size(vacant)
-        if job.count + added > MAX_TASKS:
-            raise InputError(f"that is above the limit of {MAX_TASKS:,} tasks, with those that are stopping")
-        cluster.record(records.Scaled(job.id, count))
-        if growth < 0:
-            return self._cancel(job, service.surplus(cluster, job, -growth))
-        if vacant:
-            cluster.revive_tasks(job, vacant, job.retry_token)
-        if added > 0:
-            cluster.record(records.Extended(job.id, added, cluster.now.wall))
-            cluster.job_changed(job)
-        return growth
+        changed, changes = kind_of(job.spec).scale(
+            job, count, partial(surplus, cluster, job), cluster.clock.wall
+        )
+        for record in changes:
+            cluster.record(record)
+        self._send_stops(job.tasks.values())
+        return changed
 
     def _drain(self, name: str, draining: bool, evict: bool) -> NodeView:
-        cluster, node = self._cluster, self._lookup.node(name)
-        cluster.record(records.NodeDrained(node.name, draining, evict))
+        node = self._cluster.nodes[self._lookup.node(name)]
+        self._cluster.record(records.NodeDrained(node.name, draining, evict))
         if not draining:
-            cluster.health.resume(node)
-        cluster.refresh_offer(node)
-        self._attempts.deliver(node)
-        # An ops job that found every matching node draining has yet to choose its nodes.
-        cluster.queue.rebind()
-        return node_view(cluster, node)
+            self._failures.resume(node)
+        self._delivery.send_pending(node)
+        return node_view(self._cluster, node)
 
 
 def _check_sent(spec: JobSpec, pools: set[str]) -> None:

@@ -5,8 +5,8 @@ from itertools import chain, dropwhile, islice
 
 from msgspec.structs import replace
 
+from requester.api.pools import amounts
 from requester.nodes.node_state import NodeState
-from requester.planning.pools import amounts
 from requester.scheduler_state import SchedulerState
 from requester.state import ranges
 from requester.state.entities import Attempt, Job, overall_state
@@ -36,7 +36,7 @@ def has_ended(cluster: SchedulerState, job: Job, tasks: api.TaskRanges) -> bool:
     """It looks at the unfinished tasks alone, since a waiting client asks at every change to the job."""
     if tasks is None:
         return job.ended_at is not None
-    chosen, queued = chosen_tasks(job, tasks), cluster.queue.queued_jobs.get(job.id)
+    chosen, queued = chosen_tasks(job, tasks), cluster.queue.jobs.get(job.id)
     if not queued:
         return True
     if ranges.split(job.unstarted, chosen)[0]:
@@ -144,5 +144,5 @@ def node_view(cluster: SchedulerState, node: NodeState) -> NodeView:
         ],
         fragmentation=pricer.fragmentation(hardware, room) if hardware.gpus else 0.0,
         idle_gpu_milli=pricer.classes(hardware, room) if hardware.gpus else {},
-        suspended=cluster.health.describe(node),
+        suspended=cluster.suspensions.describe(node),
     )

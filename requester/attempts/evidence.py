@@ -1,13 +1,12 @@
 """Tells a node's fault from a job's, by how the same work fares on the other nodes."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import islice
 from typing import NamedTuple
 
 from requester.health.streaks import MIN_FAILURES, Program, Scope, Streak, program_of
 from requester.nodes.node_state import NodeState
-from requester.planning.history import may_run
 from requester.planning.pools import full_pools
 from requester.planning.shortlist import Shortlist
 from requester.queue.waiting import QueuedJob
@@ -31,7 +30,7 @@ class Run(NamedTuple):
 
 
 def lasted_s(cluster: SchedulerState, attempt: Attempt) -> float:
-    return -1.0 if attempt.started_at is None else max(cluster.now.wall - attempt.started_at, 0)
+    return -1.0 if attempt.started_at is None else max(cluster.clock.wall - attempt.started_at, 0)
 
 
 def runs_in(cluster: SchedulerState, scope: Scope, most_nodes: int | None = None) -> Iterator[Run]:
@@ -46,10 +45,9 @@ def runs_in(cluster: SchedulerState, scope: Scope, most_nodes: int | None = None
             for job_id, attempt in oldest.items():
                 if scope.covers(jobs[job_id]):
                     yield Run(node, program_of(jobs[job_id].spec), lasted_s(cluster, attempt))
-    for auction in cluster.auctions.values():
-        if not auction.closed and scope.covers(job := auction.queued.job):
-            planned = (node for node, bidder in auction.bidders.items() if bidder.plan and node in offered)
-            yield from (Run(node, program_of(job.spec), -1.0) for node in planned)
+    for node, job in cluster.planned.values():
+        if node in offered and scope.covers(job):
+            yield Run(node, program_of(job.spec), -1.0)
 
 
 def has_room_beyond(cluster: SchedulerState, queued: QueuedJob, failing: Collection[NodeState]) -> bool:
@@ -57,7 +55,7 @@ def has_room_beyond(cluster: SchedulerState, queued: QueuedJob, failing: Collect
     if len(failing) > _MAX_EXPLORED:
         return False
     unwilling = [node for node, declined in queued.declines.items() if not declined.busy]
-    closed = dict.fromkeys([*failing, *unwilling, *cluster.reserved, *cluster.health.closed_to(queued)])
+    closed = dict.fromkeys([*failing, *unwilling, *cluster.reserved, *cluster.suspensions.closed_to(queued)])
     shortlist, full = Shortlist(cluster.market, queued.request, None, {}, closed), full_pools(queued)
     return any(found.entry.node.info.pool not in full for found in iter(shortlist.pop, None))
 
@@ -96,7 +94,12 @@ def _does_worse(streak: Streak, best: dict[Program, dict[int, float]], least_s: 
 
 
 def is_rerun_free(
-    cluster: SchedulerState, queued: QueuedJob, node: NodeState, attempt: Attempt, asked: bool
+    cluster: SchedulerState,
+    queued: QueuedJob,
+    node: NodeState,
+    attempt: Attempt,
+    asked: bool,
+    scopes_for: Callable[[QueuedJob], tuple[Scope, Scope]],
 ) -> bool:
     """For an attempt about to fail, which never started, or whose node `asked` for another.
 
@@ -104,29 +107,28 @@ def is_rerun_free(
     """
     job, task = queued.job, queued.job.tasks[attempt.index]
     used = sum(earlier.free for earlier in task.after(task.forgiven))
-    if used >= MAX_FREE_RERUNS or job.spec.keeps_running:
+    kind, market = queued.kind, cluster.market
+    if used >= MAX_FREE_RERUNS or kind.restarts:
         return False
     # It had started, so to run it again unasked is what such a job forbids.
     if asked and job.spec.on_lost == "fail":
         return False
-    if task.vote:
+    if kind.nodes_needed(job.spec) > 1:
         spare = (
-            other
-            for other in cluster.market.suitable(queued.request)
-            if other in cluster.market.offered and may_run(job, attempt.index, other.name)
+            n for n in market.suitable(queued.request) if n in market.offered and kind.may_run(task, n.name)
         )
-        # Each replica needs a node of its own, and with too few the task would wait for ever.
-        if len(list(islice(spare, task.vote.owed + 1))) <= task.vote.owed:
+        # Each of its attempts needs a node of its own, and with too few the task would wait for ever.
+        if len(list(islice(spare, (owed := kind.attempts_owed(job, task)) + 1))) <= owed:
             return False
-    if asked or task.node:
+    if asked or kind.is_bound:
         return asked
-    its_own, owners = cluster.health.scopes_for(queued)
+    its_own, owners = scopes_for(queued)
     if len(its_own.streaks) > _MAX_EXPLORED and not its_own.suspended and not its_own.succeeded:
         return False
     failing = {node: None} | {other: None for other, its in its_own.streaks.items() if not its.started}
     program, awaited = program_of(job.spec), False
     if (streak := its_own.suspended.get(node) or owners.suspended.get(node)) and streak.proven:
-        return cluster.health.most_tasks(queued, node) is not None
+        return cluster.suspensions.most_tasks(queued, node) is not None
     # The owner's other jobs speak only for a job that has yet to show how it fares.
     for scope in (its_own, owners) if job.counts["failed"] < MIN_FAILURES else (its_own,):
         for run in islice(runs_in(cluster, scope, 2 * _MAX_EXPLORED), _MAX_RUNS_SEEN):

@@ -4,31 +4,25 @@ from itertools import islice
 
 from requester.auction.auctions import Auctions
 from requester.nodes.node_state import NodeState, PrefetchQueue
-from requester.queue.waiting import QueuedJob, Shape
+from requester.queue.waiting import PREFETCH_S, QueuedJob, Shape
 from requester.scheduler_state import SchedulerState
 from shared.messages import MAX_AUCTION_TASKS
 
-PREFETCH_S = 0.02
 _MAX_PER_SLOT = 32
 _WANT_LASTS_S = 0.05
 _MAX_SHAPES_AHEAD = 32
 
 
-def is_short(shape: Shape) -> bool:
-    """Whether its tasks need no GPU, and have lately taken so little time that round trips matter."""
-    return (shape.runtime_s or PREFETCH_S) * 2 <= PREFETCH_S and not shape.request.need.gpu_count
-
-
-def feed(cluster: SchedulerState, auctions: Auctions) -> None:
+def offer_prefetch(cluster: SchedulerState, auctions: Auctions) -> None:
     """Call when no node has room for anything that waits."""
     shapes, cluster.queue.prefetching = cluster.queue.prefetching, {}
     for shape in shapes:
         wants_prefetch, shape.wants_prefetch = shape.wants_prefetch, {}
-        if not is_short(shape):
+        if not shape.is_short:
             continue
         runtime_s = max(shape.runtime_s or 0, PREFETCH_S / _MAX_PER_SLOT)
         for node, since in wants_prefetch.items():
-            if cluster.now.mono - since > _WANT_LASTS_S or not _is_next_on(cluster, node, shape):
+            if cluster.clock.mono - since > _WANT_LASTS_S or not _is_next_on(cluster, node, shape):
                 continue
             if prefetch_queue := node.prefetch_queues.get(shape.request.need):
                 _top_up(cluster, auctions, node, prefetch_queue, shape, int(PREFETCH_S / runtime_s))
@@ -49,11 +43,11 @@ def _is_next_on(cluster: SchedulerState, node: NodeState, shape: Shape) -> bool:
     return False
 
 
-def _may_follow(queued: QueuedJob) -> bool:
+def _may_prefetch(queued: QueuedJob) -> bool:
     """Only plain tasks: none that has to be counted, compared or prepared before it starts."""
     spec = queued.job.spec
-    staged = spec.engine != "process" or spec.inputs or spec.outputs or spec.verify
-    return spec.type == "batch" and spec.pools is None and not (staged or queued.limit or queued.due)
+    staged = spec.engine != "process" or spec.inputs or spec.outputs
+    return queued.kind.may_prefetch and spec.pools is None and not (staged or queued.limit or queued.due)
 
 
 def _top_up(
@@ -68,11 +62,11 @@ def _top_up(
     wanted = depth - len(prefetch_queue.behind) - prefetch_queue.asked
     if wanted * 3 < depth:
         return
-    while wanted and (queued := shape.head()) and _may_follow(queued) and node not in queued.declines:
-        if cluster.health.most_tasks(queued, node) is not None:
+    while wanted and (queued := shape.head()) and _may_prefetch(queued) and node not in queued.declines:
+        if cluster.suspensions.most_tasks(queued, node) is not None:
             break
         tasks = min(wanted, queued.unplanned)
-        auctions.open_follow_on(queued, node, prefetch_queue, tasks)
+        auctions.open_prefetch(queued, node, prefetch_queue, tasks)
         wanted -= tasks
         cluster.queue.relist(shape)
         if not _is_next_on(cluster, node, shape):

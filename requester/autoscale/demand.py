@@ -67,16 +67,17 @@ def _lots(shape: Shape, suited: list[Supply]) -> Counter[_Lot]:
     lots: Counter[_Lot] = Counter()
     passed = 0
     wary, plain = any(each.future_node.has_refused for each in suited), 0
-    for _, queued in shape.queued_jobs:
-        spec, before = queued.job.spec, room
+    for _, queued in shape.line:
+        spec, before, is_bound = queued.job.spec, room, queued.kind.is_bound
+        nodes = queued.kind.nodes_needed(spec)
         # Most jobs are alike in all that matters here, and there may be as many as the pools could hold.
-        if not (spec.pools or spec.verify or spec.on_every_node or queued.declines or wary):
+        if not (spec.pools or nodes > 1 or is_bound or queued.declines or wary):
             wanted = queued.wanted
             plain, room = plain + wanted, room - wanted
-        elif queued.wanted and not spec.on_every_node:
+        elif queued.wanted and not is_bound:
             takers = tuple(each for each in suited if each.future_node.takes_job(queued))
             for its_takers, tasks in _parts(queued, takers) if takers else ():
-                lots[_Lot(its_takers, spec.verify.replicas if spec.verify else 0)] += tasks
+                lots[_Lot(its_takers, nodes if nodes > 1 else 0)] += tasks
                 room -= tasks
         passed += room == before
         if room < 0 or passed > _MAX_PASSED:
@@ -85,13 +86,11 @@ def _lots(shape: Shape, suited: list[Supply]) -> Counter[_Lot]:
 
 
 def _attempts_wanted(queued: QueuedJob) -> int:
-    """A verified task wants one for each replica that it lacks."""
-    job = queued.job
-    if not job.spec.verify:
+    job, kind = queued.job, queued.kind
+    if (each := kind.nodes_needed(job.spec)) == 1:
         return queued.wanted
-    votes = (job.tasks[index].vote for index in islice(queued.due, _MAX_VOTES))
-    replicas = job.spec.verify.replicas
-    attempts = queued.unplanned * replicas + sum(vote.owed if vote else replicas for vote in votes)
+    owed = (kind.attempts_owed(job, job.tasks[index]) for index in islice(queued.due, _MAX_VOTES))
+    attempts = queued.unplanned * each + sum(owed)
     return attempts if queued.limit is None else min(attempts, queued.limit - queued.active)
 
 

@@ -35,11 +35,11 @@ class FutureNode:
     def refresh(self, nodes: Collection[NodeState], now: float) -> None:
         """`nodes` are the pool's launched nodes that are connected."""
         self._nodes, self._now = nodes, now
-        self._suspended = [node for node in nodes if self._cluster.health.describe(node)]
+        self._suspended = [node for node in nodes if self._cluster.suspensions.describe(node)]
         self._refusals = {key: each for key, each in self._refusals.items() if now < each.until + _DAY_S}
         self.room = whole_room(self.hardware)
-        for queued in self._cluster.queue.on_every_node:
-            if queued.job.spec.type == "daemon" and not queued.job.awaits and self.holds(queued.request):
+        for queued in self._cluster.queue.bound:
+            if queued.kind.restarts and not queued.job.awaits and self.holds(queued.request):
                 self.room = room_after(self.hardware, self.room, queued.request.need, 1)
 
     @property
@@ -73,7 +73,7 @@ class FutureNode:
     def takes_job(self, queued: QueuedJob) -> bool:
         job = queued.job.id
         declines = (item for item in queued.declines.items() if item[0] in self._nodes and not item[1].busy)
-        failing = [p for p in self._suspended if self._cluster.health.most_tasks(queued, p) is not None]
+        failing = [p for p in self._suspended if self._cluster.suspensions.most_tasks(queued, p) is not None]
         if any(node in self._nodes and node not in failing for node in queued.placed):
             self._refusals.pop(job, None)
         elif first := next(declines, None):

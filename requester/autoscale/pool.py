@@ -78,7 +78,7 @@ class Pool:
             "running" if instance.started_at is not None else "pending" if instance.ids else "asked"
         )
         stage = "stopped" if instance.stopped_at is not None else stage
-        alive_wall = instance.doomed_at or self._cluster.now.wall
+        alive_wall = instance.doomed_at or self._cluster.clock.wall
         watch = self.watches[instance.node] = Watch(instance, stage, now, alive_wall, self._listings)
         return watch
 
@@ -115,7 +115,7 @@ class Pool:
         size = (hardware.cpu_milli, len(hardware.gpus))
         cluster.record(
             fleet_records.LaunchPlanned(
-                node, self.name, self.settings.provider, serial, *size, cluster.now.wall
+                node, self.name, self.settings.provider, serial, *size, cluster.clock.wall
             )
         )
         return self._watch(cluster.state.fleet.instances[node], now)
@@ -175,7 +175,7 @@ class Pool:
             self._fail(watch.terminating, f"terminating {instance.node} failed: {error}", now)
         elif call.ids == instance.ids:
             watch.terminating.clear()
-            self._stop(watch, cluster.now.wall if watch.missing_since is None else watch.alive_wall, now)
+            self._stop(watch, cluster.clock.wall if watch.missing_since is None else watch.alive_wall, now)
             watch.since, watch.lingers = now, False
             if call.ids:
                 watch.terminating.until = now + min(self.settings.listing_lag_s, _TERMINATE_AGAIN_S)
@@ -187,7 +187,7 @@ class Pool:
         if watch.stage != "stopped":
             watch.stage, watch.since = "stopped", now
         if instance.started_at is not None and instance.stopped_at is None:
-            at = max(min(wall, self._cluster.now.wall), instance.started_at)
+            at = max(min(wall, self._cluster.clock.wall), instance.started_at)
             self._cluster.record(fleet_records.InstanceStopped(instance.node, at))
 
     def _listed(self, sightings: Sequence[Sighting], now: float) -> None:
@@ -220,13 +220,13 @@ class Pool:
             started = each.phase == "running" or (each.phase != "pending" and each.started_at is not None)
             is_new = each.id not in instance.ids and len(instance.ids) < _MAX_IDS
             if is_new or (started and instance.started_at is None):
-                at = min(max(each.started_at or cluster.now.wall, instance.planned_at), cluster.now.wall)
+                at = min(max(each.started_at or cluster.clock.wall, instance.planned_at), cluster.clock.wall)
                 cluster.record(fleet_records.InstanceSeen(instance.node, each.id, at if started else None))
         if any(each.phase in ("pending", "running") for each in sightings):
             stage: Stage = "pending" if instance.started_at is None else "running"
             if watch.stage not in (stage, "stopped"):
                 watch.stage, watch.since = stage, now
-            watch.alive_wall, watch.missing_since = cluster.now.wall, None
+            watch.alive_wall, watch.missing_since = cluster.clock.wall, None
         elif {each.id for each in sightings} >= set(instance.ids):
             watch.detail = sightings[-1].detail
             self._stop(watch, max(each.stopped_at or watch.alive_wall for each in sightings), now)
@@ -243,7 +243,7 @@ class Pool:
         if watch.missing_since is None:
             watch.missing_since = self._listed_at
         if node in cluster.nodes and cluster.nodes[node].connected:
-            watch.alive_wall = cluster.now.wall
+            watch.alive_wall = cluster.clock.wall
         elif self.is_overdue(watch) and not cluster.state.live.get(node) and watch.stage != "stopped":
             watch.detail = "its provider no longer lists it"
             self._stop(watch, watch.alive_wall, now)

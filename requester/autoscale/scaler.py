@@ -3,7 +3,7 @@
 import math
 from datetime import UTC, datetime
 
-from requester.attempts.reports import Attempts
+from requester.attempts.delivery import Delivery
 from requester.autoscale import explain
 from requester.autoscale.decider import INCOMING, Facts, decide, state_of
 from requester.autoscale.demand import Supply, wanted_nodes
@@ -31,8 +31,8 @@ _ROLL_CALL_S = 5.0
 
 
 class Autoscaler:
-    def __init__(self, cluster: SchedulerState, attempts: Attempts, registry: Registry) -> None:
-        self._cluster, self._attempts, self._registry = cluster, attempts, registry
+    def __init__(self, cluster: SchedulerState, delivery: Delivery, registry: Registry) -> None:
+        self._cluster, self._delivery, self._registry = cluster, delivery, registry
         self._pools = {
             name: Pool(cluster, name, each, self._now) for name, each in cluster.config.pools.items()
         }
@@ -66,9 +66,9 @@ class Autoscaler:
         if self._orphans:
             self._orphans = [instance for instance in self._orphans if not self._write_off(instance)]
         gap_s = min(len(cluster.state.fleet.instances) * _GAP_PER_INSTANCE_S, _MOST_GAP_S)
-        if not self._pools or cluster.now.mono - self._ticked_at < gap_s:
+        if not self._pools or cluster.clock.mono - self._ticked_at < gap_s:
             return
-        self._ticked_at = cluster.now.mono
+        self._ticked_at = cluster.clock.mono
         facts = {name: self._observe(pool) for name, pool in self._pools.items()}
         self._supplies = {name: self._supply(pool, facts[name]) for name, pool in self._pools.items()}
         wanted = wanted_nodes(cluster, list(self._supplies.values()))
@@ -105,7 +105,7 @@ class Autoscaler:
         """A result that it has yet to publish counts as work, since it would go with the machine."""
         state = self._cluster.state
         return self._keeps_results(node) or any(
-            state.jobs[each.job].spec.type != "daemon" for each in state.live[node].values()
+            self._cluster.queue.jobs[each.job].kind.keeps_node_busy for each in state.live[node].values()
         )
 
     def _keeps_results(self, name: str) -> bool:
@@ -153,7 +153,7 @@ class Autoscaler:
                 self._decided(instance.pool, f"drain {instance.node}: {reason}")
             if facts.working or not self._is_confirmed_empty(node):
                 return
-        cluster.record(fleet_records.InstanceDoomed(instance.node, reason, cluster.now.wall))
+        cluster.record(fleet_records.InstanceDoomed(instance.node, reason, cluster.clock.wall))
         self._registry.retire(instance.node, clip(f"its instance went: {reason}"))
         self._decided(instance.pool, f"terminate {instance.node}: {reason}")
 
@@ -161,8 +161,6 @@ class Autoscaler:
         cluster, node = self._cluster, watch.instance.node
         cluster.record(fleet_records.InstanceDrained(node, draining))
         cluster.record(node_records.NodeDrained(node, draining, False))
-        cluster.refresh_offer(cluster.nodes[node])
-        cluster.queue.rebind()
 
     def _is_confirmed_empty(self, node: NodeState) -> bool:
         """For a drained node with nothing but daemons. If not, it is asked to stop those and to report."""
@@ -170,9 +168,9 @@ class Autoscaler:
         if live := cluster.state.live[node.name]:
             if not all(attempt.stop for attempt in live.values()):
                 cluster.record(node_records.NodeDrained(node.name, True, True))
-                self._attempts.deliver(node)
+                self._delivery.send_pending(node)
             return False
-        # The books may lack what a node still runs or uploads after it was counted lost, so it has to say.
+        # The state may lack what a node still runs or uploads after it was counted lost, so it has to say.
         if node.empty_through < cluster.stored(node).last_seq:
             cluster.send(node, Introduce())
             return False
@@ -185,12 +183,12 @@ class Autoscaler:
         if node and node.lost_at is None:
             return False
         if orphan.stopped_at is None:
-            cluster.record(fleet_records.InstanceStopped(orphan.node, orphan.doomed_at or cluster.now.wall))
+            cluster.record(fleet_records.InstanceStopped(orphan.node, orphan.doomed_at or cluster.clock.wall))
         cluster.record(fleet_records.InstanceForgotten(orphan.node))
         return True
 
     def _decided(self, pool: str, decision: str) -> None:
-        self._decisions[pool] = (decision, self._cluster.date)
+        self._decisions[pool] = (decision, self._cluster.clock.date)
         self._cluster.note("info", "autoscaling", pool=pool, decision=decision)
 
     def view(self, pool: str) -> AutoscaleView | None:
@@ -238,7 +236,7 @@ class Autoscaler:
         )
 
     def waiting_reason(self, queued: QueuedJob) -> str | None:
-        if not self._pools or not queued.wanted or queued.job.spec.on_every_node:
+        if not self._pools or not queued.wanted or queued.kind.is_bound:
             return None
         full = full_pools(queued)
         suited = [

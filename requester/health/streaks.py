@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
+from requester.kinds import kind_of
 from requester.nodes.market import PlacementRequest
 from requester.nodes.node_state import NodeState
 from requester.queue.waiting import QueuedJob
@@ -109,7 +110,7 @@ class Scope:
     def covers(self, job: Job) -> bool:
         if self.queued:
             return job is self.queued.job
-        return self.owner in (None, job.owner) and not job.spec.on_every_node
+        return self.owner in (None, job.owner) and not kind_of(job.spec).is_bound
 
     def failures_on(self, node: NodeState) -> int:
         """How many failures in a row are usual there."""
@@ -125,7 +126,7 @@ class Scope:
         if attempt.started_at is not None:
             streak.longest_s = max(streak.longest_s, (attempt.ended_at or 0) - attempt.started_at)
         streak.last_seq, streak.at = max(streak.last_seq, attempt.seq), now
-        streak.started, streak.harmless = attempt.started_at is not None, attempt.free or spec.keeps_running
+        streak.started, streak.harmless = attempt.started_at is not None, attempt.free or queued.kind.restarts
         how = "failed" if streak.started else "could not start"
         streak.cause = f"task {attempt.index} of job {attempt.job} {how}, with exit code {attempt.exit_code}"
         if len(streak.failed) >= MIN_FAILURES:

@@ -1,1 +1,19 @@
-"""The kinds of job."""
+"""The kinds of job. Each says what it wants, where it may run, and what an ending means."""
+
+from requester.kinds.batch import Batch
+from requester.kinds.every_node import Daemon, Ops
+from requester.kinds.service import Service
+from requester.kinds.verified import Verified
+from shared.job import JobSpec
+
+KINDS: dict[str, Batch] = {
+    "batch": Batch(),
+    "verified": Verified(),
+    "service": Service(),
+    "ops": Ops(),
+    "daemon": Daemon(),
+}
+
+
+def kind_of(spec: JobSpec) -> Batch:
+    return KINDS["verified" if spec.verify else spec.type]

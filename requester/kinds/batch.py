@@ -1,21 +1,34 @@
-"""What an attempt's end means for its task: the retry and loss budgets, restarts, and verification's vote."""
+"""A job whose tasks each run to their end, on any node. Every other kind is this one with changes."""
 
-from itertools import takewhile
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
-from requester.state.entities import Attempt, Job, Task, Vote
+from requester.ranking.chain import History
+from requester.state.entities import Attempt, Job, Node, Task, Vote
+from requester.state.ranges import Ranges
+from requester.state.records import Record
+from shared.errors import InputError
 from shared.job import AttemptState, JobSpec, TaskState
 
 MAX_LOSSES = 3
+MAX_PAUSE_S = 60.0
 _FIRST_BACKOFF_S = 0.25
-_MAX_RETRY_BACKOFF_S = 60.0
-# A service's task that ran this long is not in a crash loop, and its backoff starts afresh.
-_STEADY_S = 60.0
+
+# Given the node of each running task and how many must go, chooses their indices.
+ChooseSurplus = Callable[[dict[int, str], int], list[int]]
+
+
+class Ending(NamedTuple):
+    """How an attempt is about to end. A `free` failure costs no retry."""
+
+    state: AttemptState
+    digest: str | None = None
+    free: bool = False
 
 
 class Outcome(NamedTuple):
+    """The task's next state. The rest is for a kind whose attempts are compared."""
+
     then: TaskState
     vote: Vote | None = None
     rejected: tuple[int, ...] = ()
@@ -28,82 +41,94 @@ def backoff_s(times: int, most: float) -> float:
     return min(_FIRST_BACKOFF_S * 2.0 ** min(times - 1, 20), most)
 
 
-def outcome_of(
-    job: Job, attempt: Attempt, state: AttemptState, digest: str | None, free: bool = False
-) -> Outcome:
-    """For an attempt that is about to end in `state`. After a `free` failure, another takes its place."""
-    spec, task = job.spec, job.tasks[attempt.index]
-    if task.vote:
-        return _count_vote(spec, task, task.vote, replace(attempt, state=state, digest=digest, free=free))
-    if state == "succeeded" and not spec.keeps_running:
-        return _SUCCEEDED
-    if attempt.stop == "cancel":
-        return Outcome("cancelled")
-    if state == "lost":
-        return Outcome("queued" if _may_be_lost(spec, task) else "failed")
-    if state == "failed" and not (free or spec.keeps_running) and task.spent("failed") >= spec.retries:
-        return Outcome("failed")
-    return Outcome("queued")
+def cause_of(attempt: Attempt) -> str:
+    if attempt.error:
+        return f"{attempt.error} (on {attempt.node})"
+    return f"exit code {attempt.exit_code} on {attempt.node}"
 
 
-def _may_be_lost(spec: JobSpec, task: Task) -> bool:
-    return spec.on_lost == "retry" and (spec.keeps_running or task.spent("lost") < MAX_LOSSES)
+class Batch:
+    """A kind has no state of its own. It reads a job, and answers or gives records."""
 
+    # Each task may run on one node only, which `bind` chooses.
+    is_bound = False
+    # Its tasks start again however they end, so it never succeeds and never makes room.
+    restarts = False
+    # A node with one of its tasks is not idle, and so is not scaled away.
+    keeps_node_busy = True
+    # A task that keeps failing on a node is kept off it. Not where that may leave it with none.
+    avoids_failed_nodes = True
+    # Its tasks may be sent ahead to a node, to start as others end.
+    may_prefetch = True
 
-def _count_vote(spec: JobSpec, task: Task, vote: Vote, ended: Attempt) -> Outcome:
-    """A replica that is lost for good, or that did not run to its own end, abstains."""
-    assert spec.verify
-    replicas = [ended if other.number == ended.number else other for other in task.after(vote.since)]
-    running = any(replica.state == "running" for replica in replicas)
-    if ended.stop == "cancel":
-        return Outcome("running" if running else "cancelled", vote)
-    if ended.free or ended.state == "cancelled" or (ended.state == "lost" and _may_be_lost(spec, task)):
-        vote = replace(vote, owed=vote.owed + 1)
-    if running or vote.owed:
-        return Outcome("running" if running else "queued", vote)
-    groups = agreeing_groups(replicas)
-    accepted: Attempt | None = None
-    rejected: tuple[int, ...] = ()
-    if (
-        groups
-        and len(groups[0]) >= spec.verify.agree
-        and not any(len(g) == len(groups[0]) for g in groups[1:])
-    ):
-        # Of equal results, one may still have failed to be published.
-        accepted = max(groups[0], key=lambda replica: replica.state == "succeeded")
-        rejected = tuple(replica.number for group in groups[1:] for replica in group)
-    vote = replace(vote, accepted=accepted.number if accepted else None)
-    if accepted and accepted.state == "succeeded":
-        return Outcome("succeeded", vote, rejected)
-    if vote.failed_rounds >= spec.retries:
-        return Outcome("failed", vote, rejected)
-    return Outcome("queued", Vote(spec.verify.replicas, task.last_number, vote.failed_rounds + 1), rejected)
+    # What it wants.
 
+    def nodes_needed(self, spec: JobSpec) -> int:
+        """How many different nodes one task takes."""
+        return 1
 
-def agreeing_groups(replicas: list[Attempt]) -> list[list[Attempt]]:
-    """The replicas that gave a result, grouped by it, the largest group first."""
-    groups: dict[str, list[Attempt]] = {}
-    for replica in replicas:
-        if replica.digest and replica.state in ("succeeded", "failed"):
-            groups.setdefault(replica.digest, []).append(replica)
-    return sorted(groups.values(), key=len, reverse=True)
+    def unstarted(self, job: Job) -> int:
+        """How many of its tasks have had no attempt, and may go to auction."""
+        return job.counts["queued"] - len(job.again)
 
+    def attempts_owed(self, job: Job, task: Task) -> int:
+        """For a task that waits."""
+        return 1
 
-def pause_before_next(job: Job, task: Task, ended: Attempt) -> float:
-    """How long a task that is to run again waits, once this attempt of it has ended."""
-    if ended.free or ended.state == "running":  # The latter was handed back unstarted.
-        return 0
-    if task.vote:
-        times = task.vote.failed_rounds if task.vote.since == task.last_number else 0
-    elif ended.state not in ("succeeded", "failed"):
-        times = 0
-    elif job.spec.keeps_running:
-        times = 1 + sum(1 for _ in takewhile(_was_brief, reversed(task.after(task.forgiven)[:-1])))
-        times = times if _was_brief(ended) else 1
-    else:
-        times = task.spent("failed")
-    return backoff_s(times, _MAX_RETRY_BACKOFF_S) if times else 0
+    def bind(self, job: Job, suitable: list[str], nodes: Mapping[str, Node], now: float) -> Iterator[Record]:
+        """For a bound kind, when nodes have come or gone. Each record is applied before the next is made."""
+        return iter(())
 
+    def scale(self, job: Job, count: int, choose: ChooseSurplus, now: float) -> tuple[int, list[Record]]:
+        """By how many tasks it changes, and the records that make it so."""
+        raise InputError(f"only a service can be scaled, and job {job.id} has the type {job.spec.type}")
 
-def _was_brief(attempt: Attempt) -> bool:
-    return attempt.started_at is None or (attempt.ended_at or 0) - attempt.started_at < _STEADY_S
+    def to_retry(self, job: Job, chosen: Ranges) -> Ranges:
+        """Which of these a `retry` may queue again."""
+        return chosen
+
+    # Where it may run.
+
+    def history(self, task: Task) -> dict[str, History]:
+        """What the rankers should know of the task on each node, beyond its failures."""
+        return {}
+
+    def may_run(self, task: Task, node: str) -> bool:
+        """Asked again at the award, since the answer may change during an auction."""
+        return True
+
+    # What an ending means.
+
+    def outcome(self, job: Job, attempt: Attempt, ending: Ending) -> Outcome:
+        task = job.tasks[attempt.index]
+        if ending.state == "succeeded" and not self.restarts:
+            return _SUCCEEDED
+        if attempt.stop == "cancel":
+            return Outcome("cancelled")
+        if ending.state == "lost":
+            return Outcome("queued" if self.may_be_lost(job.spec, task) else "failed")
+        costs = ending.state == "failed" and not (ending.free or self.restarts)
+        return Outcome("failed" if costs and task.spent("failed") >= job.spec.retries else "queued")
+
+    def may_be_lost(self, spec: JobSpec, task: Task) -> bool:
+        return spec.on_lost == "retry" and (self.restarts or task.spent("lost") < MAX_LOSSES)
+
+    def pause_s(self, job: Job, task: Task, ended: Attempt) -> float:
+        """How long a task that is to run again waits, once this attempt of it is over."""
+        if ended.free or ended.state == "running":  # The latter was handed back unstarted.
+            return 0
+        times = self.setbacks(task, ended)
+        return backoff_s(times, MAX_PAUSE_S) if times else 0
+
+    def setbacks(self, task: Task, ended: Attempt) -> int:
+        """The pause doubles with each."""
+        return task.spent("failed") if ended.state == "failed" else 0
+
+    def why_again(self, task: Task) -> str | None:
+        """What a task that is between attempts has to run again for."""
+        if task.attempts and task.attempts[-1].state in ("succeeded", "failed"):
+            return f"about to run again after {cause_of(task.attempts[-1])}"
+        return None
+
+    def why_failed(self, job: Job, task: Task) -> str:
+        return cause_of(task.attempts[-1])

@@ -1,69 +1,69 @@
-"""Binds the tasks of `ops` and `daemon` jobs to nodes, one to each, as nodes come and go."""
+"""Jobs with one task on each matching node: `ops`, which runs once, and `daemon`, which is kept running."""
 
-from requester.queue.waiting import QueuedJob
-from requester.scheduler_state import SchedulerState
+from collections.abc import Iterator, Mapping
+
+from requester.kinds.batch import Batch
+from requester.kinds.service import brief_runs
 from requester.state import ranges, records
-from requester.state.entities import Job
+from requester.state.entities import Attempt, Job, Node, Task
+from requester.state.records import Record
 
 
-def bind_all(cluster: SchedulerState) -> None:
-    membership = cluster.market.membership
-    for queued, seen in list(cluster.queue.on_every_node.items()):
-        if seen != membership and not queued.job.awaits:
-            cluster.queue.on_every_node[queued] = membership
-            _bind(cluster, queued)
+class Ops(Batch):
+    """Its nodes are those that match, and are not draining, when it starts."""
 
+    is_bound = True
+    avoids_failed_nodes = False
+    may_prefetch = False
 
-def _bind(cluster: SchedulerState, queued: QueuedJob) -> None:
-    job = queued.job
-    suitable = [node.name for node in cluster.market.suitable(queued.request)]
-    undrained = {name for name in suitable if not cluster.state.nodes[name].draining}
-    if job.spec.type == "daemon":
-        _follow_nodes(cluster, job, suitable)
-    else:
+    def unstarted(self, job: Job) -> int:
+        """A task goes to auction only once it is bound."""
+        return 0
+
+    def may_run(self, task: Task, node: str) -> bool:
+        return task.node == node
+
+    def bind(self, job: Job, suitable: list[str], nodes: Mapping[str, Node], now: float) -> Iterator[Record]:
         if job.unstarted:
-            _pin(cluster, job, list(undrained), [])
-        lost = [index for index in job.again if _is_lost(cluster, job.tasks[index].node)]
-        if lost:
-            cluster.drop_tasks(
-                records.GivenUp(job.id, ranges.of(lost), "its node was lost", cluster.now.wall)
-            )
-    if queued.closed:
-        return
-    before, queued.pins = queued.pins or {}, {t.node: i for i, t in job.tasks.items() if t.node in undrained}
-    queued.due = {index: None for index in queued.due if job.tasks[index].node in undrained}
-    queued.due.update(
-        (i, None) for name, i in queued.pins.items() if before.get(name) != i and i in job.again
-    )
-    cluster.job_changed(job)
+            yield from _pin(job, [name for name in suitable if not nodes[name].draining], [], now)
+        present = {name for name, node in nodes.items() if node.lost_at is None} if job.again else set()
+        if lost := [index for index in job.again if job.tasks[index].node not in present]:
+            yield records.GivenUp(job.id, ranges.of(lost), "its node was lost", now)
 
 
-def _is_lost(cluster: SchedulerState, name: str) -> bool:
-    return name not in cluster.state.nodes or cluster.state.nodes[name].lost_at is not None
+class Daemon(Ops):
+    """Its nodes are those that match, now or later."""
+
+    restarts = True
+    keeps_node_busy = False
+
+    def setbacks(self, task: Task, ended: Attempt) -> int:
+        return brief_runs(task, ended)
+
+    def bind(self, job: Job, suitable: list[str], nodes: Mapping[str, Node], now: float) -> Iterator[Record]:
+        """A new node takes over the task of one that has gone, so the job grows only with the cluster."""
+        attempts = (attempt for task in job.tasks.values() for attempt in task.running())
+        if not job.counts["queued"] and all(attempt.stop == "cancel" for attempt in attempts):
+            return
+        here, served = set(suitable), {task.node for task in job.tasks.values()}
+        orphans = [i for i, task in job.tasks.items() if task.node not in here and task.state != "running"]
+        yield from _pin(job, [name for name in suitable if name not in served], orphans, now)
+        forgotten = sorted(index for index in job.again if job.tasks[index].node not in nodes)
+        if len(forgotten) == job.counts["queued"] + job.counts["running"]:
+            forgotten = forgotten[1:]  # The job would end with its last task, and miss the nodes to come.
+        if forgotten:
+            # Unbound, so that a node which comes back after all counts as a new one.
+            yield records.Pinned(job.id, dict.fromkeys(forgotten, ""), now)
+            yield records.Cancelled(job.id, ranges.of(forgotten), now)
 
 
-def _follow_nodes(cluster: SchedulerState, job: Job, suitable: list[str]) -> None:
-    """A new node takes over the task of one that has gone, so that the job grows only with the cluster."""
-    kept = job.counts["queued"] or any(a.stop != "cancel" for t in job.tasks.values() for a in t.running())
-    if not kept:
-        return
-    here, served = set(suitable), {task.node for task in job.tasks.values()}
-    orphans = [i for i, task in job.tasks.items() if task.node not in here and task.state != "running"]
-    _pin(cluster, job, [name for name in suitable if name not in served], orphans)
-    forgotten = sorted(index for index in job.again if job.tasks[index].node not in cluster.state.nodes)
-    if len(forgotten) == job.counts["queued"] + job.counts["running"]:
-        forgotten = forgotten[1:]  # The job would end with its last task, and miss the nodes to come.
-    if forgotten:
-        cluster.drop_tasks(records.Cancelled(job.id, ranges.of(forgotten), cluster.now.wall))
-
-
-def _pin(cluster: SchedulerState, job: Job, names: list[str], spare: list[int]) -> None:
+def _pin(job: Job, names: list[str], spare: list[int], now: float) -> Iterator[Record]:
     if not names:
         return
     spare = spare[: len(names)]
     if ended := [index for index in spare if index not in job.again]:
-        cluster.revive_tasks(job, ranges.of(ended), job.retry_token)
+        yield records.Retried(job.id, ranges.of(ended), job.retry_token, now)
     if (missing := len(names) - len(spare) - ranges.size(job.unstarted)) > 0:
-        cluster.record(records.Extended(job.id, missing, cluster.now.wall))
+        yield records.Extended(job.id, missing, now)
     indices = spare + ranges.first(job.unstarted, len(names) - len(spare))
-    cluster.record(records.Pinned(job.id, dict(zip(indices, sorted(names), strict=True)), cluster.now.wall))
+    yield records.Pinned(job.id, dict(zip(indices, sorted(names), strict=True)), now)

@@ -1,13 +1,63 @@
-"""Which of a service's tasks go when it is scaled down, and which come back when it is scaled up."""
+"""A job whose tasks are kept running, as many as it is scaled to."""
 
-from collections import defaultdict
+from itertools import takewhile
 
-from requester.planning.pool_split import PoolTerms, split
-from requester.planning.pools import pool_terms
-from requester.scheduler_state import SchedulerState
-from requester.state import ranges
-from requester.state.entities import Job
+from requester.kinds.batch import Batch, ChooseSurplus
+from requester.state import ranges, records
+from requester.state.entities import Attempt, Job, Task
 from requester.state.ranges import Ranges
+from shared.errors import InputError
+from shared.job import MAX_TASKS
+
+# A task that ran this long is not in a crash loop, and its backoff starts afresh.
+_STEADY_S = 60.0
+
+
+class Service(Batch):
+    restarts = True
+    # The other nodes may stay full for ever.
+    avoids_failed_nodes = False
+    may_prefetch = False
+
+    def setbacks(self, task: Task, ended: Attempt) -> int:
+        return brief_runs(task, ended)
+
+    def scale(
+        self, job: Job, count: int, choose: ChooseSurplus, now: float
+    ) -> tuple[int, list[records.Record]]:
+        """Waiting tasks are the first to go, and the indices of those that went the first to come back."""
+        growth = count - _size(job)
+        changes: list[records.Record] = [records.Scaled(job.id, count)]
+        if growth < 0:
+            waiting = ranges.tail(ranges.merged(job.unstarted + ranges.of(job.again)), -growth)
+            more = -growth - ranges.size(waiting)
+            running = ranges.of(choose(_staying(job), more) if more else ())
+            return -growth, [*changes, records.Cancelled(job.id, ranges.merged(waiting + running), now)]
+        if vacant := ranges.head(_vacancies(job), growth):
+            changes.append(records.Retried(job.id, vacant, job.retry_token, now))
+        if added := growth - ranges.size(vacant):
+            changes.append(records.Extended(job.id, added, now))
+        if job.count + added > MAX_TASKS:
+            raise InputError(f"that is above the limit of {MAX_TASKS:,} tasks, with those that are stopping")
+        return growth, changes
+
+    def to_retry(self, job: Job, chosen: Ranges) -> Ranges:
+        """Tasks that were scaled away count as cancelled too, and must stay away."""
+        if job.scaled_to is None:
+            return chosen
+        return ranges.head(ranges.split(_vacancies(job), chosen)[0], job.scaled_to - _size(job))
+
+
+def brief_runs(task: Task, ended: Attempt) -> int:
+    """How many of a restarting task's runs in a row were brief. At least one, if this one ran to its end."""
+    if ended.state not in ("succeeded", "failed"):
+        return 0
+    earlier = takewhile(_was_brief, reversed(task.after(task.forgiven)[:-1]))
+    return 1 + sum(1 for _ in earlier) if _was_brief(ended) else 1
+
+
+def _was_brief(attempt: Attempt) -> bool:
+    return attempt.started_at is None or (attempt.ended_at or 0) - attempt.started_at < _STEADY_S
 
 
 def _staying(job: Job) -> dict[int, str]:
@@ -16,28 +66,11 @@ def _staying(job: Job) -> dict[int, str]:
     return {attempt.index: attempt.node for attempt in attempts if attempt.stop != "cancel"}
 
 
-def size_of(job: Job) -> int:
+def _size(job: Job) -> int:
     return job.counts["queued"] + len(_staying(job))
 
 
-def vacancies(job: Job) -> Ranges:
+def _vacancies(job: Job) -> Ranges:
     """The indices of its tasks that have ended."""
     ended = ranges.of(index for index, task in job.tasks.items() if task.state in ("failed", "cancelled"))
     return ranges.merged(ended + job.dropped + job.expired)
-
-
-def surplus(cluster: SchedulerState, job: Job, tasks: int) -> Ranges:
-    """Waiting tasks go first. Running ones go by the split over pools, the highest index first."""
-    chosen = ranges.tail(ranges.merged(job.unstarted + ranges.of(job.again)), tasks)
-    if not (more := tasks - ranges.size(chosen)):
-        return chosen
-    staying, pooled = _staying(job), job.spec.pools is not None
-    by_pool: defaultdict[str, list[int]] = defaultdict(list)
-    for index in sorted(staying):
-        by_pool[cluster.nodes[staying[index]].info.pool if pooled else ""].append(index)
-    current = {pool: len(indices) for pool, indices in by_pool.items()}
-    pools = pool_terms(cluster, cluster.queue.queued_jobs[job.id], current) if pooled else {"": PoolTerms(1)}
-    # Nothing starts on the way down, so no pool can hold more than it has.
-    held = {pool: pools[pool]._replace(current=n, capacity=n, max=None) for pool, n in current.items()}
-    kept = split(job.id, len(staying) - more, held)
-    return ranges.merged(chosen + ranges.of(i for pool, its in by_pool.items() for i in its[kept[pool] :]))

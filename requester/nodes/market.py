@@ -1,7 +1,7 @@
 """The nodes on offer, grouped by state, with their ranks and prices.
 
-Nodes that differ only in name are one kind, and those of a kind with equal room are one group. Ranks are
-cached on kinds and prices on groups, so a shortlist prices only the states that are new since the last one.
+Nodes that differ only in name are one class, and those of a class with equal room are one group. Ranks
+are cached on classes and prices on groups, so a shortlist prices only the states that are new to it.
 """
 
 import random
@@ -18,9 +18,9 @@ from msgspec.structs import replace
 from requester.nodes.node_state import NodeState
 from requester.ranking.chain import Demand, rank_node
 from requester.ranking.random_rank import draw_tiebreak
-from shared.job import Placement
+from shared.job import JobSpec, Placement
 from shared.node_info import NodeInfo
-from shared.pricing.mix import Mix
+from shared.pricing.mix import Mix, MixLearner
 from shared.pricing.placement import Lead, lead_resource
 from shared.pricing.pricer import Pricer, Quote
 from shared.resources import WHOLE_GPU, Hardware, Room
@@ -85,6 +85,7 @@ class Market:
         self._policy = policy
         self._fixed_order = fixed_order
         self.pricer = Pricer(Mix(), policy)
+        self._learner = MixLearner()
         self.supply: Counter[Hardware] = Counter()
         self.node_classes: dict[NodeClass, None] = {}
         self.groups: dict[tuple[NodeClass, Room], NodeGroup] = {}
@@ -110,6 +111,15 @@ class Market:
                 self._requests.clear()
             request = self._requests[demand, placement] = PlacementRequest(demand, placement)
         return request
+
+    def observe(self, spec: JobSpec) -> None:
+        """Count a submitted job toward the mix of demand that prices fragmentation."""
+        self._learner.observe(spec.resources, spec.count)
+
+    def renew_mix(self, now: float, first_version: int) -> None:
+        wanted = self._learner.due(now) and any(hardware.gpus for hardware in self.supply)
+        if wanted and (mix := self._learner.renew(self.supply, now)):
+            self.use_mix(replace(mix, version=first_version + mix.version))
 
     def use_mix(self, mix: Mix) -> None:
         self.pricer = Pricer(mix, self._policy)
@@ -238,6 +248,17 @@ class Market:
                 if len(group.quotes) >= _MAX_GROUP_QUOTES:
                     group.quotes.clear()
                 group.quotes[request] = quote
+
+    def class_of(self, node: NodeState) -> NodeClass:
+        return self._members[node][0]
+
+    def quote(self, request: PlacementRequest, node: NodeState, room: Room, siblings: int) -> Quote | None:
+        """If the node had this room, and so many of the job's tasks."""
+        if not siblings and (group := self.groups.get((self.class_of(node), room))):
+            self.price(request, [group])
+            return group.quotes[request]
+        states = [(node.info.hardware, room)]
+        return self.pricer.quotes(request.need, states, request.placement, request.lead, siblings)[0]
 
     def _roomy(self, request: PlacementRequest) -> list[dict[NodeGroup, None]]:
         least = request.need.cpu_milli.bit_length()

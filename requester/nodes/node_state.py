@@ -22,10 +22,11 @@ class NodeState:
     It is counted here and not reported by the node, so it is exact however late the node's messages are.
     """
 
-    def __init__(self, info: NodeInfo, heard: float) -> None:
+    def __init__(self, info: NodeInfo) -> None:
         self.name = info.name
         self.subject = subject_id(info.name)
-        self.heard = heard
+        # When it last spoke, by the registry's clock.
+        self.heard = 0.0
         self.connected = False
         self.resting = False
         # How many jobs it has declined since its last bid.
@@ -46,6 +47,8 @@ class NodeState:
         self.info = info
         self.claims = {key: claim for key, claim in self.claims.items() if key < 0}
         self.prefetch_queues.clear()
+        # Attempts that have given up their room, and are only publishing.
+        self.publishing: set[int] = set()
         self.room = self.counted_room()
 
     def counted_room(self) -> Room:
@@ -79,12 +82,22 @@ class NodeState:
 
     def note_running(self, seq: int, need: Resources) -> None:
         """A follow-on attempt that found room of its own no longer waits for another's."""
-        prefetch_queue = self.prefetch_queues[need]
-        if seq in prefetch_queue.behind:
+        if (prefetch_queue := self.prefetch_queues.get(need)) and seq in prefetch_queue.behind:
             del prefetch_queue.behind[seq]
             self.add_attempt(seq, need, (), follow_on=False)
 
+    def free_early(self, seq: int, need: Resources) -> bool:
+        """False if the attempt's room was free already."""
+        if seq in self.publishing:
+            return False
+        self.remove_attempt(seq, need)
+        self.publishing.add(seq)
+        return True
+
     def remove_attempt(self, seq: int, need: Resources) -> None:
+        if seq in self.publishing:
+            self.publishing.remove(seq)
+            return
         prefetch_queue = self.prefetch_queues[need]
         if seq in prefetch_queue.behind:
             del prefetch_queue.behind[seq]

@@ -1,4 +1,4 @@
-"""When a node will have room for a task, and so which node to reserve and what may backfill it."""
+"""When a node will have room for a task, and so which node to reserve and what may use it meanwhile."""
 
 import math
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ MAX_RESERVATIONS = 8
 
 
 class Occupant(NamedTuple):
-    """A running task that will end: at the latest at `ends_by`, which is infinite without a timeout."""
+    """A task that will end: at the latest at `ends_by`, which is infinite without a timeout."""
 
     ends_by: float
     need: Resources
@@ -18,10 +18,14 @@ class Occupant(NamedTuple):
 
 
 class Forecast(NamedTuple):
-    """Sorts best first. `occupants` is how many tasks must end before there is room."""
+    """`awaited` are the tasks that must end before there is room."""
 
     room_at: float
-    occupants: int
+    awaited: list[Occupant]
+
+    @property
+    def distance(self) -> tuple[float, int]:
+        return self.room_at, len(self.awaited)
 
     def admits(self, ends_by: float) -> bool:
         """Whether a task that ends by then may use the node first. Without a known time, none may."""
@@ -32,13 +36,27 @@ def forecast(
     hardware: Hardware, room: Room, need: Resources, occupants: Iterable[Occupant], now: float
 ) -> Forecast | None:
     """None if the task would not fit even after all of the occupants."""
-    found = Forecast(now, 0)
+    ended = []
     for occupant in sorted(occupants, key=lambda occupant: occupant.ends_by):
         if fits(hardware, room, need):
             break
         room = room.give(occupant.need, occupant.shares)
-        found = Forecast(max(occupant.ends_by, now), found.occupants + 1)
-    return found if fits(hardware, room, need) else None
+        ended.append(occupant)
+    if not fits(hardware, room, need):
+        return None
+    awaited = []
+    for occupant in ended:
+        if fits(hardware, without := room.take(occupant.need, occupant.shares), need):
+            room = without
+        else:
+            awaited.append(occupant)
+    return Forecast(max([now, *(occupant.ends_by for occupant in awaited)]), awaited)
+
+
+def fits_after(hardware: Hardware, need: Resources, awaited: list[Occupant], room: Room) -> bool:
+    for occupant in awaited:
+        room = room.give(occupant.need, occupant.shares)
+    return fits(hardware, room, need)
 
 
 def outgrows(need: Resources, other: Resources) -> bool:

@@ -6,18 +6,17 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from requester.nodes.market import PlacementRequest
-from requester.nodes.node_state import NodeState
-from requester.planning.pool_split import PoolTerms, capacity_weights
+from requester.planning.pool_split import PoolTerms, capacity_weights, split
 from requester.queue.waiting import QueuedJob
 from requester.scheduler_state import SchedulerState
+from requester.state.entities import Job
 from shared.job import PoolShare
-from shared.resources import WHOLE_GPU, Room, whole_room
-from shared.views import Amounts, PoolView
+from shared.resources import WHOLE_GPU, Room
 
 _ANY_SHARE = PoolShare()
 
 
-def _amount(room: Room, gpu: bool) -> int:
+def free_amount(room: Room, gpu: bool) -> int:
     return sum(milli for milli in room.gpu_milli if milli > 0) if gpu else max(room.cpu_milli, 0)
 
 
@@ -50,7 +49,7 @@ def pool_terms(
         if nodes:
             pool, hardware = group.node_class.info.pool, group.node_class.info.hardware
             capacity[pool] += nodes * (len(hardware.gpus) * WHOLE_GPU if gpu else hardware.cpu_milli)
-            free[pool] += nodes * _amount(group.room, gpu)
+            free[pool] += nodes * free_amount(group.room, gpu)
     weights = capacity_weights(capacity, free)
     found = {}
     for pool in sorted(capacity):
@@ -65,40 +64,15 @@ def known_pools(cluster: SchedulerState) -> set[str]:
     return {node.info.pool for node in cluster.nodes.values()} | cluster.config.pools.keys()
 
 
-def amounts(*rooms: Room) -> Amounts:
-    return Amounts(
-        sum(_amount(room, gpu=False) for room in rooms),
-        sum(max(room.memory_bytes, 0) for room in rooms),
-        sum(max(room.disk_bytes, 0) for room in rooms),
-        sum(_amount(room, gpu=True) for room in rooms),
-    )
-
-
-def pool_views(cluster: SchedulerState) -> list[PoolView]:
-    """Lost nodes are left out. Only nodes on offer have anything free, or count towards a weight."""
-    members: defaultdict[str, list[NodeState]] = defaultdict(list)
-    for node in cluster.nodes.values():
-        if cluster.stored(node).lost_at is None:
-            members[node.info.pool].append(node)
-    names = sorted(known_pools(cluster))
-    offered = {name: [node for node in members[name] if node in cluster.market.offered] for name in names}
-    size = {name: amounts(*(whole_room(node.info.hardware) for node in offered[name])) for name in names}
-    free = {name: amounts(*(node.unused_room() for node in offered[name])) for name in names}
-
-    def weights(field: str) -> dict[str, int]:
-        capacity = {name: amount for name in names if (amount := getattr(size[name], field))}
-        return capacity_weights(capacity, {name: getattr(free[name], field) for name in capacity})
-
-    by_cpu, by_gpu = weights("cpu_milli"), weights("gpu_milli")
-    return [
-        PoolView(
-            name=name,
-            nodes=len(members[name]),
-            total=amounts(*(whole_room(node.info.hardware) for node in members[name])),
-            free=free[name],
-            weight=by_cpu.get(name, 0),
-            gpu_weight=by_gpu.get(name, 0),
-            autoscale=cluster.autoscaler.view(name),
-        )
-        for name in names
-    ]
+def surplus(cluster: SchedulerState, job: Job, running: dict[int, str], tasks: int) -> list[int]:
+    """Which of the `running` tasks go as a job shrinks: by its split over pools, the highest index first."""
+    pooled = job.spec.pools is not None
+    by_pool: defaultdict[str, list[int]] = defaultdict(list)
+    for index in sorted(running):
+        by_pool[cluster.nodes[running[index]].info.pool if pooled else ""].append(index)
+    current = {pool: len(indices) for pool, indices in by_pool.items()}
+    pools = pool_terms(cluster, cluster.queue.jobs[job.id], current) if pooled else {"": PoolTerms(1)}
+    # Nothing starts on the way down, so no pool can hold more than it has.
+    held = {pool: pools[pool]._replace(current=n, capacity=n, max=None) for pool, n in current.items()}
+    kept = split(job.id, len(running) - tasks, held)
+    return [index for pool, indices in by_pool.items() for index in indices[kept[pool] :]]

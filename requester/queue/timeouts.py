@@ -1,10 +1,13 @@
-"""Fails the tasks that have waited in the queue for longer than their job's `queue_timeout`."""
+"""Finds the tasks that have waited in the queue for longer than their job's `queue_timeout`."""
 
+from collections.abc import Callable
 from functools import partial
 
-from requester.api.explain import job_reason
-from requester.scheduler_state import SchedulerState
-from requester.state import ranges, records
+from requester.clock import Clock
+from requester.queue.waiting import Queue
+from requester.state import ranges
+from requester.state.entities import Job
+from requester.state.records import GivenUp
 from shared.units import format_duration
 from shared.wire import clip
 
@@ -13,40 +16,41 @@ _TAKEOVER_S = 10.0
 
 
 class QueueTimeouts:
-    """A job has one timer, for its task that has waited longest."""
+    """A job has one timer, for its task that has waited longest. `reason` says what a job waits for."""
 
-    def __init__(self, cluster: SchedulerState) -> None:
-        self._cluster = cluster
-        self._leading_since = cluster.now.mono
+    def __init__(
+        self,
+        queue: Queue,
+        clock: Clock,
+        reason: Callable[[Job], str | None],
+        record: Callable[[GivenUp], None],
+    ) -> None:
+        self._queue, self._clock, self._reason, self._record = queue, clock, reason, record
+        self._leading_since = clock.mono
 
     def set_timers(self) -> None:
-        cluster = self._cluster
-        queued_jobs, cluster.untimed = cluster.untimed, []
-        for queued in queued_jobs:
+        clock = self._clock
+        untimed, self._queue.untimed = self._queue.untimed, []
+        for queued in untimed:
             job, timeout_s = queued.job, queued.job.spec.queue_timeout_s
             if timeout_s and job.counts["queued"] and not (queued.timed or job.awaits):
                 queued.timed = True
-                times = [
-                    job.tasks[index].queued_at for index in job.again if job.task_state(index) == "queued"
-                ]
+                times = [job.tasks[i].queued_at for i in job.again if job.task_state(i) == "queued"]
                 since = min([*times, job.ready_at] if job.unstarted else times)
-                grace_s = self._leading_since + min(_TAKEOVER_S, timeout_s) - cluster.now.mono
-                wait_s = max(min(since - cluster.now.wall, 0) + timeout_s, grace_s, min(timeout_s / 10, 1))
-                cluster.after(wait_s, partial(self._expire, job.id))
+                grace_s = self._leading_since + min(_TAKEOVER_S, timeout_s) - clock.mono
+                wait_s = max(min(since - clock.wall, 0) + timeout_s, grace_s, min(timeout_s / 10, 1))
+                clock.after(wait_s, partial(self._expire, job.id))
 
     def _expire(self, job_id: str) -> None:
-        cluster = self._cluster
-        if not (queued := cluster.queue.queued_jobs.get(job_id)) or not queued.timed:
+        if not (queued := self._queue.jobs.get(job_id)) or not queued.timed:
             return
         job, timeout_s = queued.job, queued.job.spec.queue_timeout_s
         assert timeout_s
         queued.timed = False
-        cutoff = cluster.now.wall - timeout_s
+        cutoff = self._clock.wall - timeout_s
         late = [i for i in job.again if job.tasks[i].state == "queued" and job.tasks[i].queued_at <= cutoff]
         if tasks := ranges.merged(ranges.of(late) + (job.unstarted if job.ready_at <= cutoff else [])):
-            reason = (
-                f"gave up after its queue_timeout of {format_duration(timeout_s)}: {job_reason(cluster, job)}"
-            )
-            cluster.drop_tasks(records.GivenUp(job.id, tasks, clip(reason), cluster.now.wall))
+            reason = f"gave up after its queue_timeout of {format_duration(timeout_s)}: {self._reason(job)}"
+            self._record(GivenUp(job.id, tasks, clip(reason), self._clock.wall))
         else:
-            cluster.untimed.append(queued)
+            self._queue.untimed.append(queued)

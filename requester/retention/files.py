@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from requester.config.settings import Config
+from requester.kinds import kind_of
 from requester.state.durable import State
 from requester.state.entities import Job
 from shared.transfer import Result
@@ -67,7 +68,7 @@ class FileRules:
             return Standing(job.owner if job else NOBODY, job, "garbage", 0)
         if attempt.fetched:
             return Standing(job.owner, job, "fetched", max(file.at, job.ended_at or 0))
-        ended_at = file.at if job.spec.keeps_running else job.ended_at or math.inf
+        ended_at = file.at if kind_of(job.spec).restarts else job.ended_at or math.inf
         return Standing(job.owner, job, "unfetched", max(file.at, ended_at))
 
     def _of_upload(self, file: StoredFile) -> Standing:

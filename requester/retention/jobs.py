@@ -9,7 +9,6 @@ from requester.scheduler_state import SchedulerState
 from requester.state import records
 from requester.state.durable import State
 from requester.state.entities import Forgotten, Job
-from requester.state.lookup import Lookup
 from shared.errors import ClusterError, InputError
 from shared.units import format_duration
 
@@ -23,18 +22,18 @@ _BY_HAND = "deleted it with `bidwire rm`"
 
 
 class JobRetention:
-    def __init__(self, cluster: SchedulerState, lookup: Lookup) -> None:
-        self._cluster, self._lookup = cluster, lookup
+    def __init__(self, cluster: SchedulerState) -> None:
+        self._cluster = cluster
         self._review_at = 0.0
 
     def review(self) -> None:
         """Apply the settings. A job that must stay does not count toward them."""
         cluster = self._cluster
         state, config = cluster.state, cluster.config
-        cutoff = cluster.now.wall - config.keep_jobs_s
+        cutoff = cluster.clock.wall - config.keep_jobs_s
         oldest = next(iter(state.ended.values()), None)
         crowded = len(state.ended) > config.keep_jobs or state.ended_tasks > config.keep_tasks
-        if cluster.now.mono < self._review_at or not (crowded or (oldest and _ended_at(oldest) < cutoff)):
+        if cluster.clock.mono < self._review_at or not (crowded or (oldest and _ended_at(oldest) < cutoff)):
             return
         spare = [job for job in state.ended.values() if not must_stay(state, job)]
         if old := [job for job in spare if _ended_at(job) < cutoff][:_AT_ONCE]:
@@ -46,7 +45,7 @@ class JobRetention:
             reason = f"the cluster keeps ended jobs with {config.keep_tasks:,} tasks in all (keep_tasks)"
         self._forget(old, reason)
         if len(old) < _AT_ONCE:
-            self._review_at = cluster.now.mono + len(state.ended) * _PAUSE_PER_JOB_S
+            self._review_at = cluster.clock.mono + len(state.ended) * _PAUSE_PER_JOB_S
 
     def remove(self, client: str, jobs: list[Job]) -> None:
         """All of them, or none."""
@@ -78,11 +77,8 @@ class JobRetention:
             )
 
     def _forget(self, jobs: list[Job], reason: str) -> None:
-        for job in jobs:
-            self._lookup.remove(job)
         if ids := [job.id for job in jobs]:
             self._cluster.record(records.JobsForgotten(ids, reason))
-            self._cluster.output.forgotten_jobs += ids
 
 
 def was_removed_by_hand(job: Forgotten | None) -> bool:

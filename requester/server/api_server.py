@@ -8,12 +8,12 @@ import msgspec
 from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
-from requester.api import explain, views
+from requester.api import views
 from requester.api.commands import Command
+from requester.api.pools import pool_views
 from requester.api.storage import storage_view
 from requester.autoscale.usage import usage
 from requester.machine import Call, Requester
-from requester.planning.pools import pool_views
 from requester.server.log_service import LogService
 from requester.server.pieces import Pieces
 from requester.server.transfers import Transfers
@@ -57,7 +57,8 @@ class ApiServer:
         reply: Callable[[str, object], None],
         confirm: Callable[[], Awaitable[None]],
     ) -> None:
-        self._cluster, self._lookup = machine.cluster, machine.lookup
+        self._cluster, self._lookup = machine.cluster, machine.cluster.lookup
+        self._explainer, self._autoscaler = machine.explainer, machine.autoscaler
         self._logs, self._files, self._space, self._bids = logs, files, space, bids
         self._run = run
         self._call, self._reply, self._confirm = call, reply, confirm
@@ -155,16 +156,16 @@ class ApiServer:
             case api.ListNodes():
                 return [views.node_view(cluster, cluster.nodes[name]) for name in sorted(cluster.nodes)]
             case api.ListPools():
-                return pool_views(cluster)
+                return pool_views(cluster, self._autoscaler)
             case api.GetUsage():
                 return usage(cluster.state.fleet, request, time.time())
             case api.Why():
                 job = lookup.job(client, request.job)
-                node = None if request.node is None else lookup.node(request.node)
+                node = None if request.node is None else cluster.nodes[lookup.node(request.node)]
                 bids = await self._read_bids(
                     job, api.ReadBids(node=node.name if node else None, last=_WHY_BIDS)
                 )
-                found = explain.explanation(cluster, job, node, bids.events)
+                found = self._explainer.explanation(job, node, bids.events)
                 return replace(found, summary=self._reason(job)) if self._held_up(job) else found
             case api.ReadBids():
                 return await self._read_bids(
@@ -179,7 +180,7 @@ class ApiServer:
         return self._files.why_held(job.id)
 
     def _reason(self, job: Job) -> str | None:
-        return "; ".join(filter(None, (self._held_up(job), explain.job_reason(self._cluster, job)))) or None
+        return "; ".join(filter(None, (self._held_up(job), self._explainer.reason(job)))) or None
 
     async def _submit_with_outputs(self, call: Call, jobs: list[api.NewJob]) -> list[Receipt]:
         receipts = cast(list[Receipt], await self._run(call))

@@ -16,7 +16,7 @@ from requester.clock import read_clock
 from requester.config.settings import Config
 from requester.credential_issuer import CredentialIssuer
 from requester.machine import Call, Echo, Event, FromNode, Requester, StoreChanged
-from requester.scheduler_state import Output
+from requester.output import Output
 from requester.server.api_server import ApiServer
 from requester.server.log_service import LogService
 from requester.server.transfers import Transfers

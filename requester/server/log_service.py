@@ -12,11 +12,11 @@ from anyio.abc import TaskGroup
 from nats.aio.msg import Msg
 
 from requester.api import views
-from requester.log_retention import LogRetention
 from requester.machine import Requester
 from requester.server.watchers import Watchers, until
 from requester.state.entities import Job
 from requester.state.records import LogsRemoved
+from requester.store.log_retention import LogRetention
 from requester.store.log_subject import size_of
 from requester.store.logs import LogStore
 from requester.store.space import Space

@@ -13,7 +13,8 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from requester.nodes.node_state import NodeState
-from requester.scheduler_state import Output, SchedulerState
+from requester.output import Output
+from requester.scheduler_state import SchedulerState
 from shared.errors import InputError
 from shared.pricing.fragmentation import CLASSES, Classifier
 from shared.pricing.mix import Mix
@@ -134,7 +135,7 @@ class Metrics(Collector):
 
 
 def _read(cluster: SchedulerState) -> _Reading:
-    queued = [each.job.counts["queued"] for each in cluster.queue.queued_jobs.values()]
+    queued = [each.job.counts["queued"] for each in cluster.queue.jobs.values()]
     tasks = {"queued": sum(queued), "running": sum(map(len, cluster.state.live.values()))}
     nodes = dict.fromkeys(_NODE_STATES, 0)
     gpu_nodes = []
@@ -162,7 +163,7 @@ def _node_state(cluster: SchedulerState, node: NodeState) -> str:
         return "lost"
     if not node.connected:
         return "disconnected"
-    return "draining" if stored.draining else "suspended" if cluster.health.describe(node) else "ready"
+    return "draining" if stored.draining else "suspended" if cluster.suspensions.describe(node) else "ready"
 
 
 class _IdleGpus:

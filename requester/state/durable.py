@@ -64,8 +64,9 @@ class State:
                 message = f"the journal is damaged: {record!r:.200} does not follow from what came before"
                 raise ClusterError(message, "damaged_store") from error
 
-    def record(self, record: Record) -> None:
-        _APPLY[type(record)](self, record)
+    def record(self, record: Record) -> Attempt | None:
+        """Returns the attempt, if the record took one out of `live`."""
+        return _APPLY[type(record)](self, record)
 
     def _gather(self, fragment: Fragment) -> None:
         if not fragment.index:
@@ -255,12 +256,16 @@ class State:
             node.last_seq = seq
         self._touch(job)
 
+    def _placed(self, record: records.Placed) -> None:
+        for award in record.awards:
+            self._awarded(award)
+
     def _started(self, record: records.AttemptStarted) -> None:
         attempt = self.live[record.node][record.seq]
         attempt.started_at, attempt.fresh_folder = record.at, record.fresh_folder
         self._touch(self.jobs[attempt.job])
 
-    def _ended(self, record: records.AttemptEnded) -> None:
+    def _ended(self, record: records.AttemptEnded) -> Attempt:
         attempt = self.live[record.node].pop(record.seq)
         attempt.state, attempt.exit_code, attempt.error = record.state, record.exit_code, record.error
         attempt.started_at = attempt.started_at or record.started_at
@@ -287,8 +292,9 @@ class State:
         if record.state == "lost" and record.ended_at is None:
             self.nodes[record.node].missing[record.seq] = (job.id, attempt.index)
         self._touch(job, record.at)
+        return attempt
 
-    def _returned(self, record: records.AttemptReturned) -> None:
+    def _returned(self, record: records.AttemptReturned) -> Attempt:
         attempt = self.live[record.node].pop(record.seq)
         job, index = self.jobs[attempt.job], attempt.index
         task = job.tasks[index]
@@ -298,8 +304,10 @@ class State:
             job.move(index, task, "cancelled" if cancelled else "queued")
         if task.vote and not cancelled:
             job.set_vote(index, task, replace(task.vote, owed=task.vote.owed + 1))
-            task.queued_at = record.at
-        if not task.attempts and not task.node:
+        # What was only sent ahead never left the queue. Any other task's queue timeout starts anew.
+        is_timed = job.spec.queue_timeout_s and not attempt.follow_on and not cancelled
+        task.queued_at = record.at
+        if not (task.attempts or task.node or is_timed):
             del job.tasks[index]
             job.again.discard(index)
             if task.state == "queued":
@@ -307,6 +315,7 @@ class State:
             else:
                 job.dropped = ranges.merged([*job.dropped, (index, index + 1)])
         self._touch(job, record.at)
+        return attempt
 
     def adoptable(self, name: str, seq: int) -> Attempt | None:
         """The lost attempt with this seq, if its task still waits for a replacement."""
@@ -377,7 +386,7 @@ def _begin_attempt(job: Job, index: int, task: Task) -> None:
     job.set_vote(index, task, replace(vote, owed=vote.owed - 1))
 
 
-_APPLY: dict[type, Callable[[State, Any], None]] = {
+_APPLY: dict[type, Callable[[State, Any], Attempt | None]] = {
     records.Submitted: State._submitted,
     records.Cancelled: State._cancelled,
     records.Retried: State._retried,
@@ -391,6 +400,7 @@ _APPLY: dict[type, Callable[[State, Any], None]] = {
     records.ResultsRemoved: State._fetched_or_removed,
     records.LogsRemoved: State._logs_removed,
     records.Awarded: State._awarded,
+    records.Placed: State._placed,
     records.AttemptStarted: State._started,
     records.AttemptEnded: State._ended,
     records.AttemptReturned: State._returned,

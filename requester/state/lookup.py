@@ -1,8 +1,7 @@
 """Finds the job, the node or the tasks that a client named."""
 
-from requester.nodes.node_state import NodeState
-from requester.scheduler_state import SchedulerState
 from requester.state import ranges
+from requester.state.durable import State
 from requester.state.entities import Job
 from requester.state.ranges import Ranges
 from shared.api import TaskRanges
@@ -16,20 +15,20 @@ _SURE = 6
 
 
 class Lookup:
-    def __init__(self, cluster: SchedulerState) -> None:
-        self._cluster = cluster
+    def __init__(self, state: State) -> None:
+        self._state = state
         self._named: dict[tuple[str, str], dict[str, Job]] = {}
-        self._by_start: dict[str, dict[str, None]] = {}
-        for job in cluster.state.jobs.values():
+        self._by_start: dict[str, dict[str, Job]] = {}
+        for job in state.jobs.values():
             self.add(job)
 
     def add(self, job: Job) -> None:
-        self._by_start.setdefault(job.id[:_START], {})[job.id] = None
+        self._by_start.setdefault(job.id[:_START], {})[job.id] = job
         if job.spec.name:
             self._named.setdefault((job.owner, job.spec.name), {})[job.id] = job
 
-    def remove(self, job: Job) -> None:
-        del self._by_start[job.id[:_START]][job.id]
+    def remove(self, job_id: str) -> None:
+        job = self._by_start[job_id[:_START]].pop(job_id)
         if job.spec.name:
             key = (job.owner, job.spec.name)
             del self._named[key][job.id]
@@ -38,7 +37,7 @@ class Lookup:
 
     def job(self, client: str, text: str) -> Job:
         """By full id, else the client's newest of that name, else by a unique prefix of an id."""
-        jobs = self._cluster.state.jobs
+        jobs = self._state.jobs
         if job := jobs.get(text):
             return job
         if named := self._named.get((client, text)):
@@ -53,7 +52,7 @@ class Lookup:
         return jobs[matches[0]]
 
     def _not_found(self, client: str, text: str) -> str:
-        for job_id, gone in reversed(self._cluster.state.forgotten.items()) if text else ():
+        for job_id, gone in reversed(self._state.forgotten.items()) if text else ():
             if (gone.owner, gone.name) == (client, text) or (len(text) >= _SURE and job_id.startswith(text)):
                 return f"job {job_id} is gone, with its logs and files: {gone.reason}"
         others = (next(reversed(jobs.values())) for (_, name), jobs in self._named.items() if name == text)
@@ -61,15 +60,15 @@ class Lookup:
             return f"you have no job named {quoted(text)}, but {other.owner} has: use its id, {other.id}"
         return f"no job has the id or name {quoted(text)}: see `bidwire jobs`"
 
-    def node(self, text: str) -> NodeState:
-        """By name, else by id."""
-        cluster = self._cluster
-        node = cluster.nodes.get(text) or next(
-            (p for p in cluster.nodes.values() if cluster.stored(p).id == text), None
+    def node(self, text: str) -> str:
+        """The name of the node with this name, or else this id."""
+        nodes = self._state.nodes
+        name = (
+            text if text in nodes else next((name for name, node in nodes.items() if node.id == text), None)
         )
-        if not node:
+        if name is None:
             raise InputError(f"no node has the name {quoted(text)}: see `bidwire nodes`", "not_found")
-        return node
+        return name
 
 
 def chosen_tasks(job: Job, tasks: TaskRanges) -> Ranges:

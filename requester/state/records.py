@@ -117,6 +117,12 @@ class Awarded(Wire, tag="awarded"):
     grants: list[Grant]
 
 
+class Placed(Wire, tag="placed"):
+    """One auction's awards, on all of its nodes or on none. Format 1 has each `Awarded` by itself."""
+
+    awards: list[Awarded]
+
+
 class AttemptStarted(Wire, tag="started"):
     node: str
     seq: int
@@ -216,6 +222,7 @@ Record = (
     | JobsForgotten
     | StoreRecord
     | Awarded
+    | Placed
     | AttemptStarted
     | AttemptEnded
     | AttemptReturned

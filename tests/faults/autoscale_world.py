@@ -70,7 +70,7 @@ class CloudWorld(World):
         self.call(api.Submit([api.NewJob(job_id, spec)]))
 
     def view(self, pool="auto"):
-        return self.leader.machine.cluster.autoscaler.view(pool)
+        return self.leader.machine.autoscaler.view(pool)
 
     def provider_call(self, process, call):
         """A call that has begun takes effect even if its requester crashes, or gives up on it."""

@@ -1,6 +1,6 @@
 """After the faults: demands progress of every job, and cancels only those that can never end."""
 
-from requester.planning.history import may_run
+from requester.kinds import kind_of
 from shared import api
 from tests.faults import promises
 
@@ -25,7 +25,11 @@ def _never_ends(world, job, since):
     view = world.leader.machine.cluster
     nodes = [node_state.name for node_state in view.market.suitable(view.request(job.spec))]
     if job.spec.verify:
-        stuck = [index for index in job.again if not any(may_run(job, index, node) for node in nodes)]
+        stuck = [
+            index
+            for index in job.again
+            if not any(kind_of(job.spec).may_run(job.tasks[index], node) for node in nodes)
+        ]
         return not job.counts["running"] and len(stuck) == job.counts["queued"]
     if not job.spec.keeps_running or job.unstarted:
         return False

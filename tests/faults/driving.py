@@ -4,7 +4,7 @@ import itertools
 
 from msgspec.structs import replace
 
-from requester.api import explain, views
+from requester.api import views
 from shared import api
 from tests.faults.world import CONFIG, World
 
@@ -42,13 +42,13 @@ def nodes_of(job, index=0):
 
 def why(world, job):
     view = world.leader.machine.cluster
-    return explain.explanation(view, view.state.jobs[job.id], None, [])
+    return world.leader.machine.explainer.explanation(view.state.jobs[job.id], None, [])
 
 
 def status(world, job):
     view = world.leader.machine.cluster
     job = view.state.jobs[job.id]
-    return views.job_status(job, True, explain.job_reason(view, job), [(0, job.count)], 1000)
+    return views.job_status(job, True, world.leader.machine.explainer.reason(job), [(0, job.count)], 1000)
 
 
 def homes(job):

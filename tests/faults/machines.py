@@ -153,7 +153,7 @@ class Agent(Stepped):
         for launch in output.prepares:
             self._prepared[launch.seq] = launch
             order = Spawn(launch.seq, _identity(launch), (), {}, 0)
-            world.after(world.rng.uniform(0, 0.3), self.put, Prepared(launch.seq, order))
+            world.after(host.preparing_s + world.rng.uniform(0, 0.3), self.put, Prepared(launch.seq, order))
         for order in output.spawns:
             host.spawn(self._prepared.pop(order.seq))
         for identity, exited in output.finishes:
@@ -182,7 +182,9 @@ class Agent(Stepped):
         published = Result(identity.job, identity.index, identity.number)
         self.put(Cleared(exited.seq))
         delivered = Delivered(exited.seq, location("cluster", published), digest)
-        self.world.after(self.world.rng.uniform(0, 0.3), self._deliver, published, delivered)
+        self.world.after(
+            self._host.publishing_s + self.world.rng.uniform(0, 0.3), self._deliver, published, delivered
+        )
 
     def _deliver(self, result, delivered):
         world, leader = self.world, self.world.leader
@@ -226,7 +228,7 @@ class Machine:
         self.kept = {}
         self.agent = None
         self.on = True
-        self.frailty = 0.0
+        self.frailty = self.preparing_s = self.publishing_s = 0.0
         self.lies = False
         self.cannot_start = False
         self.appraise = lambda job, spec: Appraisal()

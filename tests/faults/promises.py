@@ -3,11 +3,10 @@
 from collections import Counter
 
 from compute_node.holdings import TAKING_ROOM
-from requester.api.explain import explanation
 from requester.attempts.evidence import MAX_FREE_RERUNS
-from requester.auction.prefetch import PREFETCH_S
 from requester.kinds.batch import MAX_LOSSES
 from requester.planning.pools import full_pools
+from requester.queue.waiting import PREFETCH_S
 from requester.state import ranges, records
 from shared.node_info import offered_room
 from shared.resources import Resources, fits, whole_room
@@ -78,7 +77,7 @@ def check_journal(world):
         for index, task in job.tasks.items():
             _check_task(world, job, index, task)
         if job.spec.on_every_node:
-            nodes = [task.node for task in job.tasks.values()]
+            nodes = [task.node for task in job.tasks.values() if task.node]
             assert len(set(nodes)) == len(nodes), f"two tasks of {job.id} on one node: {nodes}"
 
 
@@ -127,8 +126,8 @@ def _check_vote(spec, task):
 def check_limits(world, view, written):
     """Only an adopted attempt, which was running all along, may take a job past its limits."""
     world.adopted |= any(isinstance(record, records.AttemptAdopted) for record in written)
-    awarded = {record.job for record in written if isinstance(record, records.Awarded)}
-    for queued in filter(None, map(view.queue.queued_jobs.get, () if world.adopted else awarded)):
+    awarded = {record.awards[0].job for record in written if isinstance(record, records.Placed)}
+    for queued in filter(None, map(view.queue.jobs.get, () if world.adopted else awarded)):
         spec = queued.job.spec
         assert queued.active <= (spec.max_running or queued.active), f"{queued.job.id} is past max_running"
         for pool, tasks in queued.by_pool.items() if spec.pools else ():
@@ -140,7 +139,7 @@ def check_books(requester, thoroughly):
     view = requester.cluster
     for name, node_state in view.nodes.items():
         counted = sum(lane.slots + len(lane.behind) for lane in node_state.prefetch_queues.values())
-        assert counted == len(view.state.live[name])
+        assert counted + len(node_state.publishing) == len(view.state.live[name])
     if not thoroughly:
         return
     placed, planned = Counter(), Counter()
@@ -156,20 +155,20 @@ def check_books(requester, thoroughly):
             or view.market.offered[node_state][0].room == node_state.room
         )
         placed.update(
-            (view.queue.queued_jobs[attempt.job], node_state) for attempt in view.state.live[name].values()
+            (view.queue.jobs[attempt.job], node_state) for attempt in view.state.live[name].values()
         )
-    assert view.queue.queued_jobs.keys() == view.state.jobs.keys() - view.state.ended.keys()
-    for queued in view.queue.queued_jobs.values():
+    assert view.queue.jobs.keys() == view.state.jobs.keys() - view.state.ended.keys()
+    for queued in view.queue.jobs.values():
         assert queued.planned == planned[queued]
         assert queued.due.keys() <= queued.job.again
         arriving = queued in view.queue.arriving
-        assert not arriving or requester.wake_at() <= view.now.mono + PREFETCH_S
+        assert not arriving or requester.wake_at() <= view.clock.mono + PREFETCH_S
         # A job with nothing against it never waits beside a node that could take it.
         if (
             queued.unplanned
             and queued.wanted
             and not (queued.declines or arriving)
-            and requester.wake_at() > view.now.mono
+            and requester.wake_at() > view.clock.mono
         ):
             terms, full = queued.request, full_pools(queued)
             offered = (
@@ -180,7 +179,7 @@ def check_books(requester, thoroughly):
                 for node_state in offered
                 if node_state not in view.reserved and node_state.info.pool not in full
             )
-            suspended = {node_state for scope in view.health.scopes() for node_state in scope.suspended}
+            suspended = {node_state for scope in view.suspensions.scopes() for node_state in scope.suspended}
             allowed = (node_state for node_state in allowed if node_state not in suspended)
             idle = [
                 node_state.name
@@ -208,7 +207,7 @@ def check_explained(world):
     if world.leader:
         view = world.leader.machine.cluster
         for job in view.state.jobs.values():
-            summary = explanation(view, job, None, []).summary
+            summary = world.leader.machine.explainer.explanation(job, None, []).summary
             assert not job.counts["queued"] or len(summary.split()) >= 4, summary
 
 

@@ -212,7 +212,7 @@ def run_seed(seed):
     infos = infos[: rng.choice([1, 2, 3, 3, 3] if elaborate else [1, 2, 3])]
     for info in infos:
         machine = world.add_machine(info)
-        machine.lies = rng.random() < 0.2
+        machine.lies, machine.publishing_s = rng.random() < 0.2, rng.choice([0, 0, 1.5])
         if rng.random() < 0.2:
             _make_moody(world, machine)
         if not gentle:

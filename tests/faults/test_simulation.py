@@ -39,7 +39,9 @@ def test_the_seeds_reach_adoption_eviction_hand_back_loss_and_every_kind_of_job(
     assert any(record.get("rejected") for record in records)
     assert any(record.get("after") for record in records)
     assert any(record.get("error") == "evicted by a drain" for record in records)
-    assert any(grant[3] for record in records for grant in record.get("grants", ()))
+    assert any(
+        grant[3] for record in records for award in record.get("awards", ()) for grant in award["grants"]
+    )
 
 
 def test_a_seed_repeats_exactly():
@@ -71,7 +73,7 @@ def test_it_catches_a_node_that_applies_an_award_twice(monkeypatch):
 
 
 def test_it_catches_replicas_on_one_node(monkeypatch):
-    monkeypatch.setattr("requester.planning.history._voters", lambda task: set())
+    monkeypatch.setattr("requester.kinds.verified._voters", lambda task: set())
     with pytest.raises(AssertionError, match="votes twice"):
         _run_all()
 

@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from compute_node.keeper_protocol import Inventory
 from compute_node.machine import ComputeNode
 from compute_node.terms import Appraisal
-from requester.api import explain, views
+from requester.api import views
+from requester.api.pools import pool_views
 from requester.clock import Now
 from requester.machine import Call, Echo, FromNode, Requester
-from requester.planning.pools import pool_views
+from requester.output import Output
 from requester.provider_calls import ListInstances, ProviderEvent, Sighting
-from requester.scheduler_state import Output
 from requester.state.durable import State
 from requester.state.outbox import Outbox
 from shared import api
@@ -113,7 +113,9 @@ def test_odd_values_stop_nothing_and_the_journal_replays(seed):
     assert replica.snapshot() == view.state.snapshot()
     State().load(replica.snapshot())
     for known in view.state.jobs.values():
-        encode([explain.explanation(view, known, None, []), views.job_status(known, "", None, [(0, 1)], 1)])
+        encode(
+            [requester.explainer.explanation(known, None, []), views.job_status(known, "", None, [(0, 1)], 1)]
+        )
     encode([views.node_view(view, node_state) for node_state in view.nodes.values()])
 
 
@@ -239,10 +241,15 @@ class Disorder:
     def read(self):
         view = self.requester.cluster
         for known in self.state.jobs.values():
-            found = explain.explanation(view, known, None, [])
+            found = self.requester.explainer.explanation(known, None, [])
             encode([found, views.job_status(known, False, None, [(0, known.count)], 9)])
             views.has_ended(view, known, ((0, 1),))
-        encode([pool_views(view), *(views.node_view(view, node_state) for node_state in view.nodes.values())])
+        encode(
+            [
+                pool_views(view, self.requester.autoscaler),
+                *(views.node_view(view, node_state) for node_state in view.nodes.values()),
+            ]
+        )
 
 
 @pytest.mark.parametrize("seed", range(20))

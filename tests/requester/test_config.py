@@ -1,6 +1,7 @@
 import pytest
 
-from requester.config.settings import Config, load_config
+from requester.config.settings import Config
+from requester.server.config_file import load_config
 from shared.errors import InputError
 
 

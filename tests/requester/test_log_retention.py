@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from requester.config.settings import Config
-from requester.log_retention import LogRetention
+from requester.store.log_retention import LogRetention
 from requester.store.logs import HEAD_BYTES, LogStore
 from requester.store.provision import provide
 from requester.store.space import Room

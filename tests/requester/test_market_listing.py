@@ -17,7 +17,7 @@ def test_a_kept_listing_always_equals_one_made_afresh(monkeypatch):
     peers = []
     for number in range(24):
         gpus = (Device("T4"),) * (number % 3)
-        peers.append(NodeState(NodeInfo(f"n{number}", Hardware(8000, 0, 0, gpus), ("",) * len(gpus)), 0))
+        peers.append(NodeState(NodeInfo(f"n{number}", Hardware(8000, 0, 0, gpus), ("",) * len(gpus))))
         market.enter(peers[-1])
         market.offer(peers[-1])
     needs = [Resources(2000), Resources(gpu_milli=400), Resources(3000, gpu_milli=1000)]

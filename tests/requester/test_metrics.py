@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from requester.scheduler_state import Output
+from requester.output import Output
 from requester.server import metrics as metrics_module
 from requester.server.metrics import Metrics
 from shared.errors import InputError

@@ -291,7 +291,7 @@ def test_a_job_that_never_fits_gets_each_advice_once_and_is_ahead_of_nobody():
 def test_a_job_is_found_by_any_unique_prefix_and_another_owners_name_leads_to_its_id():
     world = cluster()
     call(world, api.Submit([api.NewJob(its_id, job(1, name="web")) for its_id in ("abc1", "abd2", "x")]))
-    lookup = world.leader.machine.lookup
+    lookup = world.leader.machine.cluster.lookup
     assert [lookup.job("me", text).id for text in ("abc", "abd2", "x")] == ["abc1", "abd2", "x"]
     for text, words in (("a", "starts 2 ids"), ("ab", "starts 2 ids"), ("web", "someone has: use its id, x")):
         with pytest.raises(InputError, match=words):

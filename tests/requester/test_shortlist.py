@@ -1,6 +1,7 @@
 """However the market groups, caches and defers prices, nodes come in the order that pricing each gives."""
 
 import random
+from collections import Counter
 
 import pytest
 
@@ -20,7 +21,7 @@ def test_a_shortlist_is_in_order_of_rank_and_then_price(placement, size, need):
     market = Market(rng)
     kinds = [(8, 0, "ssd"), (16, 0, "hdd"), (16, 0, "ssd"), (8, 0, "ssd"), (8, 2, "ssd")]
     peers = [
-        NodeState(node(f"n{i}", *kinds[i % 5][:2], labels={"disk": kinds[i % 5][2]}), 0) for i in range(size)
+        NodeState(node(f"n{i}", *kinds[i % 5][:2], labels={"disk": kinds[i % 5][2]})) for i in range(size)
     ]
     for node_state in peers:
         market.enter(node_state)
@@ -46,10 +47,10 @@ def test_a_shortlist_is_in_order_of_rank_and_then_price(placement, size, need):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_each_node_with_room_is_listed_once_while_a_plan_moves_nodes_between_cells(seed):
+def test_a_plan_takes_each_place_once_and_changes_no_node(seed):
     rng = random.Random(seed)
     market, need = Market(rng), Resources(1000)
-    peers = [NodeState(node(f"n{i}", 4, gpus=seed % 2), 0) for i in range(12)]
+    peers = [NodeState(node(f"n{i}", 4, gpus=seed % 2)) for i in range(12)]
     for node_state in peers:
         node_state.claim(0, Resources(1000 * rng.randrange(3)), ())
         market.enter(node_state)
@@ -57,10 +58,7 @@ def test_each_node_with_room_is_listed_once_while_a_plan_moves_nodes_between_cel
     terms = market.request(demand_of(job(1), ""), "auto")
     shortlist = Shortlist(market, terms, None, {})
     shortlist.for_task(dict.fromkeys(rng.sample(peers, 4), History()))
-    for key in range(1, 8):
-        node_state = shortlist.pop().entry.node
-        node_state.claim(key, need, ())
-        market.moved(node_state)
-        shortlist.add(node_state)
-    listed = [best.entry.node.name for best in iter(shortlist.pop, None)]
-    assert sorted(listed) == sorted(node_state.name for node_state in peers if node_state.room.covers(need))
+    before = {each: each.room for each in peers}
+    taken = Counter(best.entry.node for best in iter(shortlist.take, None))
+    assert {each: each.room for each in peers} == before
+    assert taken == {each: room.cpu_milli // need.cpu_milli for each, room in before.items()}

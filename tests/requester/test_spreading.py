@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from requester.planning.pools import pool_views
+from requester.api.pools import pool_views
 from requester.state.durable import KEPT_SERVICE_ATTEMPTS
 from shared import api
 from shared.job import PoolShare
@@ -56,7 +56,10 @@ def test_a_half_full_node_beside_empty_ones(placement, joins_it):
 @pytest.mark.parametrize("cpus", [1, 5])
 def test_a_service_follows_capacity_and_scales_without_touching_the_tasks_that_stay(cpus):
     world = three_pools()
-    assert [(pool.name, pool.weight) for pool in pool_views(world.leader.machine.cluster)] == [
+    assert [
+        (pool.name, pool.weight)
+        for pool in pool_views(world.leader.machine.cluster, world.leader.machine.autoscaler)
+    ] == [
         ("a", 200),
         ("b", 300),
         ("c", 500),
@@ -206,7 +209,7 @@ def test_a_node_that_changes_its_pool_takes_its_tasks_along():
     world.machines[0].receive(node("a", 20, pool="c"))
     world.machines[1].receive(node("b", 30, pool="a"))
     world.run(0.1)
-    assert world.leader.machine.cluster.queue.queued_jobs[array.id].by_pool == {"c": 1}
+    assert world.leader.machine.cluster.queue.jobs[array.id].by_pool == {"c": 1}
     finish(world, array)
     assert [nodes_of(array, index) for index in range(3)] == [["a"], ["b"], ["b"]]
 

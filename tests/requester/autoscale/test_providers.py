@@ -15,8 +15,8 @@ import pytest
 
 from requester.autoscale.driver import Driver
 from requester.autoscale.providers import Order, ec2, local
-from requester.config.settings import load_config
 from requester.provider_calls import Launch, ListInstances, Sighting, Terminate
+from requester.server.config_file import load_config
 from shared.address import Address
 from tests.cluster import processes_under, until
 from tests.e2e.scene import is_gone

@@ -4,7 +4,6 @@ import pytest
 from msgspec.structs import replace
 
 from compute_node.terms import Appraisal
-from requester.api.explain import job_reason
 from requester.autoscale.usage import usage
 from requester.provider_calls import Launch, ListInstances, Terminate
 from requester.queue.waiting import QueuedJob
@@ -26,7 +25,7 @@ def started(pools=None, **jobs):
 
 def why(world, job_id="a"):
     view = world.leader.machine.cluster
-    return job_reason(view, view.state.jobs[job_id])
+    return world.leader.machine.explainer.reason(view.state.jobs[job_id])
 
 
 def states(world):

@@ -3,7 +3,7 @@ import pytest
 from bidwire.cli.node import node
 from compute_node.settings import node_settings
 from compute_node.survey import Survey
-from requester.config.settings import load_config
+from requester.server.config_file import load_config
 from shared.errors import InputError
 from shared.resources import Device
 
