@@ -14,8 +14,8 @@ from rig import Rig, open_rig, processes_flag
 from bidwire.simulator import trace_csv
 from bidwire.simulator.replay import replay
 from bidwire.simulator.trace import TraceJob, TraceNode, gpu_capacity, inflate
-from shared.errors import InputError
-from shared.job import JobSpec
+from bidwire_shared.errors import InputError
+from bidwire_shared.model.job import JobSpec
 
 # Longer than an auction's deadline, so that none can still be open.
 _QUIET_S = 3.0

@@ -17,26 +17,26 @@ from nats.aio.msg import Msg
 
 from bidwire.daemon import run_daemon
 from bidwire.simulator.trace import TraceNode
-from compute_node.events import Event
-from compute_node.gpus.declared import declared_ids
-from compute_node.keeper_protocol import Exited, Inventory, Running
-from compute_node.machine import ComputeNode
-from compute_node.terms import Appraisal
-from shared.address import Address
-from shared.connection import Connection
-from shared.messages import Down, Leader, encode_in_parts
-from shared.node_info import Features, JobLimits, NodeInfo
-from shared.pricing.mix import Mix
-from shared.pricing.pricer import Pricer
-from shared.resources import WHOLE_GPU
-from shared.sender import Sender
-from shared.stepper import Stepper
-from shared.subjects import Subjects, subject_id
-from shared.version import VERSION
+from bidwire_node.agent.machine import ComputeNode
+from bidwire_node.check_result import CheckResult
+from bidwire_node.events import Event
+from bidwire_node.hardware.gpus.declared import declared_ids
+from bidwire_node.keeper.protocol import Exited, Inventory, Running
+from bidwire_shared.model.node_info import Features, JobLimits, NodeInfo
+from bidwire_shared.model.resources import WHOLE_GPU
+from bidwire_shared.pricing.mix import Mix
+from bidwire_shared.pricing.pricer import Pricer
+from bidwire_shared.protocol.messages import Down, Leader, encode_in_parts
+from bidwire_shared.protocol.subjects import Subjects, subject_id
+from bidwire_shared.runtime.stepper import Stepper
+from bidwire_shared.transport.address import Address
+from bidwire_shared.transport.connection import Connection
+from bidwire_shared.transport.sender import Sender
+from bidwire_shared.version import VERSION
 
 _JOINING_AT_ONCE = 200
 _POLL_S = 0.02
-_WILLING = Appraisal()
+_WILLING = CheckResult()
 _decode_down = msgspec.msgpack.Decoder(Down).decode
 _decode_leader = msgspec.msgpack.Decoder(Leader).decode
 

@@ -42,7 +42,7 @@ def peak_rss_mb(pid: int) -> float:
 def flood(cluster: Cluster, node_flags: list[str], least_bytes: int) -> bool:
     requester = cluster.start_requester(f'lost_after = "{LOST_AFTER}"')
     agent = cluster.add_node("a", "--cpu", 4, *node_flags)
-    [keeper] = [process for process in cluster.processes() if "compute_node.keeper" in process.cmdline()]
+    [keeper] = [process for process in cluster.processes() if "bidwire_node.keeper" in process.cmdline()]
     start = time.monotonic()
     script = f"yes 'one line of the output of a task that is very loud' | head -c {FLOOD_BYTES}"
     run = cluster.popen("run", "--", "sh", "-c", script, stderr=subprocess.DEVNULL)

@@ -35,7 +35,7 @@ def child_environment(folder: Path) -> dict[str, str]:
 def prepare() -> None:
     """Have SIGTERM clean up as Ctrl-C does, and compile Bidwire, which an editable install leaves undone."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    for package in ("bidwire", "compute_node", "requester", "shared"):
+    for package in ("bidwire", "bidwire_node", "bidwire_requester", "bidwire_shared"):
         if (spec := importlib.util.find_spec(package)) and spec.origin:
             compileall.compile_dir(Path(spec.origin).parent, quiet=1)
 

@@ -18,12 +18,12 @@ from statistics import fmean
 import click
 from msgspec.structs import replace
 
-from bidwire.cli.output import print_lines, print_table
+from bidwire.cli.display.output import print_lines, print_table
 from bidwire.simulator.floor import Timing
 from bidwire.simulator.inputs import read_jobs, read_nodes
 from bidwire.simulator.replay import Summary, Waits, replay
 from bidwire.simulator.trace import TraceJob, TraceNode, gpu_capacity, inflate
-from shared.errors import InputError
+from bidwire_shared.errors import InputError
 
 TRACES = ("default", "cpu250", "gpushare100", "gpuspec33", "multigpu50")
 FIGURES = ("allocation_at_100", "allocation_final")

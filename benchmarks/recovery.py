@@ -7,8 +7,8 @@ import click
 from measuring import MIB, describe_machine, figure, note, prepare, print_table
 from rig import Rig, equal_nodes, open_rig
 
-from requester.config.settings import Config
-from shared.job import JobSpec
+from bidwire_requester.config.settings import Config
+from bidwire_shared.model.job import JobSpec
 
 _NODES, _SLOTS = 4, 64
 _BATCH = 5000

@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 import bidwire
 from bidwire.local.janitor import remove_cluster
 from bidwire.simulator.trace import TraceNode
-from shared.resources import Hardware
+from bidwire_shared.model.resources import Hardware
 from tests.cluster import start_closed_server
 
 _POLL_S = 0.01

@@ -22,9 +22,9 @@ from measuring import (
 )
 from rig import Rig, equal_nodes, open_rig, processes_flag
 
-from shared.job import MAX_TASKS, JobSpec
-from shared.resources import Resources
-from shared.views import AttemptView
+from bidwire_shared.model.job import MAX_TASKS, JobSpec
+from bidwire_shared.model.resources import Resources
+from bidwire_shared.protocol.views import AttemptView
 
 PARTS = ("fleet", "shapes", "array", "follow_on")
 _SLOTS = 2

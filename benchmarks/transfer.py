@@ -51,7 +51,7 @@ def transfer(cluster: Cluster) -> bool:
     steps["get"] = step(cluster, "get", "big")
     same = filecmp.cmp(cluster.work / "data", cluster.work / "results/0/out", shallow=False)
 
-    [keeper] = [process for process in cluster.processes() if "compute_node.keeper" in process.cmdline()]
+    [keeper] = [process for process in cluster.processes() if "bidwire_node.keeper" in process.cmdline()]
     pids = {"requester": requester.process.pid, "agent": agent.process.pid, "keeper": keeper.pid}
     peaks = {name: mb for name, (_, mb) in steps.items()} | {n: peak_rss_mb(pid) for n, pid in pids.items()}
     does = {"submit": "hash and upload", "wait": "fetch, copy, hash and publish", "get": "download"}

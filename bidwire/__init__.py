@@ -1,7 +1,6 @@
 """Bidwire: a job scheduler whose machines bid for work. What this module exports is the public API."""
 
 import importlib
-import os
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -10,11 +9,11 @@ if TYPE_CHECKING:
     from bidwire.client.log_reader import LogPiece
     from bidwire.client.sync_client import Client, Job
     from bidwire.client.temporary_cluster import TemporaryCluster
-    from shared.errors import BidwireError, ClusterError, InputError
-    from shared.job import Input, JobSpec, Mount, Origin, PoolShare, Verify
-    from shared.messages import Fragmentation
-    from shared.resources import Resources
-    from shared.views import (
+    from bidwire_shared.errors import BidwireError, ClusterError, InputError
+    from bidwire_shared.model.job import Input, JobSpec, Mount, Origin, PoolShare, Verify
+    from bidwire_shared.model.resources import Resources
+    from bidwire_shared.protocol.messages import Fragmentation
+    from bidwire_shared.protocol.views import (
         Amounts,
         AttemptView,
         AutoscaleView,
@@ -81,9 +80,9 @@ __all__ = [
 
 # The cheapest to import come first.
 _HOMES = (
-    "shared.errors",
-    "shared.job",
-    "shared.views",
+    "bidwire_shared.errors",
+    "bidwire_shared.model.job",
+    "bidwire_shared.protocol.views",
     "bidwire.client.sync_client",
 )
 
@@ -91,30 +90,14 @@ _HOMES = (
 def __getattr__(name: str) -> object:
     """Import on first use: every command imports this package, and most need little of it."""
     if name in __all__:
-        _refuse_namesakes(name)
         if name == "__version__":
-            from shared.version import VERSION
+            from bidwire_shared.version import VERSION
 
             return VERSION
         for module in map(importlib.import_module, _HOMES):
             if hasattr(module, name):
                 return getattr(module, name)
     raise AttributeError(f"module 'bidwire' has no attribute {name!r}")
-
-
-def _refuse_namesakes(name: str) -> None:
-    """A program's own folder comes first on its path, and a module there can hide one of our packages."""
-    from importlib.util import find_spec
-
-    ours = os.path.dirname(__path__[0])
-    for package in ("shared", "requester", "compute_node") if name == "TemporaryCluster" else ("shared",):
-        spec = find_spec(package)
-        if spec and spec.origin != os.path.join(ours, package, "__init__.py"):
-            theirs = next(iter(spec.submodule_search_locations or ()), spec.origin)
-            raise ImportError(
-                f"{theirs} hides Bidwire's own package {package!r}, which bidwire.{name} needs: "
-                "rename it, or use the `bidwire` command, which it does not affect"
-            )
 
 
 def __dir__() -> list[str]:

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 
 import anyio
 
-from shared.errors import BidwireError
+from bidwire_shared.errors import BidwireError
 
 _LOOK_S = 5.0
 _STUCK_LOOKS = 60

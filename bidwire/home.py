@@ -8,8 +8,10 @@ import msgspec
 from bidwire import tokens
 from bidwire.stored import Versioned, read_stored, write_whole
 from bidwire.tokens import Token, is_token, parse_token
-from shared.address import Address
-from shared.credentials import (
+from bidwire_shared.errors import ClusterError, InputError
+from bidwire_shared.protocol.subjects import Subjects, subject_id
+from bidwire_shared.transport.address import Address
+from bidwire_shared.transport.credentials import (
     VARIABLE,
     Credentials,
     credentials_from,
@@ -17,8 +19,6 @@ from shared.credentials import (
     parse_credentials,
     read_secret,
 )
-from shared.errors import ClusterError, InputError
-from shared.subjects import Subjects, subject_id
 
 _RECORD_VERSION = 1
 

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 import msgspec
 
-from shared.errors import ClusterError
-from shared.wire import MALFORMED
+from bidwire_shared.errors import ClusterError
+from bidwire_shared.wire import MALFORMED
 
 
 class Versioned(msgspec.Struct, frozen=True):

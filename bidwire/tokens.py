@@ -10,10 +10,10 @@ from typing import Literal
 
 import msgspec
 
-from shared.address import Address
-from shared.credentials import MAX_FILE_BYTES, Credentials, as_text, read_secret
-from shared.errors import InputError
-from shared.wire import MALFORMED, Id, Name, Wire, encode
+from bidwire_shared.errors import InputError
+from bidwire_shared.transport.address import Address
+from bidwire_shared.transport.credentials import MAX_FILE_BYTES, Credentials, as_text, read_secret
+from bidwire_shared.wire import MALFORMED, Id, Name, Wire, encode
 
 VERSION = 1
 VARIABLE = "BIDWIRE_TOKEN"

@@ -15,9 +15,9 @@ import psutil
 import pytest
 
 from bidwire.home import record_cluster
-from bidwire.local.front_door import FrontDoor
+from bidwire.local.credential_issuer import LocalIssuer
 from bidwire.local.nats_server import NatsServer
-from shared.subjects import DEFAULT_PREFIX
+from bidwire_shared.protocol.subjects import DEFAULT_PREFIX
 
 BIDWIRE = str(Path(sys.executable).with_name("bidwire"))
 PATIENCE_S = 60
@@ -50,7 +50,7 @@ def start_closed_server(home):
     """A server with the accounts of `up`, which commands and daemons with this home find. And its roster."""
     home.mkdir(0o711, exist_ok=True)
     folder = home.resolve() / "up"
-    door = FrontDoor(folder)
+    door = LocalIssuer(folder)
     door.prepare("", "", DEFAULT_PREFIX)
     server = NatsServer(folder / "nats", access=door.config_path)
     server.start()
@@ -123,7 +123,7 @@ class Cluster:
         self.env = os.environ | {"BIDWIRE_HOME": str(self.home), "TMPDIR": str(self.tmp)}
         # Looking for the other engines would cost each node two processes.
         self.env["BIDWIRE_NODE_ENGINE"] = "process"
-        self.door = FrontDoor(self.home.resolve() / "up")
+        self.door = LocalIssuer(self.home.resolve() / "up")
         self.wrapper = []
         self.nats = None
         self.requester = None
@@ -152,7 +152,7 @@ class Cluster:
             self.start_nats()
         # The door runs an event loop of its own, and the caller may be in one.
         with ThreadPoolExecutor(1) as thread:
-            roster, member = thread.submit(self.door.let_in, role, name, admin).result()
+            roster, member = thread.submit(self.door.admit, role, name, admin).result()
         return roster.token(member)
 
     def login(self, role, name, admin=False):

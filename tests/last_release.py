@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.places import ROOT
+
 COMMIT = "e588df3"
 _PACKAGES = ("bidwire", "compute_node", "requester", "shared")
 
@@ -21,7 +23,7 @@ def old_code(folder):
     """Unpack the release, and give the variables with which `bidwire` is that release."""
     command = ["git", "-c", "safe.directory=*", "archive", COMMIT, *_PACKAGES]
     try:
-        archive = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, check=True)
+        archive = subprocess.run(command, cwd=ROOT, capture_output=True, check=True)
     except (OSError, subprocess.CalledProcessError):
         pytest.skip(f"it needs git, and a clone that has the commit {COMMIT}")
     folder.mkdir()

@@ -11,8 +11,8 @@ import pytest
 
 from bidwire.cli import COMMANDS
 from tests.cluster import BIDWIRE
+from tests.places import ROOT
 
-ROOT = Path(__file__).parent.parent
 PAGES = sorted([ROOT / "README.md", ROOT / "examples" / "README.md", *(ROOT / "docs").glob("*.md")])
 
 
@@ -60,7 +60,7 @@ def test_commands_and_flags_in_the_manual_exist(page):
         r"(?:^|`|[|$] +)bidwire ([a-z]+)((?:(?! -- | \\?\| | && )[^`#\n])*)", text, re.M
     ):
         assert name in COMMANDS
-        known = flags_of(getattr(import_module(f"bidwire.cli.{name}"), name))
+        known = flags_of(getattr(import_module(f"bidwire.cli.commands.{name}"), name))
         assert set(re.findall(r" (--[a-z][a-z-]*)", rest)) <= known, (name, rest)
 
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
-from shared.errors import BidwireError, InputError
-from shared.version import VERSION
+from bidwire_shared.errors import BidwireError, InputError
+from bidwire_shared.version import VERSION
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 BAD_INPUT = 2
 COULD_NOT = 125
 
-# Each is the click command NAME in bidwire/cli/NAME.py. The summaries spare `--help` importing them all.
+# Each is the click command NAME in commands/NAME.py. The summaries spare `--help` importing them all.
 COMMANDS = {
     "run": "Run a job, stream its output and exit with its code.",
     "submit": "Queue a job and print its id.",
@@ -77,9 +77,11 @@ class LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = getattr(importlib.import_module(f"bidwire.cli.{cmd_name}"), cmd_name)
+        command: click.Command = getattr(
+            importlib.import_module(f"bidwire.cli.commands.{cmd_name}"), cmd_name
+        )
         if ctx.resilient_parsing:
-            from bidwire.cli.suggestions import add_suggestions
+            from bidwire.cli.flags.suggestions import add_suggestions
 
             add_suggestions(command)
         return command
@@ -127,7 +129,7 @@ def cli() -> None:
 
 def main() -> NoReturn:
     if None in (sys.stdin, sys.stdout, sys.stderr):
-        from shared.logs import fill_standard_streams
+        from bidwire_shared.runtime.daemon_log import fill_standard_streams
 
         fill_standard_streams()
     try:
@@ -164,7 +166,7 @@ def _wants_json(args: list[str]) -> bool:
 
 
 def _fail(error: BidwireError) -> NoReturn:
-    from bidwire.cli.output import print_json, say
+    from bidwire.cli.display.output import print_json, say
 
     if _wants_json(sys.argv[1:]):
         message = error.message.encode(errors="backslashreplace").decode()

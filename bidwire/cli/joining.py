@@ -12,10 +12,10 @@ from bidwire import tokens
 from bidwire.home import given_credentials, home, keep_token, token_path
 from bidwire.local.entrance import node_cluster, node_entrance
 from bidwire.tokens import Token
-from compute_node.settings import NodeSettings, node_settings
-from shared.address import Address
-from shared.connection import try_entering
-from shared.errors import InputError
+from bidwire_node.settings import NodeSettings, node_settings
+from bidwire_shared.errors import InputError
+from bidwire_shared.transport.address import Address
+from bidwire_shared.transport.connection import try_entering
 
 _VARIABLE = "BIDWIRE_NODE_JOIN"
 

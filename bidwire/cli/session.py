@@ -6,11 +6,11 @@ from typing import TypeVar
 
 import click
 
-from bidwire.cli.output import say
+from bidwire.cli.display.output import say
 from bidwire.client.arguments import task_ranges
 from bidwire.client.async_client import AsyncClient
-from shared.errors import InputError
-from shared.units import quoted
+from bidwire_shared.errors import InputError
+from bidwire_shared.model.units import quoted
 
 Result = TypeVar("Result")
 

@@ -8,11 +8,11 @@ from numbers import Integral
 from typing import Any, TypeVar
 
 from bidwire.jobfile import make_job
-from shared.api import MAX_JOBS_PER_REQUEST, TaskRanges
-from shared.errors import InputError
-from shared.job import MAX_TASKS, JobSpec
-from shared.job_check import check_job
-from shared.wire import MAX_MESSAGE_BYTES, MAX_SECONDS, encode
+from bidwire_shared.errors import InputError
+from bidwire_shared.model.job import MAX_TASKS, JobSpec
+from bidwire_shared.model.job_check import check_job
+from bidwire_shared.protocol.api import MAX_JOBS_PER_REQUEST, TaskRanges
+from bidwire_shared.wire import MAX_MESSAGE_BYTES, MAX_SECONDS, encode
 
 Item = TypeVar("Item")
 # A command (a string runs through `sh -c`), a job file's fields, a job file's path, or a finished spec.

@@ -28,12 +28,11 @@ from bidwire.client.temporary_cluster import TemporaryCluster
 from bidwire.client.waiting import HOLD_S, OnProgress, wait_for
 from bidwire.home import require_cluster
 from bidwire.terminal import can_draw, progress_line
-from shared import api
-from shared.address import Address
-from shared.errors import BidwireError, InputError
-from shared.job import ENDED_STATES, MAX_TASKS, TASK_STATES, JobSpec, TaskState
-from shared.units import format_size
-from shared.views import (
+from bidwire_shared.errors import BidwireError, InputError
+from bidwire_shared.model.job import ENDED_STATES, MAX_TASKS, TASK_STATES, JobSpec, TaskState
+from bidwire_shared.model.units import format_size
+from bidwire_shared.protocol import api
+from bidwire_shared.protocol.views import (
     BidEvent,
     BidPage,
     Change,
@@ -48,7 +47,8 @@ from shared.views import (
     TaskView,
     UsageView,
 )
-from shared.wire import MAX_AMOUNT
+from bidwire_shared.transport.address import Address
+from bidwire_shared.wire import MAX_AMOUNT
 
 PATIENCE_S = 4.0
 BID_HISTORY = 200

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from bidwire.client.arguments import Tasks
 from bidwire.client.log_reader import Attempt, LogPiece
-from shared.views import Change, Explanation, JobStatus
+from bidwire_shared.protocol.views import Change, Explanation, JobStatus
 
 if TYPE_CHECKING:
     from bidwire.client.async_client import AsyncClient

@@ -12,12 +12,12 @@ from typing import TypeVar
 import msgspec
 from nats.aio.msg import Msg
 
-from shared.address import Address
-from shared.api import Failure, Part, Piece, Request
-from shared.connection import Connection
-from shared.errors import ClusterError, InputError
-from shared.subjects import Subjects, subject_id
-from shared.wire import MALFORMED, MAX_MESSAGE_BYTES, encode
+from bidwire_shared.errors import ClusterError, InputError
+from bidwire_shared.protocol.api import Failure, Part, Piece, Request
+from bidwire_shared.protocol.subjects import Subjects, subject_id
+from bidwire_shared.transport.address import Address
+from bidwire_shared.transport.connection import Connection
+from bidwire_shared.wire import MALFORMED, MAX_MESSAGE_BYTES, encode
 
 Answer = TypeVar("Answer")
 

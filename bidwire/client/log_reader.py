@@ -5,10 +5,10 @@ from typing import Literal, NamedTuple
 
 from bidwire.client.channel import Channel
 from bidwire.client.waiting import HOLD_S
-from shared import api
-from shared.errors import ClusterError
-from shared.job import ENDED_STATES
-from shared.views import JobStatus, LogPage, View
+from bidwire_shared.errors import ClusterError
+from bidwire_shared.model.job import ENDED_STATES
+from bidwire_shared.protocol import api
+from bidwire_shared.protocol.views import JobStatus, LogPage, View
 
 # An attempt's number, or each task's accepted one. None means every attempt.
 Attempt = int | Literal["accepted"] | None

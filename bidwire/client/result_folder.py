@@ -6,9 +6,9 @@ from typing import Literal
 
 import msgspec
 
-from shared import tree
-from shared.job import AttemptState
-from shared.views import AttemptView, JobStatus, TaskView
+from bidwire_shared.files import safe_paths
+from bidwire_shared.model.job import AttemptState
+from bidwire_shared.protocol.views import AttemptView, JobStatus, TaskView
 
 RECORD = ".bidwire.json"
 REPLACED = ".replaced"
@@ -54,12 +54,12 @@ def put_in_place(root: Path, draft: Path, record: ResultRecord) -> Path | None:
     They are not deleted, since the cluster lets go of a result once it has been fetched.
     """
     # The outputs may have a link of this name, which must not be written through.
-    tree.remove_tree(draft / RECORD)
+    safe_paths.remove_tree(draft / RECORD)
     (draft / RECORD).unlink(missing_ok=True)
     (draft / RECORD).write_bytes(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
     folder, aside = root / str(record.task), None
     if (earlier := read_record(folder)) and not earlier.is_of_same_attempt(record):
         (root / REPLACED).mkdir(exist_ok=True)
         aside = folder.rename(root / REPLACED / f"{record.task}-{os.urandom(4).hex()}")
-    tree.move_tree(root, str(draft.relative_to(root)), folder.name)
+    safe_paths.move_tree(root, str(draft.relative_to(root)), folder.name)
     return aside

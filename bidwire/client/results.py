@@ -13,14 +13,15 @@ import msgspec
 from bidwire.client.channel import Channel
 from bidwire.client.result_folder import is_taken, put_in_place, read_record, record_of
 from bidwire.client.uploads import transfer_link
-from shared import api, tree
-from shared.errors import BidwireError, ClusterError, InputError
-from shared.s3 import S3
-from shared.threads import in_thread
-from shared.transfer import COMPLETION, Completion, Result, location
-from shared.transfer_link import TransferLink
-from shared.units import plural, quoted
-from shared.views import AttemptView, JobStatus, TaskView
+from bidwire_shared.errors import BidwireError, ClusterError, InputError
+from bidwire_shared.files import safe_paths
+from bidwire_shared.files.s3 import S3
+from bidwire_shared.files.transfer_link import TransferLink
+from bidwire_shared.model.units import plural, quoted
+from bidwire_shared.protocol import api
+from bidwire_shared.protocol.transfer import COMPLETION, Completion, Result, location
+from bidwire_shared.protocol.views import AttemptView, JobStatus, TaskView
+from bidwire_shared.runtime.threads import in_thread
 
 _AT_ONCE = 4
 _PARTIAL = re.compile(r"\.([0-9]+)\.partial-[0-9a-f]{8}")
@@ -84,7 +85,7 @@ class _Fetching:
             if not self._known:
                 self._leftovers = _leftovers_in(self._folder)
         except OSError as error:
-            raise InputError(f"cannot make the folder {tree.describe(error)}") from None
+            raise InputError(f"cannot make the folder {safe_paths.describe(error)}") from None
         self._known += len(chosen)
         waiting = iter(chosen)
         async with anyio.create_task_group() as workers:
@@ -125,7 +126,7 @@ class _Fetching:
             try:
                 await self._get(job, task, attempt)
             except OSError as error:
-                self._failures[task.index] = ClusterError(tree.describe(error), "system")
+                self._failures[task.index] = ClusterError(safe_paths.describe(error), "system")
             except BidwireError as error:
                 self._failures[task.index] = ClusterError(error.message, error.code)
                 if error.code in _FATAL:
@@ -163,7 +164,7 @@ class _Fetching:
                     "bidwire: %s held another result, which is now in %s", self._folder / name, aside
                 )
         finally:
-            tree.remove_tree(partial)
+            safe_paths.remove_tree(partial)
         self._written.add(task.index)
 
 
@@ -179,7 +180,7 @@ def _leftovers_in(folder: Path) -> dict[str, list[Path]]:
 def _remove_leftover(leftover: Path, partial: Path) -> None:
     """It is moved away first, in case its `get` still runs."""
     with contextlib.suppress(OSError):
-        tree.remove_tree(leftover.rename(partial / leftover.name))
+        safe_paths.remove_tree(leftover.rename(partial / leftover.name))
 
 
 def _from_s3(s3: S3, address: str, target: Path) -> None:
@@ -202,4 +203,4 @@ def _from_folder(source: Path, node: str, target: Path) -> None:
             " folder: mount it, or copy it from there",
             "not_found",
         )
-    tree.copy_tree(tree.list_tree(source, {"": ""}), target, "")
+    safe_paths.copy_tree(safe_paths.list_tree(source, {"": ""}), target, "")

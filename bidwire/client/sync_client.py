@@ -18,10 +18,9 @@ from bidwire.client.async_job import RESULTS, AsyncJob, Folder
 from bidwire.client.log_reader import Attempt, LogPiece
 from bidwire.client.temporary_cluster import TemporaryCluster
 from bidwire.client.waiting import OnProgress
-from shared.address import Address
-from shared.errors import ClusterError
-from shared.job import JobSpec, TaskState
-from shared.views import (
+from bidwire_shared.errors import ClusterError
+from bidwire_shared.model.job import JobSpec, TaskState
+from bidwire_shared.protocol.views import (
     BidEvent,
     Change,
     Explanation,
@@ -32,6 +31,7 @@ from shared.views import (
     Storage,
     UsageView,
 )
+from bidwire_shared.transport.address import Address
 
 Result = TypeVar("Result")
 

@@ -6,10 +6,10 @@ import os
 from collections.abc import Mapping
 from typing import Any, Self
 
-from shared.address import Address
-from shared.errors import BidwireError, ClusterError, InputError
-from shared.job import MAX_TASKS
-from shared.views import TaskView
+from bidwire_shared.errors import BidwireError, ClusterError, InputError
+from bidwire_shared.model.job import MAX_TASKS
+from bidwire_shared.protocol.views import TaskView
+from bidwire_shared.transport.address import Address
 
 # One request can choose so many separate tasks.
 _MAX_CHOSEN = 10_000
@@ -96,7 +96,7 @@ def _is_unfetched(task: TaskView) -> bool:
 
 def _flags(node: Mapping[str, Any], name: str) -> dict[str, Any]:
     """The flags as they would be typed."""
-    from compute_node.settings import node_settings
+    from bidwire_node.settings import node_settings
 
     known = node_settings.__kwdefaults__ or {}
     if not isinstance(node, Mapping):

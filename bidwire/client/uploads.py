@@ -11,14 +11,14 @@ from msgspec.structs import replace
 
 from bidwire.client.channel import Channel
 from bidwire.client.ignore_rules import IgnoreRules
-from shared.archive import Archive
-from shared.errors import BidwireError, InputError
-from shared.job import Input, JobSpec
-from shared.subjects import Subjects
-from shared.threads import in_thread
-from shared.transfer_link import TransferLink
-from shared.tree import describe, list_tree
-from shared.units import quoted
+from bidwire_shared.errors import BidwireError, InputError
+from bidwire_shared.files.archive import Archive
+from bidwire_shared.files.safe_paths import describe, list_tree
+from bidwire_shared.files.transfer_link import TransferLink
+from bidwire_shared.model.job import Input, JobSpec
+from bidwire_shared.model.units import quoted
+from bidwire_shared.protocol.subjects import Subjects
+from bidwire_shared.runtime.threads import in_thread
 
 _NAMES_SHOWN = 5
 _NEVER_MISSED = (".git", "__pycache__")

@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 from bidwire.client.arguments import batches
 from bidwire.client.channel import Channel
-from shared import api
-from shared.errors import InputError
-from shared.job import ENDED_STATES
-from shared.views import JobSummary
+from bidwire_shared.errors import InputError
+from bidwire_shared.model.job import ENDED_STATES
+from bidwire_shared.protocol import api
+from bidwire_shared.protocol.views import JobSummary
 
 # How long the requester may hold a request. A dead requester is noticed only after that.
 HOLD_S = 5.0

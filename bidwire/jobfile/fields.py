@@ -5,13 +5,20 @@ from typing import Any, get_args
 
 import msgspec
 
-from bidwire.jobfile import inputs, mounts, shapes, spreading, sweeps, values, variables
-from bidwire.jobfile.shapes import Shape
+from bidwire.jobfile import inputs, mounts, spreading, sweeps, value_schemas, values, variables
+from bidwire.jobfile.value_schemas import Shape
 from bidwire.jobfile.values import is_unset, kind_of, one_of, or_none, parsed_by, suggestion, whole_number
-from shared.errors import InputError
-from shared.job import MAX_RETRIES, MAX_TASKS, JobType, Placement
-from shared.job_check import ENGINES
-from shared.units import exact_duration, exact_size, format_milli, parse_cpu, parse_gpu, parse_size, quoted
+from bidwire_shared.errors import InputError
+from bidwire_shared.model.job import ENGINES, MAX_RETRIES, MAX_TASKS, JobType, Placement
+from bidwire_shared.model.units import (
+    exact_duration,
+    exact_size,
+    format_milli,
+    parse_cpu,
+    parse_gpu,
+    parse_size,
+    quoted,
+)
 
 MAX_PRIORITY = 10**9
 # Editors find a JSON file's schema under this key.
@@ -55,15 +62,15 @@ def _milli(milli: int) -> object:
 
 
 def _size(target: str, help: str) -> Field:
-    return Field(target, or_none(parsed_by(parse_size), 0), shapes.SIZE, "SIZE", help, exact_size)
+    return Field(target, or_none(parsed_by(parse_size), 0), value_schemas.SIZE, "SIZE", help, exact_size)
 
 
 def _time_limit(target: str, help: str) -> Field:
-    return Field(target, or_none(values.duration, None), shapes.DURATION, "TIME", help, exact_duration)
+    return Field(target, or_none(values.duration, None), value_schemas.DURATION, "TIME", help, exact_duration)
 
 
 def _number(target: str, least: int, most: int, help: str) -> Field:
-    return Field(target, whole_number(least, most), shapes.number(least, most), "N", help)
+    return Field(target, whole_number(least, most), value_schemas.number(least, most), "N", help)
 
 
 def _choice(target: str, choices: tuple[str, ...], metavar: str, help: str) -> Field:
@@ -71,14 +78,14 @@ def _choice(target: str, choices: tuple[str, ...], metavar: str, help: str) -> F
 
 
 def _list(target: str, read: Callable[[object], Any], metavar: str, help: str, flag: str = "") -> Field:
-    return Field(target, read, shapes.TEXTS, metavar, help, list, repeatable=True, flag=flag)
+    return Field(target, read, value_schemas.TEXTS, metavar, help, list, repeatable=True, flag=flag)
 
 
 RESOURCES = {
     "cpu": Field(
         "cpu_milli",
         parsed_by(parse_cpu),
-        shapes.AMOUNT,
+        value_schemas.AMOUNT,
         "N",
         "CPUs a task: 2, 0.5 or 500m. Default: 1.",
         _milli,
@@ -88,7 +95,7 @@ RESOURCES = {
     "gpu": Field(
         "gpu_milli",
         parsed_by(parse_gpu),
-        shapes.AMOUNT,
+        value_schemas.AMOUNT,
         "N",
         "A share of one GPU (0.5), or whole GPUs.",
         _milli,
@@ -98,11 +105,11 @@ RESOURCES = {
 }
 
 FIELDS: dict[str, Field | Section] = {
-    "name": Field("name", values.name, shapes.TEXT, "NAME", "A name to find the job by."),
+    "name": Field("name", values.name, value_schemas.TEXT, "NAME", "A name to find the job by."),
     "command": Field(
         "command",
         values.command,
-        shapes.TEXTS,
+        value_schemas.TEXTS,
         "[--] COMMAND [ARG]...",
         "What each task runs: a list as it is, a string through sh -c.",
         list,
@@ -117,7 +124,7 @@ FIELDS: dict[str, Field | Section] = {
     "matrix": Field(
         "matrix",
         sweeps.matrix,
-        shapes.MATRIX,
+        value_schemas.MATRIX,
         "NAME=A,B",
         "A task for each combination of values, which stand in for {{NAME}}.",
         sweeps.write_matrix,
@@ -126,7 +133,7 @@ FIELDS: dict[str, Field | Section] = {
     "each_line": Field(
         "matrix",
         sweeps.each_line,
-        shapes.TEXT,
+        value_schemas.TEXT,
         "FILE",
         "A task for each line of a file, which stands in for {{item}}; - is stdin.",
         None,
@@ -135,7 +142,7 @@ FIELDS: dict[str, Field | Section] = {
     "max_running": Field(
         "max_running",
         or_none(whole_number(1, MAX_TASKS), None),
-        shapes.or_word(shapes.number(1, MAX_TASKS), "none"),
+        value_schemas.or_word(value_schemas.number(1, MAX_TASKS), "none"),
         "N",
         "The most tasks to run at once.",
     ),
@@ -146,39 +153,46 @@ FIELDS: dict[str, Field | Section] = {
         "NAME",
         "process, container or wasm. An image or a module implies it.",
     ),
-    "image": Field("image", parsed_by(str.strip), shapes.TEXT, "IMAGE", "Run in a container of this image."),
+    "image": Field(
+        "image", parsed_by(str.strip), value_schemas.TEXT, "IMAGE", "Run in a container of this image."
+    ),
     "entrypoint": _list("entrypoint", values.texts, "WORD", "Replace the image's entrypoint, word by word."),
     "module": Field(
-        "module", values.local_path, shapes.TEXT, "FILE|URL", "Run this WASI module.", has_paths=True
+        "module", values.local_path, value_schemas.TEXT, "FILE|URL", "Run this WASI module.", has_paths=True
     ),
     "resources": Section("resources", RESOURCES, "What each task needs."),
     "select": Field(
         "select",
         values.selectors,
-        shapes.TEXTS,
+        value_schemas.TEXTS,
         "SELECTORS",
         "Node labels: 'zone=eu, favour_disk=ssd'.",
         repeatable=True,
     ),
     "min_version": Field(
-        "min_version", values.version, shapes.TEXT, "VERSION", "The oldest version of node to use."
+        "min_version", values.version, value_schemas.TEXT, "VERSION", "The oldest version of node to use."
     ),
     "env": Field(
         "env",
         variables.variables,
-        shapes.VARIABLES,
+        value_schemas.VARIABLES,
         "NAME[=VALUE]",
         "Set a variable, or copy it from here. $NAME in a value is filled in.",
         dict,
         repeatable=True,
     ),
     "workdir": Field(
-        "workdir", values.local_path, shapes.TEXT, "DIR", "The folder in which tasks start.", has_paths=True
+        "workdir",
+        values.local_path,
+        value_schemas.TEXT,
+        "DIR",
+        "The folder in which tasks start.",
+        has_paths=True,
     ),
     "upload": Field(
         "uploads",
         inputs.uploads,
-        shapes.TEXTS,
+        value_schemas.TEXTS,
         "PATH",
         "Send a file or folder from here to each task's folder; . sends this whole folder.",
         None,
@@ -188,7 +202,7 @@ FIELDS: dict[str, Field | Section] = {
     "inputs": Field(
         "inputs",
         inputs.inputs,
-        shapes.INPUTS,
+        value_schemas.INPUTS,
         "[TARGET=]SOURCE",
         "Fetch an https:// or s3:// address, or a path on the node, into each task's folder.",
         inputs.write_inputs,
@@ -200,7 +214,7 @@ FIELDS: dict[str, Field | Section] = {
     "mounts": Field(
         "mounts",
         mounts.mounts,
-        shapes.TEXTS,
+        value_schemas.TEXTS,
         "PATH[:TARGET][:ro]",
         "Let a container see this folder of the node in place.",
         mounts.write_mounts,
@@ -211,7 +225,7 @@ FIELDS: dict[str, Field | Section] = {
     "publish": Field(
         "publish",
         inputs.publish,
-        shapes.TEXT,
+        value_schemas.TEXT,
         "WHERE",
         "Where outputs go: cluster (the default), file:///dir or s3://bucket/prefix.",
         has_paths=True,
@@ -219,7 +233,7 @@ FIELDS: dict[str, Field | Section] = {
     "verify": Field(
         "verify",
         or_none(spreading.verify, None),
-        shapes.VERIFY,
+        value_schemas.VERIFY,
         "AGREE/REPLICAS",
         "With 2/3, each task runs on three nodes, and two must agree.",
         msgspec.structs.asdict,
@@ -229,7 +243,7 @@ FIELDS: dict[str, Field | Section] = {
     "kill_grace": Field(
         "kill_grace_s",
         values.duration,
-        shapes.DURATION,
+        value_schemas.DURATION,
         "TIME",
         "From the stop signal to SIGKILL. Default: 10s.",
         exact_duration,
@@ -237,7 +251,7 @@ FIELDS: dict[str, Field | Section] = {
     "stop_signal": Field(
         "stop_signal",
         values.stop_signal,
-        shapes.TEXT,
+        value_schemas.TEXT,
         "SIG",
         "The signal that asks a task to stop. Default: TERM.",
     ),
@@ -249,7 +263,7 @@ FIELDS: dict[str, Field | Section] = {
     "pools": Field(
         "pools",
         or_none(spreading.pools, None),
-        shapes.POOLS,
+        value_schemas.POOLS,
         "auto|NAME[=WEIGHT],...",
         "Split the tasks over pools, by capacity or by weight.",
         spreading.write_pools,

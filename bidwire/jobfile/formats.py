@@ -8,8 +8,8 @@ import sys
 from collections.abc import Callable
 
 from bidwire.jobfile.limits import MAX_DEPTH, too_deep
-from shared.errors import InputError
-from shared.units import format_size, quoted
+from bidwire_shared.errors import InputError
+from bidwire_shared.model.units import format_size, quoted
 
 STDIN = "-"
 

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from bidwire.jobfile.values import LocalPath, absolute, entries, inside, items, text, texts
-from shared.errors import InputError
-from shared.file_check import parts_of, shown_address
-from shared.job import Input
-from shared.units import quoted
+from bidwire_shared.errors import InputError
+from bidwire_shared.model.file_check import parts_of, shown_address
+from bidwire_shared.model.job import Input
+from bidwire_shared.model.units import quoted
 
 MAX_INPUTS = 256
 

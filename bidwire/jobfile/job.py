@@ -6,15 +6,15 @@ from collections.abc import Callable
 from typing import Any
 
 from bidwire.jobfile import inputs, spreading, variables
-from bidwire.jobfile.doubts import doubts
 from bidwire.jobfile.fields import RESOURCES, Settings, read_fields, write_fields
 from bidwire.jobfile.formats import STDIN, is_bacalhau_template, parse_document, read_text, scheduler_of
 from bidwire.jobfile.limits import MAX_FILE_BYTES
 from bidwire.jobfile.values import absolute, inside
-from shared.job import JobSpec, Origin
-from shared.job_check import check_job, on_every_node_error
-from shared.machine import machine_id
-from shared.resources import Resources
+from bidwire.jobfile.warnings import warnings_for
+from bidwire_shared.model.job import JobSpec, Origin
+from bidwire_shared.model.job_check import check_job, on_every_node_error
+from bidwire_shared.model.resources import Resources
+from bidwire_shared.runtime.host_id import machine_id
 
 _REPLACED_LISTS = {
     "uploads": "--upload",
@@ -56,7 +56,7 @@ def load_job(
     is_sweep = settings.get("matrix") or overrides.get("matrix")
     count = settings.pop("count", None) if is_sweep else None
     with inside(f"{source}, with what overrides it" if overrides else source):
-        spec = _checked(_merged(settings, overrides), lambda doubt: warn(f"{source}: {doubt}"))
+        spec = _checked(_merged(settings, overrides), lambda warning: warn(f"{source}: {warning}"))
     for key, flag in _REPLACED_LISTS.items():
         if overrides.get(key) and settings.get(key) not in (None, (), "", overrides[key]):
             warn(f"{source}: {flag} replaces what the file gives, and does not add to it")
@@ -131,13 +131,13 @@ def _checked(settings: Settings, warn: Callable[[str], None], from_caller: bool 
             settings | {"matrix": {"task": tuple(map(str, range(spec.count)))}}, warn, from_caller
         )
     check_job(spec)
-    for doubt in doubts(spec):
-        warn(doubt)
+    for warning in warnings_for(spec):
+        warn(warning)
     return spec
 
 
 def _uses_index(spec: JobSpec) -> bool:
-    from shared.sweep import placeholders
+    from bidwire_shared.model.sweep import placeholders
 
     return "index" in placeholders(spec)
 
@@ -147,7 +147,7 @@ def _settle_count(found: Settings) -> None:
     if "count" in found and found.get("type") in ("ops", "daemon"):
         raise on_every_node_error(found["type"], "count")
     if found.get("matrix"):
-        from shared.sweep_check import task_count
+        from bidwire_shared.model.sweep_check import task_count
 
         found.setdefault("count", task_count(found["matrix"]))
 

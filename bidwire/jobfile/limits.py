@@ -1,6 +1,6 @@
 """How large and how deep a job file may be."""
 
-from shared.errors import InputError
+from bidwire_shared.errors import InputError
 
 MAX_FILE_BYTES = 1024 * 1024
 MAX_DEPTH = 16

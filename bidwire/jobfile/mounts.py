@@ -3,9 +3,9 @@
 import os
 
 from bidwire.jobfile.values import absolute, texts
-from shared.errors import InputError
-from shared.job import Mount
-from shared.units import quoted
+from bidwire_shared.errors import InputError
+from bidwire_shared.model.job import Mount
+from bidwire_shared.model.units import quoted
 
 
 def mounts(value: object, folder: str) -> tuple[Mount, ...]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from bidwire.jobfile.fields import FIELDS, SCHEMA_KEY, Field, Section
-from bidwire.jobfile.shapes import Shape, record
+from bidwire.jobfile.value_schemas import Shape, record
 
 
 def job_schema() -> Shape:

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 
 import msgspec
 
-from bidwire.jobfile.shapes import MAX_WEIGHT
+from bidwire.jobfile.value_schemas import MAX_WEIGHT
 from bidwire.jobfile.values import entries, inside, is_unset, name, text, texts, whole_number
-from shared.errors import InputError
-from shared.job import MAX_REPLICAS, MAX_TASKS, PoolShare, Verify
-from shared.units import quoted
+from bidwire_shared.errors import InputError
+from bidwire_shared.model.job import MAX_REPLICAS, MAX_TASKS, PoolShare, Verify
+from bidwire_shared.model.units import quoted
 
 AUTO = "auto"
 

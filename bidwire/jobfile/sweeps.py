@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 
 from bidwire.jobfile.formats import STDIN, read_text
 from bidwire.jobfile.values import absolute, inside, is_unset, kind_of, name, text, texts
-from shared.errors import InputError
-from shared.job import MAX_SWEEP_BYTES, MAX_TASKS
-from shared.units import quoted
+from bidwire_shared.errors import InputError
+from bidwire_shared.model.job import MAX_SWEEP_BYTES, MAX_TASKS
+from bidwire_shared.model.units import quoted
 
 MAX_NAMES = 64
 

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, TypeVar, get_args
 
-from shared.errors import InputError
-from shared.job import MAX_DEPENDENCIES, StopSignal
-from shared.job_check import ENGINES, parse_version
-from shared.selectors import parse_selectors
-from shared.units import parse_duration, quoted
+from bidwire_shared.errors import InputError
+from bidwire_shared.model.job import ENGINES, MAX_DEPENDENCIES, StopSignal
+from bidwire_shared.model.job_check import parse_version
+from bidwire_shared.model.selectors import parse_selectors
+from bidwire_shared.model.units import parse_duration, quoted
 
 MAX_NAME_LENGTH = 253
 MAX_GPU_MODELS = 64

@@ -6,11 +6,11 @@ import re
 from collections.abc import Callable, Mapping
 
 from bidwire.jobfile.values import NullWord, inside, kind_of, text
-from shared.errors import InputError
-from shared.job import JobSpec
-from shared.job_check import MAX_ARGUMENT_BYTES, check_env
-from shared.task_env import NODE_VARIABLES, REFERENCE, as_template
-from shared.units import format_size
+from bidwire_shared.errors import InputError
+from bidwire_shared.model.job import JobSpec
+from bidwire_shared.model.job_check import MAX_ARGUMENT_BYTES, check_env
+from bidwire_shared.model.task_env import NODE_VARIABLES, REFERENCE, as_template
+from bidwire_shared.model.units import format_size
 
 # What these hold depends on where the task runs.
 _OF_THE_TASK = NODE_VARIABLES | {"PATH", "HOME", "TMPDIR"}

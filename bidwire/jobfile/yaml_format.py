@@ -13,8 +13,8 @@ from bidwire.jobfile.formats import scheduler_of
 from bidwire.jobfile.limits import MAX_DEPTH, MAX_FILE_BYTES, too_deep
 from bidwire.jobfile.values import NullWord
 from bidwire.manifests.field import LOADER, NULL_WORDS
-from shared.errors import InputError
-from shared.units import format_size, quoted
+from bidwire_shared.errors import InputError
+from bidwire_shared.model.units import format_size, quoted
 
 _HARMLESS_TAGS = {None} | {
     f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "seq", "map")

@@ -10,13 +10,13 @@ from typing import Literal
 
 import msgspec
 
-from shared.credentials import Credentials
-from shared.errors import InputError
-from shared.subjects import Subjects, subject_id
-from shared.wire import Name, Wire
+from bidwire_shared.errors import InputError
+from bidwire_shared.protocol.subjects import Subjects, subject_id
+from bidwire_shared.transport.credentials import Credentials
+from bidwire_shared.wire import Name, Wire
 
 # No other user can have these names: a member's starts with its role, and the owner's has no dot.
-_REQUESTER, _STORE = "requester.work", "requester.store"
+_REQUESTER, _STORE = "requester.work", "bidwire_requester.store"
 _MAX_NAME = 253
 
 

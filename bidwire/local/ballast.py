@@ -9,7 +9,7 @@ import os
 import shutil
 from pathlib import Path
 
-from shared.disk import reserve_bytes
+from bidwire_shared.runtime.disk import reserve_bytes
 
 _BLOCK_BYTES = 2**16
 _LEAST_BYTES, _MOST_BYTES = 2 * 2**20, 8 * 2**20

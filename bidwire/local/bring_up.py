@@ -24,7 +24,7 @@ from bidwire.home import (
 )
 from bidwire.local import listening, nats_server
 from bidwire.local.ballast import make_room
-from bidwire.local.front_door import FrontDoor
+from bidwire.local.credential_issuer import LocalIssuer
 from bidwire.local.last_flags import LastFlags, last_up_flags, up_path, write_flags
 from bidwire.local.ownership import Lock, end_process, leftovers
 from bidwire.local.plan import VERSION, Child, Plan, read_plan, write_plan
@@ -32,13 +32,13 @@ from bidwire.local.roster import Roster
 from bidwire.local.server_choice import lasting_server
 from bidwire.local.server_output import ServerOutput
 from bidwire.local.supervisor import Process
-from compute_node import keeper_link
-from compute_node.settings import NodeSettings
-from shared.address import Address, is_loopback
-from shared.credentials import VARIABLE
-from shared.errors import ClusterError
-from shared.logs import LogFormat
-from shared.subjects import DEFAULT_PREFIX, Subjects
+from bidwire_node.keeper import link
+from bidwire_node.settings import NodeSettings
+from bidwire_shared.errors import ClusterError
+from bidwire_shared.protocol.subjects import DEFAULT_PREFIX, Subjects
+from bidwire_shared.runtime.daemon_log import LogFormat
+from bidwire_shared.transport.address import Address, is_loopback
+from bidwire_shared.transport.credentials import VARIABLE
 
 _READY_S = 180.0
 _LAST_WORDS_BYTES = 4000
@@ -75,15 +75,15 @@ class Started:
 def bring_up(wishes: Wishes, stops: set[signal.Signals]) -> Started:
     """Return once the cluster takes jobs. An error, or one of the held `stops`, leaves nothing running."""
     folder = up_folder()
-    door = FrontDoor(folder)
-    before = door.earlier_roster()
+    issuer = LocalIssuer(folder)
+    before = issuer.earlier_roster()
     # Under another prefix, the cluster would have none of its jobs.
     last_prefix = before.prefix if before and not wishes.reset else DEFAULT_PREFIX
     prefix = Subjects(os.environ.get("BIDWIRE_PREFIX") or last_prefix).prefix
     ip = nats_server.HOST if wishes.listen is None else listening.resolve(wishes.listen)
     program = lasting_server(on_network=not is_loopback(ip))
     if wishes.node:
-        keeper_link.make_room(wishes.node.state_dir)
+        link.make_room(wishes.node.state_dir)
     lock = _claim(folder)
     if not up_path().exists():
         write_flags(up_path(), last_up_flags())  # They may be in the plan that is about to be replaced.
@@ -92,13 +92,13 @@ def bring_up(wishes: Wishes, stops: set[signal.Signals]) -> Started:
         end_process(leftover)
 
     port = listening.choose_port(ip, wishes.port, earlier.port if earlier else None)
-    roster = door.prepare(*listening.urls(wishes.listen, ip, port), prefix)
+    roster = issuer.prepare(*listening.urls(wishes.listen, ip, port), prefix)
     if wishes.node:
-        door.let_in("node", wishes.node.name)  # Now, it takes no reload.
+        issuer.add_member("node", wishes.node.name)  # Now, it takes no reload.
     address = roster.address(roster.staff.owner)
     warnings = list(_warnings(before, roster))
     log = str(folder / "up.log") if wishes.detached else None
-    server = nats_server.server_command(program, folder / "nats", port, True, door.config_path, ip)
+    server = nats_server.server_command(program, folder / "nats", port, True, issuer.config_path, ip)
     plan = Plan(
         VERSION,
         port,

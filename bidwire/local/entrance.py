@@ -1,24 +1,24 @@
 """How a node and a requester find their cluster, and the credentials for their part in it."""
 
 from bidwire.home import given_credentials, joined_nodes, named_url, no_cluster, settle, token_path, up_folder
-from bidwire.local.front_door import FrontDoor
+from bidwire.local.credential_issuer import LocalIssuer
 from bidwire.local.roster import Roster
-from shared.address import Address
-from shared.errors import ClusterError, InputError
+from bidwire_shared.errors import ClusterError, InputError
+from bidwire_shared.transport.address import Address
 
 
 def requester_entrance(
     url: str | None, credentials: str | None, prefix: str | None
-) -> tuple[Address, FrontDoor | None]:
-    """Only the requester of this home's `up` has a door."""
+) -> tuple[Address, LocalIssuer | None]:
+    """Only the requester of this home's `up` has an issuer."""
     given = given_credentials(credentials)
     address = settle(url, given, prefix)
     if address is None:
         raise no_cluster()
-    door = FrontDoor(up_folder())
-    if given is None and door.is_at(address.url):
-        roster = _same_prefix(door.roster(), address)
-        return roster.address(roster.staff.requester), door
+    issuer = LocalIssuer(up_folder())
+    if given is None and issuer.is_at(address.url):
+        roster = _same_prefix(issuer.roster(), address)
+        return roster.address(roster.staff.requester), issuer
     if (role := address.credentials.role) in ("node", "client"):
         raise InputError(
             f"the credentials for {address} are a {role}'s: a requester runs on the machine that ran"
@@ -30,7 +30,7 @@ def requester_entrance(
 def node_cluster(url: str | None, given: Address | None, prefix: str | None, name: str | None) -> Address:
     """The cluster, perhaps still without a node's credentials. `name` is the one asked for, if any."""
     address = settle(url, given, prefix)
-    if given is None and not (address and FrontDoor(up_folder()).is_at(address.url)):
+    if given is None and not (address and LocalIssuer(up_folder()).is_at(address.url)):
         wanted = named_url(url)
         joined = [token for token in joined_nodes() if not wanted or token.address().is_at(wanted)]
         fitting = [token for token in joined if name in (None, token.name)] or joined[:1]
@@ -46,10 +46,10 @@ def node_cluster(url: str | None, given: Address | None, prefix: str | None, nam
 
 def node_entrance(address: Address, name: str, may_admit: bool) -> Address:
     """On the machine that ran `up`, a node is given credentials of its own."""
-    door = FrontDoor(up_folder())
-    if may_admit and door.is_at(address.url):
-        _same_prefix(door.roster(), address)
-        roster, member = door.let_in("node", name)
+    issuer = LocalIssuer(up_folder())
+    if may_admit and issuer.is_at(address.url):
+        _same_prefix(issuer.roster(), address)
+        roster, member = issuer.add_member("node", name)
         return roster.address(member.credentials)
     advice = "use `bidwire node --join TOKEN`, with a token from `bidwire invite node NAME`"
     if address.credentials.role == "client":

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from compute_node.keeper_link import stop_keeper
+from bidwire_node.keeper.link import stop_keeper
 
 
 @contextlib.contextmanager
@@ -48,7 +48,7 @@ def _sweep(folder: Path) -> None:
 
     from bidwire.local.nats_server import serves_from
     from bidwire.local.ownership import end_process
-    from compute_node.staging_area import rescue
+    from bidwire_node.staging.area import rescue
 
     for process in psutil.process_iter(["cmdline"]):
         if serves_from(folder / "nats", process.info["cmdline"] or []):

@@ -7,12 +7,12 @@ from urllib.parse import urlsplit
 import msgspec
 
 from bidwire.home import home, private_folder, up_folder
-from bidwire.local.front_door import FrontDoor
+from bidwire.local.credential_issuer import LocalIssuer
 from bidwire.local.nats_server import HOST
 from bidwire.local.plan import read_plan
 from bidwire.local.roster import Roster
 from bidwire.stored import Versioned, read_stored, write_whole
-from compute_node.settings import folder_name
+from bidwire_node.settings import folder_name
 
 VERSION = 1
 
@@ -63,7 +63,7 @@ def last_up_flags() -> LastFlags:
 
 def _from_plan() -> LastFlags:
     """Before there was a file of flags, the plan and the roster recorded them."""
-    plan, roster = read_plan(up_folder()), FrontDoor(up_folder()).earlier_roster()
+    plan, roster = read_plan(up_folder()), LocalIssuer(up_folder()).earlier_roster()
     if plan is None:
         return NO_FLAGS
     flags: Flags = {}

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import psutil
 
 from bidwire.local.nats_server import HOST, url_of
-from shared.errors import ClusterError, InputError
+from bidwire_shared.errors import ClusterError, InputError
 
 _USUAL_PORT = 4222
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from bidwire.local.accounts import quoted
 from bidwire.local.server_choice import find_server, lasting_server
-from shared.errors import ClusterError
+from bidwire_shared.errors import ClusterError
 
 HOST = "127.0.0.1"
 START_S = 60.0

@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 
 from bidwire.stored import Versioned, read_stored, write_whole
-from shared.logs import LogFormat
+from bidwire_shared.runtime.daemon_log import LogFormat
 
 VERSION = 1
 _FILE = "plan.json"

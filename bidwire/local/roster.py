@@ -5,8 +5,8 @@ from pathlib import Path
 from bidwire.local.accounts import Member, Staff
 from bidwire.stored import Versioned, read_stored
 from bidwire.tokens import Token, trusting
-from shared.address import Address
-from shared.credentials import Credentials
+from bidwire_shared.transport.address import Address
+from bidwire_shared.transport.credentials import Credentials
 
 VERSION = 1
 

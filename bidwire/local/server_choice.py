@@ -5,8 +5,8 @@ import shutil
 import subprocess
 import sys
 
-from shared.errors import ClusterError
-from shared.server_version import Version, parse_version, why_unfit
+from bidwire_shared.errors import ClusterError
+from bidwire_shared.transport.server_version import Version, parse_version, why_unfit
 
 _ANSWER_S = 60.0
 _INSTALL = (

@@ -15,7 +15,7 @@ from typing import NoReturn
 from bidwire.local.ballast import keep_ballast, make_room
 from bidwire.local.plan import MARK, Child, Plan, read_plan
 from bidwire.local.server_output import ServerOutput
-from shared.logs import configure_logging, get_logger
+from bidwire_shared.runtime.daemon_log import configure_logging, get_logger
 
 MAX_LOG_BYTES = 32 * 2**20
 STOP_S = 15.0

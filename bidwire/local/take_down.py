@@ -12,16 +12,16 @@ import psutil
 from bidwire.client.async_client import AsyncClient
 from bidwire.home import forget_cluster, home, up_folder
 from bidwire.local.ballast import make_room
-from bidwire.local.front_door import FrontDoor
+from bidwire.local.credential_issuer import LocalIssuer
 from bidwire.local.ownership import Lock, end_process, leftovers
 from bidwire.local.plan import Plan, read_plan, write_plan
 from bidwire.local.supervisor import STOP_S
-from compute_node.keeper.layout import Layout
-from compute_node.keeper.ledger import read_ledger
-from compute_node.keeper_link import stop_keeper
-from requester.autoscale.providers.local import state_folders, stop_all
-from shared.errors import ClusterError
-from shared.units import plural
+from bidwire_node.keeper.layout import Layout
+from bidwire_node.keeper.ledger import read_ledger
+from bidwire_node.keeper.link import stop_keeper
+from bidwire_requester.autoscale.providers.local import state_folders, stop_all
+from bidwire_shared.errors import ClusterError
+from bidwire_shared.model.units import plural
 
 _PATIENCE_S = 2.0
 
@@ -84,7 +84,7 @@ def _kept_running(layout: Layout) -> int:
 
 
 async def _tasks_anywhere(folder: Path) -> int:
-    roster = FrontDoor(folder).earlier_roster()
+    roster = LocalIssuer(folder).earlier_roster()
     if roster is None:
         return 0
     async with AsyncClient(roster.address(roster.staff.owner), patience_s=_PATIENCE_S) as client:

@@ -22,11 +22,11 @@ from bidwire.daemon import bare_errors
 from bidwire.local.accounts import accounts_config, new_password, new_staff
 from bidwire.local.janitor import remove_cluster, swept_if_killed
 from bidwire.local.nats_server import START_S, NatsServer
-from shared.address import Address
-from shared.credentials import Credentials
-from shared.errors import ClusterError
-from shared.subjects import DEFAULT_PREFIX
-from shared.wire import MAX_SECONDS
+from bidwire_shared.errors import ClusterError
+from bidwire_shared.protocol.subjects import DEFAULT_PREFIX
+from bidwire_shared.transport.address import Address
+from bidwire_shared.transport.credentials import Credentials
+from bidwire_shared.wire import MAX_SECONDS
 
 Service = Callable[[Callable[[], None]], Awaitable[None]]
 
@@ -45,8 +45,8 @@ async def temporary_cluster(nodes: Sequence[Mapping[str, Any]] = ({},)) -> Async
     any_node = Credentials(role="node", user="node.any", password=new_password())
     with _launched_server(accounts_config(DEFAULT_PREFIX, staff, [any_node])) as server:
         # These take longer to import than the server takes to start.
-        from compute_node.agent import run_agent
-        from compute_node.settings import node_settings
+        from bidwire_node.agent.daemon import run_agent
+        from bidwire_node.settings import node_settings
 
         settings = [node_settings(server.folder.parent / "nodes", **{**_OPEN, **flags}) for flags in nodes]
         server.wait_ready()
@@ -61,8 +61,8 @@ async def temporary_cluster(nodes: Sequence[Mapping[str, Any]] = ({},)) -> Async
 
 async def _serve(address: Address, store_folder: Path, ready: Callable[[], None]) -> None:
     # Imported only now, while the keepers that the agents have launched are starting.
-    from requester.config.settings import Config
-    from requester.server.service import serve
+    from bidwire_requester.config.settings import Config
+    from bidwire_requester.server.service import serve
 
     gc.freeze()  # Spares every collection, and the exit, a walk through all that was imported.
     # A node here is silent only while this process is suspended or blocked, and is not lost then.
@@ -90,7 +90,7 @@ def _launched_server(accounts: str) -> Iterator[NatsServer]:
 @contextlib.contextmanager
 def _rescuing(state_dirs: list[Path]) -> Iterator[None]:
     """A node keeps the work that it could not publish, and its folder is about to go."""
-    from compute_node.staging_area import rescue
+    from bidwire_node.staging.area import rescue
 
     try:
         yield

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import yaml
 
-from shared.errors import InputError
-from shared.units import quoted
+from bidwire_shared.errors import InputError
+from bidwire_shared.model.units import quoted
 
 LOADER = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
 NULL_WORDS = frozenset({"", "~", "null", "Null", "NULL"})

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from bidwire.manifests.field import Field
-from shared.resources import MAX_GPUS, WHOLE_GPU, Device, Resources
-from shared.wire import MAX_AMOUNT
+from bidwire_shared.model.resources import MAX_GPUS, WHOLE_GPU, Device, Resources
+from bidwire_shared.wire import MAX_AMOUNT
 
 MODEL_LABELS = (
     "nvidia.com/gpu.product",

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from bidwire.manifests.field import Field, File, documents
 from bidwire.manifests.gpus import MODEL_LABELS, Amount, is_gpu_amount, noted_amounts, with_gpus
-from shared.resources import Resources
-from shared.selectors import Operator, Selector
-from shared.units import quoted
-from shared.wire import MAX_AMOUNT
+from bidwire_shared.model.resources import Resources
+from bidwire_shared.model.selectors import Operator, Selector
+from bidwire_shared.model.units import quoted
+from bidwire_shared.wire import MAX_AMOUNT
 
 _OPERATORS: dict[str, Operator] = {
     "In": "in",

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from bidwire.manifests.field import Field
 from bidwire.manifests.kubernetes import selector_of
 from bidwire.simulator.trace import Taint, TraceNode
-from shared.selectors import Selector
+from bidwire_shared.model.selectors import Selector
 
 UNSCHEDULABLE = Taint("node.kubernetes.io/unschedulable", "", "NoSchedule")
 

@@ -6,16 +6,16 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from bidwire.simulator.trace import TraceJob, TraceNode
-from requester.nodes.market import Market, PlacementRequest
-from requester.nodes.node_state import NodeState
-from requester.planning.shortlist import Shortlist
-from requester.ranking.chain import demand_of
-from shared.job import JobSpec
-from shared.node_info import NodeInfo
-from shared.pricing.fgd import typical_demand
-from shared.pricing.mix import MixLearner, mix_of
-from shared.pricing.quote import device_choices, device_shares, gpu_part
-from shared.resources import Resources, Shares, fits, whole_room
+from bidwire_requester.nodes.market import Market, PlacementRequest
+from bidwire_requester.nodes.node_state import NodeState
+from bidwire_requester.planning.shortlist import Shortlist
+from bidwire_requester.ranking.chain import demand_of
+from bidwire_shared.model.job import JobSpec
+from bidwire_shared.model.node_info import NodeInfo
+from bidwire_shared.model.resources import Resources, Shares, fits, whole_room
+from bidwire_shared.pricing.fgd import typical_demand
+from bidwire_shared.pricing.mix import MixLearner, mix_of
+from bidwire_shared.pricing.quote import device_choices, device_shares, gpu_part
 
 
 class Place(NamedTuple):

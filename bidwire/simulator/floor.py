@@ -9,8 +9,8 @@ from typing import NamedTuple
 from bidwire.simulator.cluster import Cluster, Place, Request, has_room
 from bidwire.simulator.reservations import Reservations
 from bidwire.simulator.trace import TraceJob
-from requester.config.settings import Config
-from requester.nodes.node_state import NodeState
+from bidwire_requester.config.settings import Config
+from bidwire_requester.nodes.node_state import NodeState
 
 
 class Timing(NamedTuple):

@@ -6,7 +6,7 @@ from pathlib import Path
 from bidwire.simulator import kubernetes, trace_csv
 from bidwire.simulator.manifest_file import SUFFIXES
 from bidwire.simulator.trace import TraceJob, TraceNode
-from shared.errors import InputError
+from bidwire_shared.errors import InputError
 
 SAMPLE_NODES = Path(__file__).parent / "sample" / "nodes.csv"
 SAMPLE_JOBS = Path(__file__).parent / "sample" / "jobs.csv"

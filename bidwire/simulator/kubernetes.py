@@ -12,9 +12,9 @@ from bidwire.manifests.kubernetes import need_of
 from bidwire.simulator.affinity import UNSCHEDULABLE, Affinity, affinity_of
 from bidwire.simulator.manifest_file import read_objects
 from bidwire.simulator.trace import MAX_JOBS, MAX_NODES, Taint, TraceJob, TraceNode
-from shared.resources import WHOLE_GPU, Hardware, Resources, share_of
-from shared.units import quoted
-from shared.wire import MAX_AMOUNT
+from bidwire_shared.model.resources import WHOLE_GPU, Hardware, Resources, share_of
+from bidwire_shared.model.units import quoted
+from bidwire_shared.wire import MAX_AMOUNT
 
 REPLICATED = ("Deployment", "ReplicaSet", "ReplicationController", "StatefulSet")
 WORKLOADS = ("Pod", "Job", "CronJob", *REPLICATED, "DaemonSet")

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from bidwire.simulator.replay import Run
-from shared.errors import InputError
+from bidwire_shared.errors import InputError
 
 FORMATS = (".svg", ".png", ".pdf")
 _POINTS = 400

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from bidwire.simulator.cluster import Cluster, Place
 from bidwire.simulator.floor import Floor, Timing
 from bidwire.simulator.trace import TraceJob, TraceNode, gpu_capacity
-from shared.pricing.fragmentation import CLASSES, Classifier
-from shared.pricing.mix import mix_of
+from bidwire_shared.pricing.fragmentation import CLASSES, Classifier
+from bidwire_shared.pricing.mix import mix_of
 
 
 class Waits(Struct, frozen=True):

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from bidwire.simulator.replay import Run, Summary
 from bidwire.simulator.trace import TraceNode
-from shared.pricing.fragmentation import CLASSES
-from shared.resources import WHOLE_GPU, fits, whole_room
-from shared.units import format_duration, plural, quoted
+from bidwire_shared.model.resources import WHOLE_GPU, fits, whole_room
+from bidwire_shared.model.units import format_duration, plural, quoted
+from bidwire_shared.pricing.fragmentation import CLASSES
 
 
 def table(summaries: Sequence[Summary]) -> tuple[list[str], list[list[str]]]:

@@ -5,10 +5,17 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from bidwire.simulator.cluster import Cluster, Request
-from requester.nodes.node_state import NodeState
-from requester.planning.forecast import MAX_RESERVATIONS, Forecast, Occupant, forecast, outgrows, yields_to
-from shared.pricing.quote import free_gpu
-from shared.resources import Resources
+from bidwire_requester.nodes.node_state import NodeState
+from bidwire_requester.planning.forecast import (
+    MAX_RESERVATIONS,
+    Forecast,
+    Occupant,
+    forecast,
+    outgrows,
+    yields_to,
+)
+from bidwire_shared.model.resources import Resources
+from bidwire_shared.pricing.quote import free_gpu
 
 
 class Reservation(NamedTuple):

@@ -9,8 +9,8 @@ from decimal import Decimal
 from pathlib import Path
 
 from bidwire.simulator.trace import read_text
-from shared.errors import InputError
-from shared.units import quoted
+from bidwire_shared.errors import InputError
+from bidwire_shared.model.units import quoted
 
 _SEPARATORS = ",;\t|"
 _TITLE_LINES = 20

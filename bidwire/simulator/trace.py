@@ -6,8 +6,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from shared.errors import InputError
-from shared.resources import WHOLE_GPU, Hardware, Resources
+from bidwire_shared.errors import InputError
+from bidwire_shared.model.resources import WHOLE_GPU, Hardware, Resources
 
 MAX_NODES = 100_000
 MAX_JOBS = 1_000_000

@@ -6,9 +6,9 @@ from pathlib import Path
 from bidwire.manifests.kubernetes import model_list
 from bidwire.simulator.table_file import Row, read_rows
 from bidwire.simulator.trace import MAX_JOBS, MAX_NODES, TraceJob, TraceNode
-from shared.resources import MAX_GPUS, WHOLE_GPU, Device, Hardware, Resources
-from shared.units import quoted
-from shared.wire import MAX_AMOUNT, MAX_SECONDS
+from bidwire_shared.model.resources import MAX_GPUS, WHOLE_GPU, Device, Hardware, Resources
+from bidwire_shared.model.units import quoted
+from bidwire_shared.wire import MAX_AMOUNT, MAX_SECONDS
 
 MIB = 2**20
 

@@ -16,8 +16,8 @@ from bidwire.cli import cli
 from bidwire.local.server_choice import find_server
 from tests.cluster import BIDWIRE, until
 from tests.nats_cluster import free_ports
+from tests.places import ROOT
 
-ROOT = Path(__file__).parents[2]
 COMPOSE = ROOT / "compose.yaml"
 
 

@@ -7,7 +7,6 @@ import re
 import time
 from datetime import UTC, datetime, timedelta
 from ipaddress import ip_address
-from pathlib import Path
 
 import nkeys
 import pytest
@@ -18,12 +17,13 @@ from cryptography.hazmat.primitives.asymmetric import ec
 import bidwire
 from bidwire.home import find_cluster
 from bidwire.local.server_choice import find_server, version_of
-from shared.connection import try_entering
-from shared.errors import BidwireError, ClusterError, InputError
+from bidwire_shared.errors import BidwireError, ClusterError, InputError
+from bidwire_shared.transport.connection import try_entering
 from tests.cluster import PATIENCE_S
 from tests.nats_cluster import CustomServer, custom_server  # noqa: F401
+from tests.places import ROOT
 
-PAGE = (Path(__file__).parents[2] / "docs" / "security.md").read_text()
+PAGE = (ROOT / "docs" / "security.md").read_text()
 
 
 @pytest.fixture

@@ -13,13 +13,13 @@ import pytest
 import bidwire
 from bidwire.local.authority import make_certificate
 from bidwire.tokens import parse_token
-from shared import api, messages
-from shared.address import Address
-from shared.connection import Connection, try_entering
-from shared.errors import BidwireError, ClusterError
-from shared.subjects import Subjects, subject_id
-from shared.transfer import CheckSize
-from shared.wire import encode
+from bidwire_shared.errors import BidwireError, ClusterError
+from bidwire_shared.protocol import api, messages
+from bidwire_shared.protocol.subjects import Subjects, subject_id
+from bidwire_shared.protocol.transfer import CheckSize
+from bidwire_shared.transport.address import Address
+from bidwire_shared.transport.connection import Connection, try_entering
+from bidwire_shared.wire import encode
 from tests import nats_cluster
 from tests.cluster import PATIENCE_S, until
 from tests.nats_cluster import custom_server  # noqa: F401

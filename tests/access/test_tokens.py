@@ -10,14 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bidwire.home import find_cluster, keep_token, record_cluster
+from bidwire.local.credential_issuer import LocalIssuer
 from bidwire.local.entrance import node_cluster, node_entrance, requester_entrance
-from bidwire.local.front_door import FrontDoor
 from bidwire.local.listening import url_for_tokens
 from bidwire.local.plan import Child, Plan, read_plan
 from bidwire.tokens import Token, given_token, parse_token
-from shared.address import Address
-from shared.credentials import Credentials
-from shared.errors import BidwireError, ClusterError, InputError
+from bidwire_shared.errors import BidwireError, ClusterError, InputError
+from bidwire_shared.transport.address import Address
+from bidwire_shared.transport.credentials import Credentials
 
 FIXTURES = Path(__file__).with_name("fixtures")
 SECRET = "not-a-real-password"
@@ -36,9 +36,12 @@ def test_the_first_format_of_a_token_is_still_read():
 def test_the_first_format_of_a_roster_is_still_read(tmp_path):
     (tmp_path / "access").mkdir()
     shutil.copy(FIXTURES / "roster_1.json", tmp_path / "access" / "roster.json")
-    roster = FrontDoor(tmp_path).roster()
+    roster = LocalIssuer(tmp_path).roster()
     assert roster.token(roster.members[0]) == ADA
-    assert (roster.staff.owner.user, roster.staff.requester.store.user) == ("grace", "requester.store")
+    assert (roster.staff.owner.user, roster.staff.requester.store.user) == (
+        "grace",
+        "bidwire_requester.store",
+    )
 
 
 def test_the_first_format_of_a_credentials_file_is_still_read():
@@ -67,7 +70,7 @@ def test_an_unreadable_roster_is_refused_and_left_alone(tmp_path, text, said):
     (tmp_path / "access").mkdir()
     (tmp_path / "access" / "roster.json").write_text(text)
     with pytest.raises(ClusterError, match=said):
-        FrontDoor(tmp_path).prepare("nats://127.0.0.1:1", "nats://127.0.0.1:1", "bidwire")
+        LocalIssuer(tmp_path).prepare("nats://127.0.0.1:1", "nats://127.0.0.1:1", "bidwire")
     assert (tmp_path / "access" / "roster.json").read_text() == text
 
 

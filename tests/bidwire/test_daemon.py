@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 from bidwire.daemon import run_daemon
-from shared.errors import ClusterError
+from bidwire_shared.errors import ClusterError
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])

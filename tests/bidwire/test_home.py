@@ -1,8 +1,8 @@
 import pytest
 
 from bidwire.home import find_cluster, forget_cluster, record_cluster, require_cluster
-from shared.address import Address
-from shared.errors import ClusterError, InputError
+from bidwire_shared.errors import ClusterError, InputError
+from bidwire_shared.transport.address import Address
 
 
 def test_an_argument_beats_a_variable_which_beats_the_record(bidwire_home, monkeypatch):

@@ -96,19 +96,18 @@ def test_every_type_that_a_call_can_return_is_exported():
     assert [s.__name__ for s in structs if getattr(bidwire, s.__name__, None) is not s] == []
 
 
-@pytest.mark.parametrize(
-    ("theirs", "name"),
-    [("shared/__init__.py", "Client"), ("shared.py", "InputError"), ("requester.py", "TemporaryCluster")],
-)
-def test_a_programs_own_module_that_hides_one_of_ours_is_named(tmp_path, theirs, name):
-    (tmp_path / theirs).parent.mkdir(exist_ok=True)
-    (tmp_path / theirs).touch()
-
-    def python(*args):
-        return subprocess.run(
-            [sys.executable, *args], cwd=tmp_path, capture_output=True, text=True, check=False
-        )
-
-    error = python("-c", f"from bidwire import {name}").stderr.splitlines()[-1]
-    assert error.startswith(f"ImportError: {tmp_path / theirs.partition('/')[0]} hides Bidwire's own package")
-    assert python("-m", "bidwire", "--version").stdout == f"bidwire {bidwire.__version__}\n"
+def test_a_program_may_have_modules_named_as_our_folders_are(tmp_path):
+    for theirs in ("shared", "requester", "compute_node"):
+        (tmp_path / f"{theirs}.py").write_text("MINE = True")
+    program = """
+import compute_node, requester, shared
+from bidwire import Client, TemporaryCluster
+with TemporaryCluster() as cluster, Client(cluster) as client:
+    job = client.submit("echo hi")
+    job.wait()
+    print(job.stdout().strip(), compute_node.MINE, requester.MINE, shared.MINE)
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, check=False
+    )
+    assert done.stdout == "hi True True True\n", done.stderr

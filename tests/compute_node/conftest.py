@@ -2,7 +2,7 @@
 
 import pytest
 
-from shared.logs import Logger
+from bidwire_shared.runtime.daemon_log import Logger
 
 
 @pytest.fixture

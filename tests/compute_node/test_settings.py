@@ -5,10 +5,10 @@ import click
 import pytest
 from click.testing import CliRunner
 
-from bidwire.cli.node_flags import node_arguments, node_flags
-from compute_node.settings import node_settings
-from shared.errors import InputError
-from shared.resources import Device
+from bidwire.cli.flags.node import node_arguments, node_flags
+from bidwire_node.settings import node_settings
+from bidwire_shared.errors import InputError
+from bidwire_shared.model.resources import Device
 
 ROOT = Path("/state")
 GIB = 2**30

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 import bidwire
-from shared.job import Input, JobSpec
+from bidwire_shared.model.job import Input, JobSpec
 from tests.cluster import PATIENCE_S, until
 
 

@@ -13,8 +13,9 @@ import pytest
 
 from tests.cluster import BIDWIRE, until
 from tests.e2e.scene import Held, finish, is_gone, look
+from tests.places import ROOT
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "autoscale"
+EXAMPLE = ROOT / "examples" / "autoscale"
 LOCAL = """
 [pools.burst.autoscale]
 provider = "local"

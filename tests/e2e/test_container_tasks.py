@@ -5,8 +5,8 @@ import pwd
 
 import pytest
 
-from shared.job import Mount
-from shared.resources import Resources
+from bidwire_shared.model.job import Mount
+from bidwire_shared.model.resources import Resources
 from tests.cluster import until
 from tests.e2e.errands import errands, inline  # noqa: F401
 from tests.podman import IMAGE, busybox_tree, podman  # noqa: F401

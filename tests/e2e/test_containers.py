@@ -6,20 +6,20 @@ import json
 import os
 import pwd
 import threading
-from pathlib import Path
 from unittest import mock
 
 import psutil
 import pytest
 
-from compute_node.keeper_link import stop_keeper
-from shared.resources import Resources
+from bidwire_node.keeper.link import stop_keeper
+from bidwire_shared.model.resources import Resources
 from tests.cluster import until
 from tests.e2e.errands import errands, inline  # noqa: F401
+from tests.places import DATA
 from tests.podman import IMAGE, busybox_tree, podman  # noqa: F401
 
 OCI = "application/vnd.oci.image"
-BACALHAU_JOB = Path(__file__).parents[3] / "shared/data/bacalhau/docker-output.yaml"
+BACALHAU_JOB = DATA / "bacalhau/docker-output.yaml"
 
 
 @pytest.fixture(scope="module")

@@ -7,9 +7,9 @@ import psutil
 import pynvml
 import pytest
 
-from compute_node.gpus.outside import sees_host_pids
+from bidwire_node.hardware.gpus.outside import sees_host_pids
 from tests.cluster import until
-from tests.compute_node.fake_nvml import Card, Driver
+from tests.compute_node.hardware.fake_nvml import Card, Driver
 from tests.e2e.scene import Held, attempts, finish, is_gone, node
 from tests.podman import IMAGE, podman  # noqa: F401
 

@@ -5,8 +5,8 @@ import os
 
 import pytest
 
-from shared.job import Input
-from shared.resources import Resources
+from bidwire_shared.model.job import Input
+from bidwire_shared.model.resources import Resources
 from tests.cluster import Cluster, until
 from tests.e2e.errands import errands, inline  # noqa: F401
 from tests.podman import IMAGE, podman  # noqa: F401

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from tests.e2e.scene import look, start
+from tests.places import ROOT
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = ROOT / "examples"
 
 
 @pytest.fixture(scope="module")

@@ -3,10 +3,10 @@
 import nats
 import pytest
 
-from shared import api
-from shared.messages import LogBatch, LogChunk
-from shared.subjects import Subjects
-from shared.wire import encode
+from bidwire_shared.protocol import api
+from bidwire_shared.protocol.messages import LogBatch, LogChunk
+from bidwire_shared.protocol.subjects import Subjects
+from bidwire_shared.wire import encode
 from tests.cluster import until
 from tests.e2e.scene import Held, finish, is_gone, paused, start
 

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import bidwire
-from shared.resources import Resources
+from bidwire_shared.model.resources import Resources
 from tests.cluster import PATIENCE_S, until
 from tests.e2e.errands import Errands, inline
 from tests.e2e.scene import is_gone, lines, paused

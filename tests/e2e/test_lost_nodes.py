@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from compute_node.keeper.layout import Layout
+from bidwire_node.keeper.layout import Layout
 from tests.cluster import until
 from tests.e2e.scene import Held, attempts, finish, is_gone, look, node, paused, start
 

@@ -7,13 +7,13 @@ import anyio
 import msgspec
 import nats
 
-from shared import api, messages
-from shared.job import JobSpec
-from shared.node_info import Features, JobLimits, NodeInfo
-from shared.pricing.mix import Mix
-from shared.resources import Device, Hardware, Resources, Room
-from shared.subjects import Subjects
-from shared.wire import MAX_AMOUNT, encode
+from bidwire_shared.model.job import JobSpec
+from bidwire_shared.model.node_info import Features, JobLimits, NodeInfo
+from bidwire_shared.model.resources import Device, Hardware, Resources, Room
+from bidwire_shared.pricing.mix import Mix
+from bidwire_shared.protocol import api, messages
+from bidwire_shared.protocol.subjects import Subjects
+from bidwire_shared.wire import MAX_AMOUNT, encode
 from tests.e2e.scene import Held, finish, node, start
 
 ROUNDS = 40

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from compute_node.claims import SHARED_CLAIMS
+from bidwire_node.staging.claims import SHARED_CLAIMS
 from tests.cluster import PATIENCE_S, until
 from tests.e2e.errands import errands, inline  # noqa: F401
 from tests.e2e.scene import is_gone, lines, look

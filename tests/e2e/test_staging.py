@@ -13,8 +13,8 @@ from unittest import mock
 import psutil
 import pytest
 
-from shared.job import Input, Origin, Verify
-from shared.machine import machine_id
+from bidwire_shared.model.job import Input, Origin, Verify
+from bidwire_shared.runtime.host_id import machine_id
 from tests.cluster import PATIENCE_S, until
 from tests.e2e.errands import errands, inline  # noqa: F401
 from tests.e2e.scene import is_gone, lines, paused

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from shared.resources import Resources
+from bidwire_shared.model.resources import Resources
 from tests.cluster import until
 from tests.e2e.errands import errands, inline  # noqa: F401
 

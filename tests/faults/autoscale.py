@@ -4,10 +4,10 @@ import argparse
 import sys
 import traceback
 
-from requester.autoscale.usage import usage
-from requester.provider_calls import Launch, Terminate
-from shared import api
-from shared.resources import Resources
+from bidwire_requester.autoscale.usage import usage
+from bidwire_requester.provider_calls import Launch, Terminate
+from bidwire_shared.model.resources import Resources
+from bidwire_shared.protocol import api
 from tests.faults import promises
 from tests.faults.autoscale_world import CloudWorld, pool
 from tests.faults.scenario import Storm, job, node

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from compute_node.events import Appraised, Shipped
-from compute_node.terms import Appraisal
-from requester.config.autoscale import Autoscale
-from requester.provider_calls import Launch, ListInstances, ProviderEvent, Sighting
-from shared import api
+from bidwire_node.check_result import CheckResult
+from bidwire_node.events import Checked, Shipped
+from bidwire_requester.config.autoscale import Autoscale
+from bidwire_requester.provider_calls import Launch, ListInstances, ProviderEvent, Sighting
+from bidwire_shared.protocol import api
 from tests.faults.machines import Machine
 from tests.faults.scenario import node
 from tests.faults.world import CONFIG, World
@@ -52,10 +52,10 @@ class CloudWorld(World):
         self.idempotent = True
         self.on_call = lambda call: None
         self.really = lambda info: info
-        self.appraise = lambda job, spec: Appraisal()
+        self.check_job = lambda job, spec: CheckResult()
 
     def after(self, seconds, action, *args):
-        slow_s = {Shipped: self.upload_s, Appraised: self.bid_s}.get(type(args[0]), 0) if args else 0
+        slow_s = {Shipped: self.upload_s, Checked: self.bid_s}.get(type(args[0]), 0) if args else 0
         super().after(seconds + slow_s, action, *args)
 
     def heal(self):
@@ -149,7 +149,7 @@ class CloudWorld(World):
             info = replace(shape, name=box.node, labels=shape.labels | {"name": box.node})
             ids = tuple(f"{box.node}-{index}" for index, _ in enumerate(shape.gpu_ids))
             box.machine = Machine(self, self.really(replace(info, gpu_ids=ids)))
-            box.machine.appraise = self.appraise
+            box.machine.check_job = self.check_job
             self.machines.append(box.machine)
             box.machine.start_agent()
 

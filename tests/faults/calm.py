@@ -1,7 +1,7 @@
 """After the faults: demands progress of every job, and cancels only those that can never end."""
 
-from requester.kinds import kind_of
-from shared import api
+from bidwire_requester.kinds import kind_of
+from bidwire_shared.protocol import api
 from tests.faults import promises
 
 FOREVER = 1e6

@@ -4,8 +4,8 @@ import itertools
 
 from msgspec.structs import replace
 
-from requester.api import views
-from shared import api
+from bidwire_requester.api import views
+from bidwire_shared.protocol import api
 from tests.faults.world import CONFIG, World
 
 _ids = itertools.count()

@@ -5,17 +5,17 @@ import random
 
 from msgspec.structs import replace
 
-from compute_node.events import Appraised, Cleared, Delivered, Leaving, Prepared, Reconnected, Shipped
-from compute_node.keeper_protocol import Exited, Identity, Inventory, Kept, Running, Spawn, Staged
-from compute_node.machine import ComputeNode
-from compute_node.terms import Appraisal
-from requester.machine import Call, Echo, FromNode, Requester, StoreChanged
-from requester.state.outbox import Outbox
-from requester.state.records import ResultPublished
-from shared.messages import Leader
-from shared.subjects import subject_id
-from shared.transfer import Result, location
-from shared.wire import encode
+from bidwire_node.agent.machine import ComputeNode
+from bidwire_node.check_result import CheckResult
+from bidwire_node.events import Checked, Cleared, Delivered, Leaving, Prepared, Reconnected, Shipped
+from bidwire_node.keeper.protocol import Exited, Identity, Inventory, Kept, Running, Spawn, Staged
+from bidwire_requester.machine import Call, Echo, FromNode, Requester, StoreChanged
+from bidwire_requester.state.outbox import Outbox
+from bidwire_requester.state.records import ResultPublished
+from bidwire_shared.protocol.messages import Leader
+from bidwire_shared.protocol.subjects import subject_id
+from bidwire_shared.protocol.transfer import Result, location
+from bidwire_shared.wire import encode
 from tests.faults import promises
 
 
@@ -135,7 +135,7 @@ class Agent(Stepped):
         self._host = host
         self._prepared = {}
         self.machine = ComputeNode(
-            host.node_id, host.incarnation, host.boot, host.applied, host.info, host.appraise
+            host.node_id, host.incarnation, host.boot, host.applied, host.info, host.check_job
         )
 
     def step(self, events):
@@ -172,7 +172,7 @@ class Agent(Stepped):
             if growth.final:
                 world.after(world.latency(), self.put, Shipped([growth.seq]))
         for ask in output.consult:
-            world.after(world.latency(), self.put, Appraised(ask, host.consult(ask)))
+            world.after(world.latency(), self.put, Checked(ask, host.consult(ask)))
         if self.machine.refusal:
             host.switch_off()
 
@@ -231,8 +231,8 @@ class Machine:
         self.frailty = self.preparing_s = self.publishing_s = 0.0
         self.lies = False
         self.cannot_start = False
-        self.appraise = lambda job, spec: Appraisal()
-        self.consult = lambda ask: Appraisal()
+        self.check_job = lambda job, spec: CheckResult()
+        self.consult = lambda ask: CheckResult()
 
     @property
     def running(self):

@@ -2,15 +2,15 @@
 
 from collections import Counter
 
-from compute_node.holdings import TAKING_ROOM
-from requester.attempts.evidence import MAX_FREE_RERUNS
-from requester.kinds.batch import MAX_LOSSES
-from requester.planning.pools import full_pools
-from requester.queue.waiting import PREFETCH_S
-from requester.state import ranges, records
-from shared.node_info import offered_room
-from shared.resources import Resources, fits, whole_room
-from shared.transfer import Result, location
+from bidwire_node.agent.holdings import TAKING_ROOM
+from bidwire_requester.attempts.evidence import MAX_FREE_RERUNS
+from bidwire_requester.kinds.batch import MAX_LOSSES
+from bidwire_requester.planning.pools import full_pools
+from bidwire_requester.queue.waiting import PREFETCH_S
+from bidwire_requester.state import ranges, records
+from bidwire_shared.model.node_info import offered_room
+from bidwire_shared.model.resources import Resources, fits, whole_room
+from bidwire_shared.protocol.transfer import Result, location
 
 
 def check_acknowledged(world):

@@ -2,11 +2,11 @@
 
 from msgspec.structs import replace
 
-from compute_node.terms import Appraisal
-from shared import api
-from shared.job import JobSpec, PoolShare, Verify
-from shared.node_info import NodeInfo
-from shared.resources import Device, Hardware, Resources
+from bidwire_node.check_result import CheckResult
+from bidwire_shared.model.job import JobSpec, PoolShare, Verify
+from bidwire_shared.model.node_info import NodeInfo
+from bidwire_shared.model.resources import Device, Hardware, Resources
+from bidwire_shared.protocol import api
 from tests.faults import calm, promises
 from tests.faults.world import CONFIG, World
 
@@ -188,8 +188,8 @@ class Storm:
 
 
 def _make_moody(world, machine):
-    moods = [Appraisal(), Appraisal(), Appraisal(surcharge=5.0), Appraisal("not now")]
-    machine.appraise = lambda job, spec: world.rng.choice([*moods, None])
+    moods = [CheckResult(), CheckResult(), CheckResult(surcharge=5.0), CheckResult("not now")]
+    machine.check_job = lambda job, spec: world.rng.choice([*moods, None])
     machine.consult = lambda ask: world.rng.choice(moods)
 
 

@@ -1,10 +1,10 @@
 """The store of results, as a model that the real rules of retention empty, and an owner who fetches some."""
 
-from requester.machine import StoreChanged
-from requester.retention.files import FOR_ROOM, FileRules, StoredFile
-from requester.state.records import ResultsRemoved
-from shared import api
-from shared.transfer import Result
+from bidwire_requester.machine import StoreChanged
+from bidwire_requester.retention.files import FOR_ROOM, FileRules, StoredFile
+from bidwire_requester.state.records import ResultsRemoved
+from bidwire_shared.protocol import api
+from bidwire_shared.protocol.transfer import Result
 
 
 class Store:

@@ -2,8 +2,8 @@
 
 import pytest
 
-from requester.autoscale.pool import Pool
-from requester.autoscale.scaler import Autoscaler
+from bidwire_requester.autoscale.pool import Pool
+from bidwire_requester.autoscale.scaler import Autoscaler
 from tests.faults.autoscale import run_seed
 
 SEEDS = 60

@@ -3,9 +3,9 @@
 import msgspec
 import pytest
 
-from compute_node.machine import ComputeNode
-from requester.state.outbox import Outbox
-from shared.errors import ClusterError
+from bidwire_node.agent.machine import ComputeNode
+from bidwire_requester.state.outbox import Outbox
+from bidwire_shared.errors import ClusterError
 from tests.faults.scenario import run_seed
 from tests.faults.world import Journal
 
@@ -73,19 +73,19 @@ def test_it_catches_a_node_that_applies_an_award_twice(monkeypatch):
 
 
 def test_it_catches_replicas_on_one_node(monkeypatch):
-    monkeypatch.setattr("requester.kinds.verified._voters", lambda task: set())
+    monkeypatch.setattr("bidwire_requester.kinds.verified._voters", lambda task: set())
     with pytest.raises(AssertionError, match="votes twice"):
         _run_all()
 
 
 def test_it_catches_a_job_that_is_forgotten_with_an_unfetched_result(monkeypatch):
-    monkeypatch.setattr("requester.retention.jobs.must_stay", lambda state, job: False)
+    monkeypatch.setattr("bidwire_requester.retention.jobs.must_stay", lambda state, job: False)
     with pytest.raises(AssertionError, match="has not fetched it"):
         _run_all()
 
 
 def test_it_catches_a_store_that_makes_room_with_an_unfetched_result(monkeypatch):
-    monkeypatch.setattr("requester.retention.files.Standing.may_go", True)
+    monkeypatch.setattr("bidwire_requester.retention.files.Standing.may_go", True)
     with pytest.raises(AssertionError, match="has not fetched it"):
         _run_all()
 

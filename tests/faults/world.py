@@ -6,11 +6,11 @@ import random
 
 import msgspec
 
-from requester.clock import Now
-from requester.config.settings import Config
-from requester.state.durable import State
-from shared.messages import Down, Up
-from shared.wire import encode
+from bidwire_requester.clock import Now
+from bidwire_requester.config.settings import Config
+from bidwire_requester.state.durable import State
+from bidwire_shared.protocol.messages import Down, Up
+from bidwire_shared.wire import encode
 from tests.faults import promises
 from tests.faults.machines import Machine, RequesterProcess
 from tests.faults.store import Store

@@ -7,20 +7,22 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from compute_node.keeper_protocol import Inventory
-from compute_node.machine import ComputeNode
-from compute_node.terms import Appraisal
-from requester.api import views
-from requester.api.pools import pool_views
-from requester.clock import Now
-from requester.machine import Call, Echo, FromNode, Requester
-from requester.output import Output
-from requester.provider_calls import ListInstances, ProviderEvent, Sighting
-from requester.state.durable import State
-from requester.state.outbox import Outbox
-from shared import api
-from shared.job import PoolShare, Verify
-from shared.messages import (
+from bidwire_node.agent.machine import ComputeNode
+from bidwire_node.check_result import CheckResult
+from bidwire_node.keeper.protocol import Inventory
+from bidwire_requester.api import views
+from bidwire_requester.api.pools import pool_views
+from bidwire_requester.clock import Now
+from bidwire_requester.machine import Call, Echo, FromNode, Requester
+from bidwire_requester.output import Output
+from bidwire_requester.provider_calls import ListInstances, ProviderEvent, Sighting
+from bidwire_requester.state.durable import State
+from bidwire_requester.state.outbox import Outbox
+from bidwire_shared.model.job import PoolShare, Verify
+from bidwire_shared.model.node_info import NodeInfo
+from bidwire_shared.model.resources import Resources
+from bidwire_shared.protocol import api
+from bidwire_shared.protocol.messages import (
     Ask,
     Bid,
     Decline,
@@ -34,9 +36,7 @@ from shared.messages import (
     Started,
     Up,
 )
-from shared.node_info import NodeInfo
-from shared.resources import Resources
-from shared.wire import MALFORMED, MAX_AMOUNT, encode
+from bidwire_shared.wire import MALFORMED, MAX_AMOUNT, encode
 from tests.faults import promises
 from tests.faults.autoscale_world import pool
 from tests.faults.scenario import job, node
@@ -87,7 +87,7 @@ def _garbled(rng, message, kind):
 def test_odd_values_stop_nothing_and_the_journal_replays(seed):
     rng, replica, outbox = random.Random(seed), State(), Outbox()
     requester = Requester(State(), CONFIG, Leader("c", 1), rng, Now(0, 1e9))
-    agent = ComputeNode("id", 1, "", 0, node("a", 64, gpus=4), lambda job, spec: Appraisal())
+    agent = ComputeNode("id", 1, "", 0, node("a", 64, gpus=4), lambda job, spec: CheckResult())
     to_agent = [Inventory([])]
     for step in range(60):
         now = Now(step * 0.3, 1e9 + step)

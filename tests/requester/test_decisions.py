@@ -3,13 +3,13 @@
 import msgspec
 import pytest
 
-from compute_node import bidding
-from compute_node.terms import Appraisal
-from requester.api import views
-from shared import api, messages
-from shared.errors import BidwireError
-from shared.job import MAX_TASKS
-from shared.resources import Resources
+from bidwire_node.bidding import offers
+from bidwire_node.check_result import CheckResult
+from bidwire_requester.api import views
+from bidwire_shared.errors import BidwireError
+from bidwire_shared.model.job import MAX_TASKS
+from bidwire_shared.model.resources import Resources
+from bidwire_shared.protocol import api, messages
 from tests.faults import promises
 from tests.faults.calm import FOREVER
 from tests.faults.driving import call, cluster, finish, nodes_of, submit, why
@@ -38,7 +38,7 @@ def test_equal_nodes_all_get_work_in_time():
 def test_a_surcharge_sends_tasks_to_a_cheaper_bidder():
     world = cluster(node("small", 2), node("big", 8))
     assert nodes_of(submit(world, job(0.02))) == ["small"]
-    world.machines[0].agent.machine._appraise = lambda job, spec: Appraisal(surcharge=100.0)
+    world.machines[0].agent.machine._appraise = lambda job, spec: CheckResult(surcharge=100.0)
     array = submit(world, job(FOREVER, count=3))
     assert [task.attempts[0].node for task in array.tasks.values()] == ["big"] * 3
 
@@ -63,13 +63,13 @@ def test_a_silent_favourite_is_passed_over_until_it_speaks():
 def test_a_declined_job_is_asked_again_with_backoff_and_blocks_no_other():
     world = cluster(node("a"))
     picky = world.machines[0].agent.machine
-    picky._appraise = lambda job, spec: Appraisal("not you" if spec.name == "odd" else None)
+    picky._appraise = lambda job, spec: CheckResult("not you" if spec.name == "odd" else None)
     odd = submit(world, job(0.02, name="odd"))
     assert submit(world, job(0.02)).state == "succeeded"
     world.run(60)
     assert 5 <= sum(event.event == "declined" for event in world.bids) <= 12
     assert "declined: not you" in why(world, odd).summary
-    picky._appraise = lambda job, spec: Appraisal()
+    picky._appraise = lambda job, spec: CheckResult()
     finish(world, odd)
 
 
@@ -241,7 +241,7 @@ def test_finished_jobs_are_forgotten_by_count_and_by_age():
 def test_only_the_owner_and_the_winner_see_env_values():
     world = cluster(node("a"))
     seen = []
-    world.machines[0].agent.machine._appraise = lambda job, spec: seen.append(spec.env) or Appraisal()
+    world.machines[0].agent.machine._appraise = lambda job, spec: seen.append(spec.env) or CheckResult()
     secret = submit(world, job(1, env={"TOKEN": "hunter2"}))
     assert seen == [{"TOKEN": ""}]
     for trusted in (True, False):
@@ -276,7 +276,7 @@ def test_a_node_that_was_busy_is_asked_again_as_soon_as_a_task_ends_there(monkey
     world = cluster(node("a"))
     submit(world, job(0.1))
     with monkeypatch.context() as patch:
-        patch.setattr(bidding, "answer", lambda ask, *_: messages.Decline(ask.auction, "busy", busy=True))
+        patch.setattr(offers, "answer", lambda ask, *_: messages.Decline(ask.auction, "busy", busy=True))
         second = submit(world, job(0.02), wait=0.01)
     assert world.bids[-1].event == "declined"
     world.run(0.1)
@@ -310,14 +310,14 @@ def test_room_that_an_auction_held_for_nothing_goes_to_the_next_job():
 def test_hundreds_of_declined_jobs_do_not_starve_the_one_behind_them(monkeypatch):
     monkeypatch.setattr(promises, "check_books", lambda requester, thoroughly: None)
     world = cluster(node("a", 16))
-    world.machines[0].agent.machine._appraise = lambda job, spec: Appraisal(spec.name or None)
+    world.machines[0].agent.machine._appraise = lambda job, spec: CheckResult(spec.name or None)
     call(world, api.Submit([api.NewJob(f"d{number}", job(1, name="no")) for number in range(400)]))
     assert submit(world, job(0.02), wait=15).state == "succeeded"
 
 
 def test_retries_start_afresh_on_the_only_node_that_will_take_the_job():
     world = cluster(node("a"), node("b"))
-    world.machines[1].agent.machine._appraise = lambda job, spec: Appraisal("no such folder")
+    world.machines[1].agent.machine._appraise = lambda job, spec: CheckResult("no such folder")
     failing = submit(world, job(0.02, 3, retries=5))
     finish(world, failing)
     assert nodes_of(failing) == ["a"] * 6

@@ -2,14 +2,14 @@
 
 import pytest
 
-from requester.server.pieces import Pieces
-from requester.state import records
-from requester.state.durable import State
-from requester.state.outbox import Outbox
-from shared.api import MAX_PIECES, Piece
-from shared.errors import ClusterError
-from shared.job import MAX_TASK_VALUES_BYTES
-from shared.wire import MAX_MESSAGE_BYTES, encode
+from bidwire_requester.server.pieces import Pieces
+from bidwire_requester.state import records
+from bidwire_requester.state.durable import State
+from bidwire_requester.state.outbox import Outbox
+from bidwire_shared.errors import ClusterError
+from bidwire_shared.model.job import MAX_TASK_VALUES_BYTES
+from bidwire_shared.protocol.api import MAX_PIECES, Piece
+from bidwire_shared.wire import MAX_MESSAGE_BYTES, encode
 from tests.faults.driving import cluster, finish, restart_requester, status, submit
 from tests.faults.scenario import job, node
 

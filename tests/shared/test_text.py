@@ -3,7 +3,7 @@ import unicodedata
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shared.text import printable
+from bidwire_shared.text import printable
 
 
 def test_controls_and_overrides_become_escapes():

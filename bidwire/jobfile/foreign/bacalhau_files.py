@@ -6,9 +6,9 @@ import re
 from typing import Any
 from urllib.parse import unquote
 
-from bidwire.jobfile.foreign.losses import Losses, mount_text, refusal, required
+from bidwire.jobfile.foreign.unsupported import Unsupported, mount_text, refusal, required
 from bidwire.manifests.field import Field
-from shared.units import quoted
+from bidwire_shared.model.units import quoted
 
 # An input in job-file form, or a mount.
 Source = dict[str, str] | str
@@ -17,32 +17,34 @@ S3_KEYS = "Bucket Key ChecksumSHA256 Endpoint Filter Partition"
 _AWS = re.compile(r"(?:https://)?s3[\w.-]*\.amazonaws\.com/?")
 
 
-def source_of(item: Field, is_module: bool, losses: Losses, default_target: str = "") -> Source:
-    losses.sift(item, "Source Target", "Alias Name")
-    source = losses.sift(item["Source"], "Type Params")
+def source_of(item: Field, is_module: bool, unsupported: Unsupported, default_target: str = "") -> Source:
+    unsupported.sift(item, "Source Target", "Alias Name")
+    source = unsupported.sift(item["Source"], "Type Params")
     target = item["Target"].text() or default_target or required(item["Target"])
-    return read_source(source["Type"], source["Params"], target, is_module, losses)
+    return read_source(source["Type"], source["Params"], target, is_module, unsupported)
 
 
 def read_source(
-    kind: Field, params: Field, target: str, is_module: bool, losses: Losses, more: str = ""
+    kind: Field, params: Field, target: str, is_module: bool, unsupported: Unsupported, more: str = ""
 ) -> Source:
     """`more` names the keys of `params` that the caller has read."""
     match required(kind).lower():
         case "urldownload" | "url":
-            address = required(losses.sift(params, f"URL {more}", "Path")["URL"])
+            address = required(unsupported.sift(params, f"URL {more}", "Path")["URL"])
             name = unquote(address.partition("#")[0].partition("?")[0].split("/", 3)[-1].rpartition("/")[2])
             path = posixpath.join(target, name)
             if posixpath.splitext(target)[1] and not is_module:
-                losses.change(
+                unsupported.change(
                     params["URL"], f"as in Bacalhau, the target is a folder: the file is {quoted(path, 200)}"
                 )
             return {"source": address, "target": path}
         case "s3":
             refused = {"VersionID": "an input is the newest version, so pin it with ChecksumSHA256"}
-            return _s3_input(losses.sift(params, f"{S3_KEYS} {more}", "Region", refused), target, losses)
+            return _s3_input(
+                unsupported.sift(params, f"{S3_KEYS} {more}", "Region", refused), target, unsupported
+            )
         case "local" | "localdirectory":
-            path = required(losses.sift(params, f"SourcePath ReadWrite {more}")["SourcePath"])
+            path = required(unsupported.sift(params, f"SourcePath ReadWrite {more}")["SourcePath"])
             if not is_module:
                 return mount_text(
                     params["SourcePath"], path, posixpath.join("/", target), not params["ReadWrite"].flag()
@@ -53,7 +55,7 @@ def read_source(
                 )
             return {"source": f"file://{path}", "target": target}
         case "inline":
-            address = required(losses.sift(params, f"URL {more}")["URL"])
+            address = required(unsupported.sift(params, f"URL {more}")["URL"])
             if not address.startswith("data:") or address.startswith("data:application/gzip"):
                 raise refusal(params["URL"], "give one file as data:..., or send a folder with --upload")
             return {"source": address, "target": target}
@@ -67,19 +69,19 @@ def with_sources(sources: list[Source]) -> dict[str, Any]:
     }
 
 
-def _check_endpoint(field: Field, losses: Losses) -> None:
+def _check_endpoint(field: Field, unsupported: Unsupported) -> None:
     if field.text() and not _AWS.fullmatch(field.text()):
-        losses.refuse(
+        unsupported.refuse(
             field, "nodes reach S3 at their own AWS_ENDPOINT_URL, so set that there and remove this"
         )
 
 
-def _s3_input(params: Field, target: str, losses: Losses) -> dict[str, str]:
-    _check_endpoint(params["Endpoint"], losses)
+def _s3_input(params: Field, target: str, unsupported: Unsupported) -> dict[str, str]:
+    _check_endpoint(params["Endpoint"], unsupported)
     if params["Filter"].text() not in ("", ".*"):
-        losses.refuse(params["Filter"], "an input is one object or a whole folder")
+        unsupported.refuse(params["Filter"], "an input is one object or a whole folder")
     if params["Partition"]["Type"].text().lower() not in ("", "none"):
-        losses.refuse(params["Partition"], "give each task its own input with a sweep (--each-line)")
+        unsupported.refuse(params["Partition"], "give each task its own input with a sweep (--each-line)")
     key = params["Key"].text()
     folder, slash, name = key.rpartition("/")
     if name == "*":
@@ -95,27 +97,31 @@ def _s3_input(params: Field, target: str, losses: Losses) -> dict[str, str]:
     return found | {"target": posixpath.join(target, name) if name else target}
 
 
-def output_of(item: Field, losses: Losses, harmless: str = "") -> str:
-    path = required(losses.sift(item, "Name Path", harmless)["Path"])
+def output_of(item: Field, unsupported: Unsupported, harmless: str = "") -> str:
+    path = required(unsupported.sift(item, "Name Path", harmless)["Path"])
     if item["Name"].text() not in ("", path.strip("/")):
-        losses.change(item["Name"], f"results are named by their path, {quoted(path)}")
+        unsupported.change(item["Name"], f"results are named by their path, {quoted(path)}")
     return path.rstrip("/") + "/"
 
 
-def publisher_of(kind: Field, params: Field, losses: Losses) -> str:
+def publisher_of(kind: Field, params: Field, unsupported: Unsupported) -> str:
     match kind.text().lower():
         case "" | "noop" | "local" | "s3managed":
             # Bacalhau's `local` is what its `job get` fetches, which here is `cluster`.
-            losses.sift(params, "", "Encoding TargetPath")
+            unsupported.sift(params, "", "Encoding TargetPath")
             return ""
         case "ipfs" | "estuary":
-            losses.change(kind, "results stay in the cluster, and are not made public: use `bidwire get`")
+            unsupported.change(
+                kind, "results stay in the cluster, and are not made public: use `bidwire get`"
+            )
             return ""
         case "s3":
-            losses.sift(params, "Bucket Key Endpoint", "Region Encoding Compress")
-            _check_endpoint(params["Endpoint"], losses)
+            unsupported.sift(params, "Bucket Key Endpoint", "Region Encoding Compress")
+            _check_endpoint(params["Endpoint"], unsupported)
             key = params["Key"].text()
             prefix = key.partition("{")[0].rpartition("/")[0] if "{" in key else key
-            losses.change(params["Key"], f"each attempt gets a folder of plain files below {quoted(prefix)}")
+            unsupported.change(
+                params["Key"], f"each attempt gets a folder of plain files below {quoted(prefix)}"
+            )
             return f"s3://{required(params['Bucket'])}/{prefix}"
     raise refusal(kind, "publish to local or s3")

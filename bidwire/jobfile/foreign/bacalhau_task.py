@@ -9,13 +9,13 @@ from bidwire.jobfile.fields import RESOURCES
 from bidwire.jobfile.foreign.bacalhau_files import Source, source_of, with_sources
 from bidwire.jobfile.foreign.environment import Environment
 from bidwire.jobfile.foreign.gpu_models import is_model_label, models_of
-from bidwire.jobfile.foreign.losses import Losses, refusal, required, selector_text, words
 from bidwire.jobfile.foreign.plain_fields import plain_fields
+from bidwire.jobfile.foreign.unsupported import Unsupported, refusal, required, selector_text, words
 from bidwire.manifests.field import Field
-from shared.errors import InputError
-from shared.selectors import Operator, Selector
-from shared.task_env import as_template
-from shared.units import parse_gpu, quoted
+from bidwire_shared.errors import InputError
+from bidwire_shared.model.selectors import Operator, Selector
+from bidwire_shared.model.task_env import as_template
+from bidwire_shared.model.units import parse_gpu, quoted
 
 _OPERATORS: dict[str, Operator] = {
     "=": "in",
@@ -34,27 +34,27 @@ _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20}) *(?:([kmgtp])
 
 
 def engine_of(
-    kind: Field, params: Field, sources: list[Source], env: Environment, losses: Losses
+    kind: Field, params: Field, sources: list[Source], env: Environment, unsupported: Unsupported
 ) -> dict[str, Any]:
     engine = required(kind).lower()
     if engine not in ("docker", "wasm"):
         raise refusal(kind, f"there is no engine {quoted(kind.text())}: use docker or wasm")
-    read_variables(params["EnvironmentVariables"], env, losses)
+    read_variables(params["EnvironmentVariables"], env, unsupported)
     if engine == "docker":
-        losses.sift(params, "Image Entrypoint Parameters EnvironmentVariables WorkingDirectory")
+        unsupported.sift(params, "Image Entrypoint Parameters EnvironmentVariables WorkingDirectory")
         return {
             **with_sources(sources),
-            **plain_fields(env.given, losses, image=params["Image"], workdir=params["WorkingDirectory"]),
+            **plain_fields(env.given, unsupported, image=params["Image"], workdir=params["WorkingDirectory"]),
             "entrypoint": words(params["Entrypoint"]),
             "command": words(params["Parameters"]),
         }
     refused = {"ImportModules": "link them into one module"}
-    losses.sift(params, "EntryModule Entrypoint Parameters EnvironmentVariables", "", refused)
+    unsupported.sift(params, "EntryModule Entrypoint Parameters EnvironmentVariables", "", refused)
     if params["Entrypoint"].text() not in ("", "_start"):
-        losses.refuse(params["Entrypoint"], "a module starts at _start")
+        unsupported.refuse(params["Entrypoint"], "a module starts at _start")
     entry = params["EntryModule"]
     if entry.is_map():
-        document = with_sources([source_of(entry, True, losses, "module"), *sources])
+        document = with_sources([source_of(entry, True, unsupported, "module"), *sources])
         module = document["inputs"][0]["target"]
     else:
         document, module = with_sources(sources), required(entry)
@@ -66,7 +66,7 @@ def engine_of(
     return document | {"module": module, "command": words(params["Parameters"])}
 
 
-def read_variables(field: Field, env: Environment, losses: Losses, of_node: bool = False) -> None:
+def read_variables(field: Field, env: Environment, unsupported: Unsupported, of_node: bool = False) -> None:
     """A map, or a list of NAME=VALUE. With `of_node`, env:NAME means that variable of the node."""
 
     def read(item: Field, name: str, value: str) -> None:
@@ -77,10 +77,10 @@ def read_variables(field: Field, env: Environment, losses: Losses, of_node: bool
 
     if field.is_map():
         for name, item in field.items():
-            with losses.part():
+            with unsupported.part():
                 read(item, name, item.text())
     else:
-        losses.each(field, lambda item: read(item, *item.text().partition("=")[::2]))
+        unsupported.each(field, lambda item: read(item, *item.text().partition("=")[::2]))
 
 
 def add_own_variables(document: dict[str, Any], namespace: str, text: str, env: Environment) -> None:
@@ -99,20 +99,22 @@ def add_own_variables(document: dict[str, Any], namespace: str, text: str, env: 
     env.templates |= {name: value for name, value in others.items() if name in text}
 
 
-def needs_of(resources: Field, constraints: list[Field], env: Environment, losses: Losses) -> dict[str, Any]:
+def needs_of(
+    resources: Field, constraints: list[Field], env: Environment, unsupported: Unsupported
+) -> dict[str, Any]:
     """The job's `resources` and `select`."""
     found: dict[str, Any] = {}
-    with losses.part():
-        losses.sift(resources, "CPU Memory Disk GPU")
+    with unsupported.part():
+        unsupported.sift(resources, "CPU Memory Disk GPU")
         for key in ("cpu", "memory", "disk", "gpu"):
-            with losses.part():
+            with unsupported.part():
                 if resources[key].text():
                     found[key] = _amount(key, resources[key])
     asks = list(env.listed_gpus())
     select = []
     for item in constraints:
-        with losses.part():
-            selector = _constraint(item, losses)
+        with unsupported.part():
+            selector = _constraint(item, unsupported)
             is_card = re.fullmatch(r"GPU-[0-9]+", selector.key)
             if not is_card and not is_model_label(selector.key, selector.values):
                 select.append(selector_text(item, selector))
@@ -123,7 +125,7 @@ def needs_of(resources: Field, constraints: list[Field], env: Environment, losse
                 raise refusal(item, "a job lists the GPU models that will do, so name them with `in`")
     if asks and not parse_gpu(found.get("gpu", "0")) and not env.given.has_gpu:
         field, found["gpu"] = max(asks, key=lambda ask: ask[1])
-        losses.change(field, f"a task sees only GPUs that it asks for, so it takes {found['gpu']}")
+        unsupported.change(field, f"a task sees only GPUs that it asks for, so it takes {found['gpu']}")
     return {"resources": found, "select": select}
 
 
@@ -140,24 +142,24 @@ def _amount(key: str, field: Field) -> str:
     return text
 
 
-def _constraint(item: Field, losses: Losses) -> Selector:
-    typed = losses.sift(item, "Key Operator Values")["Operator"]
+def _constraint(item: Field, unsupported: Unsupported) -> Selector:
+    typed = unsupported.sift(item, "Key Operator Values")["Operator"]
     if (operator := _OPERATORS.get(typed.text().lower())) is None:
         raise typed.error(f"{quoted(typed.text())} is not an operator: write {', '.join(_OPERATORS)}")
     key = required(item["Key"])
     return Selector(_LABELS.get(key, key), operator, tuple(words(item["Values"])), False, "")
 
 
-def check_network(network: Field, is_module: bool, losses: Losses) -> None:
-    kind = losses.sift(network, "Type Domains Ports")["Type"]
+def check_network(network: Field, is_module: bool, unsupported: Unsupported) -> None:
+    kind = unsupported.sift(network, "Type Domains Ports")["Type"]
     wanted = kind.text().lower()
     if wanted not in ("", "default", "none", "bridge", "full", "host", "http"):
         raise kind.error(f"{quoted(kind.text())} is not a network: write None, HTTP, Bridge, Host or Full")
-    losses.change_if_set(network["Domains"], "a task's traffic is not filtered")
-    losses.change_if_set(network["Ports"], "a container's ports are not published on its node")
+    unsupported.change_if_set(network["Domains"], "a task's traffic is not filtered")
+    unsupported.change_if_set(network["Ports"], "a container's ports are not published on its node")
     if wanted in ("", "default", "none" if is_module else "bridge"):
         return
     if is_module:
         raise refusal(kind, "a module has no network")
     how = "not the node's own" if wanted in ("full", "host") else "and is not cut off from it"
-    losses.change(kind, f"the container has its runtime's default network, {how}")
+    unsupported.change(kind, f"the container has its runtime's default network, {how}")

@@ -3,23 +3,23 @@
 from collections.abc import Iterator
 
 from bidwire.jobfile.foreign.given import Given
-from bidwire.jobfile.foreign.losses import Losses
+from bidwire.jobfile.foreign.unsupported import Unsupported
 from bidwire.jobfile.variables import FromCaller, Verbatim, write_variables
 from bidwire.manifests.field import Field
-from shared.errors import InputError
-from shared.job import JobSpec
-from shared.job_check import check_env
-from shared.task_env import NODE_VARIABLES, REFERENCE, as_template
+from bidwire_shared.errors import InputError
+from bidwire_shared.model.job import JobSpec
+from bidwire_shared.model.job_check import check_env
+from bidwire_shared.model.task_env import NODE_VARIABLES, REFERENCE, as_template
 
 _DEVICE_LISTS = ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
 _NO_DEVICES = ("", "-1", "none", "void", "nodevfiles")
 
 
 class Environment:
-    """`templates` has each value in the form of `shared.task_env`, so it can name the task's variables."""
+    """`templates` has each value in the form of `task_env`, so it can name the task's variables."""
 
-    def __init__(self, given: Given, losses: Losses) -> None:
-        self.given, self._losses = given, losses
+    def __init__(self, given: Given, unsupported: Unsupported) -> None:
+        self.given, self._unsupported = given, unsupported
         self.templates: dict[str, str] = {}
         self.secrets: set[str] = set()
         self._device_lists: dict[str, tuple[Field, str]] = {}
@@ -32,7 +32,7 @@ class Environment:
         if name in _DEVICE_LISTS:
             self._device_lists[name] = field, template
         if name in NODE_VARIABLES or name in _DEVICE_LISTS:
-            self._losses.change(field, f"{name} is left out, since the node sets it for each task")
+            self._unsupported.change(field, f"{name} is left out, since the node sets it for each task")
             return
         self.templates[name] = template
         self.secrets.discard(name)
@@ -47,9 +47,9 @@ class Environment:
         if (value := self.given.or_exported(other)) is not None:
             self.set(field, name, as_template(value), is_secret=True)
             if other not in self.given:
-                self._losses.change(field, f"{name} is your own ${other}, in place of {origin}")
+                self._unsupported.change(field, f"{name} is your own ${other}, in place of {origin}")
         elif optional:
-            self._losses.change(field, f"{name} is not set: give it with --env, in place of {origin}")
+            self._unsupported.change(field, f"{name} is not set: give it with --env, in place of {origin}")
         else:
             raise field.error(f"{name} comes from {origin}: give it with --env {name}=VALUE")
 

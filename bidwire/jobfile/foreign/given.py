@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from bidwire.jobfile.fields import Settings
 from bidwire.jobfile.variables import resolve
-from shared.file_check import parts_of
+from bidwire_shared.model.file_check import parts_of
 
 
 class Given(Mapping[str, str]):

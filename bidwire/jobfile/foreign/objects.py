@@ -2,9 +2,9 @@
 
 import binascii
 
-from bidwire.jobfile.foreign.losses import Losses
+from bidwire.jobfile.foreign.unsupported import Unsupported
 from bidwire.manifests.field import Field
-from shared.units import quoted
+from bidwire_shared.model.units import quoted
 
 
 class Objects:
@@ -28,9 +28,9 @@ class Objects:
             self._data[kind, name] = data | {key: text.encode() for key, text in item[plain].texts().items()}
         return self._data[kind, name]
 
-    def leave_out_unused(self, losses: Losses) -> None:
+    def leave_out_unused(self, unsupported: Unsupported) -> None:
         for kind, name in self._unused:
-            losses.leave_out(f"the {kind[:60] or 'object'} {quoted(name)}")
+            unsupported.leave_out(f"the {kind[:60] or 'object'} {quoted(name)}")
 
 
 def _decoded(field: Field) -> bytes:

@@ -4,20 +4,20 @@ from typing import Any
 
 from bidwire.jobfile.fields import read_fields
 from bidwire.jobfile.foreign.given import Given
-from bidwire.jobfile.foreign.losses import Losses, required
+from bidwire.jobfile.foreign.unsupported import Unsupported, required
 from bidwire.manifests.field import Field
-from shared.errors import InputError
-from shared.job import JobSpec
-from shared.job_check import check_job
+from bidwire_shared.errors import InputError
+from bidwire_shared.model.job import JobSpec
+from bidwire_shared.model.job_check import check_job
 
 
-def plain_fields(given: Given, losses: Losses, **fields: Field) -> dict[str, str]:
+def plain_fields(given: Given, unsupported: Unsupported, **fields: Field) -> dict[str, str]:
     """Each text by its job-file key. One that the caller overrides is not looked at."""
     found = {}
     for key, field in fields.items():
         if key in given.settings:
             continue
-        with losses.part():
+        with unsupported.part():
             if text := required(field) if key == "image" else field.text():
                 try:
                     _check(key, text)

@@ -5,15 +5,15 @@ from typing import Any
 from bidwire.jobfile.fields import RESOURCES, write_fields
 from bidwire.jobfile.foreign.environment import Environment
 from bidwire.jobfile.foreign.given import Given
-from bidwire.jobfile.foreign.losses import Losses, only, seconds, words
 from bidwire.jobfile.foreign.objects import Objects
 from bidwire.jobfile.foreign.plain_fields import plain_fields
 from bidwire.jobfile.foreign.pod_nodes import conditions_of, placement_of, selector_for
 from bidwire.jobfile.foreign.pod_resources import PodResources
 from bidwire.jobfile.foreign.pod_variables import PodVariables
 from bidwire.jobfile.foreign.pod_volumes import PodVolumes
+from bidwire.jobfile.foreign.unsupported import Unsupported, only, seconds, words
 from bidwire.manifests.field import Field
-from shared.wire import MAX_SECONDS
+from bidwire_shared.wire import MAX_SECONDS
 
 _DEFAULT_GRACE_S = 30
 _DEFAULTS = "a container runs with its runtime's defaults, so remove this to accept them"
@@ -22,32 +22,42 @@ _OPTIONAL_CAPABILITIES = {"IPC_LOCK", "SYS_NICE", "SYS_PTRACE", "SYS_RESOURCE", 
 
 
 def translate_pod(
-    workload: Field, pod: Field, name: str, is_indexed: bool, objects: Objects, given: Given, losses: Losses
+    workload: Field,
+    pod: Field,
+    name: str,
+    is_indexed: bool,
+    objects: Objects,
+    given: Given,
+    unsupported: Unsupported,
 ) -> dict[str, Any]:
     """The caller reads `restartPolicy`, whose meaning depends on what owns the pod."""
-    spec, container = _sifted(pod["spec"], losses)
-    env = Environment(given, losses)
+    spec, container = _sifted(pod["spec"], unsupported)
+    env = Environment(given, unsupported)
     variables, resources = (
-        PodVariables(pod, name, is_indexed, objects, env, losses),
-        PodResources(pod, losses),
+        PodVariables(pod, name, is_indexed, objects, env, unsupported),
+        PodResources(pod, unsupported),
     )
-    volumes = PodVolumes(objects, variables, given, losses)
+    volumes = PodVolumes(objects, variables, given, unsupported)
     variables.read(container)
     document: dict[str, Any] = {"env": env.document(), "select": []}
     document |= plain_fields(
-        given, losses, image=container["image"], workdir=container["workingDir"], priority=spec["priority"]
+        given,
+        unsupported,
+        image=container["image"],
+        workdir=container["workingDir"],
+        priority=spec["priority"],
     )
-    with losses.part():
+    with unsupported.part():
         document |= variables.command(container)
-    with losses.part():
+    with unsupported.part():
         document |= volumes.read(spec["volumes"], container["volumeMounts"])
-    with losses.part():
-        document["placement"] = placement_of(spec, losses)
-        for condition in conditions_of(spec, losses):
-            with losses.part():
+    with unsupported.part():
+        document["placement"] = placement_of(spec, unsupported)
+        for condition in conditions_of(spec, unsupported):
+            with unsupported.part():
                 if not resources.takes(condition):
-                    document["select"].append(selector_for(condition, losses))
-    with losses.part():
+                    document["select"].append(selector_for(condition, unsupported))
+    with unsupported.part():
         for holder in dict.fromkeys((workload, pod)):
             resources.read_notes(holder["metadata"]["annotations"])
             resources.read_notes(holder["metadata"]["labels"], are_labels=True)
@@ -58,18 +68,18 @@ def translate_pod(
         if spec["runtimeClassName"].text().startswith("nvidia"):
             resources.hints.append((spec["runtimeClassName"], 1))
         document["resources"] = write_fields(resources.need(given.has_gpu), RESOURCES)
-    with losses.part():
+    with unsupported.part():
         document |= {
             "timeout": seconds(spec["activeDeadlineSeconds"]),
             "kill_grace": f"{spec['terminationGracePeriodSeconds'].count(MAX_SECONDS, _DEFAULT_GRACE_S)}s",
         }
-        document |= plain_fields(given, losses, stop_signal=container["lifecycle"]["stopSignal"])
+        document |= plain_fields(given, unsupported, stop_signal=container["lifecycle"]["stopSignal"])
     return document
 
 
-def _sifted(spec: Field, losses: Losses) -> tuple[Field, Field]:
+def _sifted(spec: Field, unsupported: Unsupported) -> tuple[Field, Field]:
     """The pod's spec and its container, with all that is not translated refused or named."""
-    losses.sift(
+    unsupported.sift(
         spec,
         "containers restartPolicy nodeName nodeSelector affinity topologySpreadConstraints volumes priority"
         " runtimeClassName terminationGracePeriodSeconds activeDeadlineSeconds securityContext hostNetwork"
@@ -83,35 +93,36 @@ def _sifted(spec: Field, losses: Losses) -> tuple[Field, Field]:
             "hostAliases": "write the addresses in place of the names",
         },
     )
-    container = losses.sift(
-        only(spec["containers"], "container", losses),
+    container = unsupported.sift(
+        only(spec["containers"], "container", unsupported),
         "name image command args env envFrom workingDir resources volumeMounts ports"
         " securityContext lifecycle",
         "imagePullPolicy livenessProbe readinessProbe startupProbe resizePolicy stdin stdinOnce tty"
         " terminationMessagePath terminationMessagePolicy",
         {"volumeDevices": "mount a folder of the node as a hostPath"},
     )
-    with losses.part():
+    with unsupported.part():
         if (runtime := spec["runtimeClassName"].text()) not in (
             "",
             "runc",
             "crun",
         ) and not runtime.startswith("nvidia"):
-            losses.refuse(spec["runtimeClassName"], _DEFAULTS)
-        losses.change_if_set(spec["hostNetwork"], "the container has its runtime's default network")
-        losses.change_if_set(container["ports"], "a container's ports are not published on its node")
-        losses.sift(
+            unsupported.refuse(spec["runtimeClassName"], _DEFAULTS)
+        unsupported.change_if_set(spec["hostNetwork"], "the container has its runtime's default network")
+        unsupported.change_if_set(container["ports"], "a container's ports are not published on its node")
+        unsupported.sift(
             container["lifecycle"], "stopSignal", "preStop", {"postStart": "put its steps into the command"}
         )
-    losses.each(
-        (spec["securityContext"], container["securityContext"]), lambda item: _sift_security(item, losses)
+    unsupported.each(
+        (spec["securityContext"], container["securityContext"]),
+        lambda item: _sift_security(item, unsupported),
     )
     return spec, container
 
 
-def _sift_security(context: Field, losses: Losses) -> None:
+def _sift_security(context: Field, unsupported: Unsupported) -> None:
     """What takes rights away is named. What needs more of them is refused."""
-    losses.sift(
+    unsupported.sift(
         context,
         "capabilities runAsUser",
         "runAsGroup runAsNonRoot fsGroup fsGroupChangePolicy supplementalGroups supplementalGroupsPolicy"
@@ -119,9 +130,9 @@ def _sift_security(context: Field, losses: Losses) -> None:
         " appArmorProfile procMount",
         dict.fromkeys(("privileged", "sysctls", "windowsOptions"), _DEFAULTS),
     )
-    losses.change_if_set(context["runAsUser"], "the node or the image chooses the container's user")
-    added = losses.sift(context["capabilities"], "add", "drop")["add"]
+    unsupported.change_if_set(context["runAsUser"], "the node or the image chooses the container's user")
+    added = unsupported.sift(context["capabilities"], "add", "drop")["add"]
     if {word.upper().removeprefix("CAP_") for word in words(added)} - _OPTIONAL_CAPABILITIES:
-        losses.refuse(added, _DEFAULTS)
+        unsupported.refuse(added, _DEFAULTS)
     elif not added.is_empty():
-        losses.leave_out(added.name)
+        unsupported.leave_out(added.name)

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from bidwire.jobfile.foreign.losses import Losses, refusal, selector_text
+from bidwire.jobfile.foreign.unsupported import Unsupported, refusal, selector_text
 from bidwire.manifests.field import Field
 from bidwire.manifests.kubernetes import selector_of
-from shared.selectors import Selector
+from bidwire_shared.model.selectors import Selector
 
 # The labels that Kubernetes gives each node, by their names here.
 _LABELS = {
@@ -23,24 +23,24 @@ class Condition(NamedTuple):
     selector: Selector
 
 
-def conditions_of(spec: Field, losses: Losses) -> list[Condition]:
+def conditions_of(spec: Field, unsupported: Unsupported) -> list[Condition]:
     def of_term(term: Field) -> list[Condition]:
-        losses.sift(term, "matchExpressions matchFields")
-        return losses.each(
+        unsupported.sift(term, "matchExpressions matchFields")
+        return unsupported.each(
             (*term["matchExpressions"], *term["matchFields"]),
-            lambda item: Condition(item, selector_of(losses.sift(item, "key operator values"))),
+            lambda item: Condition(item, selector_of(unsupported.sift(item, "key operator values"))),
         )
 
     wanted = spec["nodeSelector"].items()
     if spec["nodeName"].text():
         wanted.append(("metadata.name", spec["nodeName"]))
     found = [Condition(field, Selector(key, "in", (field.text(),), False, "")) for key, field in wanted]
-    affinity = losses.sift(spec["affinity"]["nodeAffinity"], f"{_MUST} {_SHOULD}")
-    terms = losses.sift(affinity[_MUST], "nodeSelectorTerms")["nodeSelectorTerms"]
-    with losses.part():
+    affinity = unsupported.sift(spec["affinity"]["nodeAffinity"], f"{_MUST} {_SHOULD}")
+    terms = unsupported.sift(affinity[_MUST], "nodeSelectorTerms")["nodeSelectorTerms"]
+    with unsupported.part():
         found += _joined(terms, list(map(of_term, terms)))
     for item in affinity[_SHOULD]:
-        for field, selector in of_term(losses.sift(item, "preference", "weight")["preference"]):
+        for field, selector in of_term(unsupported.sift(item, "preference", "weight")["preference"]):
             found.append(Condition(field, replace(selector, favoured=True)))
     return found
 
@@ -61,19 +61,19 @@ def _joined(field: Field, terms: list[list[Condition]]) -> list[Condition]:
     return [*shared, Condition(field, replace(first, values=tuple(values)))]
 
 
-def selector_for(condition: Condition, losses: Losses) -> str:
+def selector_for(condition: Condition, unsupported: Unsupported) -> str:
     field, selector = condition
     key = _LABELS.get(selector.key, selector.key)
     if "/" in key and not selector.favoured and selector.operator not in ("notin", "absent"):
-        losses.change(field, "the job waits for a node whose owner gave it this --label")
+        unsupported.change(field, "the job waits for a node whose owner gave it this --label")
     return selector_text(field, replace(selector, key=key))
 
 
-def placement_of(spec: Field, losses: Losses) -> str:
-    affinity = losses.sift(spec["affinity"], "nodeAffinity podAffinity podAntiAffinity")
+def placement_of(spec: Field, unsupported: Unsupported) -> str:
+    affinity = unsupported.sift(spec["affinity"], "nodeAffinity podAffinity podAntiAffinity")
     refused = {_MUST: "a task is placed without regard to other jobs, so choose its node with nodeSelector"}
-    losses.sift(affinity["podAffinity"], "", _SHOULD, refused)
+    unsupported.sift(affinity["podAffinity"], "", _SHOULD, refused)
     apart = [f for f in (affinity["podAntiAffinity"], spec["topologySpreadConstraints"]) if not f.is_empty()]
     for field in apart:
-        losses.change(field, "the job's tasks are spread over nodes, but may still share one")
+        unsupported.change(field, "the job's tasks are spread over nodes, but may still share one")
     return "spread" if apart else ""

@@ -7,15 +7,15 @@ from decimal import Decimal
 from msgspec.structs import replace
 
 from bidwire.jobfile.foreign.gpu_models import is_about_gpus, is_model_label, models_of, names_a_model
-from bidwire.jobfile.foreign.losses import Losses, refusal
 from bidwire.jobfile.foreign.objects import Objects
 from bidwire.jobfile.foreign.pod_nodes import Condition
+from bidwire.jobfile.foreign.unsupported import Unsupported, refusal
 from bidwire.manifests.field import Field
 from bidwire.manifests.gpus import AMD, MIB, Amount, is_gpu_amount, with_gpus
 from bidwire.manifests.kubernetes import requests_of
-from shared.resources import MAX_GPUS, WHOLE_GPU, Resources, model_matches
-from shared.units import quoted
-from shared.wire import MAX_AMOUNT
+from bidwire_shared.model.resources import MAX_GPUS, WHOLE_GPU, Resources, model_matches
+from bidwire_shared.model.units import quoted
+from bidwire_shared.wire import MAX_AMOUNT
 
 _PLAIN = ("cpu", "memory", "ephemeral-storage")
 _WHOLE = "nvidia.com/gpu"
@@ -38,8 +38,8 @@ _NVIDIA_ONLY = "Bidwire hands out NVIDIA's GPUs only"
 class PodResources:
     """Gathers the pod's asks from each place where they may stand. `need` adds them up."""
 
-    def __init__(self, pod: Field, losses: Losses) -> None:
-        self._pod, self._losses = pod, losses
+    def __init__(self, pod: Field, unsupported: Unsupported) -> None:
+        self._pod, self._unsupported = pod, unsupported
         self._amounts: list[Amount] = []
         self._models: list[str] = []
         self._least_memory = 0
@@ -49,16 +49,18 @@ class PodResources:
 
     def read_resources(self, resources: Field) -> None:
         requests, limits = (
-            self._losses.sift(resources, "requests limits claims")["requests"],
+            self._unsupported.sift(resources, "requests limits claims")["requests"],
             resources["limits"],
         )
         for key, field in dict([*requests.items(), *limits.items()]).items():
-            with self._losses.part():
+            with self._unsupported.part():
                 self._read_resource(key, field)
                 if requests[key] and not limits[key] and key in ("cpu", "memory"):
-                    self._losses.change(requests[key], "it is also the task's limit")
+                    self._unsupported.change(requests[key], "it is also the task's limit")
                 elif requests[key] and requests[key].quantity(MAX_AMOUNT) != field.quantity(MAX_AMOUNT):
-                    self._losses.change(requests[key], f"the task reserves its limit, {quoted(field.text())}")
+                    self._unsupported.change(
+                        requests[key], f"the task reserves its limit, {quoted(field.text())}"
+                    )
                 if key == "memory" and 0 < field.quantity(MAX_AMOUNT) < 1000:
                     raise field.error("this is below 1KB: write megabytes as M or Mi")
 
@@ -69,9 +71,9 @@ class PodResources:
         if key == AMD or _OTHER_MAKERS.search(key):
             raise refusal(field, _NVIDIA_ONLY)
         if "mig-" in key and is_gpu_amount(key):
-            self._losses.change(field, "the task takes this much memory of any GPU or MIG slice")
+            self._unsupported.change(field, "the task takes this much memory of any GPU or MIG slice")
         elif key.endswith(".shared"):
-            self._losses.change(field, "the task takes whole GPUs: ask for a share with --gpu 0.25")
+            self._unsupported.change(field, "the task takes whole GPUs: ask for a share with --gpu 0.25")
         elif maker == "nvidia.com" and names_a_model(model):
             self._amounts.append(Amount(_WHOLE, number, field))
             self._allow(field, list(models_of(key, model)))
@@ -80,7 +82,7 @@ class PodResources:
 
     def read_notes(self, notes: Field, are_labels: bool = False) -> None:
         for key, field in notes.items():
-            with self._losses.part():
+            with self._unsupported.part():
                 if key == AMD:
                     raise refusal(field, _NVIDIA_ONLY)
                 if are_labels and not field.text()[:1].isdecimal():
@@ -103,10 +105,10 @@ class PodResources:
                 elif is_about_gpus(key) and not field.is_false():
                     self._unknown_notes.append(field)
                 else:
-                    self._losses.leave_out(field.name)
+                    self._unsupported.leave_out(field.name)
 
     def read_claims(self, claims: Field, objects: Objects) -> None:
-        counts = self._losses.each(claims, lambda claim: sum(_claimed(claim, objects)))
+        counts = self._unsupported.each(claims, lambda claim: sum(_claimed(claim, objects)))
         if counts:
             self._amounts.append(Amount(_WHOLE, Decimal(sum(counts)), claims))
 
@@ -120,7 +122,9 @@ class PodResources:
                 self.hints += [] if selector.favoured else [(field, 1)]
             return False
         if selector.favoured or operator == "absent" or values == ("false",):
-            self._losses.change(field, "it is left out, since nodes are chosen by the GPUs that a job needs")
+            self._unsupported.change(
+                field, "it is left out, since nodes are chosen by the GPUs that a job needs"
+            )
             return True
         if any(map(_OTHER_MAKERS.search, values)):
             raise refusal(field, _NVIDIA_ONLY)
@@ -136,7 +140,7 @@ class PodResources:
                 raise field.error("this is not a number of MiB: write one such as 40000")
             self._least_memory = max(self._least_memory, (min(map(int, values)) + (operator == ">")) * MIB)
         elif "gke-" in key and values:
-            self._losses.change(field, "it is left out, and the task takes whole GPUs of any setup")
+            self._unsupported.change(field, "it is left out, and the task takes whole GPUs of any setup")
         return True
 
     def _allow(self, field: Field, models: list[str]) -> None:
@@ -159,20 +163,22 @@ class PodResources:
             "frac" in a.key or "percent" in a.key or "milli" in a.key for a in amounts
         )
         if need.gpu_count > 1 and is_part:
-            self._losses.change(amounts[0].field, "a task with several GPUs takes them whole")
+            self._unsupported.change(amounts[0].field, "a task with several GPUs takes them whole")
         if not need.gpu_count and not is_gpu_given:
             if self.hints:
                 field, count = max(self.hints, key=lambda hint: hint[1])
                 count = min(count, MAX_GPUS)
-                self._losses.change(field, f"a task sees only GPUs that it asks for, so it takes {count}")
+                self._unsupported.change(
+                    field, f"a task sees only GPUs that it asks for, so it takes {count}"
+                )
                 need = replace(need, gpu_milli=count * WHOLE_GPU)
             else:
                 for field in self._unknown_notes:
-                    self._losses.refuse(
+                    self._unsupported.refuse(
                         field, "if it asks for a GPU, say how many with --gpu, or else --gpu 0"
                     )
         for field in self._unknown_notes:
-            self._losses.leave_out(field.name)
+            self._unsupported.leave_out(field.name)
         return replace(
             need,
             cpu_milli=need.cpu_milli or Resources().cpu_milli,

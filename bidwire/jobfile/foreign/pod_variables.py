@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from bidwire.jobfile.foreign.environment import Environment
-from bidwire.jobfile.foreign.losses import Losses, refusal, required
 from bidwire.jobfile.foreign.objects import Objects
+from bidwire.jobfile.foreign.unsupported import Unsupported, refusal, required
 from bidwire.manifests.field import Field
 from bidwire.manifests.kubernetes import requests_of
-from shared.job import MAX_SPEC_BYTES
-from shared.task_env import as_template
-from shared.units import format_size, quoted
-from shared.wire import MAX_AMOUNT
+from bidwire_shared.model.job import MAX_SPEC_BYTES
+from bidwire_shared.model.task_env import as_template
+from bidwire_shared.model.units import format_size, quoted
+from bidwire_shared.wire import MAX_AMOUNT
 
 _INDEX_NOTE = "batch.kubernetes.io/job-completion-index"
 
@@ -28,17 +28,23 @@ class PodVariables:
     """`name` is the workload's, and `is_indexed` says that each of its pods has a completion index."""
 
     def __init__(
-        self, pod: Field, name: str, is_indexed: bool, objects: Objects, env: Environment, losses: Losses
+        self,
+        pod: Field,
+        name: str,
+        is_indexed: bool,
+        objects: Objects,
+        env: Environment,
+        unsupported: Unsupported,
     ) -> None:
         self._pod, self._name, self._is_indexed = pod, name, is_indexed
-        self._objects, self._env, self._losses = objects, env, losses
+        self._objects, self._env, self._unsupported = objects, env, unsupported
         # References to references could make a small file as large as memory.
         self._room = MAX_SPEC_BYTES
         self._has_unknown_source = False
 
     def read(self, container: Field) -> None:
-        self._losses.each(container["envFrom"], self._read_all)
-        self._losses.each(container["env"], self._read_one)
+        self._unsupported.each(container["envFrom"], self._read_all)
+        self._unsupported.each(container["env"], self._read_one)
         if self._is_indexed:
             self._env.templates.setdefault("JOB_COMPLETION_INDEX", "{{index}}")
 
@@ -55,7 +61,9 @@ class PodVariables:
                 container["args"],
                 f"only the task has $({late[0]}), so give the image's entrypoint as command",
             )
-        self._losses.change(container["command"], f"the image's sh starts it, to fill in {', '.join(late)}")
+        self._unsupported.change(
+            container["command"], f"the image's sh starts it, to fill in {', '.join(late)}"
+        )
         script = " ".join("".join(map(self._for_shell, word)) or "''" for word in words)
         return {"entrypoint": ["sh", "-c"], "command": [f"exec {script}"]}
 
@@ -98,9 +106,9 @@ class PodVariables:
             raise field.error(f"the command and variables are above the limit of {limit}: use files")
 
     def _read_all(self, item: Field) -> None:
-        self._losses.sift(item, "configMapRef secretRef prefix")
+        self._unsupported.sift(item, "configMapRef secretRef prefix")
         kind = "Secret" if item["secretRef"] else "ConfigMap"
-        reference = self._losses.sift(item[f"{kind}Ref"], "name optional")
+        reference = self._unsupported.sift(item[f"{kind}Ref"], "name optional")
         name = required(reference["name"])
         if (data := self._objects.data(kind, name)) is not None:
             for key, value in data.items():
@@ -109,15 +117,17 @@ class PodVariables:
                 self._env.set(item, item["prefix"].text() + key, text, is_secret=kind == "Secret")
         elif self._env.given or reference["optional"].flag():
             self._has_unknown_source = True
-            self._losses.change(item, f"of the {kind} {quoted(name)}, the task has only what --env gives")
+            self._unsupported.change(
+                item, f"of the {kind} {quoted(name)}, the task has only what --env gives"
+            )
         else:
             raise refusal(
                 item, f"add the {kind} {quoted(name)} to the file, or give its variables with --env"
             )
 
     def _read_one(self, item: Field) -> None:
-        name = required(self._losses.sift(item, "name value valueFrom")["name"])
-        source = self._losses.sift(
+        name = required(self._unsupported.sift(item, "name value valueFrom")["name"])
+        source = self._unsupported.sift(
             item["valueFrom"], "secretKeyRef configMapKeyRef fieldRef resourceFieldRef"
         )
         if source.is_empty():
@@ -126,19 +136,21 @@ class PodVariables:
             is_secret = any(name in self._env.secrets or name not in self._env.templates for name in names)
             self._env.set(item, name, "".join(map(self._template, pieces)), is_secret)
         elif source["fieldRef"]:
-            path = self._losses.sift(source["fieldRef"], "fieldPath apiVersion")["fieldPath"]
+            path = self._unsupported.sift(source["fieldRef"], "fieldPath apiVersion")["fieldPath"]
             if (template := self.of_pod(required(path))) is not None:
                 self._env.set(item, name, template)
             else:
                 self._env.take(item, name, f"Kubernetes' {quoted(path.text())}")
         elif reference := source["resourceFieldRef"]:
-            if amount := self._of_resources(self._losses.sift(reference, "resource divisor containerName")):
+            if amount := self._of_resources(
+                self._unsupported.sift(reference, "resource divisor containerName")
+            ):
                 self._env.set(item, name, str(amount))
             else:
                 self._env.take(item, name, "a resource that the container does not state")
         else:
             kind = "Secret" if source["secretKeyRef"] else "ConfigMap"
-            reference = self._losses.sift(source[f"{kind}KeyRef"], "name key optional")
+            reference = self._unsupported.sift(source[f"{kind}KeyRef"], "name key optional")
             holder = reference["name"].text()
             if (value := (self._objects.data(kind, holder) or {}).get(reference["key"].text())) is not None:
                 self._spend(item, len(value))

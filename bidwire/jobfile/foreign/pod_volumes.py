@@ -6,21 +6,23 @@ import re
 from typing import Any
 
 from bidwire.jobfile.foreign.given import Given
-from bidwire.jobfile.foreign.losses import Losses, mount_text, refusal, required
 from bidwire.jobfile.foreign.objects import Objects
 from bidwire.jobfile.foreign.pod_variables import PodVariables
+from bidwire.jobfile.foreign.unsupported import Unsupported, mount_text, refusal, required
 from bidwire.jobfile.inputs import MAX_INPUTS
 from bidwire.manifests.field import Field
-from shared.file_check import parts_of
-from shared.job import MAX_SPEC_BYTES
-from shared.units import format_size, quoted
+from bidwire_shared.model.file_check import parts_of
+from bidwire_shared.model.job import MAX_SPEC_BYTES
+from bidwire_shared.model.units import format_size, quoted
 
 
 class PodVolumes:
     """`gpu_devices` are the volumes that hand a GPU to the container as a device file."""
 
-    def __init__(self, objects: Objects, variables: PodVariables, given: Given, losses: Losses) -> None:
-        self._objects, self._given, self._losses = objects, given, losses
+    def __init__(
+        self, objects: Objects, variables: PodVariables, given: Given, unsupported: Unsupported
+    ) -> None:
+        self._objects, self._given, self._unsupported = objects, given, unsupported
         self._variables = variables
         self._mounts: list[str] = []
         self._files: dict[str, bytes] = {}
@@ -33,7 +35,7 @@ class PodVolumes:
 
         def read(mount: Field) -> None:
             refused = {"subPathExpr": "write the folder out, as subPath"}
-            self._losses.sift(
+            self._unsupported.sift(
                 mount, "name mountPath readOnly subPath", "mountPropagation recursiveReadOnly", refused
             )
             name = mount["name"].text()
@@ -42,9 +44,9 @@ class PodVolumes:
             unused.pop(name, None)
             self._add(volume, mount)
 
-        self._losses.each(mounts, read)
+        self._unsupported.each(mounts, read)
         for volume in unused.values():
-            self._losses.leave_out(volume.name)
+            self._unsupported.leave_out(volume.name)
         inputs = [
             {"source": f"data:;base64,{base64.b64encode(data).decode()}", "target": path}
             for path, data in self._files.items()
@@ -67,28 +69,30 @@ class PodVolumes:
             raise volume.error(f"a volume has one source, and this has {', '.join(map(quoted, kinds[:5]))}")
         kind = kinds[0] if kinds else "emptyDir"
         if self._given.has_path(target):
-            self._losses.change(volume, f"what you give at {quoted(target)} takes its place")
+            self._unsupported.change(volume, f"what you give at {quoted(target)} takes its place")
         elif kind == "hostPath":
-            path = required(self._losses.sift(volume[kind], "path", "type")["path"])
+            path = required(self._unsupported.sift(volume[kind], "path", "type")["path"])
             path = posixpath.join(path, *filter(None, [mount["subPath"].text()]))
             if re.fullmatch(r"/dev/nvidia[0-9]+", path):
                 self.gpu_devices.append(volume)
             elif path.startswith(("/dev/dri", "/dev/kfd")):
                 raise refusal(volume, "Bidwire hands out NVIDIA's GPUs only")
             elif path.startswith("/dev/nvidia") or path == target == "/dev/shm":
-                self._losses.leave_out(volume.name)
+                self._unsupported.leave_out(volume.name)
             else:
                 self._mounts.append(mount_text(mount, path, target, mount["readOnly"].flag()))
         elif kind in ("emptyDir", "ephemeral"):
             if kind == "emptyDir":
-                self._losses.sift(volume[kind], "medium", "sizeLimit")
+                self._unsupported.sift(volume[kind], "medium", "sizeLimit")
             # Each container has a /dev/shm as large as its memory.
             if target != "/dev/shm":
                 self._folders.append(target)
                 if kind == "emptyDir":
-                    self._losses.change_if_set(volume[kind]["medium"], "the folder is on the node's disk")
+                    self._unsupported.change_if_set(
+                        volume[kind]["medium"], "the folder is on the node's disk"
+                    )
         elif kind == "downwardAPI" and not mount["subPath"]:
-            for item in self._losses.sift(volume[kind], "items", "defaultMode")["items"]:
+            for item in self._unsupported.sift(volume[kind], "items", "defaultMode")["items"]:
                 text = self._variables.of_pod(item["fieldRef"]["fieldPath"].text())
                 if text is None or "$" in text:
                     raise refusal(item, "a file cannot hold this, so pass it in a variable")
@@ -103,16 +107,16 @@ class PodVolumes:
             )
 
     def _add_files(self, source: Field, kind: str, mount: Field, target: str) -> None:
-        self._losses.sift(source, "name secretName items optional defaultMode")
+        self._unsupported.sift(source, "name secretName items optional defaultMode")
         name = source["secretName"].text() or source["name"].text()
         if (data := self._objects.data(kind, name)) is None:
             if not source["optional"].flag():
                 raise refusal(
                     source, f"add the {kind} {quoted(name)} to the file, or give --input {target}=upload:PATH"
                 )
-            self._losses.leave_out(source.name)
+            self._unsupported.leave_out(source.name)
             return
-        self._losses.change_if_set(
+        self._unsupported.change_if_set(
             source["defaultMode"], "the files are not executable: run a script with sh"
         )
         paths = {required(item["path"]): required(item["key"]) for item in source["items"]}

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Mapping
 
-from bidwire.jobfile.foreign.losses import Losses
+from bidwire.jobfile.foreign.unsupported import Unsupported
 from bidwire.manifests.field import FieldError, File
-from shared.job import MAX_SPEC_BYTES
-from shared.units import format_size, quoted
+from bidwire_shared.model.job import MAX_SPEC_BYTES
+from bidwire_shared.model.units import format_size, quoted
 
 _ACTION = re.compile(r'\{\{((?:"[^"\n]{0,200}+"|[^{}"\n]{1,200}+){1,9}+)\}\}')
 _NAME = r'(?:\.(\w+)|\(?index \. "(\w+)"\)?)'
@@ -18,7 +18,9 @@ _OTHER_GO = re.compile(r"(?:if|range|with|define|template) |(?:end|else)\Z|(?:.*
 _MARK = re.compile("\ue000([0-9]{1,9})\ue001")
 
 
-def with_variables(file: File, text: str, given: Mapping[str, str], losses: Losses) -> tuple[File, str]:
+def with_variables(
+    file: File, text: str, given: Mapping[str, str], unsupported: Unsupported
+) -> tuple[File, str]:
     """The text with a mark for each variable, and a file that reads each mark as its value.
 
     A value goes in only after parsing, so its quotes, colons and line breaks stay text.
@@ -47,7 +49,7 @@ def with_variables(file: File, text: str, given: Mapping[str, str], losses: Loss
         if (size := size + len(value)) > MAX_SPEC_BYTES:
             problem = f"the template's values are above the limit of {format_size(MAX_SPEC_BYTES)}: use files"
         if problem:
-            losses.add(FieldError(file, number, found.start(), "", problem))
+            unsupported.add(FieldError(file, number, found.start(), "", problem))
         values[key := str(len(values))] = value
         return f"\ue000{key}\ue001"
 

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bidwire.cli.dashboard import Dashboard, Snapshot, painted
+from bidwire.cli.display.dashboard import Dashboard, Snapshot, painted
 from bidwire.terminal import bar, width_of
-from shared.views import Amounts, BidEvent, GpuView, JobSummary, NodeView
+from bidwire_shared.protocol.views import Amounts, BidEvent, GpuView, JobSummary, NodeView
 
 NOW = datetime(2026, 3, 1, 12, tzinfo=UTC)
 

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from bidwire.local.front_door import FrontDoor
+from bidwire.local.credential_issuer import LocalIssuer
 from bidwire.local.last_flags import last_up_flags
 from bidwire.local.plan import Plan, write_plan
 from tests.cluster import until
@@ -122,7 +122,7 @@ def test_a_password_in_a_remembered_address_is_not_shown(cluster):
 
 def earlier_up(home, url, public_url, *flags):
     """What the last release left after `down`."""
-    FrontDoor(home / "up").prepare(url, public_url, "bidwire")
+    LocalIssuer(home / "up").prepare(url, public_url, "bidwire")
     write_plan(home / "up", Plan(1, 4222, "json", [], flags=list(flags)))
 
 

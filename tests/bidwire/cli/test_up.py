@@ -8,7 +8,7 @@ import socket
 import psutil
 import pytest
 
-from compute_node.keeper_link import stop_keeper
+from bidwire_node.keeper.link import stop_keeper
 from tests.cluster import until
 from tests.nats_cluster import free_ports
 

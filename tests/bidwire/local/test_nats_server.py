@@ -4,7 +4,7 @@ import nats
 import pytest
 
 from bidwire.local.nats_server import NatsServer
-from shared.errors import ClusterError
+from bidwire_shared.errors import ClusterError
 
 
 @pytest.mark.anyio

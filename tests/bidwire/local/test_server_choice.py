@@ -6,8 +6,8 @@ import pytest
 
 from bidwire.local.nats_server import NatsServer
 from bidwire.local.server_choice import find_server, lasting_server
-from shared.errors import ClusterError
-from shared.server_version import parse_version, why_unfit
+from bidwire_shared.errors import ClusterError
+from bidwire_shared.transport.server_version import parse_version, why_unfit
 from tests.last_release import old_server
 
 

@@ -7,7 +7,7 @@ import pytest
 from bidwire.local import supervisor
 from bidwire.local.plan import Child, read_plan
 from bidwire.local.supervisor import Process, open_log, rotate
-from shared.errors import ClusterError
+from bidwire_shared.errors import ClusterError
 from tests.cluster import until
 
 

@@ -4,8 +4,8 @@ import pytest
 
 from bidwire.simulator import inputs
 from bidwire.simulator.replay import replay
-from shared.errors import InputError
-from shared.resources import Device, Resources
+from bidwire_shared.errors import InputError
+from bidwire_shared.model.resources import Device, Resources
 
 NODES = """
 kind: NodeList

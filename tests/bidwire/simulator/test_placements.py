@@ -6,7 +6,7 @@ from bidwire.simulator import inputs
 from bidwire.simulator.floor import Timing
 from bidwire.simulator.replay import replay
 from bidwire.simulator.trace import TraceJob, TraceNode
-from shared.resources import Device, Hardware, Resources
+from bidwire_shared.model.resources import Device, Hardware, Resources
 
 PLAIN = Hardware(16_000, 2**36, 0)
 WITH_GPUS = Hardware(64_000, 2**36, 0, (Device("T4"),) * 8)

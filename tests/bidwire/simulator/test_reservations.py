@@ -7,8 +7,8 @@ from bidwire.simulator.cluster import Cluster, has_room
 from bidwire.simulator.floor import Floor, Timing
 from bidwire.simulator.replay import replay
 from bidwire.simulator.trace import TraceJob, TraceNode
-from requester.planning.forecast import MAX_RESERVATIONS
-from shared.resources import Device, Hardware, Resources
+from bidwire_requester.planning.forecast import MAX_RESERVATIONS
+from bidwire_shared.model.resources import Device, Hardware, Resources
 
 
 def nodes(*gpus, model="T4"):

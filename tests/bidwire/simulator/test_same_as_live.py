@@ -8,18 +8,18 @@ from bidwire.simulator import inputs
 from bidwire.simulator.floor import Timing
 from bidwire.simulator.replay import replay
 from bidwire.simulator.trace import gpu_capacity, inflate
-from compute_node.keeper_protocol import Inventory
-from compute_node.machine import ComputeNode
-from compute_node.terms import Appraisal
-from requester.clock import Now
-from requester.config.settings import Config
-from requester.machine import Call, FromNode, Requester
-from requester.state.durable import State
-from shared import api
-from shared.job import JobSpec
-from shared.messages import Leader
-from shared.node_info import NodeInfo
-from shared.subjects import subject_id
+from bidwire_node.agent.machine import ComputeNode
+from bidwire_node.check_result import CheckResult
+from bidwire_node.keeper.protocol import Inventory
+from bidwire_requester.clock import Now
+from bidwire_requester.config.settings import Config
+from bidwire_requester.machine import Call, FromNode, Requester
+from bidwire_requester.state.durable import State
+from bidwire_shared.model.job import JobSpec
+from bidwire_shared.model.node_info import NodeInfo
+from bidwire_shared.protocol import api
+from bidwire_shared.protocol.messages import Leader
+from bidwire_shared.protocol.subjects import subject_id
 from tests.bidwire.simulator import test_reservations as timed
 from tests.faults import scenario
 from tests.requester.test_decisions import cluster, submit
@@ -45,7 +45,7 @@ def auctioned(nodes, jobs, seed, at_once=1):
     for node in rng.sample(nodes, len(nodes)):
         info = NodeInfo(node.name, node.hardware, tuple(map(str, range(len(node.hardware.gpus)))))
         subject = subject_id(node.name)
-        agents[subject] = ComputeNode(node.name, 1, "", 0, info, lambda job, spec: Appraisal())
+        agents[subject] = ComputeNode(node.name, 1, "", 0, info, lambda job, spec: CheckResult())
         settle([FromNode(subject, agents[subject].step([Inventory(attempts=[])], NOW.mono).up)])
     new = [api.NewJob(str(n), JobSpec(("true",), resources=job.need)) for n, job in enumerate(jobs)]
     for start in range(0, len(new), at_once):

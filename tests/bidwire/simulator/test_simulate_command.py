@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from shared.pricing.fragmentation import CLASSES
+from bidwire_shared.pricing.fragmentation import CLASSES
 
 COMMAND = [sys.executable, "-P", "-m", "bidwire", "simulate"]
 FILES = ["--nodes", "nodes.csv", "--jobs", "jobs.csv"]

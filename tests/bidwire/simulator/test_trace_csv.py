@@ -3,8 +3,8 @@ import pytest
 from bidwire.simulator import inputs
 from bidwire.simulator.sample import generate
 from bidwire.simulator.trace import TraceJob
-from shared.errors import InputError
-from shared.resources import Device, Hardware, Resources
+from bidwire_shared.errors import InputError
+from bidwire_shared.model.resources import Device, Hardware, Resources
 
 HEADER = "name,cpu_milli,memory_mib,num_gpu,gpu_milli,gpu_spec,creation_time,deletion_time\n"
 JOBS = HEADER + "a,4000,1024,1,500,V100|T4,5,65\nb,8000,0,2,1000,,7,\n"

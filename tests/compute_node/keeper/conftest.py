@@ -8,8 +8,8 @@ import anyio
 import psutil
 import pytest
 
-from compute_node.keeper_link import KeeperLink, log_path, stop_keeper
-from compute_node.keeper_protocol import Exited, Identity, Spawn
+from bidwire_node.keeper.link import KeeperLink, log_path, stop_keeper
+from bidwire_node.keeper.protocol import Exited, Identity, Spawn
 
 
 class Agent:

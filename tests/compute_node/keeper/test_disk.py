@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from compute_node.keeper import oom
-from compute_node.keeper_link import make_room
-from compute_node.keeper_protocol import Exited, Forget, Running
+from bidwire_node.keeper import oom
+from bidwire_node.keeper.link import make_room
+from bidwire_node.keeper.protocol import Exited, Forget, Running
 from tests.small_disk import fill, free_bytes, mounted_tmpfs
 
 pytestmark = [pytest.mark.anyio, pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")]

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from compute_node.keeper.ledger import Intent, Ledger, read_ledger
-from compute_node.keeper_protocol import Exited, Forget, Identity
+from bidwire_node.keeper.ledger import Intent, Ledger, read_ledger
+from bidwire_node.keeper.protocol import Exited, Forget, Identity
 
 STORED = Path(__file__).with_name("ledger-v1").read_bytes()
 

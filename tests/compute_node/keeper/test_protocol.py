@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from compute_node.keeper_protocol import Inventory, Notice, Order, frame, take_frames
+from bidwire_node.keeper.protocol import Inventory, Notice, Order, frame, take_frames
 
 STAGED = {"engine": "container", "folder": "/f", "outputs": ["o"], "publish": "s3://b", "hashed": True}
 STAGED |= {"user": "u", "container": {"client": "/c", "name": "n", "memory_bytes": 1}, "boot": "b"}

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from compute_node.keeper import tree
-from compute_node.keeper.layout import Layout
-from compute_node.keeper.ledger import Intent, Ledger, Started, read_ledger
-from compute_node.keeper_link import log_path, stop_keeper
-from compute_node.keeper_protocol import Forget, Identity
-from shared.errors import ClusterError
+from bidwire_node.keeper import tree
+from bidwire_node.keeper.layout import Layout
+from bidwire_node.keeper.ledger import Intent, Ledger, Started, read_ledger
+from bidwire_node.keeper.link import log_path, stop_keeper
+from bidwire_node.keeper.protocol import Forget, Identity
+from bidwire_shared.errors import ClusterError
 
 pytestmark = pytest.mark.anyio
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs marks or /proc")

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from compute_node.keeper_link import log_path
-from compute_node.keeper_protocol import Forget, Output, Running
+from bidwire_node.keeper.link import log_path
+from bidwire_node.keeper.protocol import Forget, Output, Running
 
 pytestmark = pytest.mark.anyio
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc or sets another process's limits")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from compute_node.keeper_protocol import Container, Staged
+from bidwire_node.keeper.protocol import Container, Staged
 
 pytestmark = pytest.mark.anyio
 

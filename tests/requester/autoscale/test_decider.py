@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from requester.autoscale.decider import Facts, decide, state_of
-from requester.autoscale.packing import Packing
-from requester.config.autoscale import Autoscale
-from shared.node_info import NodeInfo
-from shared.resources import Device, Hardware, Resources, fits, usable_devices, whole_room
+from bidwire_requester.autoscale.decider import Facts, decide, state_of
+from bidwire_requester.autoscale.packing import Packing
+from bidwire_requester.config.autoscale import Autoscale
+from bidwire_shared.model.node_info import NodeInfo
+from bidwire_shared.model.resources import Device, Hardware, Resources, fits, usable_devices, whole_room
 
 NOW = 1000.0
 JOINED = {"heard_at": NOW, "connected": True}

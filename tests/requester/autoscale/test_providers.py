@@ -13,11 +13,11 @@ from urllib.parse import parse_qs
 import anyio
 import pytest
 
-from requester.autoscale.driver import Driver
-from requester.autoscale.providers import Order, ec2, local
-from requester.provider_calls import Launch, ListInstances, Sighting, Terminate
-from requester.server.config_file import load_config
-from shared.address import Address
+from bidwire_requester.autoscale.driver import Driver
+from bidwire_requester.autoscale.providers import Order, ec2, local
+from bidwire_requester.provider_calls import Launch, ListInstances, Sighting, Terminate
+from bidwire_requester.server.config_file import load_config
+from bidwire_shared.transport.address import Address
 from tests.cluster import processes_under, until
 from tests.e2e.scene import is_gone
 
@@ -27,7 +27,7 @@ LIST, LAUNCH = ListInstances("c1", "p"), Launch("c1", "p", "p-1")
 SECRET = "token-of-p-1"
 
 
-class Door:
+class Issuer:
     def __init__(self):
         self.admitted = set()
 
@@ -40,12 +40,12 @@ class Door:
 
 
 @contextlib.asynccontextmanager
-async def driven(folder, door=None, url="nats://boss:requester-password@127.0.0.1:1", **keys):
+async def driven(folder, issuer=None, url="nats://boss:requester-password@127.0.0.1:1", **keys):
     """Gives a function from a call to its answer."""
     lines = [f"{key} = {json.dumps(value)}" for key, value in keys.items()]
     (folder / "requester.toml").write_text("\n".join(["[pools.p.autoscale]", "max = 1", *lines]))
     put, answers = anyio.create_memory_object_stream(10)
-    driver = Driver(load_config(folder / "requester.toml"), Address(url), door, put.send_nowait)
+    driver = Driver(load_config(folder / "requester.toml"), Address(url), issuer, put.send_nowait)
 
     async def ask(call):
         driver.submit(call)
@@ -57,18 +57,18 @@ async def driven(folder, door=None, url="nats://boss:requester-password@127.0.0.
         tasks.cancel_scope.cancel()
 
 
-def commands(folder, door=None, **keys):
+def commands(folder, issuer=None, **keys):
     return driven(
-        folder, door, provider="command", **dict.fromkeys(["list", "launch", "terminate"], "true") | keys
+        folder, issuer, provider="command", **dict.fromkeys(["list", "launch", "terminate"], "true") | keys
     )
 
 
 async def test_commands_get_their_request_on_stdin_and_the_node_its_own_credentials(tmp_path, monkeypatch):
     monkeypatch.setenv("BIDWIRE_NATS_PASSWORD", "requester-password")
-    door, launch = Door(), """cat >> asked; env > env; sleep 30 & echo $! >> left; echo '{"id": 77}'"""
-    async with commands(tmp_path, door, launch=launch, terminate="cat >> asked") as ask:
+    issuer, launch = Issuer(), """cat >> asked; env > env; sleep 30 & echo $! >> left; echo '{"id": 77}'"""
+    async with commands(tmp_path, issuer, launch=launch, terminate="cat >> asked") as ask:
         assert (await ask(LAUNCH)).sightings == (await ask(LAUNCH)).sightings == (Sighting("p-1", "77"),)
-        assert door.admitted == {"p-1"}
+        assert issuer.admitted == {"p-1"}
         assert (await ask(Terminate("c1", "p", "p-1", ("77",)))).error is None
     for pid in (tmp_path / "left").read_text().split():
         os.kill(int(pid), 9)  # It raises if what the command left in the background was killed.
@@ -84,7 +84,7 @@ async def test_commands_get_their_request_on_stdin_and_the_node_its_own_credenti
         "node": "p-1",
         "id": "77",
     }
-    assert not door.admitted
+    assert not issuer.admitted
     assert "requester-password" not in (tmp_path / "env").read_text()
 
 
@@ -135,12 +135,12 @@ async def test_a_command_that_hangs_is_killed_with_its_children(tmp_path):
 
 
 async def test_a_secret_that_a_command_echoes_is_hidden_and_a_failed_termination_still_revokes(tmp_path):
-    door = Door()
-    async with commands(tmp_path, door, launch="cat >&2; false", terminate="false") as ask:
+    issuer = Issuer()
+    async with commands(tmp_path, issuer, launch="cat >&2; false", terminate="false") as ask:
         error = (await ask(LAUNCH)).error
         assert '"BIDWIRE_TOKEN":"(hidden)"' in error
         assert (await ask(Terminate("c1", "p", "p-1", ("i",)))).error
-    assert not door.admitted
+    assert not issuer.admitted
 
 
 async def test_a_local_agent_is_launched_once_and_stop_all_ends_it(tmp_path, bidwire_home, nats_server):
@@ -201,7 +201,7 @@ async def test_ec2_launches_tagged_spot_instances_lists_them_in_pages_and_termin
         tags = {"bidwire:cluster": cluster, "bidwire:pool": pool, "bidwire:node": "p-99"}
         tagged = [{"ResourceType": "instance", "Tags": [{"Key": k, "Value": v} for k, v in tags.items()]}]
         client.run_instances(ImageId=aws["image"], MinCount=1, MaxCount=1, TagSpecifications=tagged)
-    async with driven(tmp_path, Door(), endpoint_url=moto_url, spot=True, **aws) as ask:
+    async with driven(tmp_path, Issuer(), endpoint_url=moto_url, spot=True, **aws) as ask:
         launched = [(await ask(Launch("c1", "p", f"p-{n}"))).sightings[0] for n in range(1, 7)]
         assert sorted((await ask(LIST)).sightings) == launched
         first = launched[0].id
@@ -252,10 +252,10 @@ async def test_ec2_repeats_a_throttled_or_failed_launch_with_the_same_token_and_
     made = 200, f"<R><instancesSet><item><instanceId>i-1</instanceId>{state}</item></instancesSet></R>"
     answers = refusal(400, "InstanceLimitExceeded"), refusal(503, "RequestLimitExceeded"), made, made
     with scripted_ec2(*answers) as (url, requests):
-        async with driven(tmp_path, Door(), endpoint_url=url, **aws) as ask:
+        async with driven(tmp_path, Issuer(), endpoint_url=url, **aws) as ask:
             assert "InstanceLimitExceeded" in (await ask(LAUNCH)).error
             assert (await ask(LAUNCH)).sightings[0][:3] == ("p-1", "i-1", "running")
-        async with driven(tmp_path, Door(), endpoint_url=url, **aws) as ask:
+        async with driven(tmp_path, Issuer(), endpoint_url=url, **aws) as ask:
             await ask(Launch("c1", "p", "p-2"))
     assert requests[0] == requests[1] == requests[2]
     assert requests[0]["ClientToken"] != requests[3]["ClientToken"]

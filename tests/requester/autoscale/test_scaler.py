@@ -3,13 +3,13 @@
 import pytest
 from msgspec.structs import replace
 
-from compute_node.terms import Appraisal
-from requester.autoscale.usage import usage
-from requester.provider_calls import Launch, ListInstances, Terminate
-from requester.queue.waiting import QueuedJob
-from shared import api
-from shared.job import PoolShare, Verify
-from shared.resources import Resources
+from bidwire_node.check_result import CheckResult
+from bidwire_requester.autoscale.usage import usage
+from bidwire_requester.provider_calls import Launch, ListInstances, Terminate
+from bidwire_requester.queue.waiting import QueuedJob
+from bidwire_shared.model.job import PoolShare, Verify
+from bidwire_shared.model.resources import Resources
+from bidwire_shared.protocol import api
 from tests.faults import promises
 from tests.faults.autoscale_world import Box, CloudWorld, pool
 from tests.faults.scenario import job, node
@@ -164,7 +164,7 @@ def test_a_daemon_is_counted_in_the_shape_but_keeps_no_node(seconds):
 
 def test_a_new_node_that_is_slow_to_bid_is_not_taken_for_idle():
     world = started(pool(max_idle_s=0), a=job(1))
-    world.appraise, world.bid_s = lambda *_: None, 2
+    world.check_job, world.bid_s = lambda *_: None, 2
     world.run(30)
     assert (len(world.boxes), attempts(world)) == (1, ["succeeded"])
 
@@ -251,8 +251,8 @@ def test_instances_that_never_connect_are_tried_singly_and_ever_more_seldom():
 def test_a_job_that_launched_nodes_turn_down_launches_no_more_but_others_do(cause):
     world = started(pool(gpus=1), a=job(1, workdir="/x", resources=Resources(gpu_milli=1000)))
     if "declined" in cause:
-        no = Appraisal("no such folder")
-        world.appraise = lambda _, spec: no if spec.workdir else Appraisal()
+        no = CheckResult("no such folder")
+        world.check_job = lambda _, spec: no if spec.workdir else CheckResult()
     else:
         world.really = lambda info: replace(info, hardware=replace(info.hardware, gpus=()), gpu_ids=())
     world.run(300)
@@ -271,9 +271,9 @@ def test_a_job_that_fails_only_on_launched_nodes_launches_no_more():
         for box in world.boxes:
             if box.machine:
                 box.machine.cannot_start = True
-        return Appraisal()
+        return CheckResult()
 
-    world.appraise = break_launched
+    world.check_job = break_launched
     world.submit("a", job(1000, count=40))
     world.run(30)
     launched = len(world.boxes)

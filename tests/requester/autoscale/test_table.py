@@ -1,11 +1,11 @@
 import pytest
 
-from bidwire.cli.node import node
-from compute_node.settings import node_settings
-from compute_node.survey import Survey
-from requester.server.config_file import load_config
-from shared.errors import InputError
-from shared.resources import Device
+from bidwire.cli.commands.node import node
+from bidwire_node.hardware.inventory import HardwareInventory
+from bidwire_node.settings import node_settings
+from bidwire_requester.server.config_file import load_config
+from bidwire_shared.errors import InputError
+from bidwire_shared.model.resources import Device
 
 HEAD = "[pools.gpu.autoscale]\n"
 LOCAL = f'{HEAD}provider = "local"\nmax = 8\n'
@@ -39,7 +39,7 @@ def test_an_agent_with_the_flags_describes_itself_as_was_predicted(load, tmp_pat
     pool = load(CLEAN.replace('"2xT4:16GiB"', '"2xT4:16GiB", "Tesla V100"').replace('"eu"', '"eu west"'))
     flags = node.make_context("node", ["--name=n", *pool.node_flags]).params
     known = {key: flags[key] for key in ("name", "pool", "labels", "cpu", "memory", "disk", "gpus")}
-    real = Survey(node_settings(tmp_path, **known)).info
+    real = HardwareInventory(node_settings(tmp_path, **known)).info
     assert (real.hardware, real.pool) == (pool.node.hardware, "gpu")
     assert real.labels == pool.node.labels | {"name": "n"}
 

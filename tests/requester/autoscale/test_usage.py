@@ -2,12 +2,12 @@ from datetime import datetime
 
 import pytest
 
-from requester.autoscale.usage import usage
-from requester.state import fleet as fleet_module
-from requester.state import fleet_records
-from requester.state.fleet import Fleet
-from shared.api import GetUsage
-from shared.errors import InputError
+from bidwire_requester.autoscale.usage import usage
+from bidwire_requester.state import fleet as fleet_module
+from bidwire_requester.state import fleet_records
+from bidwire_requester.state.fleet import Fleet
+from bidwire_shared.errors import InputError
+from bidwire_shared.protocol.api import GetUsage
 
 
 def at(text):

@@ -1,7 +1,7 @@
 import pytest
 
-from shared.address import Address
-from shared.connection import Connection
+from bidwire_shared.transport.address import Address
+from bidwire_shared.transport.connection import Connection
 from tests.nats_cluster import custom_server, nats_cluster  # noqa: F401
 
 

@@ -6,11 +6,11 @@ import contextlib
 import anyio
 import msgspec
 
-from requester.config.settings import Config
-from requester.store.jetstream import NO_ANSWER, JetStreamError, Stream
-from requester.store.journal import Tuning, take_lead
-from shared.subjects import Subjects
-from shared.wire import encode
+from bidwire_requester.config.settings import Config
+from bidwire_requester.store.jetstream import NO_ANSWER, JetStreamError, Stream
+from bidwire_requester.store.journal import Tuning, take_lead
+from bidwire_shared.protocol.subjects import Subjects
+from bidwire_shared.wire import encode
 from tests.nats_cluster import until
 
 SUBJECTS = Subjects()

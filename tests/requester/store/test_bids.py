@@ -3,13 +3,13 @@ from datetime import UTC, datetime
 
 import pytest
 
-from requester.config.settings import Config
-from requester.store import bid_search
-from requester.store.bids import BUFFER_EVENTS, BidStream
-from requester.store.envelopes import FORMAT
-from shared.errors import ClusterError
-from shared.views import BidEvent
-from shared.wire import encode
+from bidwire_requester.config.settings import Config
+from bidwire_requester.store import bid_search
+from bidwire_requester.store.bids import BUFFER_EVENTS, BidStream
+from bidwire_requester.store.envelopes import FORMAT
+from bidwire_shared.errors import ClusterError
+from bidwire_shared.protocol.views import BidEvent
+from bidwire_shared.wire import encode
 from tests.nats_cluster import until
 from tests.requester.store.rig import SUBJECTS, everything, lose_next_ack, running, stream
 

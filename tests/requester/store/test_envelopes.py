@@ -7,15 +7,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from requester.config.settings import Config
-from requester.store.bids import BidStream
-from requester.store.envelopes import Entry, SnapshotChunk, StoredBids, unpack
-from requester.store.log_subject import StoredLogs
-from requester.store.logs import LogStore
-from requester.store.provision import provide
-from shared.errors import ClusterError
-from shared.messages import Fragmentation, Leader, LogChunk
-from shared.views import BidEvent, GpuShare
+from bidwire_requester.config.settings import Config
+from bidwire_requester.store.bids import BidStream
+from bidwire_requester.store.envelopes import Entry, SnapshotChunk, StoredBids, unpack
+from bidwire_requester.store.log_subject import StoredLogs
+from bidwire_requester.store.logs import LogStore
+from bidwire_requester.store.provision import provide
+from bidwire_shared.errors import ClusterError
+from bidwire_shared.protocol.messages import Fragmentation, Leader, LogChunk
+from bidwire_shared.protocol.views import BidEvent, GpuShare
 from tests.requester.store.rig import SUBJECTS, lead, stream
 
 LINES = [line.split() for line in Path(__file__).with_name("format_1.txt").read_text().splitlines()]

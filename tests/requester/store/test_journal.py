@@ -5,12 +5,12 @@ import anyio
 import msgspec
 import pytest
 
-from requester.store.envelopes import FORMAT, Entry
-from requester.store.jetstream import JetStreamError, Stream
-from requester.store.journal import Deposed
-from shared.errors import ClusterError
-from shared.subjects import Subjects
-from shared.wire import MAX_MESSAGE_BYTES, encode
+from bidwire_requester.store.envelopes import FORMAT, Entry
+from bidwire_requester.store.jetstream import JetStreamError, Stream
+from bidwire_requester.store.journal import Deposed
+from bidwire_shared.errors import ClusterError
+from bidwire_shared.protocol.subjects import Subjects
+from bidwire_shared.wire import MAX_MESSAGE_BYTES, encode
 from tests.nats_cluster import until
 from tests.requester.store.rig import (
     SUBJECTS,

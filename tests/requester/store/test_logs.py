@@ -1,11 +1,11 @@
 import pytest
 
-from requester.config.settings import Config
-from requester.store.envelopes import FORMAT
-from requester.store.logs import BLOCK_TASKS, HEAD_BYTES, LogStore
-from shared.errors import ClusterError
-from shared.messages import LogChunk
-from shared.wire import encode
+from bidwire_requester.config.settings import Config
+from bidwire_requester.store.envelopes import FORMAT
+from bidwire_requester.store.logs import BLOCK_TASKS, HEAD_BYTES, LogStore
+from bidwire_shared.errors import ClusterError
+from bidwire_shared.protocol.messages import LogChunk
+from bidwire_shared.wire import encode
 from tests.requester.store.rig import SUBJECTS, everything, stream
 
 pytestmark = pytest.mark.anyio

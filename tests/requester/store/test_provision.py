@@ -1,9 +1,9 @@
 import pytest
 
-from requester.config.settings import Config
-from requester.store.bids import BidStream
-from requester.store.space import Space
-from shared.errors import ClusterError
+from bidwire_requester.config.settings import Config
+from bidwire_requester.store.bids import BidStream
+from bidwire_requester.store.space import Space
+from bidwire_shared.errors import ClusterError
 from tests.requester.store.rig import SUBJECTS, lead, stream
 
 pytestmark = pytest.mark.anyio

@@ -2,10 +2,10 @@ import random
 
 import pytest
 
-from requester.store.envelopes import FORMAT, Snapshot, SnapshotChunk
-from requester.store.snapshots import CHUNK_BYTES, Snapshots
-from shared.errors import ClusterError
-from shared.wire import encode
+from bidwire_requester.store.envelopes import FORMAT, Snapshot, SnapshotChunk
+from bidwire_requester.store.snapshots import CHUNK_BYTES, Snapshots
+from bidwire_shared.errors import ClusterError
+from bidwire_shared.wire import encode
 from tests.nats_cluster import until
 from tests.requester.store.rig import (
     SUBJECTS,

@@ -2,13 +2,13 @@ from datetime import UTC, datetime
 
 import pytest
 
-from requester.config.settings import Config
-from requester.store.bids import BidStream
-from requester.store.journal import Deposed
-from requester.store.logs import LogStore
-from requester.store.provision import patiently
-from shared.messages import LogChunk
-from shared.views import BidEvent
+from bidwire_requester.config.settings import Config
+from bidwire_requester.store.bids import BidStream
+from bidwire_requester.store.journal import Deposed
+from bidwire_requester.store.logs import LogStore
+from bidwire_requester.store.provision import patiently
+from bidwire_shared.protocol.messages import LogChunk
+from bidwire_shared.protocol.views import BidEvent
 from tests.requester.store.rig import SUBJECTS, Requester, everything, lead, running, stream, tuned
 
 pytestmark = pytest.mark.anyio

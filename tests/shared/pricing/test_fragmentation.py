@@ -1,14 +1,14 @@
 import json
-from pathlib import Path
 
 import pytest
 
-from shared.pricing.measures import Lookahead, Skyline
-from shared.pricing.mix import Mix, Shape, mix_of
-from shared.pricing.pricer import Pricer
-from shared.resources import Device, Hardware, Resources, Room
+from bidwire_shared.model.resources import Device, Hardware, Resources, Room
+from bidwire_shared.pricing.measures import Lookahead, Skyline
+from bidwire_shared.pricing.mix import Mix, Shape, mix_of
+from bidwire_shared.pricing.pricer import Pricer
+from tests.places import DATA
 
-VECTORS = Path(__file__).parents[4] / "shared/data/vectors/fragmentation.json"
+VECTORS = DATA / "vectors/fragmentation.json"
 TWO = Hardware(64_000, 0, 0, (Device("T4"),) * 2)
 
 

@@ -5,10 +5,10 @@ import sys
 import msgspec
 import pytest
 
-from shared.pricing.mix import MAX_SHAPES, WINDOW, Mix, MixLearner, mix_of
-from shared.pricing.share_costs import best_fillings, share_costs
-from shared.resources import Device, Hardware, Resources
-from shared.wire import MAX_AMOUNT, MAX_MESSAGE_BYTES, encode
+from bidwire_shared.model.resources import Device, Hardware, Resources
+from bidwire_shared.pricing.mix import MAX_SHAPES, WINDOW, Mix, MixLearner, mix_of
+from bidwire_shared.pricing.share_costs import best_fillings, share_costs
+from bidwire_shared.wire import MAX_AMOUNT, MAX_MESSAGE_BYTES, encode
 
 SMALL = Hardware(16_000, 2**36, 0, (Device("T4", 2**34),) * 2)
 LARGE = Hardware(96_000, 2**39, 0, (Device("A100", 5 * 2**34),) * 8)
@@ -102,9 +102,9 @@ def test_share_costs_are_feasible_and_no_lower_than_the_shares_themselves():
 def test_a_cluster_without_gpus_never_imports_numpy():
     code = """
 import sys
-from shared.pricing.mix import mix_of
-from shared.pricing.pricer import Pricer
-from shared.resources import Hardware, Resources, whole_room
+from bidwire_shared.pricing.mix import mix_of
+from bidwire_shared.pricing.pricer import Pricer
+from bidwire_shared.model.resources import Hardware, Resources, whole_room
 node = Hardware(4000, 0, 0)
 mix = mix_of({Resources(): 1, Resources(gpu_milli=500): 1}, {node: 1})
 assert Pricer(mix).quotes(Resources(), [(node, whole_room(node))])[0]

@@ -3,12 +3,12 @@ import random
 
 import pytest
 
-from shared.pricing.fgd import typical_demand
-from shared.pricing.mix import Mix, mix_of
-from shared.pricing.pricer import POLICIES, Pricer
-from shared.pricing.quote import device_choices, gpu_part
-from shared.resources import Device, Hardware, Resources, Room, fits, whole_room
-from shared.wire import MAX_AMOUNT
+from bidwire_shared.model.resources import Device, Hardware, Resources, Room, fits, whole_room
+from bidwire_shared.pricing.fgd import typical_demand
+from bidwire_shared.pricing.mix import Mix, mix_of
+from bidwire_shared.pricing.pricer import POLICIES, Pricer
+from bidwire_shared.pricing.quote import device_choices, gpu_part
+from bidwire_shared.wire import MAX_AMOUNT
 
 GIB = 2**30
 T4, A100 = Device("Tesla T4", 16 * GIB), Device("NVIDIA A100-SXM4-80GB", 80 * GIB)

@@ -1,0 +1,23 @@
+"""`bidwire down`: stop the cluster that `up` started."""
+
+import click
+
+from bidwire.cli.display.output import say
+from bidwire.home import home
+from bidwire.local.take_down import take_down
+
+
+@click.command()
+@click.option("--force", is_flag=True, help="Stop even while tasks run, and kill those of its nodes.")
+def down(force: bool) -> None:
+    """Stop the cluster that `up` started. Its jobs and logs are kept for the next `up`.
+
+    It refuses while tasks run. Those that --force kills count as lost, so the next `up` runs them
+    again unless their job has `on_lost: fail`. Agents of the `local` autoscale provider stop too;
+    other nodes that `up` did not start are left alone.
+
+    \b
+    Example:
+      bidwire down --force
+    """
+    say("the cluster is down" if take_down(force) else f"no cluster was up for {home()}")

@@ -1,0 +1,93 @@
+"""`bidwire get`: fetches a job's result files."""
+
+from pathlib import Path
+
+import click
+
+from bidwire.cli.display.output import describe_counts, json_flag, print_json, print_lines, say
+from bidwire.cli.flags.cluster import cluster_flags
+from bidwire.cli.session import tasks_flag, with_client
+from bidwire.client.async_client import AsyncClient
+from bidwire.client.async_job import RESULTS
+from bidwire.client.result_folder import ResultRecord, read_record
+from bidwire_shared.errors import InputError
+from bidwire_shared.model.units import plural
+
+_TASKS_SHOWN = 10
+
+
+@click.command()
+@click.argument("job")
+@click.option("-o", "--output", "folder", metavar="DIR", default=RESULTS, help=f"Default: {RESULTS}.")
+@tasks_flag
+@click.option(
+    "--attempt", type=click.IntRange(1, 2**32), metavar="N", help="Fetch the outputs of this attempt."
+)
+@click.option("--force", is_flag=True, help="Overwrite files that are there already.")
+@json_flag
+@cluster_flags
+def get(
+    job: str,
+    folder: str,
+    tasks: str | None,
+    attempt: int | None,
+    force: bool,
+    as_json: bool,
+    **cluster: str | None,
+) -> None:
+    """Fetch the outputs of a job's tasks into DIR/INDEX/, and print those folders.
+
+    They are the accepted attempt's, else the newest that there are, also of a failed or cancelled attempt.
+    DIR/INDEX/.bidwire.json records the job, the attempt and the task's parameters.
+
+    \b
+    Example:
+      bidwire get sweep -o results --task 3,10-20
+    """
+
+    async def fetch(client: AsyncClient) -> None:
+        handle = await client.job(job)
+        status = await handle.status(tasks=tasks, limit=0)
+        if not status.spec.outputs:
+            raise InputError(
+                f"job {handle.id} has no outputs: name them with --output when you submit;"
+                f" `bidwire logs {handle.id}` gives what it printed",
+                "no_outputs",
+            )
+        written = await handle.get(folder, tasks=tasks, attempt=attempt, force=force)
+        counts = f"its tasks: {describe_counts(status.counts)}; see `bidwire status {handle.id}`"
+        if not written:
+            which = "for these tasks " if tasks else ""
+            which += f"from attempt {attempt} " if attempt else ""
+            why = "; only a verified result comes without --attempt" if status.spec.verify else ""
+            why += f"; {status.reason}" if status.reason and status.reason != status.state else ""
+            raise InputError(f"job {handle.id} has no results {which}({counts}){why}", "no_results")
+        records = {path: record for path in written if (record := read_record(path))}
+        if as_json:
+            found = [_entry(path, record) for path, record in records.items()]
+            print_json({"id": handle.id, "tasks": found})
+        else:
+            print_lines(*map(str, written))
+        for line in _which_attempts(list(records.values())):
+            say(line)
+        if not tasks and (lacking := sum(status.counts.values()) - len(written)) > 0:
+            say(f"no result for {plural(lacking, 'task')} ({counts})")
+
+    with_client(cluster, fetch)
+
+
+def _entry(path: Path, record: ResultRecord) -> dict[str, object]:
+    told = {name: getattr(record, name) for name in ("attempt", "state", "accepted", "parameters")}
+    return {"index": record.task, "path": click.format_filename(path)} | told
+
+
+def _which_attempts(records: list[ResultRecord]) -> list[str]:
+    """Nothing needs saying of a task that succeeded at its first attempt."""
+    odd = [r for r in records if not (r.accepted and r.attempt == 1 and r.state == "succeeded")]
+    lines = [
+        f"task {r.task}: these are the outputs of attempt {r.attempt}"
+        f" ({r.state}, {'accepted' if r.accepted else 'not accepted'})"
+        for r in sorted(odd, key=lambda r: r.accepted)[:_TASKS_SHOWN]
+    ]
+    more = len(odd) - len(lines)
+    return lines + [f"and {more:,} more: --json lists every task's attempt"] * (more > 0)

@@ -1,0 +1,55 @@
+"""`bidwire jobs`: lists the newest jobs."""
+
+import click
+
+from bidwire.cli.display.output import describe_counts, json_flag, print_json, print_table, say
+from bidwire.cli.flags.cluster import cluster_flags
+from bidwire.cli.session import with_client
+from bidwire_shared.model.job import TASK_STATES, TaskState
+
+_TABLE_LIMIT = 50
+_JSON_LIMIT = 1000
+
+
+@click.command()
+@click.option(
+    "--limit",
+    metavar="N",
+    type=click.IntRange(1, 10**9),
+    help=f"How many to list. Default: {_TABLE_LIMIT}, or {_JSON_LIMIT:,} with --json.",
+)
+@click.option("--all", "everything", is_flag=True, help="List every job that the cluster keeps.")
+@click.option(
+    "--state",
+    "states",
+    multiple=True,
+    type=click.Choice(TASK_STATES, case_sensitive=False),
+    help="Only jobs in this state. Repeatable.",
+)
+@json_flag
+@cluster_flags
+def jobs(
+    limit: int | None, everything: bool, states: tuple[TaskState, ...], as_json: bool, **cluster: str | None
+) -> None:
+    """List the newest jobs.
+
+    \b
+    Example:
+      bidwire jobs --state queued --state running
+    """
+    if everything and limit:
+        raise click.UsageError("give --all or --limit, not both")
+    shown = None if everything else limit or (_JSON_LIMIT if as_json else _TABLE_LIMIT)
+    found = with_client(cluster, lambda client: client.jobs(limit=shown and shown + 1, states=states))
+    if as_json:
+        print_json(found[:shown])
+    else:
+        print_table(
+            ["ID", "NAME", "OWNER", "STATE", "SUBMITTED", "TASKS"],
+            (
+                [j.id, j.name, j.owner, j.state, j.submitted_at, describe_counts(j.counts)]
+                for j in found[:shown]
+            ),
+        )
+    if shown and len(found) > shown:
+        say(f"there are more jobs than the {shown:,} listed: use --limit N or --all")

@@ -1,0 +1,99 @@
+"""`bidwire node`: runs a compute node in the foreground."""
+
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+from bidwire import tokens
+from bidwire.cli.flags.cluster import cluster_flags
+from bidwire.cli.flags.daemon import log_format_flag
+from bidwire.cli.flags.node import node_flags, node_parameters
+from bidwire.cli.flags.remembering import Recall, forgetting_flags
+from bidwire.cli.joining import enter_as_node, join_flag
+from bidwire.daemon import run_daemon
+from bidwire.home import given_credentials, home
+from bidwire.local.last_flags import (
+    NO_FLAGS,
+    VERSION,
+    LastFlags,
+    node_path,
+    read_flags,
+    remembered_nodes,
+    write_flags,
+)
+from bidwire_node.agent.daemon import run_agent
+from bidwire_shared.errors import ClusterError, InputError
+from bidwire_shared.runtime.daemon_log import configure_logging, get_logger
+from bidwire_shared.transport.address import Address
+
+_WAY_IN = ("--url", "--credentials", "--prefix")
+
+
+@click.command()
+@join_flag
+@node_flags
+@cluster_flags
+@log_format_flag
+@forgetting_flags
+# Whatever started this node gives it all its flags, each time.
+@click.option("--managed", is_flag=True, hidden=True)
+def node(join: str | None, reset: bool, managed: bool, **typed: Any) -> None:
+    """Run a compute node in the foreground.
+
+    Each flag that describes the node also has a variable: --max-job-cpu is BIDWIRE_NODE_MAX_JOB_CPU.
+    SIGTERM stops the node's agent and leaves its tasks running.
+    Flags are remembered for each name, and a plain `bidwire node` starts the same node again.
+
+    \b
+    Example:
+      bidwire node --name b --label zone=eu --cpu 8 --memory 32GiB
+      bidwire node --join TOKEN --run-as nobody
+    """
+    token = tokens.given_token(join) if join else None
+    if token:
+        os.environ.pop("BIDWIRE_CREDENTIALS", None)  # The token takes their place, from now on too.
+    identity = token.address() if token else given_credentials(typed["credentials"])
+    managed = managed or Path(typed["state_dir"] or "").is_relative_to(home() / "launched")
+    name = None if managed else _name(typed["name"], identity, reset)
+    last = (read_flags(node_path(name)) if name and not reset else None) or NO_FLAGS
+    if token or os.environ.get(tokens.VARIABLE):  # It says where its cluster is, which may be another.
+        last = LastFlags(VERSION, {k: v for k, v in last.flags.items() if k not in _WAY_IN}, last.variables)
+    recall = Recall(click.get_current_context(), last)
+    given = recall.parameters
+    try:
+        address, settings = enter_as_node(
+            join, token, given["url"], given["credentials"], given["prefix"], node_parameters(given)
+        )
+    finally:
+        recall.announce(as_json=given["log_format"] == "json")
+    configure_logging(given["log_format"])
+
+    def remember() -> None:
+        try:
+            write_flags(node_path(settings.name), recall.record({"--name": [settings.name]}))
+            if name and name != settings.name:
+                node_path(name).unlink(missing_ok=True)
+        except (OSError, ClusterError) as error:
+            get_logger().warning("cannot store the flags: give them again next time", cause=str(error))
+
+    # Only once the cluster has taken the node, so that a start that fails changes nothing.
+    run_daemon(partial(run_agent, address, settings, (lambda: None) if managed else remember))
+
+
+def _name(asked: str | None, identity: Address | None, reset: bool) -> str | None:
+    """The node whose flags apply."""
+    if asked and asked.strip():
+        return asked.strip()
+    if identity and identity.credentials.role == "node" and identity.name:
+        return identity.name
+    names, host = remembered_nodes(), os.uname().nodename
+    if host in names:
+        return host
+    if len(names) > 1 and not reset:
+        raise InputError(
+            f"this machine has run the nodes {', '.join(map(repr, names))}: choose one with --name"
+        )
+    return names[0] if len(names) == 1 else None

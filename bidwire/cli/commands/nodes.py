@@ -1,0 +1,100 @@
+"""`bidwire nodes`: lists the nodes, the use of each GPU, and why idle GPU is idle."""
+
+from collections import defaultdict
+from itertools import groupby
+
+import click
+
+from bidwire.cli.display.output import json_flag, print_json, print_lines, print_table, say, shown_state
+from bidwire.cli.flags.cluster import cluster_flags
+from bidwire.cli.session import with_client
+from bidwire_shared.model.resources import WHOLE_GPU
+from bidwire_shared.model.units import format_milli, format_size
+from bidwire_shared.protocol.views import GpuView, NodeView
+
+_CLASSES = {
+    "q3_satisfied": "usable",
+    "q2_lack_gpu": "too little GPU is free in one place",
+    "q4_lack_cpu": "the node lacks CPU",
+    "q1_lack_both": "the node lacks both CPU and GPU",
+    "xl_satisfied": "the task needs no GPU",
+    "xr_lack_cpu": "the task needs no GPU, and the node lacks CPU",
+    "no_access": "the task wants another model",
+}
+_BUILT_IN_LABELS = ("name", "pool", "os", "arch")
+
+
+@click.command()
+@json_flag
+@cluster_flags
+def nodes(as_json: bool, **cluster: str | None) -> None:
+    """List the nodes, the use of each GPU, and the cluster's idle GPU by class.
+
+    FRAG is how much of a node's free GPU the recent mix of jobs could not use.
+
+    \b
+    Example:
+      bidwire nodes
+    """
+    found = with_client(cluster, lambda client: client.nodes())
+    if as_json:
+        print_json(found)
+    elif found:
+        print_nodes(found)
+    else:
+        say("no node has joined: `bidwire node` starts one")
+
+
+def print_nodes(views: list[NodeView]) -> None:
+    print_table(
+        ["NAME", "STATE", "POOL", "TASKS", "CPU USED", "MEMORY USED", "GPUS USED", "FRAG", "LABELS"],
+        map(_row, views),
+    )
+    notes = [f"{v.name} withholds {g.id}: {g.withheld}" for v in views for g in v.gpus if g.withheld]
+    notes += [f"{view.name} is suspended {view.suspended}" for view in views if view.suspended]
+    if notes:
+        print_lines("", *notes)
+    _print_idle_gpu([view for view in views if view.state != "lost"])
+
+
+def _row(node: NodeView) -> list[object]:
+    total, free = node.total, node.free
+    return [
+        node.name,
+        shown_state(node),
+        node.pool,
+        node.running,
+        f"{format_milli(total.cpu_milli - free.cpu_milli)}/{format_milli(total.cpu_milli)}",
+        f"{format_size(total.memory_bytes - free.memory_bytes)}/{format_size(total.memory_bytes)}",
+        _gpu_use(node.gpus),
+        f"{node.fragmentation / WHOLE_GPU:.2f}" if node.gpus else None,
+        ",".join(f"{key}={value}" for key, value in node.labels.items() if key not in _BUILT_IN_LABELS),
+    ]
+
+
+def _gpu_use(gpus: list[GpuView]) -> str:
+    """Such as "T4 [100% 50% 0% withheld]"."""
+
+    def use(gpu: GpuView) -> str:
+        return "withheld" if gpu.withheld else f"{(WHOLE_GPU - gpu.free_milli) / 10:g}%"
+
+    return " ".join(
+        f"{model} [{' '.join(map(use, same))}]" for model, same in groupby(gpus, lambda g: g.model)
+    )
+
+
+def _print_idle_gpu(views: list[NodeView]) -> None:
+    idle: defaultdict[str, float] = defaultdict(float)
+    for view in views:
+        for name, milli in view.idle_gpu_milli.items():
+            idle[name] += milli
+    if total := sum(idle.values()):
+        print_lines("")
+        print_table(
+            ["IDLE GPUS", "SHARE", "CLASS", "FOR A TASK OF THE RECENT MIX"],
+            (
+                [f"{milli / WHOLE_GPU:.2f}", f"{milli / total:.0%}", name, _CLASSES.get(name)]
+                for name, milli in sorted(idle.items(), key=lambda item: -item[1])
+                if milli
+            ),
+        )

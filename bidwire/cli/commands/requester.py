@@ -1,0 +1,57 @@
+"""`bidwire requester`: run a requester in the foreground."""
+
+from functools import partial
+from pathlib import Path
+
+import click
+from msgspec.structs import replace
+
+from bidwire.cli.flags.cluster import cluster_flags
+from bidwire.cli.flags.daemon import config_flag, log_format_flag, metrics_host_flag, metrics_port_flag
+from bidwire_shared.runtime.daemon_log import LogFormat, configure_logging, get_logger
+from bidwire_shared.version import VERSION
+
+
+@click.command()
+@config_flag
+@metrics_port_flag
+@metrics_host_flag
+@log_format_flag
+@cluster_flags
+def requester(
+    config: Path | None,
+    metrics_port: int | None,
+    metrics_host: str,
+    log_format: LogFormat,
+    url: str | None,
+    credentials: str | None,
+    prefix: str | None,
+) -> None:
+    """Run a requester in the foreground: it keeps the queue and holds the auctions.
+
+    Its state is in the JetStream of the NATS that it connects to. Stopping it stops no task.
+
+    \b
+    Example:
+      bidwire requester --url nats://10.0.0.5:4222 --config requester.toml
+    """
+    from bidwire.local.entrance import requester_entrance
+    from bidwire_requester.server.config_file import load_config
+
+    settings = load_config(config)
+    address, issuer = requester_entrance(url, credentials, prefix)
+    if issuer:
+        settings = replace(settings, store_folder=issuer.server_folder)
+
+    from bidwire.daemon import run_daemon
+    from bidwire_requester.server.service import serve
+
+    configure_logging(log_format)
+    log = get_logger()
+    ready = partial(log.info, "requester ready", url=str(address), prefix=address.prefix, version=VERSION)
+    run_daemon(
+        partial(
+            serve, address, settings, ready, issuer, (metrics_host, metrics_port) if metrics_port else None
+        )
+    )
+    log.info("requester stopped")

@@ -1,0 +1,237 @@
+"""`bidwire run`: submits a job and stays with it. Start-up time counts most here: import nothing heavy."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import stat
+import sys
+import time
+from typing import Any
+
+import click
+from msgspec.structs import replace
+
+from bidwire.cli.display.narration import Narrator, ending, exit_code, opening
+from bidwire.cli.display.output import say
+from bidwire.cli.display.progress import Progress
+from bidwire.cli.display.task_output import Gaps, TaskPrinter, goes_to_one_place, has_several_tasks
+from bidwire.cli.flags.cluster import cluster_flags
+from bidwire.cli.flags.job import job_flags, job_from_flags
+from bidwire.cli.session import say_outage
+from bidwire.client.async_client import AsyncClient
+from bidwire.client.async_job import RESULTS, AsyncJob
+from bidwire.home import find_cluster, require_cluster
+from bidwire.terminal import can_draw
+from bidwire_shared.errors import BidwireError, ClusterError, InputError
+from bidwire_shared.model.job import JobSpec
+from bidwire_shared.protocol.views import JobStatus
+from bidwire_shared.transport.address import Address
+
+_WATCHED_TASKS = 16
+_NARRATION_PAUSE_S = 0.1
+# A wrapper such as `timeout` can deliver one signal twice.
+_SAME_SIGNAL_S = 0.5
+_LEAVING_SIGNALS = (signal.SIGHUP, signal.SIGQUIT)
+
+
+@click.command()
+@job_flags
+@click.option(
+    "--local/--no-local",
+    default=None,
+    help="Force, or forbid, a temporary cluster on this machine. Default: only if no cluster is known.",
+)
+@cluster_flags
+def run(local: bool | None, url: str | None, credentials: str | None, prefix: str | None, **job: Any) -> None:
+    """Run a job, stream its output and exit with its code.
+
+    Ctrl-C cancels the job. Ctrl-\\ or a hang-up leaves it running.
+
+    \b
+    Examples:
+      bidwire run -- echo hello
+      bidwire run --gpu 0.5 --memory 8GiB -- python train.py
+      bidwire run -f job.yaml
+    """
+    if local and url:
+        raise InputError("--local and --url name different clusters: give one of them")
+    spec = job_from_flags(job)
+    # Replicas are compared by their stdout alone.
+    if goes_to_one_place() and not spec.verify:
+        spec = replace(spec, merge_output=True)
+    address = (
+        None if local else (find_cluster if local is None else require_cluster)(url, credentials, prefix)
+    )
+    if address is None:
+        why = "" if local else "no cluster is known, so "
+        say(f"{why}starting a temporary cluster on this machine (`bidwire up` starts a lasting one)")
+    sys.exit(asyncio.run(_run(spec, address)))
+
+
+async def _run(spec: JobSpec, address: Address | None) -> int:
+    signals = _catch_signals()
+    async with contextlib.AsyncExitStack() as stack:
+        temporary = address is None
+        if address is None:
+            from bidwire.local.temporary import temporary_cluster
+
+            # An engine that is named is checked before the node joins, and the others not at all.
+            address = await stack.enter_async_context(temporary_cluster([{"engines": [spec.engine]}]))
+        if not signals.empty():
+            return 128 + signals.get_nowait()
+        client = await stack.enter_async_context(AsyncClient(address, on_outage=say_outage))
+        if spec.inputs:
+            uploading, leaving = asyncio.create_task(client.upload(spec)), asyncio.create_task(signals.get())
+            await _first(uploading, leaving)
+            if not leaving.cancelled():
+                return 128 + leaving.result()
+            spec = uploading.result()
+        job = await client.submit(spec)
+        if job.never_fits and temporary:
+            await job.cancel()
+            say(f"this machine cannot run the job: {job.never_fits}")
+            return 1
+        if job.never_fits:
+            say(f"job {job.id} stays queued: {job.never_fits}")
+        if job.no_room:
+            say(job.no_room)
+        for line in opening(job.id, spec, temporary):
+            say(line)
+        if temporary and spec.outputs and spec.publisher == "cluster":
+            stack.push_async_callback(_keep_outputs, job)
+        return await _attend(job, spec, signals, temporary)
+
+
+async def _first(*tasks: asyncio.Task[Any]) -> None:
+    """Wait for one to end, and then for the others to be cancelled."""
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+
+async def _keep_outputs(job: AsyncJob) -> None:
+    """Save them from the end of a temporary cluster. Nothing of the user's can be in the way."""
+    folder = os.path.join(RESULTS, job.id)
+    try:
+        written = await job.get(folder)
+    except (BidwireError, OSError) as error:
+        import tempfile
+
+        say(f"cannot write the outputs here: {error}")
+        folder = tempfile.mkdtemp(prefix=f"bidwire-results-{job.id}-")
+        written = await job.get(folder)
+    if written:
+        say(f"the outputs are in {folder}/, with a folder for each task")
+
+
+def _catch_signals() -> asyncio.Queue[int]:
+    """Signals wait in a queue, so that none can cut short a submission or a cluster's clean-up."""
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    caught = [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
+        caught.append(signal.SIGHUP)
+    for number in caught:
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    return signals
+
+
+async def _attend(job: AsyncJob, spec: JobSpec, signals: asyncio.Queue[int], temporary: bool) -> int:
+    """Stay until the job has ended, or the user has left."""
+    following = asyncio.create_task(_follow(job, spec))
+    obeying = asyncio.create_task(_obey(job, signals))
+    try:
+        await _first(following, obeying)
+        if not following.cancelled():
+            return following.result()
+        _say_left(job, temporary)
+        return obeying.result()
+    except OSError as error:  # The output cannot be written, which is no reason to lose the work.
+        _say_left(job, temporary)
+        if isinstance(error, BrokenPipeError):
+            raise
+        # Python flushes stdout once more as it exits, and would complain there.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        again = "" if temporary else f": `bidwire logs {job.id} -f` prints it again"
+        raise ClusterError(f"cannot write the job's output ({error.strerror}){again}", "system") from None
+
+
+def _say_left(job: AsyncJob, temporary: bool) -> None:
+    if not temporary:
+        say(f"leaving job {job.id} to the cluster: see `bidwire status {job.id}`")
+
+
+async def _follow(job: AsyncJob, spec: JobSpec) -> int:
+    narrator, started = Narrator(job.never_fits), time.monotonic()
+    several = has_several_tasks(spec)
+    with_bar = several and not spec.keeps_running and can_draw(sys.stderr) and not _is_piped()
+
+    def tell(status: JobStatus, printing: int = 0) -> None:
+        for line in narrator.news(status, time.monotonic() - started, printing):
+            say(line)
+
+    async def narrate(progress: Progress) -> None:
+        # The output's reader meets the same trouble, and reports it.
+        with contextlib.suppress(ClusterError, InputError):
+            async for status in job.watch(limit=_WATCHED_TASKS):
+                tell(status)
+                if with_bar:
+                    progress.show([status])
+                await asyncio.sleep(_NARRATION_PAUSE_S)
+
+    printer = TaskPrinter(several)
+    with Progress() as progress, printer.live(lambda tasks: job.status(tasks=tasks)):
+        narrating = asyncio.create_task(narrate(progress))
+        try:
+            gaps, latest = Gaps(), 0
+            async for output in job.logs(attempt="accepted" if spec.verify else None, follow=True):
+                # Where an attempt runs is said before what it prints, however quick it is.
+                if output.attempt > latest:
+                    latest = output.attempt
+                    with contextlib.suppress(ClusterError):
+                        tell(await job.status(limit=_WATCHED_TASKS), latest)
+                gaps.note(output)
+                # On a thread, so that a stalled reader such as `less` cannot hold up a cancel.
+                await asyncio.to_thread(printer.print, output)
+            printer.finish()
+            status = await job.wait()
+        finally:
+            narrating.cancel()
+    for line in narrator.news(status, 0) + ending(status):
+        say(line)
+    # A job that failed keeps its own code, and the gaps have been said.
+    if status.state == "succeeded":
+        gaps.check()
+    return exit_code(status)
+
+
+def _is_piped() -> bool:
+    """The next program in a pipeline writes to the terminal too, and a bar would garble its lines."""
+    return stat.S_ISFIFO(os.fstat(sys.stdout.fileno()).st_mode)
+
+
+async def _obey(job: AsyncJob, signals: asyncio.Queue[int]) -> int:
+    """Cancel at the first signal. Return an exit code at a second one, or at one that means leaving."""
+    number = await signals.get()
+    if number not in _LEAVING_SIGNALS:
+        cancelling, first_at = asyncio.create_task(_cancel(job)), time.monotonic()
+        try:
+            while time.monotonic() - first_at < _SAME_SIGNAL_S:
+                number = await signals.get()
+        finally:
+            cancelling.cancel()
+    return 128 + number
+
+
+async def _cancel(job: AsyncJob) -> None:
+    while True:
+        try:
+            await job.cancel()
+        except ClusterError as error:
+            say(f"job {job.id} is not cancelled yet: {error} (Ctrl-C again leaves it running)")
+            await asyncio.sleep(1)
+        else:
+            return say(f"cancelling job {job.id} (Ctrl-C again leaves without waiting)")

@@ -1,0 +1,195 @@
+"""`bidwire simulate`: compare placement policies on a trace."""
+
+import itertools
+import math
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import click
+
+from bidwire.cli.display.output import json_flag, print_json, print_table, say
+from bidwire.terminal import can_draw, progress_line
+from bidwire_shared.errors import InputError
+from bidwire_shared.model.units import parse_duration, plural
+from bidwire_shared.pricing.pricer import POLICIES
+
+_INPUT = click.Path(path_type=Path)
+_OUTPUT = click.Path(path_type=Path, dir_okay=False)
+
+
+@click.command()
+@click.option(
+    "--nodes", "nodes_path", type=_INPUT, help="A CSV file, or a file or folder of Kubernetes manifests."
+)
+@click.option("--jobs", "jobs_path", type=_INPUT, help="The same, for the jobs.")
+@click.option(
+    "--sample", is_flag=True, help="Use the small generated cluster and trace that come with Bidwire."
+)
+@click.option(
+    "--policy",
+    "policies",
+    type=click.Choice([*POLICIES, "all"], case_sensitive=False),
+    multiple=True,
+    default=["auto"],
+    metavar="NAME",
+    help=f"Repeat it to compare policies: {', '.join(POLICIES)}, or all. Default: auto.",
+)
+@click.option(
+    "--inflate",
+    "ratio",
+    type=float,
+    metavar="RATIO",
+    help="Shuffle the jobs, and draw from them until GPU demand is RATIO times capacity.",
+)
+@click.option(
+    "--timed", is_flag=True, help="Honour arrival and end times, queue jobs, and report their waits."
+)
+@click.option(
+    "--reserve-after",
+    metavar="DURATION",
+    help="With --timed: a job that has waited so long reserves a node. Or never. Default: 30s.",
+)
+@click.option(
+    "--timeouts",
+    is_flag=True,
+    help="With --timed: take each job's duration as its timeout, so that short jobs backfill reserved nodes.",
+)
+@click.option(
+    "--bidders",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Ask N random nodes with room, instead of the cheapest.",
+)
+@click.option(
+    "--seed",
+    type=click.IntRange(min=0),
+    default=0,
+    metavar="N",
+    help="For the shuffle, the draws and ties. Default: 0.",
+)
+@click.option(
+    "--placements",
+    type=_OUTPUT,
+    metavar="OUT.csv",
+    help="Write each job's node and GPUs; for several policies, to OUT-POLICY.csv.",
+)
+@click.option("--plot", type=_OUTPUT, metavar="OUT.svg", help="Draw allocation against demand.")
+@json_flag
+def simulate(
+    nodes_path: Path | None,
+    jobs_path: Path | None,
+    sample: bool,
+    policies: tuple[str, ...],
+    ratio: float | None,
+    timed: bool,
+    reserve_after: str | None,
+    timeouts: bool,
+    bidders: int | None,
+    seed: int,
+    placements: Path | None,
+    plot: Path | None,
+    as_json: bool,
+) -> None:
+    """Compare placement policies on a trace, with the ranking and pricing that a cluster runs.
+
+    \b
+    Examples:
+      bidwire simulate --sample --inflate 1.3 --policy auto --policy fgd --policy best-fit
+      bidwire simulate --nodes nodes.csv --jobs jobs.csv --timed
+      bidwire simulate --nodes nodes.yaml --jobs manifests/ --placements out.csv
+    """
+    from bidwire.simulator import inputs, report
+    from bidwire.simulator.floor import Timing
+    from bidwire.simulator.plot import check_plot, write_plot
+    from bidwire.simulator.replay import replay
+    from bidwire.simulator.trace import gpu_capacity, inflate
+
+    if sample:
+        nodes_path, jobs_path = nodes_path or inputs.SAMPLE_NODES, jobs_path or inputs.SAMPLE_JOBS
+    if not nodes_path or not jobs_path:
+        raise InputError("give both --nodes and --jobs, or try --sample")
+    if ratio is not None and not 0 < ratio < math.inf:
+        raise InputError(f"--inflate {ratio:g}: give a ratio above 0, such as 1.3")
+    if ratio and timed:
+        raise InputError("--inflate shuffles the jobs and --timed keeps their times: choose one")
+    if not timed and (timeouts or reserve_after is not None):
+        raise InputError(
+            f"{'--timeouts' if timeouts else '--reserve-after'} is about jobs that wait: add --timed"
+        )
+    timing = Timing(timeouts=timeouts) if timed else None
+    if reserve_after is not None:
+        timing = Timing(_delay(reserve_after), timeouts)
+    policies = POLICIES if "all" in policies else tuple(dict.fromkeys(policies))
+    files = _placement_files(placements, policies)
+    if plot:
+        check_plot(plot)
+    _check_outputs([*files, *filter(None, [plot])], [nodes_path, jobs_path])
+
+    nodes = inputs.read_nodes(nodes_path)
+    jobs = inputs.read_jobs(jobs_path, nodes, timed)
+    capacity = gpu_capacity(nodes)
+    if ratio:
+        jobs = inflate(jobs, capacity, ratio, seed)
+    runs = []
+    for policy in policies:
+        with _progress(policy, len(jobs)) as arrived:
+            runs.append(replay(nodes, jobs, policy, seed, timing, bidders, arrived))
+
+    summaries = [run.summary for run in runs]
+    if as_json:
+        print_json(summaries)
+    else:
+        demand = sum(job.gpu_demand for job in jobs)
+        load = f", which ask for {demand / capacity:.0%} of the GPUs" if capacity and not timed else ""
+        cluster = f"{plural(len(nodes), 'node')}, {plural(capacity // 1000, 'GPU')}"
+        say(f"{cluster} and {plural(len(jobs), 'job')}{load}")
+        print_table(*report.table(summaries))
+    if misfits := report.misfits(nodes, runs[0]):
+        say(misfits)
+    for path, run in zip(files, runs, strict=False):
+        report.write_placements(path, run)
+    if len(files) > 1:
+        say(f"wrote {', '.join(map(str, files))}")
+    if plot:
+        write_plot(plot, runs, timed)
+
+
+def _delay(text: str) -> float:
+    try:
+        return math.inf if text.strip().lower() == "never" else parse_duration(text)
+    except InputError as error:
+        raise InputError(f"--reserve-after takes a duration or never: {error}") from None
+
+
+def _placement_files(path: Path | None, policies: Sequence[str]) -> list[Path]:
+    if path and len(policies) > 1:
+        return [path.with_name(f"{path.stem}-{policy}{path.suffix}") for policy in policies]
+    return [path] if path else []
+
+
+def _check_outputs(outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
+    """Refuse now what would fail after a long run, or would overwrite one of its own files."""
+    if len({output.resolve() for output in outputs}) < len(outputs):
+        raise InputError("--placements and --plot name the same file: give each its own")
+    for output in outputs:
+        if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
+            raise InputError(f"{output} is an input of this run: write to another file")
+        if not output.parent.is_dir():
+            raise InputError(f"cannot write {output}: there is no folder {output.parent}")
+        if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
+            raise InputError(f"cannot write {output}: choose a file that you may write")
+
+
+@contextmanager
+def _progress(policy: str, jobs: int) -> Iterator[Callable[[], None]]:
+    if not can_draw(sys.stderr):
+        yield lambda: None
+        return
+    arrivals = itertools.count(1)
+    try:
+        yield lambda: progress_line.show(next(arrivals), jobs, policy)
+    finally:
+        progress_line.remove()

@@ -1,0 +1,116 @@
+"""`bidwire status`: shows a job, its tasks and their attempts."""
+
+import shlex
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+import click
+
+from bidwire.cli.display.narration import describe_gpus
+from bidwire.cli.display.output import (
+    describe_counts,
+    json_flag,
+    print_fields,
+    print_json,
+    print_lines,
+    print_table,
+    say,
+)
+from bidwire.cli.flags.cluster import cluster_flags
+from bidwire.cli.session import tasks_flag, with_client
+from bidwire_shared.model.units import describe_need, format_duration
+from bidwire_shared.protocol.views import JobStatus, TaskView
+
+_ALWAYS = ("TASK", "ATTEMPT", "STATE", "NODE", "EXIT", "TIME")
+_COLUMNS = (*_ALWAYS, "PARAMETERS", "GPUS", "DIGEST", "RESULT", "ERROR")
+_NAMES_SHOWN = 8
+# "GPU-" and the first group of a UUID. Whole ones would push the errors off the screen.
+_GPU_ID_SHOWN = 12
+
+
+@click.command()
+@click.argument("job")
+@tasks_flag
+@json_flag
+@cluster_flags
+def status(job: str, tasks: str | None, as_json: bool, **cluster: str | None) -> None:
+    """Show a job, its tasks and their attempts.
+
+    JOB is an id, the name of your newest job of that name, or a unique prefix of an id.
+
+    \b
+    Example:
+      bidwire status sweep --task 3,10-20
+    """
+    found = with_client(cluster, lambda client: client.status(job, tasks=tasks))
+    (print_json if as_json else print_status)(found)
+    if tasks is None and len(found.tasks) < (total := sum(found.counts.values())):
+        say(f"these are the first {len(found.tasks):,} of {total:,} tasks: --task picks others")
+
+
+def print_status(job: JobStatus) -> None:
+    spec = job.spec
+    print_fields(
+        {
+            "id": job.id,
+            "name": job.name,
+            "owner": job.owner,
+            "type": spec.type != "batch" and spec.type,
+            "state": job.state,
+            "reason": job.reason,
+            "image": spec.image,
+            "module": spec.module,
+            "command": spec.command[0] if spec.shell else shlex.join(spec.command),
+            "needs": describe_need(spec.resources),
+            "select": spec.select,
+            "priority": spec.priority,
+            "after": _some(spec.after),
+            "verify": spec.verify and f"{spec.verify.agree} of {spec.verify.replicas} must agree",
+            "outputs": _some(spec.outputs),
+            "logs": job.logs_removed,
+            "tasks": describe_counts(job.counts),
+            "at once": spec.max_running and f"at most {spec.max_running:,}",
+            "submitted": job.submitted_at,
+            "ended": job.ended_at,
+        }
+    )
+    rows = [row for task in job.tasks for row in _rows(task, compared=spec.verify is not None)]
+    titles = [title for title in _COLUMNS if title in _ALWAYS or any(row.get(title) for row in rows)]
+    if rows:
+        print_lines("")
+        print_table(titles, ([row.get(title) for title in titles] for row in rows))
+
+
+def _some(names: tuple[str, ...]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + more
+
+
+def _rows(task: TaskView, compared: bool) -> Iterator[dict[str, object]]:
+    """One for each attempt, and one for the task itself where no attempt shows its state."""
+    values = " ".join(f"{name}={_quoted(value)}" for name, value in task.parameters.items())
+    common = {"TASK": task.index, "PARAMETERS": values}
+    for a in task.attempts:
+        accepted = a.number == task.accepted
+        yield common | {
+            "ATTEMPT": f"{a.number} accepted" if accepted and len(task.attempts) > 1 else a.number,
+            "STATE": a.state,
+            "NODE": a.node,
+            "EXIT": a.exit_code,
+            "TIME": a.started_at and _took(a.started_at, a.ended_at),
+            "GPUS": describe_gpus(a, _GPU_ID_SHOWN),
+            "DIGEST": a.digest[:8] if compared and a.digest else None,
+            "RESULT": f"gone: {a.result_removed}" if a.result_removed else a.result,
+            "ERROR": a.error,
+        }
+    deciding = [a for a in task.attempts if compared] or task.attempts[-1:]
+    if all(a.state != task.state for a in deciding):
+        yield common | {"STATE": task.state}
+
+
+def _quoted(value: str) -> str:
+    return value if value and " " not in value else shlex.quote(value)
+
+
+def _took(start: datetime, end: datetime | None) -> str:
+    return format_duration(max(((end or datetime.now(UTC)) - start).total_seconds(), 0))

@@ -1,0 +1,43 @@
+"""`bidwire storage`: shows who and what holds the cluster's store."""
+
+import click
+
+from bidwire.cli.display.output import json_flag, print_fields, print_json, print_lines, print_table
+from bidwire.cli.flags.cluster import cluster_flags
+from bidwire.cli.session import with_client
+from bidwire_shared.model.units import format_size
+from bidwire_shared.protocol.views import JobStorage, OwnerStorage
+
+_SIZES = ("UNFETCHED", "FETCHED", "UPLOADS", "LOGS")
+
+
+@click.command()
+@json_flag
+@cluster_flags
+def storage(as_json: bool, **cluster: str | None) -> None:
+    """Show how much of the store each owner holds, and the largest jobs.
+
+    UNFETCHED results stay until their owner runs `bidwire get` or `bidwire rm`. FETCHED ones, and uploads
+    that no unfinished job uses, go when their room is needed.
+
+    \b
+    Example:
+      bidwire storage
+    """
+    found = with_client(cluster, lambda client: client.storage())
+    if as_json:
+        print_json(found)
+        return
+    print_fields({"used": format_size(found.used_bytes), "free": format_size(found.free_bytes)})
+    if found.owners:
+        print_lines("")
+        print_table(["OWNER", *_SIZES], ([each.owner, *_sizes(each)] for each in found.owners))
+    if found.jobs:
+        print_lines("")
+        rows = ([job.id, job.name, job.owner, job.state, *_sizes(job)] for job in found.jobs)
+        print_table(["JOB", "NAME", "OWNER", "STATE", *_SIZES], rows)
+
+
+def _sizes(held: OwnerStorage | JobStorage) -> list[str]:
+    sizes = held.unfetched_bytes, held.fetched_bytes, held.upload_bytes, held.log_bytes
+    return [format_size(size) if size else "" for size in sizes]

@@ -1,0 +1,115 @@
+"""`bidwire up`: run NATS, a requester and a node on this machine."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from bidwire.cli.display.output import say
+from bidwire.cli.flags.daemon import config_flag, log_format_flag, metrics_host_flag, metrics_port_flag
+from bidwire.cli.flags.node import NODE_FLAGS, node_arguments, node_flags, node_parameters
+from bidwire.cli.flags.remembering import Recall, forgetting_flags
+from bidwire.local.detach import fork_to_background
+from bidwire.local.last_flags import NO_FLAGS, last_up_flags
+from bidwire.local.supervisor import become_supervisor, hold_signals
+from bidwire_shared.errors import InputError
+from bidwire_shared.runtime.daemon_log import (
+    LogFormat,
+    configure_logging,
+    fill_standard_streams,
+    flush_logs,
+    get_logger,
+)
+
+if TYPE_CHECKING:
+    from bidwire.local.bring_up import Started
+
+
+@click.command()
+@click.option("--detach", "-d", is_flag=True, help="Return once the cluster is ready, and leave it running.")
+@click.option("--no-node", is_flag=True, help="Start only NATS and the requester.")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    metavar="N",
+    help="The port of NATS; 0 takes a free one. Default: the last one, else 4222, else any.",
+)
+@click.option(
+    "--listen",
+    metavar="HOST",
+    help="Listen here, with TLS, for other machines to join; 0.0.0.0 is everywhere. Default: loopback.",
+)
+@config_flag
+@metrics_port_flag
+@metrics_host_flag
+@log_format_flag
+@node_flags
+@forgetting_flags
+def up(detach: bool, reset: bool, **_: Any) -> None:
+    """Start NATS, a requester and a node on this machine, and restart any that dies.
+
+    Other commands then find this cluster by themselves. Its state lasts, under BIDWIRE_HOME.
+    Only you can use it, and those whom you `bidwire invite`.
+    Ctrl-C stops the cluster and leaves its tasks running, for the next `up` to take back.
+    Flags are remembered: the next `up` has them too, but for those that it is given anew.
+
+    \b
+    Examples:
+      bidwire up --detach
+      bidwire up --cpu 8 --gpus 2xT4:16GiB
+      bidwire up --detach --listen 0.0.0.0
+    """
+    recall = Recall(click.get_current_context(), NO_FLAGS if reset else last_up_flags())
+    given, log_format = recall.parameters, recall.parameters["log_format"]
+    if given["no_node"] and (flag := next((one for one in recall.typed if one in NODE_FLAGS), None)):
+        advice = ". It is remembered: add --forget no-node" if "--no-node" in recall.remembered else ""
+        raise InputError(f"{flag} describes the node, and --no-node starts none{advice}")
+    fill_standard_streams()
+    # Both come before the imports, since a library may start threads.
+    let_go = fork_to_background() if detach else None
+    stops = hold_signals()
+    recall.announce(as_json=log_format == "json" and not detach)
+
+    from bidwire.home import home
+    from bidwire.local.bring_up import Wishes, bring_up
+    from bidwire_node.settings import node_settings
+    from bidwire_requester.server.config_file import load_config
+
+    load_config(given["config"])
+    node = None if given["no_node"] else node_settings(home() / "nodes", **node_parameters(given))
+    for_requester = [f"--config={given['config']}"] if given["config"] else []
+    if given["metrics_port"]:
+        for_requester += [
+            f"--metrics-port={given['metrics_port']}",
+            f"--metrics-host={given['metrics_host']}",
+        ]
+    wishes = Wishes(
+        detached=detach,
+        port=given["port"],
+        listen=given["listen"],
+        requester_arguments=for_requester,
+        log_format=log_format,
+        node=node,
+        node_arguments=node_arguments(given),
+        flags=recall.record(),
+        reset=reset,
+    )
+    started = bring_up(wishes, stops)
+    _announce(started, log_format)
+    if let_go and started.log:
+        let_go(started.log)
+    become_supervisor(started.folder, started.lock.fd, started.processes)
+
+
+def _announce(started: "Started", log_format: LogFormat) -> None:
+    if started.log:
+        for line in (
+            *started.warnings,
+            f"the cluster is up at {started.public_url}, and logs to {started.log}",
+        ):
+            say(line)
+        return
+    configure_logging(log_format)
+    for warning in started.warnings:
+        get_logger().warning(warning)
+    get_logger().info("the cluster is up", url=started.public_url)
+    flush_logs()

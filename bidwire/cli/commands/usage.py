@@ -1,0 +1,86 @@
+"""`bidwire usage`: reports the hours that autoscaled pools have used."""
+
+from datetime import UTC, datetime, timedelta
+from typing import get_args
+
+import click
+
+from bidwire.cli.display.output import json_flag, print_json, print_table, say
+from bidwire.cli.flags.cluster import cluster_flags
+from bidwire.cli.session import check_pool, with_client
+from bidwire.client.async_client import AsyncClient, Period
+from bidwire_shared.errors import InputError
+from bidwire_shared.model.units import parse_duration, quoted
+from bidwire_shared.protocol.views import UsageView
+
+
+def _moment(_context: click.Context, flag: click.Parameter, text: str | None) -> datetime | None:
+    if text is None:
+        return None
+    try:
+        moment = datetime.fromisoformat(text.strip().upper())
+        return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+    except ValueError:
+        try:
+            return datetime.now(UTC) - timedelta(seconds=parse_duration(text))
+        except InputError:
+            raise InputError(
+                f"--{flag.name}: {quoted(text)} is not a time: write a date (2026-03-01), a date and a time"
+                " (2026-03-01T14:30), or how long ago (7d)"
+            ) from None
+
+
+@click.command()
+@click.option("--since", metavar="TIME", callback=_moment, help="From this date or time, or this long ago.")
+@click.option("--until", metavar="TIME", callback=_moment, help="Up to this moment. Default: now.")
+@click.option(
+    "--by",
+    type=click.Choice(get_args(Period), case_sensitive=False),
+    default="all",
+    help="A row for each such period. Default: one for all the time.",
+)
+@click.option("--pool", metavar="POOL", help="Only this pool.")
+@json_flag
+@cluster_flags
+def usage(
+    since: datetime | None,
+    until: datetime | None,
+    by: Period,
+    pool: str | None,
+    as_json: bool,
+    **cluster: str | None,
+) -> None:
+    """Report the node, CPU and GPU hours of autoscaled pools.
+
+    An instance counts from its launch to its end, busy or not. Periods, and times without a zone, are in UTC.
+
+    \b
+    Examples:
+      bidwire usage --since 7d --by day
+      bidwire usage --since 2026-03-01 --until 2026-04-01 --pool gpu
+    """
+
+    async def report(client: AsyncClient) -> list[UsageView]:
+        rows = await client.usage(since=since, until=until, by=by, pool=pool)
+        if not rows:  # A pool that is gone may still have rows.
+            await check_pool(client, pool)
+        return rows
+
+    found = with_client(cluster, report)
+    if as_json:
+        print_json(found)
+    elif found:
+        print_usage(found)
+    else:
+        say("no instance of an autoscaled pool ran in that time; nodes that you start are not counted")
+
+
+def print_usage(views: list[UsageView]) -> None:
+    def hours(*rows: UsageView) -> list[str]:
+        columns = zip(*((row.node_hours, row.cpu_hours, row.gpu_hours) for row in rows), strict=True)
+        return [f"{sum(column):.3f}" for column in columns]
+
+    rows = [[v.pool, f"{v.start:%Y-%m-%d %H:%M}", f"{v.end:%Y-%m-%d %H:%M}", *hours(v)] for v in views]
+    if len(views) > 1:
+        rows.append(["(total)", "", "", *hours(*views)])
+    print_table(["POOL", "FROM (UTC)", "TO (UTC)", "NODE HOURS", "CPU HOURS", "GPU HOURS"], rows)

@@ -1,0 +1,54 @@
+"""`bidwire wait`: waits until jobs have ended."""
+
+import sys
+
+import click
+
+from bidwire.cli.display.output import describe_counts, json_flag, print_json, print_table, say
+from bidwire.cli.display.progress import Progress
+from bidwire.cli.flags.cluster import cluster_flags
+from bidwire.cli.session import tasks_flag, with_client
+from bidwire.terminal import can_draw
+from bidwire_shared.errors import InputError
+from bidwire_shared.model.units import parse_duration
+
+TIMED_OUT = 124
+
+
+@click.command()
+@click.argument("jobs", metavar="JOB...", nargs=-1, required=True)
+@click.option("--timeout", metavar="DURATION", help="Give up after this long, such as 90s. Cancels nothing.")
+@tasks_flag
+@json_flag
+@cluster_flags
+def wait(
+    jobs: tuple[str, ...], timeout: str | None, tasks: str | None, as_json: bool, **cluster: str | None
+) -> None:
+    """Wait until jobs have ended.
+
+    Exits with 0 if all succeeded, 1 if not, and 124 after --timeout.
+
+    \b
+    Example:
+      bidwire wait prepare sweep --timeout 2h
+    """
+    try:
+        seconds = None if timeout is None else parse_duration(timeout)
+    except InputError as error:
+        raise InputError(f"--timeout: {error}") from None
+    try:
+        with Progress() as progress:
+            show = progress.show if can_draw(sys.stderr) else None
+            ended = with_client(cluster, lambda c: c.wait_many(jobs, seconds, tasks=tasks, on_progress=show))
+    except TimeoutError as error:
+        if as_json:
+            print_json({"error": {"code": "timeout", "message": str(error)}})
+        else:
+            say(str(error))
+        sys.exit(TIMED_OUT)
+    if as_json:
+        print_json(ended)
+    else:
+        rows = ([job.id, job.name, job.state, describe_counts(job.counts)] for job in ended)
+        print_table(["ID", "NAME", "STATE", "TASKS"], rows)
+    sys.exit(0 if all(job.state == "succeeded" for job in ended) else 1)

@@ -1,0 +1,176 @@
+"""What `run` says about its job: where it runs, why it waits and how it ended."""
+
+import re
+
+from bidwire.cli.display.task_output import has_several_tasks
+from bidwire.terminal import cut
+from bidwire_shared.model.job import ENDED_STATES, JobSpec
+from bidwire_shared.model.units import plural
+from bidwire_shared.protocol.views import AttemptView, JobStatus, TaskView
+
+# Most jobs start sooner than this, and their wait needs no explanation.
+_MOMENT_S = 0.9
+_FAILURES_SHOWN = 5
+_NODES_SHOWN = 8
+
+
+class Narrator:
+    """Turns a job's successive statuses into lines, each said once."""
+
+    def __init__(self, reason_said: str | None = None) -> None:
+        self._reason = _gist(reason_said or "")
+        self._said: set[str] = set()
+
+    def news(self, status: JobStatus, elapsed_s: float, printing: int = 0) -> list[str]:
+        """`printing` is an attempt whose output is about to be shown, so that its end is for later."""
+        attempts = [attempt for task in status.tasks for attempt in task.attempts]
+        lines = {}
+        if has_several_tasks(status.spec):
+            lines = _news_of_several(status)
+        elif attempts:
+            lines = (
+                _news_of_replicas(status, attempts) if status.spec.verify else _news_of_one(status, attempts)
+            )
+        if (
+            status.spec.origin
+            and status.spec.origin.folder
+            and (fresh := next((a for a in attempts if a.fresh_folder), None))
+        ):
+            lines["folder"] = (
+                f"{fresh.node} does not share {status.spec.origin.folder}, so the task starts in a fresh "
+                "folder: add `--upload .` to send your files, or name a folder on the node with --workdir"
+            )
+        lines.pop(f"end {printing}", None)
+        news = [line for key, line in lines.items() if key not in self._said]
+        self._said.update(lines)
+        return news + self._waiting(status, elapsed_s)
+
+    def _waiting(self, status: JobStatus, elapsed_s: float) -> list[str]:
+        working_through_queue = status.counts["running"] and status.counts["queued"]
+        if status.state in ENDED_STATES or working_through_queue or elapsed_s < _MOMENT_S:
+            return []
+        said, self._reason = self._reason, _gist(status.reason or "")
+        return (
+            [f"job {status.id} is {status.state}: {status.reason}"] if self._reason not in ("", said) else []
+        )
+
+
+def _news_of_one(status: JobStatus, attempts: list[AttemptView]) -> dict[str, str]:
+    lines = {}
+    for attempt in attempts:
+        again = f" (attempt {attempt.number})" if attempt is not attempts[0] else ""
+        lines[f"start {attempt.number}"] = f"job {status.id} runs on {_place(attempt)}{again}"
+        if attempt.ended_at and (attempt is not attempts[-1] or status.state == "queued"):
+            lines[f"end {attempt.number}"] = f"attempt {attempt.number} {_outcome(attempt)}"
+    return lines
+
+
+def _news_of_replicas(status: JobStatus, attempts: list[AttemptView]) -> dict[str, str]:
+    return {
+        f"start {a.number}": f"job {status.id} runs on {_place(a)} (attempt {a.number})" for a in attempts
+    }
+
+
+def _news_of_several(status: JobStatus) -> dict[str, str]:
+    nodes = list(dict.fromkeys(attempt.node for task in status.tasks for attempt in task.attempts))
+    if not nodes:
+        return {}
+    tasks = plural(sum(status.counts.values()), "task")
+    lines = {"start": f"job {status.id} has {tasks}, starting on {', '.join(nodes[:_NODES_SHOWN])}"}
+    # No ending will tell of a task that is always started again.
+    for task in status.tasks if status.spec.keeps_running else ():
+        for attempt in task.attempts:
+            if attempt.ended_at and attempt.state != "cancelled":
+                lines[f"end {task.index} {attempt.number}"] = f"task {task.index} {_outcome(attempt)}"
+    return lines
+
+
+def opening(job: str, spec: JobSpec, temporary: bool) -> list[str]:
+    """What to expect of a job that does not simply stream its output and end."""
+    if spec.verify:
+        return [f"a task's output comes once {spec.verify.agree} of its {spec.verify.replicas} runs agree"]
+    if not spec.keeps_running:
+        return []
+    if temporary:
+        return [f"this {spec.type} runs until Ctrl-C stops it, and the temporary cluster with it"]
+    return [
+        f"this {spec.type} runs until it is stopped: Ctrl-C stops it, and Ctrl-\\ leaves it running"
+        f" (`bidwire cancel {job}` stops it later)"
+    ]
+
+
+def _gist(reason: str) -> str:
+    """A countdown or a shrinking queue is the same reason."""
+    return re.sub(r"[\d.,]+", "", reason)
+
+
+def ending(status: JobStatus) -> list[str]:
+    """Nothing for a job that succeeded, unless a node was outvoted."""
+    dissent = [line for task in status.tasks if status.spec.verify for line in _dissent(task)]
+    return dissent[:_FAILURES_SHOWN] + _failures(status)
+
+
+def _dissent(task: TaskView) -> list[str]:
+    accepted = _deciding(task, verified=True)
+    return [
+        f"{attempt.node} gave task {task.index} another result than the accepted one from {accepted.node}"
+        for attempt in task.attempts
+        if accepted and attempt.digest not in (None, accepted.digest)
+    ]
+
+
+def _failures(status: JobStatus) -> list[str]:
+    if status.state == "succeeded":
+        return []
+    if status.state == "cancelled":
+        return [f"job {status.id} was cancelled"]
+    verified = status.spec.verify is not None
+    failed = [(task, _deciding(task, verified)) for task in status.tasks if task.state == "failed"]
+    causes = [(task, attempt) for task, attempt in failed if attempt]
+    if causes and sum(status.counts.values()) == 1:
+        return [f"job {status.id} {_outcome(causes[0][1])}"]
+    lines = [f"task {_label(task)} {_outcome(attempt)}" for task, attempt in causes[:_FAILURES_SHOWN]]
+    if unaccepted := [task for task, attempt in failed if verified and task.attempts and not attempt]:
+        choice = f"--task {unaccepted[0].index} --attempt {unaccepted[0].attempts[-1].number}"
+        lines.append(f"`bidwire logs {status.id} {choice}` prints what one attempt wrote")
+    return [*lines, f"job {status.id} failed: {status.reason}"]
+
+
+def _label(task: TaskView) -> str:
+    values = ", ".join(f"{name}={cut(value, 40)}" for name, value in task.parameters.items())
+    return f"{task.index} ({values})" if values else str(task.index)
+
+
+def _deciding(task: TaskView, verified: bool) -> AttemptView | None:
+    """The attempt that gave an ended task its state, if one did."""
+    if verified:
+        return next((attempt for attempt in task.attempts if attempt.number == task.accepted), None)
+    # A task that was cancelled between two attempts owes nothing to the first.
+    states = (task.state, "lost") if task.state == "failed" else (task.state,)
+    return next((attempt for attempt in task.attempts[-1:] if attempt.state in states), None)
+
+
+def exit_code(status: JobStatus) -> int:
+    if status.state == "succeeded":
+        return 0
+    if sum(status.counts.values()) != 1 or not status.tasks:
+        return 1
+    attempt = _deciding(status.tasks[0], status.spec.verify is not None)
+    return (attempt and attempt.exit_code) or 1
+
+
+def _place(attempt: AttemptView) -> str:
+    return f"{attempt.node} with {describe_gpus(attempt)}" if attempt.gpus else attempt.node
+
+
+def describe_gpus(attempt: AttemptView, id_length: int | None = None) -> str:
+    return ", ".join(
+        gpu.id[:id_length] + ("" if gpu.gpu_milli == 1000 else f" ({gpu.gpu_milli / 10:g}%)")
+        for gpu in attempt.gpus
+    )
+
+
+def _outcome(attempt: AttemptView) -> str:
+    verb = {"failed": "failed", "succeeded": "ended"}.get(attempt.state, f"was {attempt.state}")
+    cause = attempt.error or (attempt.exit_code and f"exit code {attempt.exit_code}")
+    return f"{verb} on {attempt.node}: {cause}" if cause else f"{verb} on {attempt.node}"

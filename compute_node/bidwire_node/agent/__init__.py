@@ -1,0 +1,1 @@
+"""The agent: its state machine, and the I/O around it."""

@@ -1,0 +1,263 @@
+"""The node's agent: connects its state machine to NATS, the keeper, the disk and the GPUs."""
+
+import math
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, NoReturn
+
+import anyio
+import msgspec
+from anyio.abc import TaskGroup
+from msgspec.structs import replace
+from nats.aio.msg import Msg
+
+from bidwire_node.agent.machine import ComputeNode
+from bidwire_node.agent.state_folder import StateFolder
+from bidwire_node.bidding.local_checks import LocalChecks
+from bidwire_node.check_result import CheckResult
+from bidwire_node.engines.engine_set import EngineSet
+from bidwire_node.engines.launch import Launcher
+from bidwire_node.events import Checked, Event, Leaving, Output, Reconnected, Shipped
+from bidwire_node.hardware.inventory import HardwareInventory
+from bidwire_node.keeper.link import KeeperLink, stop_keeper
+from bidwire_node.keeper.protocol import Forget, Kill, Notice, Order, Staged
+from bidwire_node.logs.shipper import LogShipper
+from bidwire_node.settings import NodeSettings
+from bidwire_node.staging.files import Files
+from bidwire_node.staging.stager import Stager
+from bidwire_shared.errors import ClusterError
+from bidwire_shared.model.job import JobSpec
+from bidwire_shared.model.node_info import Features, NodeInfo
+from bidwire_shared.protocol.messages import Ask, Bid, Decline, Down, Leader, encode_in_parts
+from bidwire_shared.protocol.offers import offer_details
+from bidwire_shared.protocol.subjects import Subjects, subject_id
+from bidwire_shared.protocol.views import BidEvent
+from bidwire_shared.runtime.daemon_log import get_logger, log_bid
+from bidwire_shared.runtime.host_id import boot_id
+from bidwire_shared.runtime.stepper import Stepper
+from bidwire_shared.transport.address import Address
+from bidwire_shared.transport.connection import Connection
+from bidwire_shared.transport.sender import Sender
+from bidwire_shared.wire import MALFORMED, clip
+
+if TYPE_CHECKING:
+    from bidwire_node.agent.gpu_watch import GpuWatch
+
+_decode_down = msgspec.msgpack.Decoder(Down).decode
+_decode_leader = msgspec.msgpack.Decoder(Leader).decode
+_log = get_logger()
+
+
+async def run_agent(
+    address: Address, settings: NodeSettings, ready: Callable[[], None] = lambda: None
+) -> None:
+    """Run until cancelled, and leave the tasks running. `ready` is called once the cluster has the node."""
+    with StateFolder(settings.state_dir) as folder:
+        async with anyio.create_task_group() as tasks:
+            await _Agent(address, settings, folder, tasks, ready).run()
+
+
+class _Agent:
+    def __init__(
+        self,
+        address: Address,
+        settings: NodeSettings,
+        folder: StateFolder,
+        tasks: TaskGroup,
+        ready: Callable[[], None],
+    ) -> None:
+        self._settings, self._folder, self._tasks = settings, folder, tasks
+        self._ready: Callable[[], None] | None = ready
+        self._subjects, self._subject_id = Subjects(address.prefix), subject_id(settings.name)
+        self._up_subject = self._subjects.up(self._subject_id)
+        self._hardware = HardwareInventory(settings)
+        self._engines = EngineSet(settings, folder.node_id)
+        self._files = Files(settings, address)
+        self._local_checks = LocalChecks(settings, self._engines, self._files)
+        self._launcher = Launcher(settings, self._hardware.info)
+        self._machine = ComputeNode(
+            folder.node_id,
+            folder.incarnation,
+            boot_id(),
+            folder.applied,
+            self._hardware.info,
+            self._check_job,
+        )
+        self._stepper = Stepper(self._step)
+        self._stager = Stager(
+            settings, self._launcher, self._engines, self._files, tasks, self._stepper.put, self._describe
+        )
+        self._keeper = KeeperLink(settings.state_dir, self._on_notices, self._on_keeper_lost)
+        self._shipper = LogShipper(
+            address, settings.name, settings.state_dir, lambda seqs: self._stepper.put(Shipped(seqs))
+        )
+        self._connection = Connection(
+            address, self._subjects.node_inbox(self._subject_id), self._on_connect, _trouble
+        )
+        self._sender = Sender(self._connection)
+        self._gpus: GpuWatch | None = None
+        if self._hardware.watches_gpus:
+            # It needs pynvml, which takes a tenth of a second to import.
+            from bidwire_node.agent import gpu_watch
+
+            self._gpus = gpu_watch.GpuWatch(
+                settings.state_dir, self._hardware, self._machine.holdings, self._stepper.put, self._describe
+            )
+        self._started = False
+        # What comes before the machine has the inventory, such as the exit of a task listed there.
+        self._early: list[Event] = []
+        self._joined = anyio.Event()
+
+    async def run(self) -> NoReturn:
+        try:
+            # First, so that a new keeper starts while a temporary cluster imports its requester.
+            inventory = await self._keeper.open()
+            self._stager.sweep(inventory)
+            self._tasks.start_soon(self._files.watch_disk)
+            await self._connection.open()
+            staged = [kept.identity.staged for kept in inventory.attempts if kept.identity.staged]
+            self._tasks.start_soon(self._check_engines, staged)
+            await self._engines.await_named()
+            await self._connection.subscribe(self._subjects.down(self._subject_id), self._on_down)
+            await self._connection.subscribe(self._subjects.leader_announcement, self._on_announcement)
+            # The first heartbeat must list what the keeper holds, and not withhold those tasks' GPUs.
+            running = (kept for kept in inventory.attempts if not kept.exited)
+            in_use = frozenset(device for kept in running for device, _ in kept.identity.shares)
+            info = self._with_features(self._hardware.refresh(in_use))
+            self._early[:0] = *(self._gpus.resume(inventory) if self._gpus else ()), inventory, info
+            self._started = True
+            self._stepper.step_now([])
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._sender.run)
+                tasks.start_soon(self._shipper.run)
+                tasks.start_soon(self._stager.deliver_late)
+                if self._gpus:
+                    tasks.start_soon(self._gpus.run)
+                await self._stepper.run()
+        finally:
+            with anyio.CancelScope(shield=True):
+                await self._leave()
+        raise AssertionError("the stepper runs until it fails")
+
+    async def _leave(self) -> None:
+        self._stepper.stop()
+        if self._started and not self._machine.refusal:
+            self._carry_out(self._machine.step([Leaving()], time.monotonic()))
+            with anyio.move_on_after(1):
+                await self._sender.flush()
+        await self._stager.leave()
+        await self._files.close()
+        await self._connection.close()
+        await self._keeper.close()
+        if self._machine.refusal:
+            await anyio.to_thread.run_sync(stop_keeper, self._settings.state_dir)
+            for folder in self._stager.unpublished():
+                _log.warning("a task's outputs stay here until this node rejoins", folder=str(folder))
+
+    def _with_features(self, info: NodeInfo) -> NodeInfo:
+        files = self._files
+        features = Features(self._engines.offered, files.storages, files.publishers, verifiers=("hash",))
+        return replace(info, features=features, keeps_results=self._stager.keeps_results)
+
+    async def _check_engines(self, staged: list[Staged]) -> None:
+        # The checks start programs, so those that nobody asked for wait until the node is at work.
+        if not self._settings.engines:
+            await self._joined.wait()
+        detected, faults = self._hardware.detected, self._hardware.faults
+        sound = [gpu for index, gpu in enumerate(detected) if index not in faults]
+        await self._engines.check(staged, self._describe, tuple(gpu.id for gpu in sound or detected))
+
+    def _describe(self) -> None:
+        if self._started:
+            self._launcher.info = self._hardware.info
+            self._stepper.put(self._with_features(self._hardware.info))
+
+    def _step(self, events: list[Event]) -> float:
+        if not self._started:
+            self._early += events
+            return math.inf
+        if self._early:
+            events, self._early = self._early + events, []
+        machine = self._machine
+        self._carry_out(machine.step(events, time.monotonic()))
+        if machine.refusal:
+            raise ClusterError(machine.refusal, "name_taken")
+        if self._ready and machine.welcomed:
+            _log.info("joined the cluster", node=self._settings.name, address=str(self._connection.address))
+            self._ready()
+            self._ready = None
+            self._joined.set()
+        return machine.wake_at()
+
+    def _carry_out(self, output: Output) -> None:
+        if self._machine.applied != self._folder.applied:
+            try:
+                self._folder.save_applied(self._machine.applied)
+            except OSError as error:
+                message = f"cannot write to {self._settings.state_dir}: {error.strerror}"
+                raise ClusterError(message, "state_unusable") from error
+        orders: list[Order] = [*output.spawns]
+        for launch in output.launches:
+            spawn = self._launcher.spawn_order(*launch)
+            self._machine.launched(launch.seq, spawn.identity)
+            orders.append(spawn)
+        orders += map(Kill, output.kills)
+        if output.forgets:
+            orders.append(Forget(output.forgets))
+        self._keeper.send(orders)
+        self._stager.carry_out(output)
+        if output.up:
+            for data in encode_in_parts(output.up):
+                self._sender.send(self._up_subject, data)
+        for growth in output.growths:
+            self._shipper.grew(*growth)
+        for ask in output.consult:
+            self._tasks.start_soon(self._consult, ask)
+        for ask, answer in output.answers:
+            log_bid(self._bid_event(ask, answer))
+
+    def _bid_event(self, ask: Ask, answer: Bid | Decline) -> BidEvent:
+        now, name = datetime.now(UTC), self._settings.name
+        if isinstance(answer, Decline):
+            return BidEvent(now, "declined", ask.job, name, reason=answer.reason, job_name=ask.spec.name)
+        details = offer_details(answer.offers, answer.follow_on, self._machine.info.gpu_ids)
+        return BidEvent(now, "bid", ask.job, name, job_name=ask.spec.name, **details)
+
+    def _check_job(self, job: str, spec: JobSpec) -> CheckResult | None:
+        if spec.outputs and (reason := self._stager.obstacle(job, bool(spec.matrix))):
+            return CheckResult(clip(reason), cause="busy")
+        return self._local_checks.check_job(job, spec)
+
+    async def _consult(self, ask: Ask) -> None:
+        self._stepper.put(Checked(ask, await self._local_checks.consult(ask.job, ask.spec)))
+
+    def _on_notices(self, notices: list[Notice]) -> None:
+        self._stepper.step_now([*(self._gpus.sift(notices) if self._gpus else notices)])
+
+    def _on_keeper_lost(self) -> None:
+        _log.warning("the keeper died, and its running tasks are lost")
+        self._tasks.start_soon(self._replace_keeper)
+
+    async def _replace_keeper(self) -> None:
+        self._stepper.step_now([await self._keeper.open()])
+
+    def _on_connect(self) -> None:
+        if self._started:
+            self._stepper.put(Reconnected())
+
+    async def _on_down(self, message: Msg) -> None:
+        self._receive(_decode_down, message)
+
+    async def _on_announcement(self, message: Msg) -> None:
+        self._receive(_decode_leader, message)
+
+    def _receive(self, decode: Callable[[bytes], Event], message: Msg) -> None:
+        try:
+            self._stepper.put(decode(message.data))
+        except MALFORMED as error:
+            _log.warning("dropped a malformed message", subject=message.subject, error=clip(str(error)))
+
+
+def _trouble(message: str) -> None:
+    _log.warning(message)

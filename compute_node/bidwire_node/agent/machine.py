@@ -1,0 +1,415 @@
+"""The node's decisions as one state machine: events and the time go in, and commands come out."""
+
+import math
+from collections.abc import Callable, Iterable
+
+from msgspec.structs import replace
+
+from bidwire_node.agent import endings
+from bidwire_node.agent.holdings import Held, Holdings
+from bidwire_node.bidding import offers
+from bidwire_node.check_result import CheckResult, is_staged
+from bidwire_node.events import (
+    Checked,
+    Cleared,
+    Delivered,
+    Event,
+    Finish,
+    Growth,
+    Launch,
+    Leaving,
+    Output,
+    Postponed,
+    Prepared,
+    Progress,
+    Shipped,
+    Stalled,
+    Unprepared,
+    Verdict,
+)
+from bidwire_node.keeper import protocol
+from bidwire_node.keeper.protocol import NODE_FAILED, Exited, Identity, Inventory, Running
+from bidwire_shared.errors import InputError
+from bidwire_shared.model.job import JobSpec
+from bidwire_shared.model.node_info import NodeInfo
+from bidwire_shared.model.resources import Resources, shortage, suits, with_unified_memory
+from bidwire_shared.model.sweep import fill
+from bidwire_shared.pricing.mix import Mix
+from bidwire_shared.pricing.pricer import Pricer
+from bidwire_shared.protocol import messages
+from bidwire_shared.protocol.messages import (
+    Ask,
+    Award,
+    Down,
+    Ended,
+    Heartbeat,
+    Leader,
+    Returned,
+    Started,
+    Up,
+    UpItem,
+)
+from bidwire_shared.wire import clip
+
+HAND_BACK_S = 0.1
+# A stopped task's outputs, such as its last checkpoint, may take this long to publish.
+STOPPED_PUBLISHING_S = 300.0
+_MAX_WAITING = 1024
+# Bounds the tasks that ask for next to nothing, which no capacity would.
+MAX_RUNNING = 4096
+# No node has had this many awards. Believing it would leave `applied` no room below its bound, for good.
+_MAX_SETTLED = 2**52
+_HELLO_S = 0.5
+_RESEND_S = 1.0
+# A heartbeat tells the requester that a publishing task's room is free. Most have ended before this.
+_BRIEF_PUBLISHING_S = 0.5
+# While follow-on work keeps the node busy, ends gather for this long and travel together.
+_GATHER_S = 0.008
+
+
+class ComputeNode:
+    """`check_job` gives what only this machine knows about a job, or None if that has to be looked up.
+
+    `applied` is the last award dealt with. No award up to it is ever started again, so it is stored
+    before a step's output is carried out.
+    """
+
+    def __init__(
+        self,
+        node_id: str,
+        incarnation: int,
+        boot: str,
+        applied: int,
+        info: NodeInfo,
+        check_job: Callable[[str, JobSpec], CheckResult | None],
+        make_pricer: Callable[[Mix], Pricer] = Pricer,
+    ) -> None:
+        self._id, self._incarnation, self._boot = node_id, incarnation, boot
+        self._check_job, self._make_pricer = check_job, make_pricer
+        self.applied = applied
+        self.info = info
+        self.holdings = Holdings(info)
+        self.welcomed = False
+        self.refusal: str | None = None
+        self._pricer = make_pricer(Mix())
+        # Pricing loads its libraries on first use, which must not count against a first auction's deadline.
+        self._pricer.quotes(Resources(), [(info.hardware, self.holdings.room)])
+        self._leader: Leader | None = None
+        self._revision = 0
+        self._heartbeat_s = _HELLO_S
+        self._now = 0.0
+        self._output = Output()
+        self._items: list[UpItem] = []
+        # By seq. Those of an earlier agent come before the inventory that has their attempts.
+        self._verdicts: dict[int, Verdict] = {}
+        self._heartbeat_at = 0.0
+        self._send_at = self._resend_at = math.inf
+
+    def step(self, events: Iterable[Event], now: float) -> Output:
+        """`now` is monotonic time."""
+        self._now = now
+        for event in events:
+            self._handle(event)
+        if self.holdings.waiting:
+            self._advance_waiting()
+        if self._resend_at <= now:
+            self._resend_at = math.inf
+            for held in self.holdings.attempts.values():
+                if held.report and held.phase != "shipping":
+                    self._report(held, held.report)
+        if self._heartbeat_at <= now:
+            self._heartbeat_at = now + (self._heartbeat_s if self.welcomed else _HELLO_S)
+            info = None if self.welcomed else self.info
+            attempts = self.holdings.attempts
+            publishing = [seq for seq, each in attempts.items() if each.phase == "publishing"]
+            self._send(Heartbeat(self._revision, list(attempts), self._boot, info, publishing))
+        output, self._output = self._output, Output()
+        if self._send_at <= now or (self._items and not self.holdings.waiting):
+            output.up = Up(self._id, self._incarnation, self.applied, self._items)
+            self._items, self._send_at = [], math.inf
+        return output
+
+    def wake_at(self) -> float:
+        """When to step next if no event comes first."""
+        oldest = next((held.since for held in self.holdings.waiting.values()), math.inf)
+        return min(self._heartbeat_at, self._send_at, self._resend_at, oldest + HAND_BACK_S)
+
+    def _handle(self, event: Event) -> None:
+        if isinstance(event, Exited):
+            self._exited(event)
+        elif isinstance(event, Down):
+            self._receive(event)
+        elif isinstance(event, Running):
+            held = self.holdings.attempts.get(event.seq)
+            if held and held.phase == "running":
+                self._report(held, Started(held.seq, event.at, held.identity.fresh_folder))
+        elif isinstance(event, protocol.Output):
+            if held := self.holdings.attempts.get(event.seq):
+                self._output.growths.append(
+                    Growth(held.seq, held.identity, event.stdout_bytes, event.stderr_bytes, False)
+                )
+        elif isinstance(event, Shipped):
+            for seq in event.seqs:
+                held = self.holdings.attempts.get(seq)
+                if held and held.phase == "shipping" and held.report:
+                    self.holdings.move(held, "reported")
+                    self._report(held, held.report)
+        elif isinstance(event, Checked):
+            self._answer(event.ask, event.checked)
+        elif isinstance(event, Progress):
+            self._progress(event)
+        elif isinstance(event, Verdict):
+            self._verdicts[event.seq] = event
+            if (held := self.holdings.attempts.get(event.seq)) and held.phase in ("preparing", "running"):
+                self._stop(held)
+        elif isinstance(event, Inventory):
+            self._take_stock(event)
+        elif isinstance(event, NodeInfo):
+            if event != self.info:
+                self.info, self._revision = event, self._revision + 1
+                self.holdings.describe(event)
+                self._speak_up()
+        elif isinstance(event, Leaving):
+            for held in self.holdings.attempts.values():
+                if held.phase in ("waiting", "preparing"):
+                    self._hand_back(held, "the agent is stopping")
+            self._send(messages.Goodbye())
+        elif not isinstance(event, Leader) or self._follows(event):
+            self._speak_up()
+
+    def _speak_up(self) -> None:
+        self.welcomed = False
+        self._heartbeat_at = self._resend_at = self._now
+
+    def _send(self, item: UpItem, wait_s: float = 0.0) -> None:
+        self._items.append(item)
+        self._send_at = min(self._send_at, self._now + wait_s)
+
+    def _report(self, held: Held, report: Started | Ended | Returned) -> None:
+        held.report = report
+        self._send(report, _GATHER_S)
+        self._resend_at = min(self._resend_at, self._now + _RESEND_S)
+
+    def _follows(self, leader: Leader) -> bool:
+        """Whether this is the newest leader that the node has heard of."""
+        known = self._leader
+        if known and known.cluster == leader.cluster and leader.epoch < known.epoch:
+            return False
+        self._leader = leader
+        return True
+
+    def _receive(self, down: Down) -> None:
+        if (down.node_id, down.incarnation) != (self._id, self._incarnation) or not self._follows(
+            down.leader
+        ):
+            return
+        if down.settled > _MAX_SETTLED:
+            return
+        self.applied = max(self.applied, down.settled)
+        attempts = self.holdings.attempts
+        for item in down.items:
+            match item:
+                case messages.Ack():
+                    self._acknowledged(item)
+                case Ask():
+                    self._answer(item, self._check_job(item.job, item.spec))
+                case Award():
+                    self._awarded(item)
+                case messages.Stop():
+                    for held in [attempts[seq] for seq in item.seqs if seq in attempts]:
+                        self._stop(held)
+                case messages.NewMix():
+                    self._pricer = self._make_pricer(item.mix)
+                case messages.Welcome():
+                    if item.revision == self._revision:
+                        self.welcomed, self._heartbeat_s = True, item.heartbeat_s
+                        self._heartbeat_at = min(self._heartbeat_at, self._now + item.heartbeat_s)
+                case messages.Introduce():
+                    if self.welcomed:
+                        self._speak_up()
+                case messages.Refusal():
+                    self.refusal = item.reason
+
+    def _answer(self, ask: Ask, checked: CheckResult | None) -> None:
+        if checked is None:
+            self._output.consult.append(ask)
+            return
+        holdings, need = self.holdings, ask.spec.resources
+        if ask.tasks > (spare := MAX_RUNNING - sum(holdings.running.values())):
+            ask = replace(ask, tasks=max(spare, 0))
+        follows = not need.gpu_count and (need in holdings.running or holdings.room.covers(need))
+        can_follow = _MAX_WAITING - len(holdings.waiting) if follows and not is_staged(ask.spec) else 0
+        answer = offers.answer(ask, checked, self.info, holdings.room, self._pricer, max(can_follow, 0))
+        self._output.answers.append((ask, answer))
+        self._send(answer)
+
+    def _awarded(self, award: Award) -> None:
+        """Awards apply in order and once. The requester repeats any that follow a gap."""
+        need = award.spec.resources
+        for seq, grant in enumerate(award.grants, award.first_seq):
+            if seq != self.applied + 1:
+                # The answer's `applied` tells the requester where to go on.
+                self._send_at = self._now
+                continue
+            self.applied = seq
+            identity = Identity(award.job, grant.index, grant.number)
+            launch = Launch(seq, award.job, award.spec, grant)
+            taken = with_unified_memory(self.info.hardware, need, grant.shares)
+            held = Held(seq, identity, taken, grant.shares, "waiting", launch, self._now)
+            self.holdings.add(held)
+            if not suits(self.info.hardware, need, grant.shares):
+                self._hand_back(held, "its GPUs have changed")
+            elif not grant.follow_on and not self._start(held):
+                self._hand_back(held, f"busy: {shortage(self.info.hardware, self.holdings.room, taken)}")
+
+    def _start(self, held: Held) -> bool:
+        launch = held.launch
+        if not (launch and self.holdings.room.holds(held.need, held.shares)):
+            return False
+        held.launch = None
+        if launch.spec.matrix:
+            try:
+                launch = launch._replace(spec=fill(launch.spec, launch.grant.index, launch.grant.values))
+            except InputError as error:
+                # The machine has no wall clock, and an attempt that never started has no time of its own.
+                self._fail(held, Unprepared(held.seq, 0.0, NODE_FAILED, error.message))
+                return True
+        if is_staged(launch.spec):
+            self.holdings.move(held, "preparing")
+            self._output.prepares.append(launch)
+        else:
+            self.holdings.move(held, "running")
+            self._output.launches.append(launch)
+        return True
+
+    def _fail(self, held: Held, why: Unprepared) -> None:
+        self.holdings.move(held, "reported")
+        self._report(held, Ended(held.seq, why.at, "exited", why.exit_code, clip(why.error)))
+
+    def _progress(self, event: Progress) -> None:
+        """News of work that was abandoned meanwhile finds its attempt in another phase, or gone."""
+        held = self.holdings.attempts.get(event.seq)
+        match event, held:
+            case Prepared(), Held(phase="preparing") as held:
+                self.holdings.move(held, "running")
+                held.identity = event.order.identity
+                self._output.spawns.append(event.order)
+            case Unprepared(), Held(phase="preparing") as held:
+                self._fail(held, event)
+            case Postponed(), Held(phase="preparing") as held:
+                self._hand_back(held, clip(event.reason))
+            case Stalled(), Held(phase="publishing") as held:
+                held.stalled = True
+            case Cleared(), Held(phase="clearing", exited=Exited() as exited) as held:
+                self.holdings.move(held, "publishing")
+                self._heartbeat_at = min(self._heartbeat_at, self._now + _BRIEF_PUBLISHING_S)
+                how = "lost" if event.lost else exited.how
+                held.exited = replace(exited, how=how, error=exited.error or event.error)
+            case Delivered(), Held(phase="publishing", exited=Exited() as exited) as held:
+                self._end(
+                    held, replace(exited, stderr_bytes=event.stderr_bytes or exited.stderr_bytes), event
+                )
+
+    def launched(self, seq: int, identity: Identity) -> None:
+        """Take note of where a launch starts, which only the file system could tell."""
+        self.holdings.attempts[seq].identity = identity
+
+    def _advance_waiting(self) -> None:
+        """Start follow-on attempts in order while there is room, and hand back those that waited too long."""
+        while held := next(iter(self.holdings.waiting.values()), None):
+            if not self._start(held):
+                if self._now < held.since + HAND_BACK_S:
+                    return
+                self._hand_back(held, "the tasks before it ran long")
+
+    def _hand_back(self, held: Held, reason: str) -> None:
+        if held.phase == "preparing":
+            self._output.abandons.append(held.seq)
+        self.holdings.move(held, "reported")
+        held.launch = None
+        self._report(held, Returned(held.seq, reason))
+
+    def _stop(self, held: Held) -> None:
+        if held.phase in ("waiting", "preparing"):
+            self._hand_back(held, "it was stopped before it started")
+        elif held.phase == "running":
+            self._output.kills.append(held.seq)
+        elif held.phase == "publishing" and held.exited:
+            # A stop repeats until the attempt ends, so this needs no timer.
+            if held.stopped_at is None:
+                held.stopped_at = self._now
+            if held.stalled or self._now >= held.stopped_at + STOPPED_PUBLISHING_S:
+                self._output.abandons.append(held.seq)
+                error = "it was stopped before its outputs were published, which its node will do later"
+                cut = Delivered(held.seq, error=error)
+                self._end(held, replace(held.exited, how="stopped"), cut)
+
+    def _exited(self, exited: Exited) -> None:
+        held = self.holdings.attempts.get(exited.seq)
+        if not held or held.phase != "running":
+            return
+        if (verdict := self._verdicts.get(held.seq)) and (judged := endings.overruled(exited, verdict)):
+            exited, held.rerun = judged, verdict.rerun
+        if held.identity.staged is None:
+            self._end(held, exited)
+            return
+        # Publishing may take long, and neither the start nor the last output should wait for it.
+        if exited.started_at is not None:
+            self._handle(Running(held.seq, exited.started_at))
+        self._handle(protocol.Output(held.seq, exited.stdout_bytes, exited.stderr_bytes))
+        self.holdings.move(held, "clearing")
+        held.exited = exited
+        self._output.finishes.append(Finish(held.identity, exited))
+
+    def _end(self, held: Held, exited: Exited, delivered: Delivered | None = None) -> None:
+        ended = endings.ended(held.identity, exited, delivered)
+        if held.rerun:
+            ended = replace(ended, rerun=True)
+        if exited.stdout_bytes or exited.stderr_bytes:
+            # The end is reported after the output is stored, so that a finished task's log is whole.
+            self.holdings.move(held, "shipping")
+            held.report = ended
+            self._output.growths.append(
+                Growth(held.seq, held.identity, exited.stdout_bytes, exited.stderr_bytes, True)
+            )
+        else:
+            self.holdings.move(held, "reported")
+            self._report(held, ended)
+
+    def _acknowledged(self, ack: messages.Ack) -> None:
+        attempts = self.holdings.attempts
+        for seq in ack.started:
+            if (held := attempts.get(seq)) and isinstance(held.report, Started):
+                held.report = None
+        for seq in ack.ended:
+            if (held := attempts.get(seq)) and held.phase == "reported":
+                del attempts[seq]
+                self._verdicts.pop(seq, None)
+                self._output.forgets.append(seq)
+
+    def _take_stock(self, inventory: Inventory) -> None:
+        """Agree with a keeper. It records an attempt before it spawns, so one that it lacks never ran."""
+        holdings = self.holdings
+        kept = {attempt.seq: attempt for attempt in inventory.attempts}
+        launching = {launch.seq for launch in self._output.launches}
+        launching.update(order.seq for order in self._output.spawns)
+        for held in list(holdings.attempts.values()):
+            if held.phase == "running" and held.seq not in kept and held.seq not in launching:
+                self._hand_back(held, "its keeper died before it started")
+        for seq, attempt in kept.items():
+            self.applied = max(self.applied, seq)
+            if seq not in holdings.attempts:
+                holdings.add(self._recovered(seq, attempt.identity))
+            if attempt.exited:
+                self._exited(attempt.exited)
+            else:
+                self._handle(Running(seq, attempt.started_at))
+                if seq in self._verdicts:
+                    self._output.kills.append(seq)
+                if attempt.stdout_bytes or attempt.stderr_bytes:
+                    self._handle(protocol.Output(seq, attempt.stdout_bytes, attempt.stderr_bytes))
+
+    def _recovered(self, seq: int, identity: Identity) -> Held:
+        need = Resources(identity.cpu_milli, identity.memory_bytes, identity.disk_bytes)
+        need = with_unified_memory(self.info.hardware, need, identity.shares)
+        return Held(seq, identity, need, identity.shares, "running")

@@ -1,0 +1,119 @@
+"""A node's locked state folder, and the record in it of who the node is and how far it got."""
+
+import contextlib
+import fcntl
+import os
+import re
+import secrets
+import zlib
+from pathlib import Path
+from typing import Self
+
+from bidwire_shared.errors import ClusterError
+
+VERSION = 1
+# One line of fixed length within one sector, so that it is rewritten in place, whole or not at all:
+# the version, the id, the incarnation, the last award applied, and a checksum of those.
+_RECORD = re.compile(rb"(bidwire-node 1 ([0-9a-f]{32}) ([0-9]{20}) ([0-9]{20})) ([0-9a-f]{8})\n")
+_ANY_VERSION = re.compile(rb"bidwire-node ([0-9]{1,9})\s")
+_SECTOR = 512
+
+
+class StateFolder:
+    """Entering locks the folder and counts a start. `node_id`, `incarnation` and `applied` are then set."""
+
+    node_id: str
+    incarnation: int
+    applied: int
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._record_path = path / "node"
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as opened:
+            try:
+                self._make_folder()
+                self._lock(self._open(opened, self.path / "lock", os.O_CREAT))
+                if not self._record_path.exists():
+                    self._create_record()
+                self._record = self._open(opened, self._record_path)
+                self._load()
+                self.incarnation += 1
+                self.save_applied(self.applied)
+                os.fsync(self._record)
+            except OSError as error:
+                raise ClusterError(
+                    f"cannot use the state folder {self.path}: {error.strerror}."
+                    " Fix that, or choose another folder with --state-dir",
+                    "state_unusable",
+                ) from None
+            self._opened = opened.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._opened.close()
+
+    def save_applied(self, applied: int) -> None:
+        """Survives a crash of the agent, but perhaps not one of the machine."""
+        os.pwrite(self._record, _record(self.node_id, self.incarnation, applied), 0)
+        self.applied = applied
+
+    def _make_folder(self) -> None:
+        # Others may pass through, for a task under --run-as to reach its work folder, but not list.
+        # A folder that exists keeps its mode: it may be someone's home, or /tmp.
+        for folder in (*reversed(self.path.parents), self.path):
+            if not folder.is_dir():
+                folder.mkdir(0o711, exist_ok=True)
+                folder.chmod(0o711)
+
+    @staticmethod
+    def _open(opened: contextlib.ExitStack, path: Path, flags: int = 0) -> int:
+        # Closed on exec, so neither the keeper nor a task holds the lock once the agent is dead.
+        descriptor = os.open(path, os.O_RDWR | os.O_CLOEXEC | os.O_NOFOLLOW | flags, 0o600)
+        opened.callback(os.close, descriptor)
+        return descriptor
+
+    def _lock(self, descriptor: int) -> None:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ClusterError(
+                f"another node is already running with the state folder {self.path}:"
+                " stop it, or give this one its own --name and folder",
+                "state_locked",
+            ) from None
+
+    def _create_record(self) -> None:
+        draft = self.path / "node.new"
+        with contextlib.ExitStack() as opened:
+            with open(self._open(opened, draft, os.O_CREAT | os.O_TRUNC), "wb", closefd=False) as file:
+                file.write(_record(secrets.token_hex(16), 0, 0))
+                file.flush()
+                os.fsync(file)
+            draft.replace(self._record_path)
+            folder = os.open(self.path, os.O_RDONLY)
+            opened.callback(os.close, folder)
+            os.fsync(folder)
+
+    def _load(self) -> None:
+        data = os.pread(self._record, _SECTOR, 0)
+        if (version := _ANY_VERSION.match(data)) and int(version[1]) > VERSION:
+            raise ClusterError(
+                f"{self._record_path} was written by a newer Bidwire (format {int(version[1])}, and this one"
+                f" reads {VERSION}): upgrade Bidwire, or choose another --state-dir",
+                "state_newer",
+            )
+        match = _RECORD.fullmatch(data)
+        if not match or zlib.crc32(match[1]) != int(match[5], 16):
+            raise ClusterError(
+                f"{self._record_path} is damaged: choose another --state-dir, or move this folder away."
+                " The node then joins as a new one, and the attempts that it held are lost",
+                "state_damaged",
+            )
+        self.node_id, self.incarnation, self.applied = match[2].decode(), int(match[3]), int(match[4])
+
+
+def _record(node_id: str, incarnation: int, applied: int) -> bytes:
+    fields = b"bidwire-node %d %b %020d %020d" % (VERSION, node_id.encode(), incarnation, applied)
+    return b"%b %08x\n" % (fields, zlib.crc32(fields))

@@ -1,0 +1,1 @@
+"""A node's answer to an ask, and the checks that only the node can make."""

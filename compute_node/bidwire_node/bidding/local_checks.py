@@ -1,0 +1,121 @@
+"""Checks a job against what only this node knows: its engines, files, disk and its owner's bid hook."""
+
+import math
+import os
+import time
+from collections import OrderedDict
+from collections.abc import Iterator
+
+import anyio
+from msgspec.structs import replace
+
+from bidwire_node.bidding import bid_hook
+from bidwire_node.check_result import ACCEPTED, CheckResult
+from bidwire_node.engines.engine_set import EngineSet
+from bidwire_node.hardware.capacity import file_system_of
+from bidwire_node.settings import NodeSettings
+from bidwire_node.staging.files import Files
+from bidwire_shared.model.job import JobSpec
+from bidwire_shared.model.units import format_size, quoted
+from bidwire_shared.runtime.disk import reserve_bytes
+from bidwire_shared.wire import clip
+
+MAX_HOOKS = 4
+ANSWER_KEPT_S = 5.0
+_DISK_KEPT_S = 0.1
+_RESERVE_FILES = 16
+
+
+class LocalChecks:
+    def __init__(self, settings: NodeSettings, engines: EngineSet, files: Files) -> None:
+        self._settings, self._engines, self._files = settings, engines, files
+        self._disk_until = -math.inf
+        self._spare_bytes = 0
+        self._disk_trouble: str | None = None
+        self._answers: OrderedDict[str, tuple[float, CheckResult]] = OrderedDict()
+        self._consulting: dict[str, anyio.Event] = {}
+        self._hook_slots = anyio.Semaphore(MAX_HOOKS)
+
+    def check_job(self, job: str, spec: JobSpec) -> CheckResult | None:
+        """None when an engine's look-up or the bid hook has to run first: `consult` does that."""
+        surcharge = 0.0
+        for cause, part in self._parts(job, spec):
+            if part is None:
+                return None
+            if part.decline is not None:
+                return replace(part, cause=cause)
+            surcharge += part.surcharge
+        return CheckResult(surcharge=surcharge) if surcharge else ACCEPTED
+
+    def _parts(self, job: str, spec: JobSpec) -> Iterator[tuple[str, CheckResult | None]]:
+        yield "engine", self._engines.check_job(spec)
+        if spec.workdir and spec.engine == "process" and not os.path.isdir(spec.workdir):
+            # Not for good: an earlier job may yet make the folder, or someone mount it.
+            reason = f"the node has no folder {quoted(spec.workdir, 200)}, the job's workdir"
+            yield "workdir", CheckResult(clip(reason))
+        yield "disk", self._check_disk(spec)
+        if spec.inputs or spec.outputs:
+            yield "input", self._files.check_job(spec)
+        if self._settings.bid_hook is not None:
+            while self._answers and next(iter(self._answers.values()))[0] <= time.monotonic():
+                self._answers.popitem(last=False)
+            yield "bid_hook", self._answers[job][1] if job in self._answers else None
+
+    def _check_disk(self, spec: JobSpec) -> CheckResult:
+        now = time.monotonic()
+        if now >= self._disk_until:
+            self._disk_until = now + _DISK_KEPT_S
+            self._disk_trouble = self._measure_disk()
+        if self._disk_trouble:
+            return CheckResult(self._disk_trouble)
+        if spec.resources.disk_bytes > self._spare_bytes:
+            return CheckResult(
+                f"the task needs {format_size(spec.resources.disk_bytes)} of disk,"
+                f" and the node has only {format_size(self._spare_bytes)} left"
+            )
+        return ACCEPTED
+
+    async def consult(self, job: str, spec: JobSpec) -> CheckResult:
+        """Like `check_job`, but waits for what that lacks. Calls for one job share one run of the hook."""
+        while (checked := self.check_job(job, spec)) is None:
+            if self._engines.check_job(spec) is None:
+                await self._engines.look_up(spec)
+                continue
+            if job in self._consulting:
+                await self._consulting[job].wait()
+                continue
+            self._consulting[job] = anyio.Event()
+            try:
+                answer = await self._run_hook(job, spec)
+                self._answers[job] = (time.monotonic() + ANSWER_KEPT_S, answer)
+            finally:
+                self._consulting.pop(job).set()
+        return checked
+
+    async def _run_hook(self, job: str, spec: JobSpec) -> CheckResult:
+        assert self._settings.bid_hook is not None
+        with anyio.move_on_after(bid_hook.TIMEOUT_S) as waiting:
+            await self._hook_slots.acquire()
+        if waiting.cancelled_caught:
+            return CheckResult("the node's bid hook is busy with other jobs")
+        try:
+            return await bid_hook.run_hook(self._settings.bid_hook, job, spec)
+        finally:
+            self._hook_slots.release()
+
+    def _measure_disk(self) -> str | None:
+        """Note the spare space, and return what keeps every task from running, if anything."""
+        try:
+            disk = file_system_of(self._settings.state_dir)
+        except OSError as error:
+            return f"the node's disk has failed: {error.strerror}"
+        free = disk.f_bavail * disk.f_frsize
+        self._spare_bytes = free - reserve_bytes(disk.f_blocks * disk.f_frsize)
+        if disk.f_flag & os.ST_RDONLY:
+            return "the node's disk is read-only"
+        if self._spare_bytes < 0:
+            return f"the node's disk is full: only {format_size(free)} is left"
+        # A file system that has no limit on files reports a total of none.
+        if disk.f_files and disk.f_favail < _RESERVE_FILES:
+            return "the node's disk is full: it has no inodes left"
+        return None

@@ -1,0 +1,76 @@
+"""The ways to run a task, and what the agent asks of each."""
+
+import importlib
+import pwd
+from collections.abc import Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
+
+from msgspec.structs import replace
+
+from bidwire_node.check_result import CheckResult
+from bidwire_node.keeper.protocol import NODE_FAILED, Exited, Spawn, Staged
+from bidwire_node.keeper.usage import folder_bytes
+from bidwire_shared.model.job import JobSpec
+from bidwire_shared.runtime.threads import in_thread
+
+if TYPE_CHECKING:
+    from bidwire_node.settings import NodeSettings
+
+
+class CannotStart(Exception):
+    """The message is for the job's owner."""
+
+    def __init__(self, message: str, exit_code: int = NODE_FAILED) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
+
+
+class Site(NamedTuple):
+    """`folder` has the inputs. `private` is beside it, and only the agent can open it.
+
+    `user` is the tasks' if that is not the agent's. `devices` are the ids of the real GPUs awarded.
+    """
+
+    folder: Path
+    private: Path
+    user: pwd.struct_passwd | None
+    devices: tuple[str, ...]
+
+
+class Engine(Protocol):
+    def __init__(self, settings: "NodeSettings", node_id: str) -> None: ...
+
+    async def check(self, held: Collection[Staged]) -> str | None:
+        """Why it cannot work here, if so. Else it has removed what earlier agents left, apart from `held`."""
+
+    def check_job(self, spec: JobSpec) -> CheckResult | None:
+        """None if `look_up` has to run first."""
+
+    async def look_up(self, spec: JobSpec) -> None: ...
+
+    async def prepare(self, spec: JobSpec, order: Spawn, site: Site) -> Spawn:
+        """Adapt the order for a plain process, whose `env` is all the task's own. Raises CannotStart."""
+
+    async def clear(self, staged: Staged, exited: Exited, private: Path) -> str | None:
+        """Return once nothing of the task is left, with the cause of its failure if the engine knows one."""
+
+
+@runtime_checkable
+class PassesGpus(Protocol):
+    """An engine whose tasks see a GPU only if it is passed to them, which may not work."""
+
+    async def watch_gpus(self, devices: tuple[str, ...]) -> None:
+        """Runs for as long as the engine is on offer. `devices` are the ids of the node's real GPUs."""
+
+
+async def with_task_folder(spec: JobSpec, order: Spawn, site: Site) -> Spawn:
+    """Tell the keeper which folder to measure, and how much of it is not the task's doing."""
+    input_bytes = await in_thread(folder_bytes, str(site.folder)) if spec.inputs else 0
+    return replace(order, task_folder=str(site.folder), input_bytes=input_bytes)
+
+
+def load_engine(name: str, settings: "NodeSettings", node_id: str) -> Engine:
+    """Each engine is a module here with a class `Runner`, imported when the agent first needs it."""
+    runner: type[Engine] = importlib.import_module(f"{__name__}.{name}").Runner
+    return runner(settings, node_id)

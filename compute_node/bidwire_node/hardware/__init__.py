@@ -1,0 +1,1 @@
+"""What the machine has: CPU, memory, disk and GPUs."""

@@ -1,0 +1,64 @@
+"""What an agent has learnt about its GPUs that the driver will not tell the next agent."""
+
+import os
+from pathlib import Path
+
+import msgspec
+
+from bidwire_node.events import Verdict
+from bidwire_shared.errors import ClusterError
+from bidwire_shared.runtime.daemon_log import get_logger
+from bidwire_shared.runtime.host_id import boot_id
+from bidwire_shared.wire import MALFORMED
+
+VERSION = 1
+
+
+class Failure(msgspec.Struct, frozen=True):
+    """A device's latest fatal error. `until` is in monotonic time, and `times` counts its errors."""
+
+    error: str
+    until: float
+    times: int
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+class GpuRecord(_Versioned):
+    """`failures` are by UUID, and last for one `boot`. `verdicts` are by seq."""
+
+    boot: str = ""
+    failures: dict[str, Failure] = {}
+    verdicts: dict[int, Verdict] = {}
+
+
+def read_record(state_dir: Path) -> GpuRecord:
+    path, record = state_dir / "gpus.json", GpuRecord(VERSION)
+    try:
+        data = path.read_bytes()
+        if msgspec.json.decode(data, type=_Versioned).version > VERSION:
+            message = f"{path} was written by a newer Bidwire: upgrade Bidwire, or choose another --state-dir"
+            raise ClusterError(message, "state_newer")
+        record = msgspec.json.decode(data, type=GpuRecord)
+    except FileNotFoundError:
+        pass
+    except (OSError, *MALFORMED) as error:
+        get_logger().warning("the GPUs' past errors cannot be read", path=str(path), error=str(error))
+    if record.boot != boot_id():
+        record.boot, record.failures = boot_id(), {}
+    return record
+
+
+def write_record(state_dir: Path, record: GpuRecord) -> None:
+    """A full disk must not keep a bad card's tasks from being stopped, so this only warns."""
+    draft = state_dir / "gpus.json.new"
+    try:
+        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(msgspec.json.encode(record))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(state_dir / "gpus.json")
+    except OSError as error:
+        get_logger().warning("the GPUs' errors cannot be stored", path=str(draft), error=error.strerror)

@@ -1,0 +1,147 @@
+"""One running attempt, and the words in which its end is reported."""
+
+import math
+import signal
+import time
+from dataclasses import dataclass, field
+from typing import Literal
+
+from bidwire_node.keeper import memory
+from bidwire_node.keeper.ledger import Intent
+from bidwire_node.keeper.logs import Log
+from bidwire_node.keeper.oom import OomKills
+from bidwire_node.keeper.protocol import NODE_FAILED, OUT_OF_DISK, OUT_OF_MEMORY, TIMED_OUT, Exited, Spawn
+from bidwire_node.keeper.spawn import cause
+from bidwire_node.keeper.stop_rule import Stopping
+from bidwire_node.keeper.usage import Unit, Written
+from bidwire_shared.model.units import format_duration, format_size
+from bidwire_shared.wire import clip
+
+NEVER = math.inf
+
+
+@dataclass(slots=True, frozen=True)
+class EndReason:
+    """Why the keeper ended an attempt. Without an `exit_code`, the process's own stands."""
+
+    how: Literal["exited", "stopped", "lost"] = "exited"
+    exit_code: int | None = None
+    error: str | None = None
+
+
+@dataclass(slots=True)
+class Attempt:
+    order: Spawn
+    intent: Intent
+    pid: int
+    cgroup: str | None
+    stdout: Log
+    stderr: Log
+    # The folders that only it writes in, each with the size of its inputs.
+    own_folders: dict[str, int]
+    # Those that others write in too: its caller's folder or workdir, and the node's TMPDIR.
+    shared_folders: list[str]
+    # What ended tasks had written when it started.
+    written_before: Written
+    # Monotonic times at which something is due.
+    settle_at: float
+    timeout_at: float
+    memory_at: float
+    output_at: float = NEVER
+    term_at: float = NEVER
+    kill_at: float = NEVER
+    pump_at: float = NEVER
+    give_up_output_at: float = NEVER
+    told_output_at: float = -NEVER
+    returncode: int | None = None
+    verdict: EndReason | None = None
+    # The stream that grew last.
+    writing: Log | None = None
+    stopping: Stopping | None = None
+    # Whether its order's `kill_with` has been started.
+    killing: bool = False
+    # What its main process and that one's children wrote, once it is reaped.
+    written: Written = field(default_factory=Written)
+    # When its processes were found gone, if its use of the disk then needed a last look; and how that went.
+    gone_at: float = NEVER
+    within_limit: bool = False
+    measured: bool = False
+
+
+_ORDINARY = EndReason()
+_NODE_OUT_OF_MEMORY = EndReason(
+    exit_code=OUT_OF_MEMORY,
+    error="killed, most likely by the kernel because the node ran out of memory:"
+    " ask for what the task needs with --memory",
+)
+
+
+def timed_out(order: Spawn) -> EndReason:
+    return EndReason(exit_code=TIMED_OUT, error=f"timed out after {format_duration(order.timeout_s or 0)}")
+
+
+def out_of_memory(attempt: Attempt) -> EndReason:
+    if attempt.cgroup and not memory.cgroup_met_limit(attempt.cgroup):
+        return EndReason(exit_code=OUT_OF_MEMORY, error="killed by the kernel: the node ran out of memory")
+    limit = format_size(attempt.order.memory_bytes)
+    error = f"out of memory: the task's limit is {limit}; raise it with --memory"
+    return EndReason(exit_code=OUT_OF_MEMORY, error=error)
+
+
+def out_of_disk(order: Spawn, used_bytes: int) -> EndReason:
+    error = (
+        f"out of disk: the task wrote {format_size(used_bytes)}, and its limit is"
+        f" {format_size(order.identity.disk_bytes)}; raise it with --disk"
+    )
+    return EndReason(exit_code=OUT_OF_DISK, error=error)
+
+
+def filling_disk(path: str, unit: Unit, used: int) -> EndReason:
+    if unit == "bytes":
+        what = (
+            f"wrote {format_size(used)}; ask for what it needs with --disk, so that it gets a node with room"
+        )
+    else:
+        what = f"made {used:,} files, and inodes are running out; have it write fewer"
+    return EndReason(
+        exit_code=OUT_OF_DISK, error=clip(f"out of disk: the task was filling the disk of {path}. It {what}")
+    )
+
+
+def _killed_for_memory(attempt: Attempt, oom_kills: OomKills) -> bool:
+    staged = attempt.order.identity.staged
+    # A container with a limit has probably met that, which its engine finds out.
+    limited = staged and staged.container and staged.container.memory_bytes
+    return attempt.returncode in (-signal.SIGKILL, OUT_OF_MEMORY) and not limited and oom_kills.any_lately()
+
+
+def unwritable(failure: OSError) -> EndReason:
+    return EndReason(exit_code=NODE_FAILED, error=f"cannot store the task's output: {cause(failure)}")
+
+
+def describe_exit(attempt: Attempt, oom_kills: OomKills) -> Exited:
+    code, verdict = attempt.returncode or 0, attempt.verdict
+    if verdict is None:
+        if attempt.cgroup and memory.cgroup_ran_out(attempt.cgroup):
+            verdict = out_of_memory(attempt)
+        elif failure := attempt.stdout.failure or attempt.stderr.failure:
+            verdict = unwritable(failure)
+        elif _killed_for_memory(attempt, oom_kills):
+            verdict = _NODE_OUT_OF_MEMORY
+        elif code < 0:
+            verdict = EndReason(error=f"killed by signal {-code} ({signal.strsignal(-code)})")
+        else:
+            verdict = _ORDINARY
+    return Exited(
+        attempt.order.seq,
+        time.time(),
+        verdict.how,
+        None if verdict.how == "lost" else verdict.exit_code or (128 - code if code < 0 else code),
+        verdict.error,
+        attempt.intent.at,
+        attempt.stdout.size,
+        attempt.stderr.size,
+        attempt.stdout.sha256,
+        attempt.stdout.lost,
+        attempt.stderr.lost,
+    )

@@ -1,0 +1,51 @@
+"""Where the keeper's files lie in a node's state folder."""
+
+import fcntl
+import os
+from pathlib import Path
+
+# The folder of fetched inputs, which is the first to go on a full disk.
+CACHE = "cache-1"
+
+
+class Layout:
+    """Paths are text, because building a `Path` is a visible share of what a short task costs."""
+
+    def __init__(self, state_dir: Path) -> None:
+        self.state = os.path.abspath(state_dir)
+        # Closed to other users, which is what guards the socket.
+        self.private = f"{self.state}/keeper"
+        self.lock = f"{self.private}/lock"
+        self.socket = f"{self.private}/socket"
+        self.ledger = f"{self.private}/ledger"
+        self.stderr = f"{self.private}/keeper.log"
+        self.logs = f"{self.private}/logs"
+        self.ballast = f"{self.private}/ballast"
+        # Made by a keeper that honours `stop_signal`. One of release 0.1 may outlive its agent.
+        self.stops_by_rule = f"{self.private}/stops-by-rule"
+        self.trash = f"{self.private}/trash"
+        self.work = f"{self.state}/work"
+
+    def log(self, seq: int, stream: str) -> str:
+        return f"{self.logs}/{seq}.{stream}"
+
+    def turns(self, seq: int) -> str:
+        return f"{self.logs}/{seq}.turns-1"
+
+    def folder(self, seq: int) -> str:
+        return f"{self.work}/{seq}"
+
+    def create(self) -> None:
+        for path, mode in (self.private, 0o700), (self.logs, 0o700), (self.trash, 0o700), (self.work, 0o711):
+            os.makedirs(path, mode, exist_ok=True)
+            os.chmod(path, mode)
+
+    def try_lock(self) -> int | None:
+        """A descriptor that holds the folder until it is closed, or None if a keeper has it."""
+        fd = os.open(self.lock, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(fd)
+            return None
+        return fd

@@ -1,0 +1,109 @@
+"""Records an attempt, makes its folders and its cgroup, and starts its process."""
+
+import contextlib
+import os
+import resource
+import time
+
+from msgspec.structs import replace
+
+from bidwire_node.keeper import memory, tree
+from bidwire_node.keeper.attempt import NEVER, Attempt
+from bidwire_node.keeper.disk_watch import ended_tasks_wrote
+from bidwire_node.keeper.folders import Folders, host_temp, temp_name
+from bidwire_node.keeper.layout import Layout
+from bidwire_node.keeper.ledger import Intent, Ledger
+from bidwire_node.keeper.logs import Log
+from bidwire_node.keeper.oom import OomScore
+from bidwire_node.keeper.protocol import NODE_FAILED, Spawn
+from bidwire_node.keeper.scripts import StartError
+from bidwire_node.keeper.spawn import cause, find_user, start_process
+
+_SETTLE_S = 0.01
+
+
+class Starter:
+    def __init__(self, layout: Layout, ledger: Ledger, folders: Folders, parenthood: tree.Parenthood) -> None:
+        self._layout, self._ledger, self._folders, self._parenthood = layout, ledger, folders, parenthood
+        self._mark = tree.first_mark()
+        self._file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._oom_score = OomScore()
+        self._cgroups = memory.Cgroups(layout.state)
+        self._cgroups.sweep()
+
+    def start(self, order: Spawn, running: int) -> Attempt:
+        """Raises StartError. `running` counts the other attempts."""
+        self._mark += 1
+        user = outside = refusal = None
+        try:
+            if (user := find_user(order.user)) and order.cwd is None:
+                outside = self._folders.outside_path(user)
+        except (StartError, OSError) as error:
+            refusal = StartError(NODE_FAILED, cause(error))
+        cgroup = self._cgroups.path_for(self._mark) if order.memory_bytes else None
+        temp = temp_name(order)
+        intent = Intent(order.seq, order.identity, time.time(), self._mark, cgroup, outside, temp)
+        pipes: list[int] = []
+        step = "record the task"
+        try:
+            self._ledger.intend(intent, running)
+            if refusal:
+                raise refusal
+            step = "make the task's folder"
+            cwd = self._folders.make(intent, user) if order.cwd is None else order.cwd
+            if outside and (usual := order.env.get("PWD")):
+                # The agent wrote the folder's usual path into PWD, and wherever the job refers to that.
+                order = replace(order, env={k: v.replace(usual, outside) for k, v in order.env.items()})
+            if temp:
+                self._folders.create(temp, user)
+                order = replace(order, env=order.env | {"TMPDIR": temp})
+            step = "start the task"
+            self._allow_enough_files(running)
+            pipes += os.pipe()
+            pipes += os.pipe()
+            entrance = memory.make_cgroup(cgroup, order.memory_bytes) if cgroup else None
+            self._parenthood.wear(intent.mark)
+            self._oom_score.as_task()
+            pid = start_process(order, cwd, (pipes[1], pipes[1 if order.merge_output else 3]), user, entrance)
+        except (StartError, OSError) as error:
+            for fd in pipes:
+                os.close(fd)
+            if cgroup:
+                memory.remove_cgroup(cgroup)
+            if isinstance(error, OSError):
+                raise StartError(NODE_FAILED, f"cannot {step}: {cause(error)}") from None
+            raise
+        finally:
+            self._oom_score.as_keeper()
+            self._parenthood.wear(None)
+        for reader, writer in pipes[:2], pipes[2:]:
+            os.close(writer)
+            os.set_blocking(reader, False)
+        now = time.monotonic()
+        own = {cwd if order.cwd is None else order.task_folder: order.input_bytes, temp: 0}
+        shared = None if order.identity.fresh_folder else order.cwd, None if temp else host_temp(order)
+        return Attempt(
+            order,
+            intent,
+            pid,
+            cgroup if entrance else None,
+            Log(pipes[0], self._layout.log(order.seq, "stdout"), order.max_log_bytes, order.hash_stdout),
+            Log(pipes[2], self._layout.log(order.seq, "stderr"), order.max_log_bytes),
+            own_folders={folder: inputs for folder, inputs in own.items() if folder},
+            shared_folders=[folder for folder in shared if folder],
+            written_before=ended_tasks_wrote(),
+            # Without a mark, only the recorded pid leads a later keeper to the process.
+            settle_at=now + _SETTLE_S if self._parenthood.marks else now,
+            timeout_at=NEVER if order.timeout_s is None else now + order.timeout_s,
+            memory_at=now + memory.EVERY_S if order.memory_bytes else NEVER,
+        )
+
+    def _allow_enough_files(self, running: int) -> None:
+        """Only when needed, because tasks inherit the limit and old programs dislike a high one."""
+        if 0 <= self._file_limit < (needed := 4 * running + 64):
+            hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            self._file_limit = 2 * needed if hard < 0 else min(2 * needed, hard)
+            with contextlib.suppress(ValueError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (self._file_limit, hard))
+            if self._file_limit < needed:
+                raise StartError(NODE_FAILED, f"the node may open only {hard} files: raise its `ulimit -n`")

@@ -1,0 +1,348 @@
+"""Takes each attempt from its intent to its recorded exit.
+
+A short task's whole cost here is two ledger writes, two pipes, a spawn and a wait. Everything else
+(watching its pipes, recording its pid, telling the agent that it runs) waits until it has *settled*.
+"""
+
+import contextlib
+import functools
+import os
+import selectors
+import signal
+import time
+
+from bidwire_node.keeper import memory, tree
+from bidwire_node.keeper.attempt import (
+    NEVER,
+    Attempt,
+    EndReason,
+    describe_exit,
+    out_of_memory,
+    timed_out,
+    unwritable,
+)
+from bidwire_node.keeper.disk_watch import DiskWatch, ended_tasks_wrote
+from bidwire_node.keeper.folders import Folders
+from bidwire_node.keeper.layout import Layout
+from bidwire_node.keeper.ledger import Ledger, Started
+from bidwire_node.keeper.logs import Log
+from bidwire_node.keeper.oom import OomKills
+from bidwire_node.keeper.process_table import describe
+from bidwire_node.keeper.protocol import Exited, Forget, Inventory, Kept, Notice, Output, Running, Spawn
+from bidwire_node.keeper.scripts import StartError
+from bidwire_node.keeper.starter import Starter
+from bidwire_node.keeper.stop_rule import Stopping
+from bidwire_node.keeper.turns import note_turn
+from bidwire_shared.wire import clip
+
+_OUTPUT_EVERY_S = 0.2
+_ENDING_EVERY_S = 0.1
+_NEXT_SIGNALS_S = 0.02
+_UPKEEP_AFTER_S = 1.0
+_KILL_WITH_S = 5.0
+# How long an ended task's last output waits for room on a full disk.
+_ROOM_S, _STOPPED_ROOM_S = 300.0, 2.0
+
+
+class Supervisor:
+    """The server calls `tick` at `wake_at`, `reap` on SIGCHLD, and sends on what gathers in `notices`."""
+
+    def __init__(self, layout: Layout, ledger: Ledger, selector: selectors.BaseSelector) -> None:
+        self.notices: list[Notice] = []
+        self.running: dict[int, Attempt] = {}
+        self.wake_at = self._upkeep_at = 0.0
+        self._layout = layout
+        self._ledger = ledger
+        self._selector = selector
+        self._by_pid: dict[int, Attempt] = {}
+        self._parenthood = tree.Parenthood()
+        self._folders = Folders(layout)
+        self._folders.sweep(ledger.entries)
+        self._starter = Starter(layout, ledger, self._folders, self._parenthood)
+        self._oom_kills = OomKills()
+        self._disks = DiskWatch(layout, self.running, self._members)
+        # Before the server makes its socket, which takes an inode.
+        self._make_room()
+        with contextlib.suppress(OSError):
+            os.close(os.open(layout.stops_by_rule, os.O_CREAT, 0o600))
+
+    def inventory(self) -> Inventory:
+        attempts = []
+        for seq, entry in self._ledger.entries.items():
+            if ended := entry.exited:
+                sizes = ended.stdout_bytes, ended.stderr_bytes
+            else:
+                sizes = self.running[seq].stdout.size, self.running[seq].stderr.size
+            attempts.append(Kept(seq, entry.intent.identity, entry.intent.at, *sizes, ended))
+        return Inventory(attempts)
+
+    def spawn(self, order: Spawn) -> None:
+        if order.seq in self._ledger.entries:
+            return
+        try:
+            attempt = self._starter.start(order, len(self.running))
+        except StartError as error:
+            self._record(Exited(order.seq, time.time(), exit_code=error.exit_code, error=clip(str(error))))
+            return
+        self.running[order.seq] = self._by_pid[attempt.pid] = attempt
+        self._oom_kills.sample(time.monotonic())
+        self._disks.add(attempt)
+        self.wake_at = min(self.wake_at, attempt.settle_at, attempt.timeout_at)
+
+    def kill(self, seq: int) -> None:
+        if (attempt := self.running.get(seq)) and attempt.returncode is None:
+            self._end(attempt, EndReason("stopped"), attempt.order.kill_grace_s)
+
+    def kill_all(self) -> None:
+        for attempt in self.running.values():
+            stopped = EndReason("lost", error="the node's keeper process was stopped")
+            self._end(attempt, stopped if attempt.returncode is None else EndReason(), 0)
+
+    def forget(self, seqs: list[int]) -> None:
+        """An attempt that still runs is kept: its processes must stay accounted for."""
+        ended = []
+        for seq in dict.fromkeys(seqs):
+            if (entry := self._ledger.entries.get(seq)) and entry.exited:
+                ended.append(seq)
+                self._folders.release(entry.intent)
+                for stream, size in (
+                    ("stdout", entry.exited.stdout_bytes),
+                    ("stderr", entry.exited.stderr_bytes),
+                ):
+                    # The agent may have added a note to a staged attempt's.
+                    if size or entry.exited.error or entry.intent.identity.staged:
+                        with contextlib.suppress(OSError):
+                            os.unlink(self._layout.log(seq, stream))
+                if entry.exited.stdout_bytes and entry.exited.stderr_bytes:
+                    with contextlib.suppress(OSError):
+                        os.unlink(self._layout.turns(seq))
+        self._ledger.note(Forget(ended))
+        self._plan_upkeep()
+
+    def reap(self) -> None:
+        while True:
+            before = ended_tasks_wrote()
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                break
+            if not pid:
+                break
+            if attempt := self._by_pid.pop(pid, None):
+                attempt.returncode = os.waitstatus_to_exitcode(status)
+                attempt.timeout_at = NEVER
+                # Only these are ever measured after their end.
+                if attempt.returncode or attempt.order.identity.disk_bytes:
+                    attempt.written = ended_tasks_wrote().minus(before)
+            elif pid == self._folders.cleaner:
+                self._folders.cleaner = None
+        if len(self._by_pid) < len(self.running):
+            for attempt in [a for a in self.running.values() if a.returncode is not None]:
+                self._finish_if_gone(attempt)
+
+    def tick(self, now: float) -> None:
+        self.wake_at = NEVER
+        if now >= self._upkeep_at:
+            self.upkeep()
+        if now >= self._disks.due_at:
+            self._oom_kills.sample(now)
+            for attempt, verdict in self._disks.look(now):
+                self._end_for_disk(attempt, verdict)
+            self._disks.drop_ballast_if_full()
+        for attempt in list(self.running.values()):
+            self._tick_attempt(attempt, now)
+        self._disks.resume(now)
+        self.wake_at = min(self.wake_at, self._upkeep_at, self._disks.due_at)
+
+    def _end_for_disk(self, attempt: Attempt, verdict: EndReason) -> None:
+        """With no grace, in which it would write on."""
+        if attempt.order.kill_with:
+            # Its runtime takes a while to kill it. Podman's containers are in the tree, so need not wait.
+            tree.send_signal(tree.in_other_namespaces(self._members(attempt)), signal.SIGKILL)
+        self._end(attempt, verdict, 0)
+
+    def _make_room(self) -> None:
+        """On a tight disk, wait for no acknowledgement: the cluster may need the room to give one."""
+        if self._disks.is_tight():
+            for entry in self._ledger.entries.values():
+                if entry.exited:
+                    self._folders.release_scratch(entry.intent)
+            self._disks.drop_ballast_if_full()
+
+    def upkeep(self) -> bool:
+        """Do what was put off. Returns whether a folder is still being removed."""
+        self._upkeep_at = NEVER
+        self._make_room()
+        self._ledger.maintain()
+        if not self.running:
+            # An orphan that shed both its mark and its session can now be nobody's.
+            strays = set(self._parenthood.children()) - {self._folders.cleaner or 0}
+            tree.send_signal(tree.with_descendants(strays) if strays else (), signal.SIGKILL)
+        self._folders.tidy()
+        # While ended attempts are held, the disk may yet run low and need their room.
+        if self._folders.untidy or self._ledger.behind or len(self._ledger.entries) > len(self.running):
+            self._plan_upkeep()
+        return self._folders.cleaner is not None
+
+    def _plan_upkeep(self) -> None:
+        if self._upkeep_at == NEVER:
+            self._upkeep_at = time.monotonic() + _UPKEEP_AFTER_S
+            self.wake_at = min(self.wake_at, self._upkeep_at)
+
+    def _tick_attempt(self, attempt: Attempt, now: float) -> None:
+        order = attempt.order
+        if now >= attempt.settle_at:
+            self._settle(attempt)
+        if now >= attempt.pump_at:
+            attempt.pump_at = NEVER
+            for log in attempt.stdout, attempt.stderr:
+                if log.blocked:
+                    self._pump(attempt, log)
+        if now >= attempt.output_at:
+            attempt.output_at, attempt.told_output_at = NEVER, now
+            self.notices.append(Output(order.seq, attempt.stdout.size, attempt.stderr.size))
+        if now >= attempt.timeout_at:
+            self._end(attempt, timed_out(order), order.kill_grace_s)
+        if now >= attempt.memory_at:
+            attempt.memory_at = now + memory.EVERY_S
+            if (
+                memory.cgroup_ran_out(attempt.cgroup)
+                if attempt.cgroup
+                else memory.uses_more_than(self._members(attempt), order.memory_bytes)
+            ):
+                self._end(attempt, out_of_memory(attempt), 0)
+        if now >= attempt.kill_at and order.kill_with and not attempt.killing:
+            attempt.killing, attempt.term_at, attempt.kill_at = True, NEVER, now + _KILL_WITH_S
+            self._start_for(attempt, order.kill_with)
+        elif now >= attempt.kill_at:
+            # Again and again, for a process may fork between being listed and being killed.
+            attempt.term_at, attempt.kill_at = NEVER, now + _ENDING_EVERY_S
+            tree.send_signal(self._members(attempt), signal.SIGKILL)
+        elif now >= attempt.term_at:
+            attempt.term_at = NEVER
+            self._ask_to_end(attempt, now)
+        if attempt.returncode is not None and self._finish_if_gone(attempt):
+            return
+        due = attempt.settle_at, attempt.output_at, attempt.timeout_at, attempt.memory_at, attempt.term_at
+        self.wake_at = min(self.wake_at, attempt.kill_at, attempt.pump_at, *due)
+
+    def _ask_to_end(self, attempt: Attempt, now: float) -> None:
+        order = attempt.order
+        group = attempt.pid if attempt.returncode is None else None
+        if order.stop_with and group:
+            self._start_for(attempt, order.stop_with)
+        elif order.kill_with:
+            tree.ask_to_end(set(), group, signal.SIGTERM)
+        elif not attempt.verdict:
+            # What the main process left behind when it ended by itself.
+            tree.ask_to_end(self._members(attempt), group, signal.SIGTERM)
+        elif not tree.LINUX or order.stop_signal == "KILL":
+            tree.ask_to_end(self._members(attempt), group, signal.Signals[f"SIG{order.stop_signal}"])
+        else:
+            number = signal.Signals[f"SIG{order.stop_signal}"]
+            attempt.stopping = attempt.stopping or Stopping(number, order.kill_grace_s)
+            signals = attempt.stopping.step(describe(self._members(attempt)), now)
+            for pid, each in signals:
+                tree.send_signal([pid], each)
+            attempt.term_at = now + (_NEXT_SIGNALS_S if signals else _ENDING_EVERY_S)
+
+    def _start_for(self, attempt: Attempt, argv: tuple[str, ...]) -> None:
+        """It is one of the attempt's processes, so the exit waits for it, and SIGKILL ends it if it hangs."""
+        self._parenthood.wear(attempt.intent.mark)
+        with contextlib.suppress(OSError):
+            os.posix_spawn(argv[0], argv, attempt.order.env, file_actions=[(os.POSIX_SPAWN_DUP2, 1, 2)])
+        self._parenthood.wear(None)
+
+    def _settle(self, attempt: Attempt) -> None:
+        attempt.settle_at = NEVER
+        for log in attempt.stdout, attempt.stderr:
+            self._watch(attempt, log)
+        if attempt.returncode is None and (birth := tree.birth_of(attempt.pid)):
+            self._ledger.note(Started(attempt.order.seq, attempt.pid, birth))
+        self._plan_upkeep()
+        self.notices.append(Running(attempt.order.seq, attempt.intent.at))
+
+    def _watch(self, attempt: Attempt, log: Log) -> None:
+        self._selector.register(log.pipe, selectors.EVENT_READ, functools.partial(self._pump, attempt, log))
+
+    def _pump(self, attempt: Attempt, log: Log) -> None:
+        size, sizes = log.size, (attempt.stdout.size, attempt.stderr.size)
+        more, watched = log.pump() is not False, log.pipe in self._selector.get_map()
+        if watched and (log.blocked or not more):
+            self._selector.unregister(log.pipe)
+        elif more and not (watched or log.blocked):
+            self._watch(attempt, log)
+        if log.blocked:
+            attempt.pump_at = min(attempt.pump_at, time.monotonic() + _ENDING_EVERY_S)
+            self.wake_at = min(self.wake_at, attempt.pump_at)
+        if log.size != size and attempt.writing is not log:
+            attempt.writing = log
+            note_turn(self._layout.turns(attempt.order.seq), *sizes)
+        if log.size != size and attempt.output_at == NEVER:
+            attempt.output_at = attempt.told_output_at + _OUTPUT_EVERY_S
+            self.wake_at = min(self.wake_at, attempt.output_at)
+        if log.failure and not attempt.verdict:
+            self._end(attempt, unwritable(log.failure), attempt.order.kill_grace_s)
+
+    def _end(self, attempt: Attempt, verdict: EndReason, grace_s: float) -> None:
+        """The first reason stands, and so does the earliest SIGKILL."""
+        now = time.monotonic()
+        attempt.verdict = attempt.verdict or verdict
+        attempt.timeout_at = NEVER
+        if attempt.kill_at == NEVER:
+            attempt.term_at = now
+        if not attempt.killing:
+            attempt.kill_at = min(attempt.kill_at, now + grace_s)
+        self.wake_at = min(self.wake_at, now)
+
+    def _members(self, attempt: Attempt) -> set[int]:
+        members = self._parenthood.members(attempt.pid, attempt.intent.mark, self._by_pid)
+        if attempt.returncode is None:
+            members |= tree.with_descendants([attempt.pid])
+        return members | memory.cgroup_pids(attempt.cgroup) if attempt.cgroup else members
+
+    def _finish_if_gone(self, attempt: Attempt) -> bool:
+        alone = not attempt.cgroup and self._parenthood.has_only(len(self._by_pid))
+        if not alone and self._parenthood.drop_dead(self._members(attempt)):
+            now = time.monotonic()
+            if attempt.kill_at == NEVER:
+                # A moment first, in which the likes of `> >(tee log)` finish by themselves.
+                attempt.term_at = now + _ENDING_EVERY_S
+                attempt.kill_at = attempt.term_at + attempt.order.kill_grace_s
+            self.wake_at = min(self.wake_at, now + _ENDING_EVERY_S)
+            return False
+        if not self._disks.is_done_with(attempt, time.monotonic()):
+            self.wake_at = min(self.wake_at, self._disks.due_at)
+            return False
+        if not (attempt.stdout.drain() and attempt.stderr.drain()) and self._waits_for_room(attempt):
+            return False
+        del self.running[attempt.order.seq]
+        self._disks.remove(attempt)
+        self._folders.release_temp(attempt.intent)
+        for log in attempt.stdout, attempt.stderr:
+            if attempt.settle_at == NEVER and log.pipe in self._selector.get_map():
+                self._selector.unregister(log.pipe)
+            log.close()
+        self._record(describe_exit(attempt, self._oom_kills))
+        if attempt.cgroup:
+            memory.remove_cgroup(attempt.cgroup)
+        if attempt.returncode and self._disks.is_tight():
+            self._upkeep_at = self.wake_at = 0.0
+        return True
+
+    def _waits_for_room(self, attempt: Attempt) -> bool:
+        """For the last of its output. Its own files may be what takes the room."""
+        now = time.monotonic()
+        if attempt.give_up_output_at == NEVER:
+            self._folders.release_temp(attempt.intent)
+            self._folders.release_scratch(attempt.intent)
+            self._upkeep_at = now
+        patience_s = _STOPPED_ROOM_S if attempt.verdict else _ROOM_S
+        attempt.give_up_output_at = min(attempt.give_up_output_at, now + patience_s)
+        self.wake_at = min(self.wake_at, self._upkeep_at, now + _ENDING_EVERY_S)
+        return now < attempt.give_up_output_at
+
+    def _record(self, exited: Exited) -> None:
+        self._ledger.note(exited)
+        self._plan_upkeep()
+        self.notices.append(exited)

@@ -1,0 +1,1 @@
+"""Ships the tasks' output to the cluster."""

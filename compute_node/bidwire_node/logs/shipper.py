@@ -1,0 +1,238 @@
+"""Sends the tasks' output from the keeper's files to the requester, on a connection of its own."""
+
+import asyncio
+import itertools
+import secrets
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import anyio
+import anyio.to_thread
+from msgspec.structs import replace
+from nats.aio.msg import Msg
+
+from bidwire_node.keeper.layout import Layout
+from bidwire_node.keeper.link import log_path
+from bidwire_node.keeper.protocol import Identity
+from bidwire_node.keeper.turns import ORDERED_BYTES, read_turns
+from bidwire_node.logs.cursor import LogCursor
+from bidwire_shared.protocol.messages import LogBatch, LogChunk
+from bidwire_shared.protocol.subjects import Subjects, subject_id
+from bidwire_shared.transport.address import Address
+from bidwire_shared.transport.connection import Connection
+from bidwire_shared.wire import MAX_MESSAGE_BYTES, encode
+
+REPLY_S = 5.0
+RETRY_S = 0.25
+# Enough for a chunk's other fields.
+_CHUNK_OVERHEAD_BYTES = 256
+# A batch takes no more attempts than can each have this much of it.
+_LEAST_SHARE_BYTES = 2048
+_SMALLEST_BATCH_BYTES = 32 * 1024
+
+
+@dataclass(slots=True)
+class _Attempt:
+    cursors: tuple[LogCursor, LogCursor]
+    turns: str
+    final: bool = False
+
+
+@dataclass(slots=True)
+class _Piece:
+    """One stream's part in a batch. `size` and `final` are as they were when the batch was planned."""
+
+    attempt: _Attempt
+    cursor: LogCursor
+    size: int
+    final: bool
+    chunk: LogChunk | None = None
+    short: bool = False
+
+
+class LogShipper:
+    """`on_shipped` is called from `run`, with the attempts whose final output the cluster has stored."""
+
+    def __init__(
+        self, address: Address, node: str, state_dir: Path, on_shipped: Callable[[list[int]], None]
+    ) -> None:
+        subjects, sender = Subjects(address.prefix), subject_id(node)
+        self._subject = subjects.up_logs(sender)
+        self._inbox = f"{subjects.node_inbox(sender)}.logs-{secrets.token_hex(8)}"
+        self._connection = Connection(address, subjects.node_inbox(sender), on_connect=self._on_connect)
+        self._state_dir = state_dir
+        self._on_shipped = on_shipped
+        self._attempts: dict[int, _Attempt] = {}
+        self._waiting: OrderedDict[int, _Attempt] = OrderedDict()
+        self._shipped: dict[int, None] = {}
+        self._more_waiting, self._more_shipped, self._answered = (
+            asyncio.Event(),
+            asyncio.Event(),
+            asyncio.Event(),
+        )
+        self._batch_bytes = MAX_MESSAGE_BYTES
+        self._requests = itertools.count()
+        self._reply_subject = ""
+        self._stored = False
+
+    def grew(self, seq: int, identity: Identity, stdout_bytes: int, stderr_bytes: int, final: bool) -> None:
+        attempt = self._attempts.get(seq)
+        if attempt is None:
+            if not stdout_bytes and not stderr_bytes:
+                if final:
+                    self._finish(seq)
+                return
+            attempt = self._attempts[seq] = _Attempt(
+                (
+                    LogCursor(identity, "stdout", log_path(self._state_dir, seq, "stdout")),
+                    LogCursor(identity, "stderr", log_path(self._state_dir, seq, "stderr")),
+                ),
+                Layout(self._state_dir).turns(seq),
+            )
+        if attempt.final:
+            return
+        attempt.final = final
+        attempt.cursors[0].size, attempt.cursors[1].size = stdout_bytes, stderr_bytes
+        self._route(seq, attempt)
+
+    def drop(self, seq: int) -> None:
+        """Send no more of this attempt, and do not report it."""
+        self._shipped.pop(seq, None)
+        self._waiting.pop(seq, None)
+        self._attempts.pop(seq, None)
+
+    async def run(self) -> None:
+        """Ship until cancelled."""
+        try:
+            async with anyio.create_task_group() as group:
+                # Apart, so that an attempt with nothing left to send waits for no connection or batch.
+                group.start_soon(self._report)
+                group.start_soon(self._ship)
+        finally:
+            with anyio.CancelScope(shield=True):
+                await self._connection.close()
+
+    def _route(self, seq: int, attempt: _Attempt) -> None:
+        if any(cursor.sent < cursor.size for cursor in attempt.cursors):
+            self._waiting[seq] = attempt
+            self._more_waiting.set()
+        elif attempt.final:
+            self.drop(seq)
+            self._finish(seq)
+        else:
+            self._waiting.pop(seq, None)
+
+    def _finish(self, seq: int) -> None:
+        self._shipped[seq] = None
+        self._more_shipped.set()
+
+    async def _report(self) -> None:
+        while True:
+            await self._more_shipped.wait()
+            self._more_shipped.clear()
+            if seqs := list(self._shipped):
+                self._shipped.clear()
+                self._on_shipped(seqs)
+
+    async def _ship(self) -> None:
+        await self._connection.subscribe(f"{self._inbox}.*", self._on_reply)
+        await self._connection.open(patient=True)
+        while True:
+            while not self._waiting:
+                self._more_waiting.clear()
+                await self._more_waiting.wait()
+            if not self._connection.client.is_connected or not await self._ship_batch():
+                await anyio.sleep(RETRY_S)
+
+    async def _ship_batch(self) -> bool:
+        """Send a fair share for the attempts that have waited longest. True if that got anywhere."""
+        turn = list(itertools.islice(self._waiting.items(), self._batch_bytes // _LEAST_SHARE_BYTES))
+        pieces = [
+            _Piece(attempt, cursor, cursor.size, attempt.final)
+            for _, attempt in turn
+            for cursor in attempt.cursors
+            if cursor.sent < cursor.size
+        ]
+        chunks = await anyio.to_thread.run_sync(_read_batch, pieces, self._batch_bytes)
+        if chunks and not await self._request(encode(LogBatch(chunks))):
+            return False
+        for piece in pieces:
+            cursor = piece.cursor
+            cursor.sent += len(piece.chunk.data) if piece.chunk else 0
+            if piece.short and piece.final:
+                # Readers see that the output is shorter than the attempt's report says.
+                cursor.sent = cursor.size
+            elif piece.short and not piece.attempt.final:
+                # The keeper's next word on the size makes us look again.
+                cursor.size = cursor.sent
+            if cursor.can_free:
+                await anyio.to_thread.run_sync(cursor.free)
+        for seq, attempt in turn:
+            if self._waiting.get(seq) is attempt:
+                self._waiting.move_to_end(seq)
+                self._route(seq, attempt)
+        return any(piece.chunk for piece in pieces)
+
+    async def _request(self, data: bytes) -> bool:
+        """Whether the requester stored it."""
+        self._reply_subject, self._stored = f"{self._inbox}.{next(self._requests)}", False
+        self._answered.clear()
+        with anyio.move_on_after(REPLY_S):
+            await self._connection.publish(self._subject, data, self._reply_subject)
+            await self._answered.wait()
+        # A link too slow for a whole batch within the deadline gets smaller ones.
+        if self._stored:
+            self._batch_bytes = min(self._batch_bytes * 2, MAX_MESSAGE_BYTES)
+        elif not self._answered.is_set():
+            self._batch_bytes = max(self._batch_bytes // 4, _SMALLEST_BATCH_BYTES)
+        return self._stored
+
+    async def _on_reply(self, message: Msg) -> None:
+        if message.subject == self._reply_subject:
+            # The server's own "no responders" is empty too, but has a header.
+            self._stored |= not message.data and not message.headers
+            self._answered.set()
+
+    def _on_connect(self) -> None:
+        """The reply to a request on the old connection will not come."""
+        self._answered.set()
+
+
+def _read_batch(pieces: list[_Piece], budget: int) -> list[LogChunk]:
+    spare_chunks = _read_fairly(pieces, budget) // _CHUNK_OVERHEAD_BYTES
+    batch: list[LogChunk] = []
+    for turns, own in itertools.groupby(pieces, lambda piece: piece.attempt.turns):
+        chunks = [piece.chunk for piece in own if piece.chunk and piece.chunk.data]
+        if len(chunks) == 2 and min(chunk.offset for chunk in chunks) < ORDERED_BYTES:
+            ordered = _in_turns(chunks, read_turns(turns))
+            if len(ordered) - 2 <= spare_chunks:
+                chunks, spare_chunks = ordered, spare_chunks - (len(ordered) - 2)
+        batch += chunks
+    return batch
+
+
+def _in_turns(chunks: list[LogChunk], turns: list[tuple[int, int]]) -> list[LogChunk]:
+    """Cut a chunk of stdout and one of stderr into the parts in which they were written."""
+    parts, done = [], [0, 0]
+    ends = [chunk.offset + len(chunk.data) for chunk in chunks]
+    for sizes in *turns, ends:
+        for at, chunk in enumerate(chunks):
+            if data := chunk.data[done[at] : max(sizes[at] - chunk.offset, 0)]:
+                parts.append(replace(chunk, offset=chunk.offset + done[at], data=data))
+                done[at] += len(data)
+    return parts
+
+
+def _read_fairly(pieces: list[_Piece], budget: int) -> int:
+    """Give each stream an equal share, and what the small ones leave of theirs to the large ones."""
+    budget -= _CHUNK_OVERHEAD_BYTES * len(pieces)
+    for done, piece in enumerate(sorted(pieces, key=lambda piece: piece.size - piece.cursor.sent)):
+        cursor, owner = piece.cursor, piece.cursor.identity
+        share = budget // (len(pieces) - done)
+        if found := cursor.read(piece.size, share, piece.final):
+            data, piece.short = found
+            piece.chunk = LogChunk(owner.job, owner.index, owner.number, cursor.stream, cursor.sent, data)
+            budget -= min(len(data), share)
+    return budget

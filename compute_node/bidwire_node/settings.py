@@ -1,0 +1,191 @@
+"""A node's settings, checked and resolved from its flags."""
+
+import hashlib
+import os
+import pwd
+import shlex
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from bidwire_shared.errors import InputError
+from bidwire_shared.model.job import ENGINES
+from bidwire_shared.model.node_description import parse_gpus, parse_labels, parse_name
+from bidwire_shared.model.resources import Device
+from bidwire_shared.model.units import parse_cpu, parse_gpu, parse_size, quoted
+from bidwire_shared.protocol.subjects import subject_id
+from bidwire_shared.runtime.host_id import machine_id
+from bidwire_shared.wire import MAX_AMOUNT
+
+DEFAULT_MAX_LOG_BYTES = 2**62  # No limit, as a number that every keeper understands.
+DEFAULT_CACHE_BYTES = 10 * 2**30
+
+T = TypeVar("T")
+Texts = str | Sequence[str] | None
+
+
+class NodeSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """A capacity or `gpus` of None is detected. A per-job maximum of None is the capacity.
+
+    Without `engines`, the node offers each one that works. `outside_gpu_bytes` is how much of a GPU others
+    may hold while it is on offer, if the owner has said.
+    """
+
+    name: str
+    state_dir: Path
+    pool: str = "default"
+    labels: dict[str, str] = {}
+    cpu_milli: int | None = None
+    memory_bytes: int | None = None
+    disk_bytes: int | None = None
+    gpus: tuple[Device, ...] | None = None
+    outside_gpu_bytes: int | None = None
+    max_job_cpu_milli: int | None = None
+    max_job_memory_bytes: int | None = None
+    max_job_disk_bytes: int | None = None
+    max_job_gpu_milli: int | None = None
+    engines: tuple[str, ...] = ()
+    container_runtime: str | None = None
+    container_flags: tuple[str, ...] = ()
+    shared_paths: tuple[Path, ...] = ()
+    allow_paths: tuple[Path, ...] = ()
+    allow_urls: tuple[str, ...] = ()
+    cache_bytes: int = DEFAULT_CACHE_BYTES
+    run_as: str | None = None
+    bid_hook: str | None = None
+    max_log_bytes: int = DEFAULT_MAX_LOG_BYTES
+
+
+def node_settings(
+    state_root: Path,
+    *,
+    name: str | None = None,
+    pool: str | None = None,
+    labels: Texts | Mapping[str, str] = None,
+    state_dir: str | Path | None = None,
+    cpu: str | None = None,
+    memory: str | None = None,
+    disk: str | None = None,
+    gpus: Texts = None,
+    allow_outside_gpu_use: str | None = None,
+    max_job_cpu: str | None = None,
+    max_job_memory: str | None = None,
+    max_job_disk: str | None = None,
+    max_job_gpu: str | None = None,
+    engines: Texts = None,
+    container_runtime: str | None = None,
+    container_flags: Texts = None,
+    shared_paths: Texts = None,
+    allow_paths: Texts = None,
+    allow_urls: Texts = None,
+    cache_size: str | None = None,
+    run_as: str | None = None,
+    bid_hook: str | None = None,
+    max_log: str | None = None,
+) -> NodeSettings:
+    """Raises an `InputError` that names the flag at fault."""
+    name = _flag("--name", parse_name, name) or os.uname().nodename
+    max_log_bytes = _flag("--max-log", parse_size, max_log)
+    cache_bytes = _flag("--cache-size", parse_size, cache_size)
+    return NodeSettings(
+        name=name,
+        state_dir=_absolute(state_dir or state_root / folder_name(name)),
+        pool=_flag("--pool", parse_name, pool) or "default",
+        labels=_flag("--label", parse_labels, labels if isinstance(labels, Mapping) else _several(labels))
+        or {},
+        cpu_milli=_flag("--cpu", parse_cpu, cpu),
+        memory_bytes=_flag("--memory", parse_size, memory),
+        disk_bytes=_flag("--disk", parse_size, disk),
+        gpus=_flag("--gpus", parse_gpus, _several(gpus) or None),
+        outside_gpu_bytes=_flag("--allow-outside-gpu-use", _size_or_any, allow_outside_gpu_use),
+        max_job_cpu_milli=_flag("--max-job-cpu", parse_cpu, max_job_cpu),
+        max_job_memory_bytes=_flag("--max-job-memory", parse_size, max_job_memory),
+        max_job_disk_bytes=_flag("--max-job-disk", parse_size, max_job_disk),
+        max_job_gpu_milli=_flag("--max-job-gpu", parse_gpu, max_job_gpu),
+        engines=_flag("--engine", _engines, engines) or (),
+        container_runtime=container_runtime or None,
+        container_flags=_flag("--container-flag", _container_flags, container_flags) or (),
+        shared_paths=_flag("--shared-path", _folders, shared_paths) or (),
+        allow_paths=_flag("--allow-path", _folders, allow_paths) or (),
+        allow_urls=tuple(
+            address for text in _several(allow_urls) for address in text.replace(",", " ").split()
+        ),
+        cache_bytes=DEFAULT_CACHE_BYTES if cache_bytes is None else cache_bytes,
+        run_as=_flag("--run-as", _user, run_as),
+        bid_hook=bid_hook or None,
+        max_log_bytes=DEFAULT_MAX_LOG_BYTES if max_log_bytes is None else max_log_bytes,
+    )
+
+
+def _flag(flag: str, parse: Callable[[Any], T], typed: object) -> T | None:
+    try:
+        return None if typed is None else parse(typed)
+    except InputError as error:
+        raise InputError(f"{flag}: {error.message}") from None
+
+
+def _several(texts: Texts) -> list[str]:
+    return [text for text in ([texts] if isinstance(texts, str) else texts or ()) if text.strip()]
+
+
+def _absolute(path: str | Path) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def folder_name(name: str) -> str:
+    """Hosts may share a home folder, and a file system may ignore letter case: hence the digest."""
+    # A Mac's host name follows its network. A container's machine id changes when it restarts.
+    host = machine_id() if sys.platform == "darwin" else os.uname().nodename
+    return f"{subject_id(name)[:24]}-{hashlib.sha256(os.fsencode(f'{host}/{name}')).hexdigest()[:10]}"
+
+
+def _engines(texts: Texts) -> tuple[str, ...]:
+    names = dict.fromkeys(name for text in _several(texts) for name in text.lower().replace(",", " ").split())
+    for name in names:
+        if name not in ENGINES:
+            raise InputError(f"{quoted(name)} is not an engine: choose from {', '.join(ENGINES)}")
+    return tuple(names)
+
+
+def _container_flags(texts: Texts) -> tuple[str, ...]:
+    words: list[str] = []
+    for text in _several(texts):
+        try:
+            parts = shlex.split(text)
+        except ValueError:
+            raise InputError(f"{quoted(text, 200)} has an open quote: close it") from None
+        if not parts[0].startswith("-"):
+            example = "--container-flag=--ipc=host"
+            raise InputError(f"{quoted(text, 200)} is not a flag: write one such as {example}")
+        words += parts
+    return tuple(words)
+
+
+def _size_or_any(text: str) -> int:
+    try:
+        return MAX_AMOUNT if text.strip().lower() == "any" else parse_size(text)
+    except InputError as error:
+        raise InputError(f"{error.message}. To offer GPUs whoever uses them, write any") from None
+
+
+def _folders(texts: Texts) -> tuple[Path, ...]:
+    paths = tuple(map(_absolute, _several(texts)))
+    for path in paths:
+        if not os.path.isdir(path):
+            raise InputError(f"{quoted(str(path), 200)} is not a folder: mount it before the node starts")
+    return paths
+
+
+def _user(text: str) -> str:
+    try:
+        user = pwd.getpwuid(int(text)) if text.isdecimal() else pwd.getpwnam(text)
+    except (KeyError, ValueError):
+        raise InputError(f"this machine has no user {quoted(text)}: create it, or name another") from None
+    if os.geteuid() not in (0, user.pw_uid):
+        raise InputError(
+            f"only root can run tasks as {user.pw_name}: start the node as root, or as that user"
+        )
+    return user.pw_name

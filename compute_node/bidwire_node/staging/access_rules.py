@@ -1,0 +1,43 @@
+"""What a node's storages and publishers may reach, and their means of doing so."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from bidwire_node.staging.cache import InputCache
+from bidwire_node.staging.url_rules import UrlRules
+from bidwire_shared.errors import InputError
+from bidwire_shared.files.s3 import S3
+from bidwire_shared.files.safe_paths import resolved_name
+from bidwire_shared.files.transfer_link import TransferLink
+from bidwire_shared.model.units import quoted
+
+# The price of fetching, against 1,000 for a whole GPU left unusable.
+FETCH_SURCHARGE = 10.0
+# A node that lacks a local input still bids, so that the task fails with that cause if no node has it.
+MISSING_SURCHARGE = 1e6
+
+
+class AccessRules:
+    def __init__(self, paths: Sequence[Path], urls: UrlRules, cache: InputCache, link: TransferLink) -> None:
+        # The outermost first, since a link may lead anywhere within the folder that is chosen.
+        self.paths = sorted((path.resolve() for path in paths), key=lambda path: len(path.parts))
+        self.urls, self.cache, self.link = urls, cache, link
+        self.s3 = S3()
+
+    def locate(self, address: str) -> tuple[Path, str]:
+        """The allowed folder that a `file://` address leads into, and the name below it."""
+        path = address.removeprefix("file://")
+        for root in self.paths if path.startswith("/") else ():
+            if (name := resolved_name(root, path)) is not None:
+                return root, name
+        raise InputError(f"the node's --allow-path does not cover {quoted(path, 200)}")
+
+    def check_unfinished(self, address: str) -> None:
+        """For what precedes a sweep's placeholder. It passes if some ending would."""
+        folder = os.path.dirname(address.removeprefix("file://")) or "/"
+        if not any(root.is_relative_to(os.path.realpath(folder)) for root in self.paths):
+            self.locate(folder)
+
+    def surcharge(self, source: str) -> float:
+        return 0.0 if self.cache.has(source) else FETCH_SURCHARGE

@@ -1,0 +1,190 @@
+"""Brings a task's inputs into its folder and publishes its outputs, by the storages and publishers."""
+
+import errno
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import anyio
+from msgspec.structs import replace
+
+from bidwire_node.check_result import ACCEPTED, CheckResult
+from bidwire_node.engines import CannotStart
+from bidwire_node.keeper.spawn import cause
+from bidwire_node.settings import NodeSettings
+from bidwire_node.staging.access_rules import AccessRules
+from bidwire_node.staging.cache import InputCache
+from bidwire_node.staging.inputs import STORAGES
+from bidwire_node.staging.inputs.target import target_of
+from bidwire_node.staging.outputs import find_outputs
+from bidwire_node.staging.publishers import PUBLISHERS
+from bidwire_node.staging.url_rules import UrlRules
+from bidwire_shared.errors import BidwireError, InputError
+from bidwire_shared.files.archive import content_digest
+from bidwire_shared.files.safe_paths import describe
+from bidwire_shared.files.transfer_link import TransferLink
+from bidwire_shared.model.file_check import parts_of, shown_address
+from bidwire_shared.model.job import JobSpec
+from bidwire_shared.protocol.subjects import Subjects, subject_id
+from bidwire_shared.protocol.transfer import Result, location
+from bidwire_shared.runtime.daemon_log import get_logger
+from bidwire_shared.runtime.threads import in_thread
+from bidwire_shared.transport.address import Address
+from bidwire_shared.wire import clip
+
+FIRST_PAUSE_S = 1.0
+LONGEST_PAUSE_S = 30.0
+# The cluster's owner can make room, or raise its limit.
+_NO_ROOM = ("store_full", "too_large")
+# Each holds a few megabytes of memory.
+_MAX_PUBLISHING = 4
+# A cache must not undo a placement that the job chose, nor gather a service on one node.
+_TIE_BREAK = 1e-5
+
+
+class TaskFailure(Exception):
+    """Fails an attempt. The message is the cause, for the job's owner."""
+
+    def __init__(self, message: str, error: BidwireError | OSError | None = None) -> None:
+        super().__init__(message)
+        code = error.code if isinstance(error, BidwireError) else None
+        disk_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+        self.store_full = code in _NO_ROOM
+        self.may_pass = self.store_full or disk_full or code == "unavailable"
+        self.job_removed = code == "removed"
+
+
+class Published(NamedTuple):
+    """`result` is where the outputs are. With an `error` too, it has those that the task did leave.
+
+    A `note` is for the task's stderr.
+    """
+
+    result: str | None = None
+    digest: str = ""
+    error: str | None = None
+    note: str | None = None
+
+
+class Files:
+    """Makes no connection until a job needs one. Raises `InputError` for a bad `--allow-url`."""
+
+    def __init__(self, settings: NodeSettings, address: Address) -> None:
+        subjects, node = Subjects(address.prefix), subject_id(settings.name)
+        self._rules = rules = AccessRules(
+            settings.allow_paths,
+            UrlRules(settings.allow_urls),
+            InputCache(settings.state_dir, settings.cache_bytes),
+            TransferLink(address, subjects.up_files(node), subjects.node_inbox(node)),
+        )
+        self._publishing = anyio.Semaphore(_MAX_PUBLISHING)
+        self.storages = tuple(name for name, storage in STORAGES.items() if storage.is_offered(rules))
+        self.publishers = tuple(name for name, publisher in PUBLISHERS.items() if publisher.is_offered(rules))
+
+    async def close(self) -> None:
+        await self._rules.link.aclose()
+
+    async def watch_disk(self) -> None:
+        await self._rules.cache.watch_disk()
+
+    def check_job(self, spec: JobSpec) -> CheckResult:
+        if not spec.inputs and not spec.outputs:
+            return ACCEPTED
+        surcharge = 0.0
+        try:
+            for item in spec.inputs:
+                _require("storage", item.storage, self.storages)
+                start, placeholder, _ = item.source.partition("{{") if spec.matrix else (item.source, "", "")
+                storage = STORAGES[item.storage]
+                surcharge += storage.check_job(self._rules, replace(item, source=start), bool(placeholder))
+            if spec.outputs:
+                _require("publisher", spec.publisher, self.publishers)
+                PUBLISHERS[spec.publisher].check(self._rules, spec.publish)
+        except InputError as error:
+            return CheckResult(clip(error.message), for_good=True)
+        spreads = spec.placement != "auto" or spec.keeps_running
+        return CheckResult(surcharge=surcharge * _TIE_BREAK if spreads else surcharge)
+
+    async def stage(self, job: str, spec: JobSpec, folder: Path) -> None:
+        """Raises `TaskFailure`. An input that fills the folder itself comes first, and the others on top."""
+        for item in sorted(spec.inputs, key=lambda item: bool(parts_of(item.target))):
+            try:
+                _require("storage", item.storage, self.storages)
+                await STORAGES[item.storage].fetch(self._rules, job, item, target_of(item, folder))
+            except (BidwireError, OSError) as error:
+                what = shown_address(item.source or item.target)
+                raise TaskFailure(f"cannot fetch the input {what}: {_cause(error)}") from None
+
+    async def publish(
+        self,
+        result: Result,
+        outputs: Sequence[str],
+        publish: str,
+        folder: Path,
+        hashed: bool,
+        before: bytes = b"",
+        patience_s: float | None = None,
+        stalled: Callable[[], None] = lambda: None,
+    ) -> Published:
+        """Raises `TaskFailure`. The `digest`, of the outputs' names and contents, is made only if `hashed`.
+
+        What has its stamp in `before` is left out. Without `patience_s` there is one try. With it, a store
+        that is down or full is tried for that long, and the cluster's own until it has room. `stalled` is
+        called before the first wait.
+        """
+        try:
+            listing, fault, note = await in_thread(find_outputs, folder, outputs, before)
+            digest = await in_thread(content_digest, listing) if hashed else ""
+        except (BidwireError, OSError) as error:
+            raise TaskFailure(f"cannot read the outputs: {_cause(error)}") from None
+        if not listing.entries:
+            return Published(None, digest, fault)
+        name, address = JobSpec(publish=publish).publisher, location(publish, result)
+        began, pause_s = anyio.current_time(), FIRST_PAUSE_S
+        while True:
+            try:
+                _require("publisher", name, self.publishers)
+                PUBLISHERS[name].check(self._rules, address)
+                async with self._publishing:
+                    await PUBLISHERS[name].publish(self._rules, listing, result, address)
+                return Published(address, digest, fault, note)
+            except (BidwireError, OSError) as error:
+                failure = TaskFailure(f"cannot publish to {shown_address(publish)}: {_cause(error)}", error)
+            if patience_s is None or not failure.may_pass:
+                raise failure
+            if not failure.store_full and anyio.current_time() + pause_s > began + patience_s:
+                raise failure
+            if pause_s == FIRST_PAUSE_S:
+                get_logger().warning(
+                    "holding a result", job=result.job, task=result.index, cause=str(failure)
+                )
+                stalled()
+            await anyio.sleep(pause_s)
+            pause_s = min(pause_s * 2, LONGEST_PAUSE_S)
+
+    async def report(self, result: Result) -> None:
+        """Tell the cluster of a result that was published after its attempt's end. Raises `TaskFailure`."""
+        try:
+            await self._rules.link.report(result)
+        except BidwireError as error:
+            raise TaskFailure(f"cannot report the result: {error.message}", error) from None
+
+
+def explain(step: str, error: Exception) -> str:
+    """No job may stop the agent, so even a fault of ours fails only its attempt."""
+    if isinstance(error, CannotStart | TaskFailure | BidwireError):
+        return str(error)
+    if not isinstance(error, OSError):
+        import traceback
+
+        get_logger().warning(f"failed to {step}", trace="".join(traceback.format_exception(error)))
+    return f"cannot {step}: {cause(error)}"
+
+
+def _require(kind: str, name: str, offered: tuple[str, ...]) -> None:
+    if name not in offered:
+        raise InputError(f"the node does not offer the {kind} {shown_address(name)}")
+
+
+def _cause(error: BidwireError | OSError) -> str:
+    return describe(error) if isinstance(error, OSError) else error.message

@@ -1,0 +1,29 @@
+"""The storages from which a task's inputs come."""
+
+from typing import Protocol
+
+from bidwire_node.staging.access_rules import AccessRules
+from bidwire_node.staging.inputs import http, inline, local, s3, upload
+from bidwire_node.staging.inputs.target import Target
+from bidwire_shared.model.job import Input
+
+
+class Storage(Protocol):
+    """A module. Its failures are a `BidwireError` or an `OSError`."""
+
+    def is_offered(self, rules: AccessRules) -> bool: ...
+
+    def check_job(self, rules: AccessRules, item: Input, unfinished: bool) -> float:
+        """The surcharge, or an `InputError` to decline. An `unfinished` source was cut at a placeholder."""
+
+    async def fetch(self, rules: AccessRules, job: str, item: Input, target: Target) -> None:
+        """Put the input in the task's folder."""
+
+
+STORAGES: dict[str, Storage] = {
+    "inline": inline,
+    "upload": upload,
+    "local": local,
+    "http": http,
+    "s3": s3,
+}

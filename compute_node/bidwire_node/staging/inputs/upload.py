@@ -1,0 +1,25 @@
+"""An input that the caller stored in the cluster, named by its hash."""
+
+from pathlib import Path
+
+from bidwire_node.staging.access_rules import AccessRules
+from bidwire_node.staging.cache import IsCached
+from bidwire_node.staging.inputs.target import Target
+from bidwire_shared.model.job import Input
+from bidwire_shared.protocol.transfer import Upload
+
+
+def is_offered(rules: AccessRules) -> bool:
+    return True
+
+
+def check_job(rules: AccessRules, item: Input, unfinished: bool) -> float:
+    return rules.surcharge(f"upload {item.sha256}")
+
+
+async def fetch(rules: AccessRules, job: str, item: Input, target: Target) -> None:
+    async def receive(path: Path, _: IsCached) -> str:
+        await rules.link.receive(Upload(job, item.sha256), path)
+        return item.sha256
+
+    await rules.cache.use(f"upload {item.sha256}", receive, target.copy, fixed=True)

@@ -1,0 +1,27 @@
+"""The places to which a task's outputs go."""
+
+from typing import Protocol
+
+from bidwire_node.staging.access_rules import AccessRules
+from bidwire_node.staging.publishers import cluster, local, s3
+from bidwire_shared.files.safe_paths import Listing
+from bidwire_shared.protocol.transfer import Result
+
+
+class Publisher(Protocol):
+    """A module. Its failures are a `BidwireError` or an `OSError`."""
+
+    def is_offered(self, rules: AccessRules) -> bool: ...
+
+    def check(self, rules: AccessRules, address: str) -> None:
+        """Raise an `InputError` if the node may not publish there."""
+
+    async def publish(self, rules: AccessRules, listing: Listing, result: Result, address: str) -> None:
+        """Put the files at `address`, which is the attempt's own. A restarted agent may do so again."""
+
+
+PUBLISHERS: dict[str, Publisher] = {
+    "cluster": cluster,
+    "local": local,
+    "s3": s3,
+}

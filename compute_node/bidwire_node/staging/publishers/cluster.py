@@ -1,0 +1,19 @@
+"""Stores a result in the cluster, through the requester."""
+
+from bidwire_node.staging.access_rules import AccessRules
+from bidwire_shared.files.archive import Archive
+from bidwire_shared.files.safe_paths import Listing
+from bidwire_shared.protocol.transfer import Result
+from bidwire_shared.runtime.threads import in_thread
+
+
+def is_offered(rules: AccessRules) -> bool:
+    return True
+
+
+def check(rules: AccessRules, address: str) -> None:
+    pass
+
+
+async def publish(rules: AccessRules, listing: Listing, result: Result, address: str) -> None:
+    await rules.link.send(await in_thread(Archive, listing), result)

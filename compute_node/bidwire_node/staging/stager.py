@@ -1,0 +1,326 @@
+"""Does the I/O around an attempt's run: its inputs and engine before, and its results after."""
+
+import contextlib
+import hashlib
+import os
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import anyio
+from anyio.abc import TaskGroup
+from msgspec.structs import replace
+
+from bidwire_node.engines import CannotStart, Site
+from bidwire_node.engines.engine_set import EngineSet
+from bidwire_node.engines.launch import Launcher
+from bidwire_node.events import (
+    Cleared,
+    Delivered,
+    Event,
+    Finish,
+    Launch,
+    Output,
+    Postponed,
+    Prepared,
+    Stalled,
+    Unprepared,
+)
+from bidwire_node.keeper.link import log_path
+from bidwire_node.keeper.protocol import NODE_FAILED, TIMED_OUT, Exited, Identity, Inventory, Spawn, Staged
+from bidwire_node.settings import NodeSettings
+from bidwire_node.staging import collecting
+from bidwire_node.staging.area import StagingArea, is_wanted
+from bidwire_node.staging.attempt_folder import AttemptFolder, Receipt, name_of
+from bidwire_node.staging.claims import Claimed, Claims
+from bidwire_node.staging.files import Files, Published, TaskFailure, explain
+from bidwire_node.staging.late_delivery import LateDelivery
+from bidwire_shared.model.units import format_duration
+from bidwire_shared.runtime.daemon_log import get_logger
+from bidwire_shared.runtime.host_id import boot_id
+from bidwire_shared.runtime.threads import in_thread
+
+_TIDY_ON_LEAVING_S = 3.0
+# A job's timeout bounds its preparing too, but a short one must leave time to fetch an image.
+LEAST_PREPARING_S = 600.0
+# S3 or a folder that is down or full is tried for as long as the task ran, up to this.
+_MAX_PATIENCE_S = 3600.0
+_LONG_RUN_S = 60.0
+_REBOOTED = "the machine restarted before the outputs were published, so they may be incomplete"
+_OVERTAKEN = "its node was away for so long that another task was let write the same outputs"
+
+
+@dataclass(slots=True)
+class _Work:
+    """`keep` is the attempt from its task's end until its outputs are known to be published."""
+
+    scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
+    done: anyio.Event = field(default_factory=anyio.Event)
+    abandoned: bool = False
+    keep: Identity | None = None
+
+
+class Stager:
+    """Carries out the machine's commands for staged attempts, and reports their `Progress` to `put`.
+
+    `changed` is called when `keeps_results` may have.
+    """
+
+    def __init__(
+        self,
+        settings: NodeSettings,
+        launcher: Launcher,
+        engines: EngineSet,
+        files: Files,
+        tasks: TaskGroup,
+        put: Callable[[Event], None],
+        changed: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._launcher, self._engines, self._files = launcher, engines, files
+        self._state_dir, self._tasks, self._put, self._boot = settings.state_dir, tasks, put, boot_id()
+        self._area = StagingArea(settings.state_dir, launcher.user)
+        self._claims = Claims(settings.state_dir, settings.shared_paths)
+        self._late, self._changed = LateDelivery(self._area, files, changed), changed
+        self.deliver_late, self.obstacle = self._late.run, self._claims.obstacle
+        # The latest work on each attempt that may have a folder.
+        self._work: dict[int, _Work] = {}
+        # The folders that are on their way to `unpublished`.
+        self._to_keep: set[Path] = set()
+
+    @property
+    def keeps_results(self) -> bool:
+        return self._late.pending or bool(self._to_keep)
+
+    def unpublished(self) -> list[Path]:
+        """The folders, not yet in `unpublished`, that may hold outputs."""
+        return [folder.path for folder in self._area.folders() if is_wanted(folder)]
+
+    def sweep(self, inventory: Inventory) -> None:
+        """Deal with what earlier agents left."""
+        folders, held = self._area.folders(), {str(kept.seq) for kept in inventory.attempts}
+        left = [folder for folder in folders if folder.path.name not in held]
+        self._to_keep.update(folder.path for folder in left if is_wanted(folder))
+
+        async def sweep() -> None:
+            await self._claims.resume(folder.private for folder in folders)
+            for folder in left:
+                await self._dispose(folder, folder.identity())
+
+        self._tasks.start_soon(sweep)
+
+    def carry_out(self, output: Output) -> None:
+        for launch in output.prepares:
+            self._begin(launch.seq, partial(self._prepare, launch))
+        for finish in output.finishes:
+            self._begin(finish.exited.seq, partial(self._finish, finish), _keepable(finish))
+        for seq in output.abandons:
+            abandoned = self._work[seq]
+            abandoned.abandoned = True
+            abandoned.scope.cancel()
+            if abandoned.keep:
+                self._plan_to_keep(seq)
+        for seq in output.forgets if self._work else ():
+            if work := self._work.pop(seq, None):
+                self._tasks.start_soon(self._forget, seq, work)
+
+    async def leave(self) -> None:
+        """Stop all work, and remove the folders that the next agent will have no use for."""
+        for work in self._work.values():
+            work.scope.cancel()
+        with anyio.move_on_after(_TIDY_ON_LEAVING_S):
+            for seq, work in self._work.items():
+                await (self._forget(seq, work) if work.abandoned and not work.keep else work.done.wait())
+
+    def _begin(self, seq: int, act: Callable[[], Awaitable[None]], keep: Identity | None = None) -> None:
+        work = self._work[seq] = _Work(keep=keep)
+
+        async def run() -> None:
+            try:
+                with work.scope:
+                    await act()
+            finally:
+                work.done.set()
+
+        self._tasks.start_soon(run)
+
+    def _plan_to_keep(self, seq: int) -> None:
+        """Before the attempt's end is reported, so that the node never looks idle meanwhile."""
+        self._to_keep.add(self._area.folder(seq).path)
+        self._changed()
+
+    async def _forget(self, seq: int, work: _Work) -> None:
+        await work.done.wait()
+        await self._dispose(self._area.folder(seq), work.keep)
+
+    async def _dispose(self, folder: AttemptFolder, identity: Identity | None) -> None:
+        """Keep the folder if it is among `_to_keep`, and else remove it."""
+        path = folder.path
+        keep = path in self._to_keep and os.path.exists(path)
+        if keep:
+            await collecting.drop_copies(folder)
+        if keep and identity and identity.staged and not identity.fresh_folder:
+            keep = await self._save(folder, identity.staged)
+        await self._claims.release(folder.private)
+        if keep:
+            try:
+                folder = self._area.unpublished.put(
+                    folder, name_of(identity) if identity else folder.unpublished_name()
+                )
+            except OSError as error:
+                get_logger().warning(
+                    "a task's folder stays where it is", folder=str(path), error=error.strerror
+                )
+            if identity:
+                with contextlib.suppress(OSError):
+                    folder.expect_outputs(identity)
+            self._late.add(folder)
+        if path in self._to_keep:
+            self._to_keep.remove(path)
+            self._changed()
+        if not keep:
+            await self._area.remove(folder)
+
+    async def _save(self, folder: AttemptFolder, staged: Staged) -> bool:
+        """Whether the folder now has a copy of the outputs."""
+        try:
+            if not folder.saved.exists() and not await self._claims.was_taken(folder.private):
+                await collecting.save(folder, staged)
+        except Exception as error:
+            cause = explain("copy the outputs", error)
+            get_logger().warning(
+                "a task's outputs stay only in its folder", folder=staged.folder, cause=cause
+            )
+        return folder.saved.exists()
+
+    async def _prepare(self, launch: Launch) -> None:
+        limit_s = launch.spec.timeout_s and max(launch.spec.timeout_s, LEAST_PREPARING_S)
+        try:
+            with anyio.move_on_after(limit_s):
+                return self._put(Prepared(launch.seq, await self._order(launch)))
+            limit = format_duration(limit_s or 0)
+            raise CannotStart(f"timed out after {limit} of fetching its inputs or its image", TIMED_OUT)
+        except Claimed as claimed:
+            self._put(Postponed(launch.seq, str(claimed)))
+        except Exception as error:
+            await self._claims.release(self._area.folder(launch.seq).private)
+            code = error.exit_code if isinstance(error, CannotStart) else NODE_FAILED
+            self._put(Unprepared(launch.seq, time.time(), code, explain("prepare the task", error)))
+
+    async def _order(self, launch: Launch) -> Spawn:
+        seq, job, spec, grant = launch
+        launcher, area = self._launcher, self._area
+        engine = await self._engines.working(spec.engine)
+        folder = area.make(seq)
+        site = Site(folder.task, folder.private, launcher.user, launcher.devices(grant))
+        order = launcher.spawn_order(seq, job, spec, grant, str(site.folder))
+        if order.cwd and spec.outputs:
+            await self._claims.take(folder.private, order.identity, order.cwd, spec.outputs)
+        if spec.inputs:
+            await self._files.stage(job, spec, site.folder)
+        cwd, hashed = order.cwd or str(site.folder), spec.verify is not None
+        staged = Staged(spec.engine, cwd, spec.outputs, spec.publish, hashed, order.user, boot=self._boot)
+        order = replace(order, identity=replace(order.identity, staged=staged), cwd=cwd, hash_stdout=hashed)
+        order = await engine.prepare(spec, order, site)
+        if site.user:
+            await in_thread(area.hand_over, folder)
+        if spec.outputs:
+            # Last, since a change of a file's owner or mode would pass for a write.
+            await collecting.stamp(folder, staged, order.identity.fresh_folder)
+            folder.expect_outputs(order.identity)
+        # An engine that opens the folder as root keeps it closed, so that no other task can swap a mount.
+        if order.user:
+            folder.let_in(order.user)
+        return order
+
+    async def _finish(self, finish: Finish) -> None:
+        identity, exited = finish
+        seq, staged = exited.seq, identity.staged
+        assert staged
+        folder, work, trouble = self._area.folder(seq), self._work[seq], None
+        try:
+            trouble = await self._engines[staged.engine].clear(staged, exited, folder.private)
+        except Exception as error:
+            trouble = explain("clean up after the task", error)
+        receipt = folder.receipt()
+        # The exit was synced to disk, but the task's files were not.
+        rebooted = bool(staged.outputs) and staged.boot != self._boot and exited.how == "exited"
+        lost = receipt.lost if receipt else rebooted
+        self._put(Cleared(seq, _REBOOTED if lost else trouble, lost))
+        if receipt:
+            kept = folder.must_stay()
+        else:
+            ran_s = exited.at - (exited.started_at or exited.at)
+            ran_well = exited.exit_code == 0 and ran_s >= _LONG_RUN_S
+            published, kept = Published(), False
+            if work.keep:
+                published, kept = await self._deliver(seq, identity, min(ran_s, _MAX_PATIENCE_S), ran_well)
+            digest = None
+            own_end = exited.how == "exited" and not (lost or exited.error or trouble)
+            if own_end and exited.stdout_sha256 and (published.digest or not staged.outputs):
+                parts = f"{exited.exit_code} {exited.stdout_sha256} {published.digest}"
+                digest = hashlib.sha256(parts.encode()).hexdigest()
+            stderr_bytes = self._add_to_stderr(exited, published.note) if published.note else 0
+            receipt = Receipt(published.result, digest, published.error, stderr_bytes, kept, ran_well, lost)
+            folder.write_receipt(receipt)
+        if kept:
+            self._plan_to_keep(seq)
+        else:
+            work.keep = None
+            await self._claims.release(folder.private)
+        self._put(Delivered(seq, receipt.result, receipt.digest, receipt.error, receipt.stderr_bytes))
+
+    async def _deliver(
+        self, seq: int, identity: Identity, patience_s: float, ran_well: bool
+    ) -> tuple[Published, bool]:
+        """Publish the outputs, and say whether the attempt's folder must stay."""
+        assert identity.staged
+        folder, fresh = self._area.folder(seq), identity.fresh_folder
+        if not os.path.isdir(folder.private):
+            return Published(error="the node lost the task's folder before its outputs were published"), False
+        if await self._claims.was_taken(folder.private):
+            return Published(error=_OVERTAKEN), False
+        where = self._area.unpublished.path / name_of(identity) / "task" if fresh else identity.staged.folder
+        try:
+            published = await self._publish(seq, identity, patience_s)
+        except Exception as error:
+            if isinstance(error, TaskFailure) and error.job_removed:
+                return Published(error=str(error)), False
+            cause = explain("publish the outputs", error)
+            return Published(error=f"{cause} (the node will try again, and its files stay in {where})"), True
+        if not (published.error and ran_well):
+            return published, False
+        return published._replace(error=f"{published.error} (its files stay on the node, in {where})"), fresh
+
+    async def _publish(self, seq: int, identity: Identity, patience_s: float) -> Published:
+        assert identity.staged
+        folder, stalled = self._area.folder(seq), partial(self._put, Stalled(seq))
+        if not identity.fresh_folder:
+            try:
+                return await collecting.publish(self._files, folder, identity)
+            except TaskFailure as failure:
+                if not failure.may_pass:
+                    raise
+            # The wait may take days, in which the folder's owner will go on working there.
+            stalled()
+            if await self._save(folder, identity.staged):
+                await self._claims.release(folder.private)
+        return await collecting.publish(self._files, folder, identity, patience_s, stalled)
+
+    def _add_to_stderr(self, exited: Exited, note: str) -> int:
+        """Returns the log's new size. A restarted agent writes the same bytes to the same place."""
+        line = f"\n[bidwire: {note}]\n".encode(errors="replace")
+        try:
+            with open(log_path(self._state_dir, exited.seq, "stderr"), "ab") as log:
+                log.truncate(exited.stderr_bytes)
+                log.write(line)
+        except OSError:
+            return 0
+        return exited.stderr_bytes + len(line)
+
+
+def _keepable(finish: Finish) -> Identity | None:
+    """The attempt, if its task ran and may have written outputs."""
+    identity, exited = finish
+    return identity if identity.staged and identity.staged.outputs and exited.started_at is not None else None

@@ -1,0 +1,296 @@
+"""Why a job waits or how it failed, in words that name the cause and what would change it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from datetime import UTC, datetime
+from functools import partial
+from itertools import islice
+
+from bidwire_requester.autoscale.scaler import Autoscaler
+from bidwire_requester.kinds import kind_of
+from bidwire_requester.nodes.market import Market, PlacementRequest
+from bidwire_requester.nodes.node_state import NodeState
+from bidwire_requester.planning.history import histories, next_task
+from bidwire_requester.planning.obstacles import DRAINING, HAS_ROOM, LOST, Obstacles, absence
+from bidwire_requester.planning.plan import plan_job
+from bidwire_requester.planning.pools import full_pools
+from bidwire_requester.planning.reservations import soonest, willing_nodes
+from bidwire_requester.queue.waiting import QueuedJob, Shape
+from bidwire_requester.ranking.chain import History, cause_in, objections, rank_node
+from bidwire_requester.scheduler_state import SchedulerState
+from bidwire_requester.state.entities import Job
+from bidwire_shared.model.resources import fits, shortage
+from bidwire_shared.model.units import describe_need, plural
+from bidwire_shared.protocol.views import BidEvent, Explanation, NodeVerdict, VerdictGroup
+from bidwire_shared.wire import MAX_SECONDS
+
+_MAX_LISTED_NODES = 200
+_MAX_CAUSES = 3
+_MAX_COUNTED_AHEAD = 1000
+
+
+class Explainer:
+    def __init__(self, cluster: SchedulerState, autoscaler: Autoscaler) -> None:
+        self._cluster, self._autoscaler = cluster, autoscaler
+
+    def never_fits(self, queued: QueuedJob) -> str | None:
+        """Why no node that the cluster has or can launch could take a task even when empty, if that is so."""
+        market, request, may_launch = self._cluster.market, queued.request, not queued.kind.is_bound
+        needed = queued.kind.nodes_needed(queued.job.spec)
+        found = sum(1 for _ in islice(market.suitable(request), needed))
+        if found == needed or (may_launch and self._autoscaler.could_launch(request)):
+            return None
+        if found:
+            return f"verify needs {needed} different nodes, and only {found} could take it, until more join"
+        unlaunchable = self._autoscaler.why_not(request) if may_launch else None
+        if not market.node_classes:
+            pools = f", and {unlaunchable}. Change the job or the pool, or" if unlaunchable else ":"
+            return f"the cluster has no node{pools} start one with `bidwire node`"
+        return _kept(
+            queued.shape, "misfit", market.membership, partial(_misfit, market, request, unlaunchable)
+        )
+
+    def reason(self, job: Job) -> str | None:
+        """None for a job that is simply running, or has succeeded."""
+        cluster, queued = self._cluster, self._cluster.queue.jobs.get(job.id)
+        if not queued:
+            if job.state == "failed":
+                return _failure(job) + _past_suspensions(cluster, job)
+            return "cancelled" if job.state == "cancelled" else None
+        if job.counts["queued"] or job.again:
+            return self._waiting(queued) + _suspensions(cluster, queued)
+        if away := [node.name for node in queued.placed if not node.connected]:
+            return f"node {away[0]} is silent: its tasks stay there unless it is lost"
+        attempts = (attempt for node in queued.placed for attempt in cluster.state.live[node.name].values())
+        if any(attempt.job == job.id and attempt.stop for attempt in attempts):
+            return "stopping: waiting for its processes to end"
+        return None
+
+    def explanation(self, job: Job, only: NodeState | None, bids: list[BidEvent]) -> Explanation:
+        cluster, queued = self._cluster, self._cluster.queue.jobs.get(job.id)
+        demand, standing, verdicts = cluster.request(job.spec).demand, _standing(cluster, job), []
+        history = histories(cluster, queued, next_task(queued)) if queued else {}
+        for node in [only] if only else cluster.nodes.values():
+            ranking = rank_node(
+                demand, node.info, history.get(node, History()), cluster.market.tiebreak(node)
+            )
+            reason = ranking.exclusion or standing(node)
+            verdicts.append(NodeVerdict(node.name, ranking.total, reason, ranking.ranks, ranking.reasons))
+        verdicts.sort(key=lambda verdict: (-verdict.total, verdict.node))
+        groups: dict[str, list[str]] = {}
+        for verdict in verdicts:
+            groups.setdefault(verdict.reason, []).append(verdict.node)
+        ahead = sum(1 for _ in self._ahead_of(queued)) if queued and job.counts["queued"] else 0
+        summary = self.reason(job) or _progress(cluster, job, queued)
+        return Explanation(
+            id=job.id,
+            state=job.state,
+            summary=summary + (_in_its_way(cluster, queued) if queued else ""),
+            ahead=ahead,
+            nodes=verdicts[:_MAX_LISTED_NODES],
+            groups=[
+                VerdictGroup(reason, len(names), names[:5])
+                for reason, names in sorted(groups.items(), key=lambda group: -len(group[1]))
+            ],
+            bids=bids,
+            starts_by=_starts_by(cluster, queued, ahead) if queued else None,
+        )
+
+    def _waiting(self, queued: QueuedJob) -> str:
+        cluster, job = self._cluster, queued.job
+        if job.awaits:
+            return _dependencies(cluster, job)
+        if cause := self.never_fits(queued):
+            return cause
+        if queued.limit and queued.active >= queued.limit:
+            limit = (
+                "its max_running"
+                if queued.limit == job.spec.max_running
+                else "the sum of its pools' maximums"
+            )
+            return f"it runs {queued.limit:,} at once, which is {limit}: the next starts when one ends"
+        if not queued.wanted:
+            return _between_attempts(cluster, queued)
+        if queued in cluster.queue.arriving:
+            return "just submitted: it enters the queue in a moment, with other short jobs"
+        ahead = sum(1 for _ in islice(self._ahead_of(queued), _MAX_COUNTED_AHEAD))
+        more = " or more" if ahead == _MAX_COUNTED_AHEAD else ""
+        place = f", behind {plural(ahead, 'job')}{more}" if ahead else ""
+        waiting = f"waiting for a node with {describe_need(queued.request.need)} free{place}"
+        standings = _standings(cluster, queued) or "the cluster has none that suits it"
+        return "; ".join(filter(None, [self._autoscaler.waiting_reason(queued), f"{waiting}: {standings}"]))
+
+    def _ahead_of(self, queued: QueuedJob) -> Iterator[QueuedJob]:
+        """A job that never fits holds nothing back. With a selector on `name`, that is dear to tell."""
+
+        def counts(request: PlacementRequest) -> bool:
+            is_suited = request.by_name or any(self._cluster.market.suitable(request))
+            return is_suited or self._autoscaler.could_launch(request)
+
+        return self._cluster.queue.ahead_of(queued, counts)
+
+
+def _kept(shape: Shape, name: str, stamp: int, make: Callable[[], str]) -> str:
+    """A text that all jobs of the shape share for as long as the stamp stays."""
+    if name not in shape.explained or shape.explained[name][0] != stamp:
+        shape.explained[name] = stamp, make()
+    return shape.explained[name][1]
+
+
+def _commonest(reasons: Iterable[tuple[str, int]]) -> str:
+    counts: Counter[str] = Counter()
+    for reason, nodes in reasons:
+        counts[reason] += nodes
+    parts = [f"{reason} ({plural(nodes, 'node')})" for reason, nodes in counts.most_common(_MAX_CAUSES)]
+    return "; ".join(parts) + ("; and others" if len(counts) > _MAX_CAUSES else "")
+
+
+def _misfit(market: Market, request: PlacementRequest, unlaunchable: str | None) -> str:
+    """Why each node is excluded, and what would change that. It costs a ranking of every class of node."""
+    if request.by_name:
+        nodes = [(node.info, 1) for node_class in market.node_classes for node in node_class.members]
+    else:
+        nodes = [(node_class.info, len(node_class.members)) for node_class in market.node_classes]
+    found = [(objections(request.demand, info), count) for info, count in nodes]
+    advised = Counter(result.advice for results, _ in found for result in results if result.advice)
+    causes = _commonest((cause_in(results), count) for results, count in found)
+    causes += f"; {unlaunchable}" if unlaunchable else ""
+    advice = "; ".join(text for text, _ in advised.most_common(_MAX_CAUSES)) or "add one that can"
+    return f"no node could ever take it: {causes}. {advice[:1].upper()}{advice[1:]}"
+
+
+def _failure(job: Job) -> str:
+    index = job.last_failed
+    if index is None or job.task_state(index) != "failed":
+        failed = (index for index, task in job.tasks.items() if task.state == "failed")
+        index = job.expired[0][0] if job.expired else next(failed)
+    if not (task := job.tasks.get(index)):
+        cause = job.expiry
+    elif task.given_up:
+        cause = f"{task.given_up} ({task.node})" if task.node else task.given_up
+    else:
+        cause = kind_of(job.spec).why_failed(job, task)
+    if job.count == 1:
+        return cause
+    return f"{job.counts['failed']:,} of {job.count:,} tasks failed; task {index}: {cause}"
+
+
+def _suspensions(cluster: SchedulerState, queued: QueuedJob) -> str:
+    if queued.job.awaits or not (reasons := cluster.suspensions.reasons(queued)):
+        return ""
+    node, reason = next(iter(reasons.items()))
+    more = f", like {len(reasons) - 1:,} more," if len(reasons) > 1 else ""
+    return f". Node {node.name}{more} is suspended {reason}"
+
+
+def _past_suspensions(cluster: SchedulerState, job: Job) -> str:
+    if not (names := cluster.suspensions.at_fault(job.id)):
+        return ""
+    more = f", like {len(names) - 1:,} more," if names[1:] else ""
+    advice = f": `bidwire retry {job.id}` runs the failed ones elsewhere" if job.counts["failed"] else ""
+    return f". Node {names[0]}{more} was suspended for it, since its tasks kept failing there{advice}"
+
+
+def _dependencies(cluster: SchedulerState, job: Job) -> str:
+    if gone := next((job_id for job_id in job.awaits if job_id not in cluster.state.jobs), None):
+        return f"it runs after job {gone}, which did not succeed and is past retention: submit both again"
+    others = [cluster.state.jobs[job_id] for job_id in job.awaits]
+    first = next((other for other in others if other.ended_at is not None), others[0])
+    named = f"job {first.id} ({first.spec.name})" if first.spec.name else f"job {first.id}"
+    if first.ended_at is not None:
+        fate = "failed" if first.state == "failed" else "was cancelled"
+        return f"it runs after {named}, which {fate}: `bidwire retry {first.id}` releases it"
+    more = f", and for {len(others) - 1:,} more" if others[1:] else ""
+    return f"waiting for {named} to succeed, which is {first.state}{more}"
+
+
+def _between_attempts(cluster: SchedulerState, queued: QueuedJob) -> str:
+    """For a job with nothing in the queue."""
+    job = queued.job
+    if queued.pins is not None:
+        if job.unstarted:
+            return "every node that it matches is draining: `bidwire resume` opens one again"
+        if away := [job.tasks[index].node for index in job.again if job.tasks[index].node not in queued.pins]:
+            more, stored = (
+                f", and {len(away) - 1:,} more" if away[1:] else "",
+                cluster.state.nodes.get(min(away)),
+            )
+            unsuited = "no longer a match for the job: see `bidwire why --node`"
+            why = (
+                LOST
+                if not stored or stored.lost_at is not None
+                else DRAINING
+                if stored.draining
+                else unsuited
+            )
+            return f"waiting for node {min(away)}{more}: it is {why}"
+    index = next_task(queued)
+    return (index is not None and queued.kind.why_again(job.tasks[index])) or "nodes are bidding for it"
+
+
+def _standings(cluster: SchedulerState, queued: QueuedJob) -> str:
+    """Every client that waits asks for this, so on a large cluster equal jobs share it for a second."""
+    request, history = queued.request, histories(cluster, queued, next_task(queued))
+
+    def summary() -> str:
+        standing = _standing(cluster, queued.job)
+        found = Counter(
+            (node in history and rank_node(request.demand, node.info, history[node]).exclusion)
+            or standing(node)
+            for node in filter(queued.wants, cluster.market.suitable(request))
+        )
+        return _commonest(found.items())
+
+    its_own = history or queued.declines or queued.kind.is_bound or queued.job.spec.pools
+    if len(cluster.nodes) <= _MAX_LISTED_NODES or its_own or cluster.suspensions.barred(queued):
+        return summary()
+    return _kept(queued.shape, "standings", int(cluster.clock.mono), summary)
+
+
+def _standing(cluster: SchedulerState, job: Job) -> Callable[[NodeState], str]:
+    """Says whether a node that the rankers accept could take one of the job's tasks now."""
+    queued, need = cluster.queue.jobs.get(job.id), job.spec.resources
+    obstacles, full = (Obstacles(cluster, queued), full_pools(queued)) if queued else (None, [])
+
+    def standing(node: NodeState) -> str:
+        if why := absence(cluster, node):
+            return why
+        if node.info.pool in full:
+            return f"pool {node.info.pool} has the job's maximum there"
+        if obstacles:
+            return obstacles.describe(node)
+        hardware = node.info.hardware
+        return HAS_ROOM if fits(hardware, node.room, need) else f"busy: {shortage(hardware, node.room, need)}"
+
+    return standing
+
+
+def _in_its_way(cluster: SchedulerState, queued: QueuedJob) -> str:
+    """On the node that is reserved for the job, what would have to stop for it to start now."""
+    node = next((node for node, holder in cluster.reserved.items() if holder is queued), None)
+    newest_first = list(reversed(cluster.state.live[node.name].values())) if node else []
+    if not node or not (stops := plan_job(cluster, queued, [node], 1, newest_first).stops):
+        return ""
+    jobs = Counter(attempt.job for attempt in stops).most_common(_MAX_CAUSES)
+    return f". In its way on {node.name}: " + ", ".join(
+        f"{plural(n, 'task')} of job {job}" for job, n in jobs
+    )
+
+
+def _starts_by(cluster: SchedulerState, queued: QueuedJob, ahead: int) -> datetime | None:
+    """Known only for a job that is next in line on some node, where all in its way have a timeout."""
+    if not queued.wanted:
+        return None
+    nodes = [node for node, holder in cluster.reserved.items() if holder.shape.head() is queued]
+    if not nodes and not ahead:
+        nodes = [node for node in willing_nodes(cluster, queued) if node not in cluster.reserved]
+    found = soonest(cluster, nodes, queued.request.need)
+    return datetime.fromtimestamp(found[0].room_at, UTC) if found and found[0].room_at < MAX_SECONDS else None
+
+
+def _progress(cluster: SchedulerState, job: Job, queued: QueuedJob | None) -> str:
+    if not queued:
+        return job.state + _past_suspensions(cluster, job)
+    names = sorted(node.name for node in queued.placed)
+    where = ", ".join(names) if len(names) <= _MAX_CAUSES else plural(len(names), "node")
+    return f"running on {where}{_suspensions(cluster, queued)}"

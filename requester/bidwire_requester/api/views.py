@@ -1,0 +1,157 @@
+"""Jobs and nodes as clients see them."""
+
+from datetime import UTC, datetime
+from itertools import chain, dropwhile, islice
+
+from msgspec.structs import replace
+
+from bidwire_requester.api.pools import amounts
+from bidwire_requester.nodes.node_state import NodeState
+from bidwire_requester.scheduler_state import SchedulerState
+from bidwire_requester.state import ranges
+from bidwire_requester.state.entities import Attempt, Job, overall_state
+from bidwire_requester.state.lookup import chosen_tasks
+from bidwire_requester.state.ranges import Ranges
+from bidwire_shared.model.job import TASK_STATES, TaskState
+from bidwire_shared.model.resources import whole_room
+from bidwire_shared.protocol import api
+from bidwire_shared.protocol.views import (
+    AttemptView,
+    GpuShare,
+    GpuView,
+    JobPage,
+    JobStatus,
+    JobSummary,
+    NodeView,
+    TaskView,
+)
+
+
+def _date(seconds: float | None) -> datetime | None:
+    return None if seconds is None else datetime.fromtimestamp(seconds, UTC)
+
+
+def counts_among(job: Job, chosen: Ranges) -> dict[TaskState, int]:
+    counts = dict.fromkeys(TASK_STATES, 0)
+    counts["queued"] = ranges.size(ranges.split(job.unstarted, chosen)[0])
+    counts["cancelled"] = ranges.size(ranges.split(job.dropped, chosen)[0])
+    counts["failed"] = ranges.size(ranges.split(job.expired, chosen)[0])
+    for _, task in job.started_among(chosen):
+        counts[task.state] += 1
+    return counts
+
+
+def has_ended(cluster: SchedulerState, job: Job, tasks: api.TaskRanges) -> bool:
+    """It looks at the unfinished tasks alone, since a waiting client asks at every change to the job."""
+    if tasks is None:
+        return job.ended_at is not None
+    chosen, queued = chosen_tasks(job, tasks), cluster.queue.jobs.get(job.id)
+    if not queued:
+        return True
+    if ranges.split(job.unstarted, chosen)[0]:
+        return False
+    # An open auction may still count on a node that has been forgotten.
+    live = (attempt for node in queued.placed for attempt in cluster.state.live.get(node.name, {}).values())
+    unfinished = chain((attempt.index for attempt in live if attempt.job == job.id), job.again)
+    return not any(ranges.contains(chosen, index) for index in unfinished)
+
+
+def job_summary(job: Job, chosen: Ranges | None = None) -> JobSummary:
+    counts = job.counts if chosen is None else counts_among(job, chosen)
+    return JobSummary(
+        job.id,
+        job.spec.name,
+        job.owner,
+        overall_state(counts),
+        {state: counts[state] for state in TASK_STATES},
+        datetime.fromtimestamp(job.submitted_at, UTC),
+        _date(job.ended_at),
+        job.revision,
+        job.spec.type,
+    )
+
+
+def job_page(cluster: SchedulerState, request: api.ListJobs) -> JobPage:
+    before = request.before
+    jobs = dropwhile(
+        lambda job: before is not None and job.order >= before, reversed(cluster.state.jobs.values())
+    )
+    page = list(
+        islice((j for j in jobs if not request.states or j.state in request.states), request.limit + 1)
+    )
+    more = len(page) > request.limit
+    return JobPage([job_summary(job) for job in page[: request.limit]], page[-2].order if more else None)
+
+
+def job_status(job: Job, trusted: bool, reason: str | None, chosen: Ranges, limit: int) -> JobStatus:
+    """Only a `trusted` reader, the owner or an admin, sees the job's secrets."""
+    summary, spec = job_summary(job), replace(job.spec.without_values(), count=job.count, after=job.after)
+    return JobStatus(
+        **{name: getattr(summary, name) for name in summary.__struct_fields__},
+        reason=reason,
+        spec=spec if trusted else spec.without_secrets(),
+        tasks=[_task_view(job, index) for index in ranges.first(chosen, limit)],
+        logs_removed=job.logs_removed or None,
+    )
+
+
+def _task_view(job: Job, index: int) -> TaskView:
+    task = job.tasks.get(index)
+    accepted = task.accepted() if task else None
+    return TaskView(
+        index,
+        job.task_state(index),
+        [_attempt_view(attempt) for attempt in task.attempts] if task else [],
+        dict(zip(job.spec.matrix, job.spec.values_of(index), strict=True)),
+        accepted.number if accepted else None,
+        accepted.result if accepted else None,
+    )
+
+
+def _attempt_view(attempt: Attempt) -> AttemptView:
+    gpus = [GpuShare(gpu, milli) for gpu, (_, milli) in zip(attempt.gpu_ids, attempt.shares, strict=True)]
+    return AttemptView(
+        attempt.number,
+        attempt.node,
+        attempt.state,
+        attempt.exit_code,
+        "verification rejected its result: the other replicas outvoted it"
+        if attempt.rejected
+        else attempt.error,
+        gpus,
+        _date(attempt.started_at),
+        _date(attempt.ended_at),
+        attempt.fresh_folder,
+        attempt.result,
+        attempt.digest,
+        attempt.fetched,
+        attempt.result_removed or None,
+        attempt.stdout_bytes,
+        attempt.stderr_bytes,
+    )
+
+
+def node_view(cluster: SchedulerState, node: NodeState) -> NodeView:
+    stored, info, pricer, room = cluster.stored(node), node.info, cluster.market.pricer, node.unused_room()
+    hardware = info.hardware
+    return NodeView(
+        id=stored.id,
+        name=node.name,
+        state="lost" if stored.lost_at is not None else "draining" if stored.draining else "ready",
+        connected=node.connected,
+        pool=info.pool,
+        version=info.version,
+        labels=info.labels,
+        total=amounts(whole_room(hardware)),
+        free=amounts(room),
+        running=len(cluster.state.live[node.name]),
+        gpus=[
+            GpuView(gpu, device.model, device.memory_bytes, max(free, 0), info.withheld_gpus.get(index))
+            for index, (gpu, device, free) in enumerate(
+                zip(info.gpu_ids, hardware.gpus, room.gpu_milli, strict=True)
+            )
+        ],
+        fragmentation=pricer.fragmentation(hardware, room) if hardware.gpus else 0.0,
+        idle_gpu_milli=pricer.classes(hardware, room) if hardware.gpus else {},
+        suspended=cluster.suspensions.describe(node),
+    )

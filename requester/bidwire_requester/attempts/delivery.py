@@ -1,0 +1,67 @@
+"""Sends each node its awards and stops, again and again until it has acted on them."""
+
+from functools import partial
+
+from msgspec.structs import replace
+
+from bidwire_requester.nodes.node_state import NodeState
+from bidwire_requester.scheduler_state import SchedulerState
+from bidwire_requester.state.records import Awarded
+from bidwire_shared.protocol.messages import Award, Grant, Stop
+
+RESEND_S = 1.0
+# So many tasks with the longest values of a sweep still fit one message, beside the largest job.
+_SWEEP_GRANTS = 32
+
+
+class Delivery:
+    def __init__(self, cluster: SchedulerState) -> None:
+        self._cluster = cluster
+        self._awaited: set[NodeState] = set()
+
+    def send_award(self, award: Awarded) -> None:
+        cluster = self._cluster
+        node, job = cluster.nodes[award.node], cluster.state.jobs[award.job]
+        spec = job.spec
+        self._await(node)
+        if not spec.matrix:
+            spec = spec if spec.count == job.count else replace(spec, count=job.count)
+            cluster.send(node, Award(award.first_seq, job.id, spec, award.grants))
+            return
+        for at in range(0, len(award.grants), _SWEEP_GRANTS):
+            some = [replace(g, values=spec.values_of(g.index)) for g in award.grants[at : at + _SWEEP_GRANTS]]
+            cluster.send(node, Award(award.first_seq + at, job.id, spec.without_values(), some))
+
+    def send_pending(self, node: NodeState) -> None:
+        cluster = self._cluster
+        if not node.connected:
+            return
+        live = cluster.state.live[node.name]
+        awards: list[Awarded] = []
+        for seq in range(self.settled(node) + 1, cluster.stored(node).last_seq + 1):
+            attempt = live[seq]
+            if not awards or awards[-1].job != attempt.job:
+                awards.append(Awarded(attempt.job, node.name, seq, []))
+            awards[-1].grants.append(Grant(attempt.index, attempt.number, attempt.shares, attempt.follow_on))
+        for award in awards:
+            self.send_award(award)
+        if stops := [seq for seq, attempt in live.items() if attempt.stop]:
+            cluster.send(node, Stop(stops))
+            self._await(node)
+
+    def settled(self, node: NodeState) -> int:
+        """The seq after which every attempt is a running one that the node has yet to apply."""
+        live, seq = self._cluster.state.live[node.name], self._cluster.stored(node).last_seq
+        while seq > node.applied and seq in live:
+            seq -= 1
+        return seq
+
+    def _await(self, node: NodeState) -> None:
+        if node not in self._awaited:
+            self._awaited.add(node)
+            self._cluster.clock.after(RESEND_S, partial(self._resend, node))
+
+    def _resend(self, node: NodeState) -> None:
+        self._awaited.discard(node)
+        if self._cluster.nodes.get(node.name) is node:
+            self.send_pending(node)

@@ -1,0 +1,92 @@
+"""Turns a closed auction into one record, after checking its winners against the cluster as it is now."""
+
+from bidwire_requester.attempts.delivery import Delivery
+from bidwire_requester.auction.auctions import DEADLINE_S, Auction, Bidder, Result
+from bidwire_requester.scheduler_state import SchedulerState
+from bidwire_requester.state import ranges
+from bidwire_requester.state.records import Awarded, Placed
+from bidwire_shared.model.resources import suits
+from bidwire_shared.protocol.messages import Bid, Decline, Grant, Offer
+from bidwire_shared.protocol.offers import offer_details
+
+
+def commit(cluster: SchedulerState, delivery: Delivery, result: Result) -> None:
+    auction, queued = result.auction, result.auction.queued
+    job, output = queued.job, cluster.output
+    output.auction_times.append(cluster.clock.mono - (auction.deadline - DEADLINE_S))
+    held = {node: node.room for node in auction.bidders}
+    indices = _release(cluster, auction)
+    awards = []
+    for node, bidder in auction.bidders.items():
+        if node not in cluster.market.offered:
+            continue
+        if auction.prefetch_queue:
+            grants = _prefetched(cluster, auction, bidder, indices)
+        else:
+            grants = _granted(cluster, auction, bidder, result.won[node], indices)
+        if grants:
+            awards.append(Awarded(job.id, node.name, cluster.stored(node).last_seq + 1, grants))
+            first_runs = sum(grant.number == 1 for grant in grants)
+            output.waits += [max(cluster.clock.wall - job.ready_at, 0)] * first_runs
+    if awards:
+        cluster.record(Placed(awards))
+        for award in awards:
+            delivery.send_award(award)
+    if auction.index in job.again and auction.index is not None and not queued.closed:
+        queued.make_due(auction.index)
+    elif auction.index is not None:
+        queued.due.pop(auction.index, None)
+    # Room that was held for nothing is open again, also to this job's own shape.
+    for node, bidder in auction.bidders.items():
+        cluster.market.moved(node, gained=node.room != held[node] and bool(bidder.plan))
+    cluster.queue.wake(queued)
+
+
+def _release(cluster: SchedulerState, auction: Auction) -> list[int]:
+    """Give back what the auction held. Returns the indices of its tasks that still wait."""
+    queued, job = auction.queued, auction.queued.job
+    for node, bidder in auction.bidders.items():
+        for key in bidder.plan:
+            node.release(key)
+            del cluster.planned[key]
+        if bidder.plan:
+            queued.count_placed(node, -len(bidder.plan))
+    if auction.prefetch_queue:
+        auction.prefetch_queue.asked -= auction.tasks
+    if auction.index is None:
+        queued.planned -= auction.tasks
+        return [] if queued.closed else ranges.first(job.unstarted, auction.tasks)
+    return [auction.index] if auction.index in job.again and not queued.closed else []
+
+
+def _granted(
+    cluster: SchedulerState, auction: Auction, bidder: Bidder, offers: list[Offer], indices: list[int]
+) -> list[Grant]:
+    """For the offers that the node has room for, taking their tasks out of `indices`."""
+    node, queued, job = bidder.node, auction.queued, auction.queued.job
+    if indices and auction.index is not None and not queued.kind.may_run(job.tasks[auction.index], node.name):
+        return []
+    need, room, grants = job.spec.resources, node.room, []
+    offers = offers[: cluster.suspensions.most_tasks(queued, node)] if offers else offers
+    for offer in offers[: len(indices)]:
+        if not (room.holds(need, offer.shares) and suits(node.info.hardware, need, offer.shares)):
+            break
+        room = room.take(need, offer.shares)
+        task = job.tasks.get(index := indices.pop(0))
+        grants.append(Grant(index, task.last_number + 1 if task else 1, offer.shares))
+    if grants:
+        queued.declines.pop(node, None)
+        auction.log(cluster, "awarded", bidder, **offer_details(offers[: len(grants)], 0, node.info.gpu_ids))
+    elif bidder.plan and indices and isinstance(bidder.answer, Bid) and (offers or not bidder.offers):
+        cluster.queue.back_off(
+            queued, node, Decline(0, "its bid did not fit the room that it has", busy=True)
+        )
+    return grants
+
+
+def _prefetched(cluster: SchedulerState, auction: Auction, bidder: Bidder, indices: list[int]) -> list[Grant]:
+    is_at_work = auction.queued.job.spec.resources in bidder.node.prefetch_queues
+    tasks = bidder.answer.follow_on if isinstance(bidder.answer, Bid) and is_at_work else 0
+    if grants := [Grant(index, 1, (), True) for index in indices[:tasks]]:
+        auction.log(cluster, "awarded", bidder, **offer_details([], len(grants), ()))
+    return grants

@@ -1,0 +1,151 @@
+"""How many new nodes the queued tasks want of each pool. The cost follows the shapes, and not the backlog."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+from bidwire_requester.autoscale.future_node import FutureNode
+from bidwire_requester.autoscale.packing import Packing
+from bidwire_requester.nodes.market import PlacementRequest
+from bidwire_requester.planning.pool_split import PoolTerms, split
+from bidwire_requester.queue.waiting import QueuedJob, Shape
+from bidwire_requester.scheduler_state import SchedulerState
+
+# So many jobs of one shape that want nothing are passed over, at most, in the search for those that do.
+_MAX_PASSED = 2000
+_MAX_VOTES = 2000
+
+
+@dataclass(eq=False, slots=True)
+class Supply:
+    """A pool has `incoming` nodes on their way, and may have `most`.
+
+    The tasks that a `troubled` pool is asked to take are offered to the next pool too.
+    """
+
+    name: str
+    future_node: FutureNode
+    incoming: int
+    most: int
+    troubled: bool
+
+
+class _Lot(NamedTuple):
+    """What sets some waiting tasks apart from others of their shape."""
+
+    takers: tuple[Supply, ...]
+    replicas: int
+
+
+def wanted_nodes(cluster: SchedulerState, supplies: Sequence[Supply]) -> dict[str, int]:
+    """Each task counts in one pool: the best ranked, then that with the fewest GPUs, then the first."""
+    packings = {each: Packing(each.future_node.hardware, each.future_node.room) for each in supplies}
+    unfilled = sorted(supplies, key=lambda each: len(each.future_node.hardware.gpus))
+    for _, shape in cluster.queue.order:
+        request = shape.request
+        # A fresh shape may yet find room on the nodes that are there.
+        suited = (
+            []
+            if shape in cluster.queue.fresh
+            else [s for s in unfilled if s.future_node.takes_shape(request)]
+        )
+        suited.sort(key=lambda each: -each.future_node.rank(request))
+        for lot, tasks in _lots(shape, suited).items() if suited else ():
+            apart = min(_nodes_lacking(cluster, request, lot.replicas), tasks)
+            overflowing = _pack(request, tasks, apart, lot.takers, packings)
+            unfilled = [each for each in unfilled if each not in overflowing]
+        if not unfilled:
+            break
+    return {supply.name: packing.nodes for supply, packing in packings.items()}
+
+
+def _lots(shape: Shape, suited: list[Supply]) -> Counter[_Lot]:
+    """The shape's tasks that could start now, counted only until they would fill the pools."""
+    room = sum(each.most * each.future_node.holds(shape.request) for each in suited)
+    lots: Counter[_Lot] = Counter()
+    passed = 0
+    wary, plain = any(each.future_node.has_refused for each in suited), 0
+    for _, queued in shape.line:
+        spec, before, is_bound = queued.job.spec, room, queued.kind.is_bound
+        nodes = queued.kind.nodes_needed(spec)
+        # Most jobs are alike in all that matters here, and there may be as many as the pools could hold.
+        if not (spec.pools or nodes > 1 or is_bound or queued.declines or wary):
+            wanted = queued.wanted
+            plain, room = plain + wanted, room - wanted
+        elif queued.wanted and not is_bound:
+            takers = tuple(each for each in suited if each.future_node.takes_job(queued))
+            for its_takers, tasks in _parts(queued, takers) if takers else ():
+                lots[_Lot(its_takers, nodes if nodes > 1 else 0)] += tasks
+                room -= tasks
+        passed += room == before
+        if room < 0 or passed > _MAX_PASSED:
+            break
+    return Counter({_Lot(tuple(suited), 0): plain}) + lots
+
+
+def _attempts_wanted(queued: QueuedJob) -> int:
+    job, kind = queued.job, queued.kind
+    if (each := kind.nodes_needed(job.spec)) == 1:
+        return queued.wanted
+    owed = (kind.attempts_owed(job, job.tasks[index]) for index in islice(queued.due, _MAX_VOTES))
+    attempts = queued.unplanned * each + sum(owed)
+    return attempts if queued.limit is None else min(attempts, queued.limit - queued.active)
+
+
+def _parts(queued: QueuedJob, takers: tuple[Supply, ...]) -> Iterator[tuple[tuple[Supply, ...], int]]:
+    """A job that names its pools is split over them as the scheduler would, if they had grown."""
+    wanted, shares = _attempts_wanted(queued), queued.job.spec.pools
+    if not shares:
+        yield takers, wanted
+        return
+    current = Counter(queued.by_pool)
+
+    def parts(growing: list[Supply]) -> dict[str, int]:
+        room = {each.name: each.most * each.future_node.holds(queued.request) for each in growing}
+        pools = {}
+        for name, share in shares.items():
+            capacity = current[name] + room.get(name, 0)
+            weight = capacity if share.weight is None else share.weight
+            pools[name] = PoolTerms(weight, share.min, share.max, current[name], capacity)
+        return split(queued.job.id, queued.active + wanted, pools)
+
+    among_all = parts(list(takers))
+    among_sound = parts([each for each in takers if not each.troubled])
+    for each in takers:
+        part = (among_all if each.troubled else among_sound).get(each.name, 0)
+        if part > current[each.name]:
+            yield (each,), part - current[each.name]
+
+
+def _nodes_lacking(cluster: SchedulerState, request: PlacementRequest, replicas: int) -> int:
+    """A task's replicas need a node each, however much room one node has."""
+    on_offer = (node for node in cluster.market.suitable(request) if node in cluster.market.offered)
+    return replicas - len(list(islice(on_offer, replicas)))
+
+
+def _pack(
+    request: PlacementRequest,
+    tasks: int,
+    apart: int,
+    takers: Sequence[Supply],
+    packings: dict[Supply, Packing],
+) -> list[Supply]:
+    """Onto at least `apart` nodes, and first onto those on their way. Returns the pools that overflow."""
+    for supply in takers:
+        if not supply.troubled:
+            packing = packings[supply]
+            packing.grow_to(min(apart, supply.incoming))
+            tasks = packing.add(request.need, tasks, supply.incoming)
+            apart -= packing.nodes
+    overflowing = []
+    for supply in takers:
+        packing = packings[supply]
+        before = packing.nodes
+        packing.grow_to(min(apart if supply.troubled else before + apart, supply.most))
+        if left := packing.add(request.need, tasks, supply.most):
+            overflowing.append(supply)
+        if not supply.troubled:
+            tasks, apart = left, apart - (packing.nodes - before)
+    return overflowing

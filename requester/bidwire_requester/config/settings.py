@@ -1,0 +1,36 @@
+"""The requester's settings and their defaults."""
+
+import math
+from pathlib import Path
+
+import msgspec
+
+from bidwire_requester.config.autoscale import Autoscale
+
+
+class Config(msgspec.Struct, frozen=True, kw_only=True):
+    """`keep_jobs` counts finished jobs, and `keep_tasks` their tasks. Each thing goes at its first bound.
+
+    Only `keep_unfetched_s` removes a result that its owner has not fetched. A size of None follows the disk.
+    `store_folder` is no setting: it is where NATS keeps its streams, if that is on this machine.
+    """
+
+    min_version: str = ""
+    over_ask: int = 3
+    lost_after_s: float = 60.0
+    restart_grace_s: float = 900.0
+    replicas: int = 1
+    keep_jobs_s: float = math.inf
+    keep_jobs: int = 100_000
+    keep_tasks: int = 2_000_000
+    keep_logs_s: float = math.inf
+    keep_logs_bytes: int | None = None
+    keep_bids_s: float = math.inf
+    keep_bids_bytes: int = 256 * 2**20
+    keep_files_s: float = math.inf
+    keep_files_bytes: int | None = None
+    keep_unfetched_s: float = math.inf
+    max_queued_jobs: int = 1_000_000
+    reserve_after_s: float = 30.0
+    pools: dict[str, Autoscale] = {}
+    store_folder: Path | None = None

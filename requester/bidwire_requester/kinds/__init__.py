@@ -1,0 +1,19 @@
+"""The kinds of job. Each says what it wants, where it may run, and what an ending means."""
+
+from bidwire_requester.kinds.batch import Batch
+from bidwire_requester.kinds.every_node import Daemon, Ops
+from bidwire_requester.kinds.service import Service
+from bidwire_requester.kinds.verified import Verified
+from bidwire_shared.model.job import JobSpec
+
+KINDS: dict[str, Batch] = {
+    "batch": Batch(),
+    "verified": Verified(),
+    "service": Service(),
+    "ops": Ops(),
+    "daemon": Daemon(),
+}
+
+
+def kind_of(spec: JobSpec) -> Batch:
+    return KINDS["verified" if spec.verify else spec.type]

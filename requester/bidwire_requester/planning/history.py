@@ -1,0 +1,62 @@
+"""What a task's earlier attempts and a job's declines mean for each node."""
+
+import math
+from collections import Counter
+
+from msgspec.structs import replace
+
+from bidwire_requester.nodes.node_state import NodeState
+from bidwire_requester.queue.waiting import QueuedJob
+from bidwire_requester.ranking.chain import History
+from bidwire_requester.ranking.previous_executions import EXCLUDING_FAILURES
+from bidwire_requester.scheduler_state import SchedulerState
+from bidwire_requester.state.entities import Task
+
+
+def next_task(queued: QueuedJob) -> int | None:
+    """The task whose history decides what happens next. None stands for those that have not run yet."""
+    job = queued.job
+    if job.unstarted:
+        return None
+    return next(iter(queued.due or job.again or job.tasks), None)
+
+
+def histories(cluster: SchedulerState, queued: QueuedJob, index: int | None) -> dict[NodeState, History]:
+    """For each node that has one, with the task `index`, or with any task that has not run yet."""
+    refused = {
+        node: declined.reason for node, declined in queued.declines.items() if declined.until == math.inf
+    }
+    task = None if index is None else queued.job.tasks.get(index)
+    if not task:
+        return {node: History(refused=reason) for node, reason in refused.items()}
+    failures, running = _failures(cluster, queued, task), {attempt.node for attempt in task.running()}
+    of_its_kind = queued.kind.history(task)
+    names = sorted({*failures, *running, *of_its_kind})
+    return {
+        node: replace(
+            of_its_kind.get(node.name, History()),
+            failures=failures[node.name],
+            running=node.name in running,
+            refused=refused.get(node),
+        )
+        for node in [*refused, *(cluster.nodes[name] for name in names if name in cluster.nodes)]
+    }
+
+
+def _failures(cluster: SchedulerState, queued: QueuedJob, task: Task) -> Counter[str]:
+    """Failed runs by node. They never leave a task with nowhere to go."""
+    failed = [attempt.node for attempt in task.after(task.forgiven) if attempt.state == "failed"]
+    pools = queued.job.spec.pools or {}
+    if not queued.kind.avoids_failed_nodes or any(share.max for share in pools.values()):
+        # Such a task may have no other node to turn to, though others suit it.
+        return Counter(set(failed))
+    unwilling = {node for node, declined in queued.declines.items() if not declined.busy}
+    failures: Counter[str] = Counter()
+    for name in failed:
+        failures[name] += 1
+        if failures[name] >= EXCLUDING_FAILURES and all(
+            failures[node.name] >= EXCLUDING_FAILURES or node in unwilling or cluster.stored(node).draining
+            for node in cluster.market.suitable(queued.request)
+        ):
+            failures.clear()
+    return failures

@@ -1,0 +1,90 @@
+"""Which node would have room for a starved job first, and who may use a reserved node meanwhile."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+
+from bidwire_requester.kinds import kind_of
+from bidwire_requester.nodes.node_state import NodeState
+from bidwire_requester.planning.forecast import Forecast, Occupant, fits_after, forecast, yields_to
+from bidwire_requester.planning.history import histories, next_task
+from bidwire_requester.planning.pools import full_pools
+from bidwire_requester.queue.waiting import QueuedJob
+from bidwire_requester.ranking.chain import rank_node
+from bidwire_requester.scheduler_state import SchedulerState
+from bidwire_shared.model.resources import Resources, Room
+
+# Only so many of the emptiest nodes get a forecast.
+_FORECASTS = 32
+_MAX_DOUBLINGS = 7
+
+
+def forecast_on(cluster: SchedulerState, node: NodeState, need: Resources) -> Forecast | None:
+    """In wall time. None if tasks that never end are in the way."""
+    now, live = cluster.clock.wall, cluster.state.live[node.name]
+    occupants = []
+    for key, claim in node.claims.items():
+        attempt = live.get(key)
+        spec = (cluster.state.jobs[attempt.job] if attempt else cluster.planned[key][1]).spec
+        started_at = attempt and attempt.started_at
+        if attempt and attempt.stop:
+            occupants.append(Occupant(now + spec.kill_grace_s, *claim))
+        elif spec.timeout_s or not kind_of(spec).restarts:
+            occupants.append(Occupant((started_at or now) + spec.longest_hold_s(bool(started_at)), *claim))
+    return forecast(node.info.hardware, node.room, need, occupants, now)
+
+
+def reserved_against(cluster: SchedulerState, queued: QueuedJob) -> dict[NodeState, Callable[[Room], bool]]:
+    """The nodes where the job's next task could delay the shape that they are kept for.
+
+    Each comes with a test of the room that the task would leave, which passes if it fits beside that shape.
+    """
+    found: dict[NodeState, Callable[[Room], bool]] = {}
+    for node, starved in cluster.reserved.items():
+        holder, kept_for = starved.shape, starved.request.need
+        if holder is queued.shape or holder.listed_at is None:
+            continue
+        if yields_to(queued.turn, queued.request.need, holder.listed_at, kept_for):
+            ahead = forecast_on(cluster, node, kept_for) or Forecast(math.inf, [])
+            if not ahead.admits(cluster.clock.wall + queued.shape.key.longest_s):
+                found[node] = partial(fits_after, node.info.hardware, kept_for, ahead.awaited)
+    return found
+
+
+def willing_nodes(
+    cluster: SchedulerState, queued: QueuedJob, among: list[NodeState] | None = None
+) -> Iterator[NodeState]:
+    """The nodes that would be given the job's next task if they had room."""
+    market, request = cluster.market, queued.request
+    history, full = histories(cluster, queued, next_task(queued)), full_pools(queued)
+    suspended = cluster.suspensions.reasons(queued)
+    for node in market.suitable(request) if among is None else among:
+        if (
+            node not in market.offered
+            or node in suspended
+            or node.info.pool in full
+            or not queued.wants(node)
+        ):
+            continue
+        if _may_decline_again(cluster, queued, node) or market.rank(request, node) < 0:
+            continue
+        if node not in history or not rank_node(request.demand, node.info, history[node]).exclusion:
+            yield node
+
+
+def _may_decline_again(cluster: SchedulerState, queued: QueuedJob, node: NodeState) -> bool:
+    """A full node is not asked, so only a reservation finds out. That idles it, so each try waits longer."""
+    if not (declined := queued.declines.get(node)):
+        return False
+    pause_s = cluster.config.reserve_after_s * 2.0 ** min(declined.times, _MAX_DOUBLINGS)
+    return cluster.clock.mono < declined.until + pause_s
+
+
+def soonest(
+    cluster: SchedulerState, nodes: list[NodeState], need: Resources
+) -> tuple[Forecast, NodeState] | None:
+    """The node that will have room first, as far as a look at the emptiest tells."""
+    nodes = sorted(nodes, key=lambda node: (-sum(node.room.gpu_milli) * need.gpu_count, -node.room.cpu_milli))
+    found = ((its, node) for node in nodes if (its := forecast_on(cluster, node, need)))
+    return min(islice(found, _FORECASTS), key=lambda pair: pair[0].distance, default=None)

@@ -1,0 +1,300 @@
+"""The jobs that wait, in one line for each shape, served by priority and then age."""
+
+import heapq
+import math
+from bisect import bisect_left, insort
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from operator import attrgetter
+from typing import NamedTuple, TypeVar
+
+from bidwire_requester.clock import Clock
+from bidwire_requester.kinds import kind_of
+from bidwire_requester.kinds.batch import backoff_s
+from bidwire_requester.nodes.market import PlacementRequest
+from bidwire_requester.nodes.node_state import NodeState
+from bidwire_requester.state.entities import Job
+from bidwire_shared.model.job import JobSpec
+from bidwire_shared.protocol.messages import Decline
+
+# How much work is sent ahead to a node that gets through short tasks.
+PREFETCH_S = 0.02
+_FRONT = 7
+_MAX_DECLINE_BACKOFF_S = 10.0
+_REPEATED_ASKS_PER_S = 50
+
+# The negated priority, then the order of arrival. The lower goes first.
+Turn = tuple[int, int]
+_Key = TypeVar("_Key")
+
+
+class Declined(NamedTuple):
+    """A node is not asked for this job again before `until`."""
+
+    reason: str
+    until: float
+    times: int
+    busy: bool
+
+
+class ShapeKey(NamedTuple):
+    request: PlacementRequest
+    # The longest that one of its tasks may hold a node's room.
+    longest_s: float
+    owner: str
+    # Set for a job whose tasks are bound, which must not stand at the head of jobs that could go anywhere.
+    job: str
+
+
+@dataclass(slots=True, eq=False)
+class Shape:
+    """One owner's jobs that are alike for placing, so that one look at the nodes answers for all."""
+
+    key: ShapeKey
+    request: PlacementRequest
+    # A heap of those that may have a task to place.
+    line: "list[tuple[Turn, QueuedJob]]" = field(default_factory=list)
+    # How many unfinished jobs have this shape.
+    jobs: int = 0
+    # The turn under which it stands in `Queue.order`.
+    listed_at: Turn | None = None
+    # No node had room at the last look, so only nodes that open up need another.
+    blocked: bool = False
+    # When a task of it was last placed, and before when it need not look for a node to reserve.
+    awarded_at: float = -math.inf
+    review_at: float = -math.inf
+    # A moving average over its latest tasks.
+    runtime_s: float | None = None
+    # Nodes that may want work sent ahead, and when a task of this shape last ended there.
+    wants_prefetch: dict[NodeState, float] = field(default_factory=dict)
+    # For explanations: each text that is dear to work out, with the stamp under which it holds.
+    explained: dict[str, tuple[int, str]] = field(default_factory=dict)
+
+    @property
+    def is_short(self) -> bool:
+        """Whether its tasks need no GPU, and have lately taken so little time that round trips matter."""
+        return (self.runtime_s or PREFETCH_S) * 2 <= PREFETCH_S and not self.request.need.gpu_count
+
+    def head(self) -> "QueuedJob | None":
+        """The first job with a task to place. Those before it leave the line."""
+        while self.line:
+            queued = self.line[0][1]
+            if queued.wanted:
+                return queued
+            self.pop()
+        return None
+
+    def front(self) -> "list[QueuedJob]":
+        """A few of the first jobs with a task to place, in order."""
+        return [queued for _, queued in sorted(self.line[:_FRONT]) if queued.wanted]
+
+    def pop(self) -> None:
+        heapq.heappop(self.line)[1].in_line = False
+
+
+class QueuedJob:
+    """An unfinished job's place in the queue."""
+
+    __slots__ = (
+        *("active", "by_pool", "closed", "declines", "due", "in_line", "job", "kind", "limit", "pins"),
+        *("placed", "planned", "recheck_at", "request", "shape", "timed", "turn"),
+    )
+
+    def __init__(self, job: Job, shape: Shape) -> None:
+        self.job, self.shape, self.request, self.kind = job, shape, shape.request, kind_of(job.spec)
+        self.turn: Turn = (-job.spec.priority, job.order)
+        # It is in its shape's line; it has ended; its queue timeout has a timer.
+        self.in_line = self.closed = self.timed = False
+        # How many of its unstarted tasks are in open auctions.
+        self.planned = 0
+        # Its other tasks that wait for an attempt, whose pause is over and that are in no auction.
+        self.due: dict[int, None] = dict.fromkeys(sorted(job.again))
+        # Its attempts and planned tasks: on each node, in each pool, and in all, which `limit` caps.
+        self.placed: dict[NodeState, int] = {}
+        self.by_pool: dict[str, int] = {}
+        self.active = 0
+        self.limit = job.spec.max_running if job.spec.pools is None else _most_at_once(job.spec)
+        # If its tasks are bound to nodes: the task of each node that is there to take it.
+        self.pins: dict[str, int] | None = {} if self.kind.is_bound else None
+        self.declines: dict[NodeState, Declined] = {}
+        self.recheck_at = 0.0
+
+    def __lt__(self, other: "QueuedJob") -> bool:
+        """Turns tie only when a job is retried while its closed entry is still in the line."""
+        return self.closed
+
+    @property
+    def unplanned(self) -> int:
+        """Its unstarted tasks that are free to start and in no auction."""
+        if self.closed or self.job.awaits:
+            return 0
+        unstarted = self.kind.unstarted(self.job)
+        return unstarted - self.planned if unstarted > self.planned else 0
+
+    @property
+    def wanted(self) -> int:
+        """How many tasks would go to auction now, if there were room."""
+        waiting = self.unplanned + len(self.due)
+        return waiting if self.limit is None else max(min(waiting, self.limit - self.active), 0)
+
+    def make_due(self, index: int) -> None:
+        """A task whose node is away waits outside the queue, so that it is in no other job's way."""
+        if self.pins is None or self.job.tasks[index].node in self.pins:
+            self.due[index] = None
+
+    def set_pins(self, present: Collection[str]) -> None:
+        """`present` are the nodes that are there to take their tasks."""
+        job, before = self.job, self.pins or {}
+        self.pins = {task.node: index for index, task in job.tasks.items() if task.node in present}
+        self.due = {index: None for index in self.due if job.tasks[index].node in present}
+        self.due.update(
+            (i, None) for name, i in self.pins.items() if before.get(name) != i and i in job.again
+        )
+
+    def count_placed(self, node: NodeState, change: int) -> None:
+        self.active += change
+        _add(self.placed, node, change)
+        _add(self.by_pool, node.info.pool, change)
+
+    def change_pool(self, node: NodeState, pool: str) -> None:
+        """Call before a node's info names another pool."""
+        _add(self.by_pool, node.info.pool, -self.placed[node])
+        _add(self.by_pool, pool, self.placed[node])
+
+    def wants(self, node: NodeState) -> bool:
+        """Whether a task of it may go to this node, as far as its binding tells."""
+        return self.pins is None or self.pins.get(node.name) in self.due
+
+
+def _add(counts: dict[_Key, int], key: _Key, change: int) -> None:
+    if total := counts.get(key, 0) + change:
+        counts[key] = total
+    else:
+        del counts[key]
+
+
+def _most_at_once(spec: JobSpec) -> int | None:
+    maximums = [share.max for share in spec.pools.values()] if spec.pools else [None]
+    in_pools = None if None in maximums else sum(filter(None, maximums))
+    return min((limit for limit in (spec.max_running, in_pools) if limit is not None), default=None)
+
+
+class Queue:
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        # Every unfinished job, by its id.
+        self.jobs: dict[str, QueuedJob] = {}
+        # The shapes that wait, by their first job. The `fresh` ones need a look at every node.
+        self.order: list[tuple[Turn, Shape]] = []
+        self.fresh: dict[Shape, None] = {}
+        # New jobs that are not in line yet, and jobs whose queue timeout has to be set going.
+        self.arriving: list[QueuedJob] = []
+        self.untimed: list[QueuedJob] = []
+        # Shapes with nodes that want work sent ahead.
+        self.prefetching: dict[Shape, None] = {}
+        # No unfinished job needs less, so a node with less free helps none.
+        self.least_cpu_milli = 0
+        # The jobs with `pins`, each with the market's membership that it was last bound for.
+        self.bound: dict[QueuedJob, int] = {}
+        self._shapes: dict[ShapeKey, Shape] = {}
+        self._found_busy: dict[NodeState, set[QueuedJob]] = {}
+
+    def open(self, job: Job, request: PlacementRequest) -> QueuedJob:
+        """It is not in line until `wake`."""
+        cpu_milli, is_bound = request.need.cpu_milli, kind_of(job.spec).is_bound
+        self.least_cpu_milli = min(self.least_cpu_milli, cpu_milli) if self.jobs else cpu_milli
+        key = ShapeKey(request, job.spec.longest_hold_s(), job.owner, job.id if is_bound else "")
+        shape = self._shapes.get(key) or self._shapes.setdefault(key, Shape(key, request))
+        shape.jobs += 1
+        queued = self.jobs[job.id] = QueuedJob(job, shape)
+        self.rebind(queued)
+        return queued
+
+    def close(self, queued: QueuedJob) -> None:
+        del self.jobs[queued.job.id]
+        queued.closed = True
+        queued.due.clear()
+        self.bound.pop(queued, None)
+        shape = queued.shape
+        shape.jobs -= 1
+        self.relist(shape)
+        if not shape.jobs:
+            del self._shapes[shape.key]
+
+    def rebind(self, queued: QueuedJob | None = None) -> None:
+        """Have this job, or else every one, look at the nodes again if its tasks are bound to them."""
+        if queued is None:
+            self.bound = dict.fromkeys(self.bound, -1)
+        elif queued.pins is not None:
+            self.bound[queued] = -1
+
+    def to_bind(self, membership: int) -> list[QueuedJob]:
+        stale = [
+            queued for queued, seen in self.bound.items() if seen != membership and not queued.job.awaits
+        ]
+        self.bound.update(dict.fromkeys(stale, membership))
+        return stale
+
+    def wake(self, queued: QueuedJob) -> None:
+        """Call when the job may have more to place, or more nodes to ask."""
+        if queued.wanted:
+            self.put_back(queued)
+            if not queued.shape.blocked:
+                self.fresh[queued.shape] = None
+
+    def let_in(self) -> None:
+        for queued in self.arriving:
+            self.wake(queued)
+        self.arriving.clear()
+
+    def put_back(self, queued: QueuedJob) -> None:
+        if not queued.in_line:
+            queued.in_line = True
+            heapq.heappush(queued.shape.line, (queued.turn, queued))
+            self.relist(queued.shape)
+
+    def relist(self, shape: Shape) -> None:
+        """Bring the shape's place in `order` up to date."""
+        head = shape.head()
+        turn = head.turn if head else None
+        if turn != shape.listed_at:
+            if shape.listed_at is not None:
+                del self.order[bisect_left(self.order, (shape.listed_at,))]
+            if turn is not None:
+                insort(self.order, (turn, shape), key=lambda entry: entry[0])
+            shape.listed_at = turn
+        if turn is None:
+            shape.blocked = False
+            self.fresh.pop(shape, None)
+
+    def back_off(self, queued: QueuedJob, node: NodeState, decline: Decline) -> None:
+        """Leave the node out of this job's auctions for a while."""
+        times = queued.declines[node].times + 1 if node in queued.declines else 1
+        most_s = max(_MAX_DECLINE_BACKOFF_S, node.declined_jobs / _REPEATED_ASKS_PER_S)
+        wait_s = math.inf if decline.for_good else backoff_s(times, most_s)
+        queued.declines[node] = Declined(decline.reason, self._clock.mono + wait_s, times, decline.busy)
+        if decline.busy:
+            self._found_busy.setdefault(node, set()).add(queued)
+        if not decline.for_good:
+            self._clock.after(wait_s, partial(self.wake, queued))
+
+    def ask_again(self, node: NodeState, only_if_busy: bool) -> None:
+        """End the node's backoffs. One that was only busy is worth asking once it has finished something."""
+        busy = self._found_busy.pop(node, ())
+        for queued in sorted(busy, key=attrgetter("turn")) if only_if_busy else self.jobs.values():
+            if queued.declines.pop(node, None):
+                self.wake(queued)
+
+    def ahead_of(self, queued: QueuedJob, counts: Callable[[PlacementRequest], bool]) -> Iterator[QueuedJob]:
+        """Of the shapes that count, in no order. It looks at no part of a heap behind the job."""
+        for turn, shape in self.order:
+            if turn >= queued.turn:
+                break
+            branches = [0] if counts(shape.request) else []
+            while branches:
+                at = branches.pop()
+                if at < len(shape.line) and (other := shape.line[at][1]).turn < queued.turn:
+                    branches += (2 * at + 1, 2 * at + 2)
+                    if other.wanted:
+                        yield other

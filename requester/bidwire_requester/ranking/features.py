@@ -1,0 +1,24 @@
+"""Ranks a node by whether it has the engines, storages, publishers or verifiers that a job needs."""
+
+from typing import Literal
+
+from bidwire_requester.ranking.ranker import EXCLUDED, NEUTRAL, SUITED, Demand, History, RankerResult
+from bidwire_shared.model.node_info import NodeInfo
+
+NodeClass = Literal["engines", "storages", "publishers", "verifiers"]
+
+
+def rank_feature(kind: NodeClass, demand: Demand, info: NodeInfo, history: History) -> RankerResult:
+    offered: tuple[str, ...] | None = getattr(info.features, kind)
+    needed: tuple[str, ...] | None = getattr(demand.features, kind)
+    if offered is None:
+        return RankerResult(NEUTRAL, f"the node has not said which {kind} it has")
+    if not needed:
+        return RankerResult(SUITED, f"the job needs no {kind}")
+    if missing := [name for name in needed if name not in offered]:
+        return RankerResult(
+            EXCLUDED,
+            f"its {kind} ({', '.join(offered) or 'none'}) lack {' and '.join(missing)}",
+            "enable that on the node, or add a node that has it",
+        )
+    return RankerResult(SUITED, f"the node has {', '.join(needed)}")

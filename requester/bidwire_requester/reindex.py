@@ -1,0 +1,225 @@
+"""Keeps the queue and the nodes' room in step with the durable state: each record says what to look at again.
+
+So a command only has to write its record. Nothing here decides anything, or writes a record.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import islice
+from typing import Any, get_args
+
+from bidwire_requester.nodes.node_state import NodeState
+from bidwire_requester.queue.arrivals import Arrivals
+from bidwire_requester.queue.waiting import QueuedJob
+from bidwire_requester.scheduler_state import SchedulerState
+from bidwire_requester.state import records
+from bidwire_requester.state.entities import Attempt, Job
+from bidwire_shared.model.node_info import NodeInfo
+from bidwire_shared.pricing.mix import WINDOW
+
+
+class Reindexer:
+    """Builds the indexes from the replayed state, and from then on follows `cluster.record`."""
+
+    def __init__(self, cluster: SchedulerState) -> None:
+        self._cluster = cluster
+        self._state, self._queue, self._market = cluster.state, cluster.queue, cluster.market
+        self._arrivals = Arrivals(cluster.queue, cluster.clock)
+        cluster.on_record = self._follow
+        for job in self._state.jobs.values():
+            if job.ended_at is None:
+                self._job_changed(job)
+        for job in reversed(list(islice(reversed(self._state.jobs.values()), WINDOW))):
+            self._market.observe(job.spec)
+        for name, stored in self._state.nodes.items():
+            node = self._add_node(stored.info)
+            if stored.lost_at is None:
+                self._market.enter(node)
+            for attempt in self._state.live[name].values():
+                self._count_attempt(node, attempt)
+
+    def _follow(self, record: records.Record, ended: Attempt | None) -> None:
+        if ended:
+            self._attempt_over(ended)
+        elif follow := _FOLLOW.get(type(record)):
+            follow(self, record)
+
+    # Jobs.
+
+    def _open(self, job: Job) -> QueuedJob:
+        queued = self._queue.jobs.get(job.id) or self._queue.open(job, self._cluster.request(job.spec))
+        if job.spec.queue_timeout_s and not queued.timed:
+            self._queue.untimed.append(queued)
+        return queued
+
+    def _job_changed(self, job: Job) -> None:
+        self._cluster.output.changed_jobs.add(job.id)
+        if job.ended_at is None:
+            self._queue.wake(self._open(job))
+        elif queued := self._queue.jobs.get(job.id):
+            self._queue.close(queued)
+            for dependant in self._state.dependants.get(job.id, {}).values():
+                self._job_changed(dependant)
+
+    def _submitted(self, record: records.Submitted) -> None:
+        job = self._state.jobs[record.job]
+        self._arrivals.add(self._open(job))
+        self._cluster.lookup.add(job)
+        self._market.observe(job.spec)
+
+    def _tasks_added(self, record: records.Extended | records.Pinned) -> None:
+        self._job_changed(self._state.jobs[record.job])
+
+    def _tasks_dropped(self, record: records.Cancelled | records.GivenUp) -> None:
+        queued = self._queue.jobs[record.job]
+        queued.due = {index: None for index in queued.due if index in queued.job.again}
+        self._job_changed(queued.job)
+
+    def _retried(self, record: records.Retried) -> None:
+        job = self._state.jobs[record.job]
+        queued = self._open(job)
+        for index, task in sorted(job.started_among(record.tasks), key=lambda item: item[0]):
+            if task.state == "queued" and (task.queued_at, task.forgiven) == (record.at, task.last_number):
+                queued.make_due(index)
+        queued.declines.clear()
+        self._queue.rebind(queued)
+        self._job_changed(job)
+
+    def _jobs_forgotten(self, record: records.JobsForgotten) -> None:
+        self._cluster.output.forgotten_jobs += record.jobs
+        for job in record.jobs:
+            self._cluster.lookup.remove(job)
+
+    def _store_changed(self, record: records.StoreRecord) -> None:
+        self._cluster.output.changed_jobs.add(record.job)
+
+    # Attempts.
+
+    def _placed(self, record: records.Placed) -> None:
+        cluster = self._cluster
+        for award in record.awards:
+            queued, node = self._queue.jobs[award.job], cluster.nodes[award.node]
+            job = queued.job
+            for seq, grant in enumerate(award.grants, award.first_seq):
+                node.add_attempt(seq, job.spec.resources, grant.shares, grant.follow_on)
+                if grant.index in job.again:  # It wants more than one attempt at once.
+                    queued.make_due(grant.index)
+            queued.count_placed(node, len(award.grants))
+            queued.shape.awarded_at = cluster.clock.mono
+            node.awards += queued.kind.keeps_node_busy
+            self._market.moved(node)
+            cluster.output.changed_jobs.add(job.id)
+            for kept in [kept for kept, holder in cluster.reserved.items() if holder.shape is queued.shape]:
+                cluster.release_reservation(kept)
+
+    def _started(self, record: records.AttemptStarted) -> None:
+        node, job = self._cluster.nodes[record.node], self._state.live[record.node][record.seq].job
+        node.note_running(record.seq, self._state.jobs[job].spec.resources)
+        self._market.moved(node)
+        self._cluster.output.changed_jobs.add(job)
+
+    def _adopted(self, record: records.AttemptAdopted) -> None:
+        attempt = self._state.live[record.node][record.seq]
+        self._count_attempt(self._cluster.nodes[record.node], attempt)
+        self._cluster.output.changed_jobs.add(attempt.job)
+
+    def _count_attempt(self, node: NodeState, attempt: Attempt) -> None:
+        queued = self._queue.jobs[attempt.job]
+        if attempt.index not in queued.job.again:
+            queued.due.pop(attempt.index, None)
+        queued.count_placed(node, 1)
+        self._claim_room(node, attempt)
+
+    def _claim_room(self, node: NodeState, attempt: Attempt) -> None:
+        # By id, since a device's index changes when another one breaks.
+        ids = node.info.gpu_ids
+        held = zip(attempt.gpu_ids, attempt.shares, strict=True)
+        shares = tuple((ids.index(gpu), milli) for gpu, (_, milli) in held if gpu in ids)
+        need = self._state.jobs[attempt.job].spec.resources
+        node.add_attempt(attempt.seq, need, shares, attempt.follow_on and attempt.started_at is None)
+        self._market.moved(node)
+
+    def _attempt_over(self, attempt: Attempt) -> None:
+        """It has ended, or was handed back."""
+        node, queued = self._cluster.nodes[attempt.node], self._queue.jobs[attempt.job]
+        job, index = queued.job, attempt.index
+        node.remove_attempt(attempt.seq, job.spec.resources)
+        self._market.moved(node, gained=True)
+        queued.count_placed(node, -1)
+        if index not in job.again:
+            queued.due.pop(index, None)
+        elif wait_s := queued.kind.pause_s(job, job.tasks[index], attempt):
+            due = partial(self._make_due, queued, index, job.tasks[index].last_number)
+            self._cluster.clock.after(wait_s, due)
+        else:
+            queued.make_due(index)
+        if attempt.ended_at is not None:
+            self._queue.ask_again(node, only_if_busy=True)
+        self._job_changed(job)
+
+    def _make_due(self, queued: QueuedJob, index: int, last_number: int) -> None:
+        job = queued.job
+        if index in job.again and job.tasks[index].last_number == last_number and not queued.closed:
+            queued.make_due(index)
+            self._queue.wake(queued)
+
+    # Nodes.
+
+    def _add_node(self, info: NodeInfo) -> NodeState:
+        node = NodeState(info)
+        self._cluster.nodes[node.name] = self._cluster.nodes_by_subject[node.subject] = node
+        return node
+
+    def _node_joined(self, record: records.NodeJoined) -> None:
+        info = record.info
+        node = self._cluster.nodes.get(info.name) or self._add_node(info)
+        self._market.leave(node)
+        for queued in self._queue.jobs.values() if info.pool != node.info.pool else ():
+            if node in queued.placed:
+                queued.change_pool(node, info.pool)
+                self._queue.wake(queued)
+        node.describe(info)
+        for attempt in self._state.live[node.name].values():
+            self._claim_room(node, attempt)
+        self._market.enter(node)
+        node.connected = False
+
+    def _node_stopped(self, record: records.NodeStopped) -> None:
+        self._cluster.set_connected(self._cluster.nodes[record.node], False)
+
+    def _node_drained(self, record: records.NodeDrained) -> None:
+        self._cluster.refresh_offer(self._cluster.nodes[record.node])
+        self._queue.rebind()
+
+    def _node_lost(self, record: records.NodeLost) -> None:
+        node = self._cluster.nodes[record.node]
+        node.connected = False
+        self._market.leave(node)
+        self._cluster.reserved.pop(node, None)
+
+    def _node_forgotten(self, record: records.NodeForgotten) -> None:
+        node = self._cluster.nodes.pop(record.node)
+        del self._cluster.nodes_by_subject[node.subject]
+        self._cluster.mail.pop(node, None)
+        self._queue.ask_again(node, only_if_busy=True)
+        self._queue.rebind()
+
+
+_FOLLOW: dict[type, Callable[[Reindexer, Any], None]] = {
+    records.Submitted: Reindexer._submitted,
+    records.Extended: Reindexer._tasks_added,
+    records.Pinned: Reindexer._tasks_added,
+    records.Cancelled: Reindexer._tasks_dropped,
+    records.GivenUp: Reindexer._tasks_dropped,
+    records.Retried: Reindexer._retried,
+    records.JobsForgotten: Reindexer._jobs_forgotten,
+    **dict.fromkeys(get_args(records.StoreRecord), Reindexer._store_changed),
+    records.Placed: Reindexer._placed,
+    records.AttemptStarted: Reindexer._started,
+    records.AttemptAdopted: Reindexer._adopted,
+    records.NodeJoined: Reindexer._node_joined,
+    records.NodeStopped: Reindexer._node_stopped,
+    records.NodeDrained: Reindexer._node_drained,
+    records.NodeLost: Reindexer._node_lost,
+    records.NodeForgotten: Reindexer._node_forgotten,
+}

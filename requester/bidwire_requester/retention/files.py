@@ -1,0 +1,131 @@
+"""Decides which stored files may go, and in which order. Only a setting lets an unfetched result go."""
+
+import heapq
+import math
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from bidwire_requester.config.settings import Config
+from bidwire_requester.kinds import kind_of
+from bidwire_requester.state.durable import State
+from bidwire_requester.state.entities import Job
+from bidwire_shared.model.units import format_duration, format_size
+from bidwire_shared.protocol.transfer import Result
+
+# How long an upload waits for the job that it was made for, and an interrupted transfer for its sender.
+GRACE_S = 3600.0
+NOBODY = "(nobody)"
+FOR_ROOM = "it had been fetched, and the store needed the room"
+
+
+class StoredFile(NamedTuple):
+    """A `result`, or else the upload `sha256` of its last `sender`. `at` is when it was last sent."""
+
+    key: str
+    size_bytes: int
+    at: float
+    result: Result | None
+    sha256: str = ""
+    sender: str = ""
+
+
+class Standing(NamedTuple):
+    """`needed_until` is when anybody last had a use for the file, and infinite while they still do."""
+
+    owner: str
+    job: Job | None
+    kind: Literal["unfetched", "fetched", "upload", "garbage"]
+    needed_until: float
+
+    @property
+    def may_go(self) -> bool:
+        return self.kind != "unfetched" and self.needed_until < math.inf
+
+
+class FileRules:
+    """Judges files by the state as it is now. Make a new one after a job has been submitted."""
+
+    def __init__(self, state: State, now: float) -> None:
+        self._state, self._now = state, now
+        self._users: defaultdict[str, list[Job]] = defaultdict(list)
+        for job in state.jobs.values():
+            for item in job.spec.inputs:
+                if item.storage == "upload":
+                    self._users[item.sha256].append(job)
+
+    def is_used(self, sha256: str) -> bool:
+        return sha256 in self._users
+
+    def standing(self, file: StoredFile) -> Standing:
+        return self._of_result(file, file.result) if file.result else self._of_upload(file)
+
+    def _of_result(self, file: StoredFile, result: Result) -> Standing:
+        job = self._state.jobs.get(result.job)
+        attempt = job and job.attempt(result.index, result.number)
+        # Without an attempt, it is a service's old result that was fetched, or its job is gone.
+        if not job or not attempt or attempt.result_removed:
+            return Standing(job.owner if job else NOBODY, job, "garbage", 0)
+        if attempt.fetched:
+            return Standing(job.owner, job, "fetched", max(file.at, job.ended_at or 0))
+        ended_at = file.at if kind_of(job.spec).restarts else job.ended_at or math.inf
+        return Standing(job.owner, job, "unfetched", max(file.at, ended_at))
+
+    def _of_upload(self, file: StoredFile) -> Standing:
+        users = self._users.get(file.sha256, [])
+        last_end = max((job.ended_at or math.inf for job in users), default=0)
+        awaits_job = last_end < file.at and self._now < file.at + GRACE_S
+        job = users[-1] if users else None
+        owner = job.owner if job else file.sender or NOBODY
+        return Standing(owner, job, "upload", math.inf if awaits_job else max(file.at, last_end))
+
+    def expired(self, files: Iterable[StoredFile], config: Config) -> dict[StoredFile, str]:
+        """Those that are past a time that the cluster's owner has set, each with the reason."""
+        found = {}
+        for file in files:
+            standing = self.standing(file)
+            idle_s = self._now - standing.needed_until
+            if standing.kind == "garbage":
+                found[file] = ""
+            elif standing.kind != "upload" and idle_s > config.keep_unfetched_s:
+                limit = format_duration(config.keep_unfetched_s)
+                found[file] = f"the cluster keeps results for {limit}, fetched or not (keep_unfetched_for)"
+            elif standing.may_go and idle_s > config.keep_files_s:
+                limit = format_duration(config.keep_files_s)
+                found[file] = f"the cluster keeps fetched results for {limit} (keep_files_for)"
+        return found
+
+    def to_free(self, files: Iterable[StoredFile], wanted_bytes: int) -> list[StoredFile]:
+        """Enough to free so much, or all that may go: each time the oldest of the owner who holds most."""
+        held: Counter[str] = Counter()
+        spare: defaultdict[str, deque[StoredFile]] = defaultdict(deque)
+        chosen = []
+        for file in sorted(files, key=lambda file: file.at):
+            standing = self.standing(file)
+            if standing.kind == "garbage":
+                chosen.append(file)
+                wanted_bytes -= file.size_bytes
+                continue
+            held[standing.owner] += file.size_bytes
+            if standing.may_go:
+                spare[standing.owner].append(file)
+        owners = [(-held[owner], owner) for owner in spare]
+        heapq.heapify(owners)
+        while wanted_bytes > 0 and owners:
+            less, owner = heapq.heappop(owners)
+            chosen.append(file := spare[owner].popleft())
+            wanted_bytes -= file.size_bytes
+            if spare[owner]:
+                heapq.heappush(owners, (less + file.size_bytes, owner))
+        return chosen
+
+    def holders(self, files: Iterable[StoredFile]) -> str:
+        """Who has most of what cannot go, in words. Empty if nobody has any."""
+        held: Counter[tuple[str, str]] = Counter()
+        for file in files:
+            if not (standing := self.standing(file)).may_go:
+                what = "unfetched results" if file.result else "uploads in use"
+                held[standing.owner, what] += file.size_bytes
+        return ", ".join(
+            f"{who} has {format_size(size)} of {what}" for (who, what), size in held.most_common(3)
+        )

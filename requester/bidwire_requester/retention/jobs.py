@@ -1,0 +1,116 @@
+"""Forgets ended jobs, for the retention settings or at their owner's word."""
+
+import heapq
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+from bidwire_requester.scheduler_state import SchedulerState
+from bidwire_requester.state import records
+from bidwire_requester.state.durable import State
+from bidwire_requester.state.entities import Forgotten, Job
+from bidwire_shared.errors import ClusterError, InputError
+from bidwire_shared.model.units import format_duration
+
+_AT_ONCE = 5000
+# A review reads every ended job, so it waits this long for each before the next. That costs about 1%.
+_PAUSE_PER_JOB_S = 1e-4
+# Jobs with unfetched results stay in memory whatever the settings, so there has to be an end to them.
+_MAX_UNFETCHED_JOBS = 1_000_000
+_MAX_UNFETCHED_TASKS = 5_000_000
+_BY_HAND = "deleted it with `bidwire rm`"
+
+
+class JobRetention:
+    def __init__(self, cluster: SchedulerState) -> None:
+        self._cluster = cluster
+        self._review_at = 0.0
+
+    def review(self) -> None:
+        """Apply the settings. A job that must stay does not count toward them."""
+        cluster = self._cluster
+        state, config = cluster.state, cluster.config
+        cutoff = cluster.clock.wall - config.keep_jobs_s
+        oldest = next(iter(state.ended.values()), None)
+        crowded = len(state.ended) > config.keep_jobs or state.ended_tasks > config.keep_tasks
+        if cluster.clock.mono < self._review_at or not (crowded or (oldest and _ended_at(oldest) < cutoff)):
+            return
+        spare = [job for job in state.ended.values() if not must_stay(state, job)]
+        if old := [job for job in spare if _ended_at(job) < cutoff][:_AT_ONCE]:
+            reason = f"the cluster keeps ended jobs for {format_duration(config.keep_jobs_s)} (keep_jobs_for)"
+        elif old := list(islice(_surplus(spare, config.keep_jobs, lambda _: 1), _AT_ONCE)):
+            reason = f"the cluster keeps {config.keep_jobs:,} ended jobs (keep_jobs)"
+        else:
+            old = list(islice(_surplus(spare, config.keep_tasks, lambda job: len(job.tasks)), _AT_ONCE))
+            reason = f"the cluster keeps ended jobs with {config.keep_tasks:,} tasks in all (keep_tasks)"
+        self._forget(old, reason)
+        if len(old) < _AT_ONCE:
+            self._review_at = cluster.clock.mono + len(state.ended) * _PAUSE_PER_JOB_S
+
+    def remove(self, client: str, jobs: list[Job]) -> None:
+        """All of them, or none."""
+        for job in jobs:
+            if job.ended_at is None:
+                raise InputError(
+                    f"job {job.id} is {job.state}: stop it with `bidwire cancel`, and let it end", "not_ended"
+                )
+            if waiting := _waiting_for(self._cluster.state, job):
+                raise InputError(
+                    f"job {waiting.id} waits for job {job.id} to succeed: cancel that one first", "awaited"
+                )
+        self._forget(jobs, f"{client} {_BY_HAND}")
+
+    def check_room_for_results(self) -> None:
+        state, config = self._cluster.state, self._cluster.config
+        if (
+            len(state.ended) > config.keep_jobs + _MAX_UNFETCHED_JOBS
+            or state.ended_tasks > config.keep_tasks + _MAX_UNFETCHED_TASKS
+        ):
+            held: Counter[str] = Counter()
+            for job in state.ended.values():
+                held[job.owner] += job.unfetched
+            holders = ", ".join(f"{owner} has {count:,}" for owner, count in held.most_common(3))
+            raise ClusterError(
+                f"the cluster holds too many results that were never fetched ({holders}): fetch them with"
+                " `bidwire get` or delete them with `bidwire rm`, or raise keep_jobs and keep_tasks",
+                "store_full",
+            )
+
+    def _forget(self, jobs: list[Job], reason: str) -> None:
+        if ids := [job.id for job in jobs]:
+            self._cluster.record(records.JobsForgotten(ids, reason))
+
+
+def was_removed_by_hand(job: Forgotten | None) -> bool:
+    return job is not None and job.reason.endswith(_BY_HAND)
+
+
+def must_stay(state: State, job: Job) -> bool:
+    return job.unfetched > 0 or _waiting_for(state, job) is not None
+
+
+def _waiting_for(state: State, job: Job) -> Job | None:
+    """A job that a `retry` of this one would release."""
+    if job.id not in state.dependants or job.state == "succeeded":
+        return None
+    return next((other for other in state.dependants[job.id].values() if other.ended_at is None), None)
+
+
+def _ended_at(job: Job) -> float:
+    return job.ended_at or 0
+
+
+def _surplus(jobs: list[Job], limit: int, weight: Callable[[Job], int]) -> Iterator[Job]:
+    """Enough of them to meet the limit, each time the oldest of the owner who has most."""
+    if (excess := sum(map(weight, jobs)) - limit) <= 0:
+        return
+    by_owner: defaultdict[str, deque[Job]] = defaultdict(deque)
+    for job in filter(weight, jobs):
+        by_owner[job.owner].append(job)
+    owners = [(-sum(map(weight, own)), owner) for owner, own in by_owner.items()]
+    heapq.heapify(owners)
+    while excess > 0:
+        less, owner = owners[0]
+        yield (job := by_owner[owner].popleft())
+        excess -= weight(job)
+        heapq.heapreplace(owners, (less + weight(job), owner))

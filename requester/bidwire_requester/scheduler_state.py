@@ -1,0 +1,78 @@
+"""What the parts of the state machine share: the durable state, its indexes, and the step's output."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from bidwire_requester.clock import Clock, Now
+from bidwire_requester.config.settings import Config
+from bidwire_requester.health.suspensions import Suspensions
+from bidwire_requester.nodes.market import Market, PlacementRequest
+from bidwire_requester.nodes.node_state import NodeState
+from bidwire_requester.output import Note, Output
+from bidwire_requester.queue.waiting import Queue, QueuedJob
+from bidwire_requester.ranking.chain import demand_of
+from bidwire_requester.state.durable import State
+from bidwire_requester.state.entities import Attempt, Job, Node
+from bidwire_requester.state.lookup import Lookup
+from bidwire_requester.state.records import Record
+from bidwire_shared.model.job import JobSpec
+from bidwire_shared.protocol.messages import DownItem, Leader
+
+
+class SchedulerState:
+    """Its variables are called `cluster`. Only `record` changes `state`, and the rest follows from that."""
+
+    # Set by the `Reindexer`. It also gets the attempt, if the record took one out of `state.live`.
+    on_record: Callable[[Record, Attempt | None], None]
+
+    def __init__(self, state: State, config: Config, leader: Leader, market: Market, now: Now) -> None:
+        self.state, self.config, self.leader = state, config, leader
+        # Of auctions and mixes. Each epoch has its own, since an answer to an earlier leader may still come.
+        self.first_number = leader.epoch % 2**16 << 40
+        self.clock = Clock(now)
+        self.market = market
+        self.queue = Queue(self.clock)
+        self.lookup = Lookup(state)
+        self.suspensions = Suspensions(state, market, self.clock)
+        # By name, and by the id in their subjects.
+        self.nodes: dict[str, NodeState] = {}
+        self.nodes_by_subject: dict[str, NodeState] = {}
+        # The nodes that are kept for a starved job.
+        self.reserved: dict[NodeState, QueuedJob] = {}
+        # The tasks in open auctions, by the key of their claim on the node.
+        self.planned: dict[int, tuple[NodeState, Job]] = {}
+        self.output = Output()
+        # What this step has to say to each node. It goes out as one message.
+        self.mail: dict[NodeState, list[DownItem]] = {}
+
+    def record(self, record: Record) -> None:
+        self.output.records.append(record)
+        self.on_record(record, self.state.record(record))
+
+    def send(self, node: NodeState, item: DownItem) -> None:
+        self.mail.setdefault(node, []).append(item)
+
+    def note(self, level: Literal["info", "warning"], event: str, **fields: object) -> None:
+        self.output.notes.append(Note(level, event, fields))
+
+    def stored(self, node: NodeState) -> Node:
+        return self.state.nodes[node.name]
+
+    def request(self, spec: JobSpec) -> PlacementRequest:
+        return self.market.request(demand_of(spec, self.config.min_version), spec.placement)
+
+    def set_connected(self, node: NodeState, connected: bool) -> None:
+        node.connected = connected
+        self.refresh_offer(node)
+
+    def refresh_offer(self, node: NodeState) -> None:
+        stored = self.stored(node)
+        is_out = node.resting or stored.draining or stored.stopped or stored.lost_at is not None
+        if node.connected and not is_out:
+            self.market.offer(node)
+        else:
+            self.market.withdraw(node)
+
+    def release_reservation(self, node: NodeState) -> None:
+        del self.reserved[node]
+        self.market.moved(node, gained=True)

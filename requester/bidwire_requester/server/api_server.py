@@ -1,0 +1,228 @@
+"""Answers clients: passes commands to the state machine, and serves what only reads or waits."""
+
+import time
+from collections.abc import Awaitable, Callable
+from typing import cast
+
+import msgspec
+from anyio.abc import TaskGroup
+from msgspec.structs import replace
+
+from bidwire_requester.api import views
+from bidwire_requester.api.commands import Command
+from bidwire_requester.api.pools import pool_views
+from bidwire_requester.api.storage import storage_view
+from bidwire_requester.autoscale.usage import usage
+from bidwire_requester.machine import Call, Requester
+from bidwire_requester.server.log_service import LogService
+from bidwire_requester.server.pieces import Pieces
+from bidwire_requester.server.transfers import Transfers
+from bidwire_requester.server.watchers import Watchers, until
+from bidwire_requester.state.entities import Job
+from bidwire_requester.state.lookup import chosen_tasks
+from bidwire_requester.store.bids import BidStream
+from bidwire_requester.store.space import Space
+from bidwire_shared.errors import BidwireError, ClusterError, InputError
+from bidwire_shared.model.job import JobSpec
+from bidwire_shared.model.units import format_size
+from bidwire_shared.protocol import api
+from bidwire_shared.protocol.transfer import CHUNK_BYTES
+from bidwire_shared.protocol.views import BidPage, JobSummary, Receipt
+from bidwire_shared.runtime.daemon_log import get_logger
+from bidwire_shared.wire import MALFORMED, MAX_MESSAGE_BYTES, clip, encode
+
+_MAX_OPEN_REQUESTS = 20_000
+_WHY_BIDS = 20
+_decode_message = msgspec.msgpack.Decoder(api.Request | api.Piece).decode
+_decode_request = msgspec.msgpack.Decoder(api.Request).decode
+
+
+class ApiServer:
+    """`reply` takes a subject and an answer, and sends it once all that it could show is in the journal.
+
+    `call` has the machine reply, and `run` returns its answer.
+    `confirm` returns if this requester still leads, and raises if not.
+    """
+
+    def __init__(
+        self,
+        machine: Requester,
+        logs: LogService,
+        files: Transfers,
+        space: Space,
+        bids: BidStream,
+        watchers: Watchers,
+        call: Callable[[Call], None],
+        run: Callable[[Call], Awaitable[object]],
+        reply: Callable[[str, object], None],
+        confirm: Callable[[], Awaitable[None]],
+    ) -> None:
+        self._cluster, self._lookup = machine.cluster, machine.cluster.lookup
+        self._explainer, self._autoscaler = machine.explainer, machine.autoscaler
+        self._logs, self._files, self._space, self._bids = logs, files, space, bids
+        self._run = run
+        self._call, self._reply, self._confirm = call, reply, confirm
+        self._watchers = watchers
+        self._open_requests = 0
+        self._pieces = Pieces()
+
+    def receive(self, client: str, admin: bool, reply: str, data: bytes, tasks: TaskGroup) -> str | None:
+        """Take a request. Returns what is wrong with it, if it is malformed."""
+        try:
+            request = _decode_message(data)
+            if isinstance(request, api.Piece):
+                if (whole := self._pieces.add(reply, request)) is None:
+                    return None
+                request = _decode_request(whole)
+        except ClusterError as error:
+            self._reply(reply, error)
+            return None
+        except MALFORMED as error:
+            self._reply(reply, InputError(f"the requester cannot read this request: {clip(str(error))}"))
+            return str(error)
+        if isinstance(request, Command) and not _concerns_files(request):
+            self._call(Call(reply, client, request, admin))
+        elif self._open_requests >= _MAX_OPEN_REQUESTS:
+            limit = f"the requester is at its limit of {_MAX_OPEN_REQUESTS:,} open requests: try again"
+            self._reply(reply, ClusterError(limit, "busy"))
+        else:
+            self._open_requests += 1
+            tasks.start_soon(self._serve, client, admin, reply, request)
+        return None
+
+    @staticmethod
+    def parts(answer: object) -> list[bytes]:
+        failed = isinstance(answer, BidwireError)
+        if isinstance(answer, BidwireError):
+            answer = api.Failure(answer.code, clip(answer.message), isinstance(answer, InputError))
+        data = encode(answer)
+        starts = range(0, len(data), MAX_MESSAGE_BYTES)
+        return [
+            encode(api.Part(i, len(starts), data[at : at + MAX_MESSAGE_BYTES], failed))
+            for i, at in enumerate(starts)
+        ]
+
+    async def _serve(self, client: str, admin: bool, reply: str, request: object) -> None:
+        answer: object
+        try:
+            answer = await self._answer(client, admin, request)
+        except InputError as error:
+            # A deposed leader knows nothing of later jobs, and its "no such job" would end their followers.
+            await self._confirm()
+            answer = error
+        except BidwireError as error:
+            answer = error
+        except Exception:
+            # Reading changes nothing, so a fault in it need not end the term.
+            get_logger().exception("could not answer a request", request=type(request).__name__)
+            answer = ClusterError("the requester failed to answer: its log has the cause", "internal")
+        finally:
+            self._open_requests -= 1
+        self._reply(reply, answer)
+
+    async def _answer(self, client: str, admin: bool, request: object) -> object:
+        cluster, lookup = self._cluster, self._lookup
+        match request:
+            case api.Submit():
+                return await self._submit_with_outputs(Call(None, client, request, admin), request.jobs)
+            case api.Remove():
+                jobs = [cluster.state.jobs[job] for job in request.jobs if job in cluster.state.jobs]
+                await self._run(Call(None, client, request, admin))
+                await self._files.retention.forget(request.jobs)
+                await self._files.retention.drop_uploads(jobs)
+                return None
+            case api.MarkFetched():
+                await self._run(Call(None, client, request, admin))
+                self._files.retention.reconsider()
+                return None
+            case api.GetStorage():
+                retention = self._files.retention
+                sizes = await retention.files(), await self._logs.sizes(), await retention.free_bytes()
+                return storage_view(cluster.state, retention.rules(), *sizes)
+            case api.Wait():
+                return await self._wait([lookup.job(client, name) for name in request.jobs], request)
+            case api.ReadLogs():
+                return await self._logs.read(lookup.job(client, request.job), request)
+            case api.GetStatus():
+                job = lookup.job(client, request.job)
+                chosen = chosen_tasks(job, request.tasks)
+                if request.wait_s:
+                    await self._wait([job], api.Wait([job.id], request.wait_s, request.tasks))
+                    chosen = chosen_tasks(job, request.tasks)
+                trusted = admin or client == job.owner
+                return views.job_status(job, trusted, self._reason(job), chosen, request.limit)
+            case api.ListJobs():
+                return views.job_page(cluster, request)
+            case api.ListNodes():
+                return [views.node_view(cluster, cluster.nodes[name]) for name in sorted(cluster.nodes)]
+            case api.ListPools():
+                return pool_views(cluster, self._autoscaler)
+            case api.GetUsage():
+                return usage(cluster.state.fleet, request, time.time())
+            case api.Why():
+                job = lookup.job(client, request.job)
+                node = None if request.node is None else cluster.nodes[lookup.node(request.node)]
+                bids = await self._read_bids(
+                    job, api.ReadBids(node=node.name if node else None, last=_WHY_BIDS)
+                )
+                found = self._explainer.explanation(job, node, bids.events)
+                return replace(found, summary=self._reason(job)) if self._held_up(job) else found
+            case api.ReadBids():
+                return await self._read_bids(
+                    None if request.job is None else lookup.job(client, request.job), request
+                )
+        raise AssertionError(request)
+
+    def _held_up(self, job: Job) -> str | None:
+        """What the stores know, and the state machine does not."""
+        if job.counts["running"] and (failure := self._space.failure):
+            return f"its output waits on its node, since {failure}"
+        return self._files.why_held(job.id)
+
+    def _reason(self, job: Job) -> str | None:
+        return "; ".join(filter(None, (self._held_up(job), self._explainer.reason(job)))) or None
+
+    async def _submit_with_outputs(self, call: Call, jobs: list[api.NewJob]) -> list[Receipt]:
+        receipts = cast(list[Receipt], await self._run(call))
+        warnings: dict[int, str | None] = {}
+        for at, job in enumerate(jobs):
+            if _stores_results(job.spec):
+                # All that is known of a result before its run is the disk that the job asks for.
+                size = job.spec.resources.disk_bytes
+                if size not in warnings:
+                    why = await self._files.why_no_room(size or CHUNK_BYTES)
+                    which = f"a result of {format_size(size)}, its --disk," if size else "its results"
+                    warnings[size] = why and f"{which} would have to wait on the node: {why}"
+                receipts[at] = replace(receipts[at], no_room=warnings[size])
+        return receipts
+
+    async def _read_bids(self, job: Job | None, request: api.ReadBids) -> BidPage:
+        since = views.job_summary(job).submitted_at if job else None
+        return await self._bids.read(
+            job.id if job else None, request.node, request.cursor, request.last, request.wait_s, since
+        )
+
+    async def _wait(self, jobs: list[Job], request: api.Wait) -> list[JobSummary]:
+        deadline = time.monotonic() + request.wait_s
+        pending = list(jobs)
+        while True:
+            while pending and views.has_ended(self._cluster, pending[-1], request.tasks):
+                pending.pop()
+            moved = request.seen is not None and sum(job.revision for job in jobs) != request.seen
+            if not pending or moved or time.monotonic() >= deadline:
+                return [
+                    views.job_summary(j, None if request.tasks is None else chosen_tasks(j, request.tasks))
+                    for j in jobs
+                ]
+            with self._watchers.watching(pending[-1:] if request.seen is None else jobs) as changed:
+                await until(changed, deadline)
+
+
+def _stores_results(spec: JobSpec) -> bool:
+    return bool(spec.outputs) and spec.publish == "cluster"
+
+
+def _concerns_files(command: Command) -> bool:
+    if isinstance(command, api.Submit):
+        return any(_stores_results(job.spec) for job in command.jobs)
+    return isinstance(command, api.Remove | api.MarkFetched)

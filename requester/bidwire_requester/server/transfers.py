@@ -1,0 +1,238 @@
+"""Serves the nodes' and clients' requests to store and read files, and says who may do which."""
+
+import math
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import NoReturn
+
+import anyio
+import msgspec
+from anyio.abc import TaskGroup
+from nats.aio.msg import Msg
+
+from bidwire_requester.config.settings import Config
+from bidwire_requester.retention.jobs import was_removed_by_hand
+from bidwire_requester.state.durable import State
+from bidwire_requester.state.records import ResultPublished, StoreRecord
+from bidwire_requester.store.file_intake import IDLE_S, Intake
+from bidwire_requester.store.files import FileStore, footprint, result_key, upload_key
+from bidwire_requester.store.space import Space
+from bidwire_requester.store.term import Deposed
+from bidwire_shared.errors import ClusterError
+from bidwire_shared.protocol.subjects import Subjects, sender_of, subject_id
+from bidwire_shared.protocol.transfer import (
+    Answer,
+    CheckSize,
+    FileRequest,
+    Get,
+    Put,
+    Report,
+    Result,
+    Upload,
+    chunk_count,
+    chunk_size,
+)
+from bidwire_shared.runtime.daemon_log import get_logger
+from bidwire_shared.transport.connection import Connection
+from bidwire_shared.wire import MALFORMED, clip, encode
+
+# Each request in hand may hold a chunk, so these bound the memory that files take here.
+_MAX_REQUESTS = 96
+_MAX_REQUESTS_EACH = 32
+_BUSY = encode(Answer(code="busy", message="the requester is busy with other files"))
+_NO_ROOM = ("store_full", "too_large")
+_decode = msgspec.msgpack.Decoder(FileRequest).decode
+_log = get_logger()
+
+
+class Transfers:
+    """`ran` says whether an attempt was a sender's. `confirm` proves that this requester still leads.
+
+    `journal` returns once its record is stored.
+    """
+
+    def __init__(
+        self,
+        store: Connection,
+        public: Connection,
+        subjects: Subjects,
+        config: Config,
+        state: State,
+        space: Space,
+        ran: Callable[[str, str, int, int], bool],
+        confirm: Callable[[], Awaitable[None]],
+        journal: Callable[[StoreRecord], Awaitable[None]],
+    ) -> None:
+        self._public, self._subjects, self._config = public, subjects, config
+        self._state, self._ran, self._confirm, self._journal = state, ran, confirm, journal
+        self._store = FileStore(store, subjects, config, space)
+        self._intake = Intake(self._store, space, state, config, confirm, journal)
+        self.retention = self._intake.retention
+        self._in_hand: Counter[str] = Counter()
+        self._node_names: dict[str, str] = {}
+        # For each job, its results that wait on their nodes for room, and why.
+        self._held: dict[str, dict[Result, str]] = {}
+
+    async def run(self) -> NoReturn:
+        age_s = min(self._config.keep_files_s, self._config.keep_unfetched_s)
+        async with anyio.create_task_group() as tasks:
+            await self._public.subscribe(self._subjects.up_files("*"), partial(self._receive, tasks, True))
+            await self._public.subscribe(
+                self._subjects.client_files("*"), partial(self._receive, tasks, False)
+            )
+            while True:
+                await anyio.sleep(min(max(age_s / 10, 0.5), 5 * IDLE_S))
+                self._held = {
+                    job: held for job, held in self._held.items() if held and job in self._state.jobs
+                }
+                try:
+                    await self.retention.drop_drafts()
+                    if age_s < math.inf:
+                        await self.retention.sweep()
+                except ClusterError as error:
+                    _log.warning("cannot remove old files yet", cause=error.message)
+        raise AssertionError("the task group swallows no error")
+
+    def why_held(self, job: str) -> str | None:
+        """Why results of this job are still on their nodes, if that is for lack of room."""
+        if not (held := self._held.get(job)):
+            return None
+        result, why = next(reversed(held.items()))
+        which = (
+            f"{len(held):,} results wait on their nodes" if len(held) > 1 else "a result waits on its node"
+        )
+        return f"{which} (task {result.index}): {why}"
+
+    async def why_no_room(self, size: int) -> str | None:
+        """Why a result of this size could not be stored now."""
+        try:
+            await self.retention.check_size(size)
+            if (lacking := await self._intake.lacking_bytes(footprint(size))) > 0:
+                await self.retention.choose(lacking)
+        except ClusterError as error:
+            return error.message if error.code in _NO_ROOM else None
+        return None
+
+    async def _receive(self, tasks: TaskGroup, from_node: bool, message: Msg) -> None:
+        sender = sender_of(message.subject)
+        inbox = self._subjects.node_inbox(sender) if from_node else self._subjects.client_inbox(sender)
+        if not message.reply.startswith(f"{inbox}."):
+            return _dropped(message, "its reply subject is not in its sender's inbox")
+        if self._in_hand.total() >= _MAX_REQUESTS or self._in_hand[inbox] >= _MAX_REQUESTS_EACH:
+            return await self._public.publish(message.reply, _BUSY)
+        try:
+            request = _decode(message.data)
+        except MALFORMED as error:
+            return _dropped(message, str(error))
+        if isinstance(request, Put) and len(request.data) not in (0, chunk_size(request.size, request.chunk)):
+            return _dropped(message, "its chunk has the wrong length")
+        self._in_hand[inbox] += 1
+        tasks.start_soon(self._serve, inbox, sender, from_node, request, message.reply)
+        return None
+
+    async def _serve(
+        self, inbox: str, sender: str, from_node: bool, request: FileRequest, reply: str
+    ) -> None:
+        try:
+            try:
+                answer = await self._answer(sender, sender if from_node else None, request)
+            except Deposed:
+                return
+            except ClusterError as error:
+                answer = Answer(code=error.code, message=clip(error.message))
+            await self._public.publish(reply, encode(answer))
+        finally:
+            self._in_hand -= Counter([inbox])
+
+    async def _answer(self, sender: str, node: str | None, request: FileRequest) -> Answer:
+        if isinstance(request, CheckSize):
+            await self.retention.check_size(request.size)
+            return Answer()
+        if refusal := self._refusal(node, request):
+            # A successor may have awarded the attempt.
+            await self._confirm()
+            raise refusal
+        if isinstance(request, Get):
+            return await self._get(request)
+        if isinstance(request, Report):
+            await self._note_published(request.result)
+            return Answer()
+        if request.result:
+            return Answer(stored=await self._put_result(sender, request, request.result))
+        return Answer(stored=await self._intake.put(sender, request))
+
+    async def _put_result(self, sender: str, put: Put, result: Result) -> int:
+        try:
+            stored = await self._intake.put(sender, put)
+        except ClusterError as error:
+            if error.code in _NO_ROOM:
+                self._held.setdefault(result.job, {})[result] = error.message
+            raise
+        self._held.get(result.job, {}).pop(result, None)
+        if stored == chunk_count(put.size):
+            await self._note_published(result)
+        return stored
+
+    async def _note_published(self, result: Result) -> None:
+        """The node may remove its copy on our answer, or die before it reports the attempt's end."""
+        await self._journal(ResultPublished(result.job, result.index, result.number))
+        if result.job not in self._state.jobs:
+            raise self._not_its_own(result)
+
+    def _not_its_own(self, result: Result | None) -> ClusterError:
+        if result and was_removed_by_hand(self._state.forgotten.get(result.job)):
+            return ClusterError(f"job {result.job} has been deleted", "removed")
+        return ClusterError("a node stores only the results of its own attempts", "forbidden")
+
+    def _refusal(self, node: str | None, request: Put | Get | Report) -> ClusterError | None:
+        if not isinstance(request, Get):
+            result = request.result
+            if node is None:
+                return ClusterError("only nodes store results", "forbidden") if result else None
+            if result and self._ran(node, result.job, result.index, result.number):
+                return None
+            return self._not_its_own(result)
+        if node is None:
+            is_result = isinstance(request.file, Result)
+            return None if is_result else ClusterError("only nodes read uploads", "forbidden")
+        if isinstance(request.file, Upload) and self._needs(node, request.file):
+            return None
+        return ClusterError("a node reads only the uploads of jobs that it is running", "forbidden")
+
+    def _needs(self, node: str, upload: Upload) -> bool:
+        job, live = self._state.jobs.get(upload.job), self._state.live
+        if not job or not any(i.storage == "upload" and i.sha256 == upload.sha256 for i in job.spec.inputs):
+            return False
+        if node not in self._node_names:
+            self._node_names = {subject_id(name): name for name in live}
+        attempts = live.get(self._node_names.get(node, ""), {})
+        return any(attempt.job == job.id for attempt in attempts.values())
+
+    async def _get(self, request: Get) -> Answer:
+        file = request.file
+        key = (
+            upload_key(file.sha256)
+            if isinstance(file, Upload)
+            else result_key(file.job, file.index, file.number)
+        )
+        if filed := await self._store.find(key):
+            record = filed.record
+            if not record.draft:
+                return Answer(size=record.size, sha256=record.sha256, data=record.data)
+            if chunk := await self._store.chunk(record, request.chunk, request.after):
+                return Answer(size=record.size, sha256=record.sha256, data=chunk.data, position=chunk.seq)
+        raise ClusterError(f"the cluster no longer has it: {self._why_gone(file)}", "expired")
+
+    def _why_gone(self, file: Upload | Result) -> str:
+        if isinstance(file, Upload):
+            return "an upload may go once its jobs have ended, so submit the job again"
+        job = self._state.jobs.get(file.job)
+        if (attempt := job and job.attempt(file.index, file.number)) and attempt.result_removed:
+            return attempt.result_removed
+        forgotten = self._state.forgotten.get(file.job)
+        return forgotten.reason if forgotten else "it expired under an earlier version of Bidwire"
+
+
+def _dropped(message: Msg, why: str) -> None:
+    _log.warning("dropped a malformed message", subject=message.subject, error=clip(why))

@@ -1,0 +1,230 @@
+"""Jobs, tasks, attempts and nodes as the journal knows them. Snapshots store these by field name."""
+
+from bisect import bisect_right
+from operator import attrgetter
+from typing import Literal
+
+from msgspec import Struct
+
+from bidwire_requester.state import ranges
+from bidwire_requester.state.ranges import Ranges
+from bidwire_shared.model.job import AttemptState, JobSpec, TaskState
+from bidwire_shared.model.node_info import NodeInfo
+from bidwire_shared.model.resources import Shares
+
+TRANSITIONS: dict[TaskState, frozenset[TaskState]] = {
+    "queued": frozenset({"running", "failed", "cancelled"}),
+    "running": frozenset({"succeeded", "failed", "cancelled", "queued"}),
+    "succeeded": frozenset(),
+    "failed": frozenset({"queued"}),
+    "cancelled": frozenset({"queued"}),
+}
+
+
+class IllegalTransition(Exception):
+    """A record asks for a change that the table does not allow."""
+
+
+class Attempt(Struct, omit_defaults=True, gc=False):
+    """`stop` says why the node is being told to stop it. `rejected` is verification's word.
+
+    `result` is where its outputs were published. Its owner may have `fetched` them since, and
+    `result_removed` says why the cluster no longer has them. The sizes of its output are known once it ends.
+    A `free` failure is put down to the node, and costs the task no retry.
+    """
+
+    job: str
+    index: int
+    number: int
+    node: str
+    seq: int
+    state: AttemptState = "running"
+    shares: Shares = ()
+    gpu_ids: tuple[str, ...] = ()
+    follow_on: bool = False
+    stop: Literal["cancel", "evict"] | None = None
+    exit_code: int | None = None
+    error: str | None = None
+    started_at: float | None = None
+    ended_at: float | None = None
+    fresh_folder: bool = False
+    result: str | None = None
+    digest: str | None = None
+    rejected: bool = False
+    fetched: bool = False
+    result_removed: str = ""
+    stdout_bytes: int = 0
+    stderr_bytes: int = 0
+    free: bool = False
+
+
+class Vote(Struct, frozen=True, omit_defaults=True, gc=False):
+    """Where a verified task stands. Its attempts numbered above `since` are the present round.
+
+    `owed` is how many more replicas the round needs. `accepted` is the number of the attempt that won.
+    """
+
+    owed: int
+    since: int = 0
+    failed_rounds: int = 0
+    accepted: int | None = None
+
+
+class Task(Struct, omit_defaults=True, gc=False):
+    """A task that has had an attempt, or that is bound to a `node`.
+
+    Its attempts numbered up to `forgiven` came before a `retry` by hand. `queued_at` is when it last came
+    back to the queue, and `given_up` is why it failed there.
+    """
+
+    state: TaskState
+    attempts: list[Attempt]
+    forgiven: int = 0
+    node: str = ""
+    vote: Vote | None = None
+    queued_at: float = 0.0
+    given_up: str = ""
+
+    @property
+    def last_number(self) -> int:
+        return self.attempts[-1].number if self.attempts else 0
+
+    def after(self, number: int) -> list[Attempt]:
+        return self.attempts[bisect_right(self.attempts, number, key=attrgetter("number")) :]
+
+    def attempt(self, number: int) -> Attempt | None:
+        return next((attempt for attempt in self.after(number - 1)[:1] if attempt.number == number), None)
+
+    def running(self) -> list[Attempt]:
+        """Only a verified task can have several."""
+        latest = self.after(self.vote.since) if self.vote else self.attempts[-1:]
+        return [attempt for attempt in latest if attempt.state == "running"]
+
+    def spent(self, state: AttemptState) -> int:
+        return sum(attempt.state == state and not attempt.free for attempt in self.after(self.forgiven))
+
+    def accepted(self) -> Attempt | None:
+        """The attempt whose result stands."""
+        if self.state not in ("succeeded", "failed") or self.given_up:
+            return None
+        return self.attempt(self.vote.accepted or 0) if self.vote else self.attempts[-1]
+
+
+class Job(Struct, omit_defaults=True, gc=False):
+    """Tasks that are not in `tasks` are `unstarted`, `dropped` by a cancel, or `expired` for `expiry`.
+
+    `again` has the indices of those in `tasks` that wait for an attempt, and `last_failed` the latest to
+    fail. `after` has the ids of its dependencies, and `awaits` those that have yet to succeed. Its
+    unstarted tasks have been free to start since `ready_at`. `unfetched` counts the results of which the
+    cluster has the only copy, and `logs_removed` says why some of its output is gone.
+    """
+
+    id: str
+    owner: str
+    spec: JobSpec
+    order: int
+    submitted_at: float
+    counts: dict[TaskState, int]
+    unstarted: Ranges = []
+    dropped: Ranges = []
+    tasks: dict[int, Task] = {}
+    again: set[int] = set()
+    last_failed: int | None = None
+    ended_at: float | None = None
+    revision: int = 0
+    retry_token: str = ""
+    ready_at: float = 0.0
+    expired: Ranges = []
+    expiry: str = ""
+    after: tuple[str, ...] = ()
+    awaits: dict[str, None] = {}
+    scaled_to: int | None = None
+    unfetched: int = 0
+    logs_removed: str = ""
+
+    @property
+    def count(self) -> int:
+        """Above `spec.count` once it has been scaled up, or spread over every node."""
+        return sum(self.counts.values())
+
+    @property
+    def state(self) -> TaskState:
+        return overall_state(self.counts)
+
+    def attempt(self, index: int, number: int) -> Attempt | None:
+        return self.tasks[index].attempt(number) if index in self.tasks else None
+
+    def is_unfetched(self, attempt: Attempt) -> bool:
+        """Whether the cluster has the only copy of the attempt's result."""
+        stored = attempt.result is not None and self.spec.publish == "cluster"
+        return stored and not attempt.fetched and not attempt.result_removed
+
+    def task_state(self, index: int) -> TaskState:
+        if task := self.tasks.get(index):
+            return task.state
+        if ranges.contains(self.expired, index):
+            return "failed"
+        return "cancelled" if ranges.contains(self.dropped, index) else "queued"
+
+    def started_among(self, chosen: Ranges) -> list[tuple[int, Task]]:
+        if ranges.size(chosen) < len(self.tasks):
+            indices = (index for start, stop in chosen for index in range(start, stop))
+            return [(index, self.tasks[index]) for index in indices if index in self.tasks]
+        return [item for item in self.tasks.items() if ranges.contains(chosen, item[0])]
+
+    def move(self, index: int, task: Task, state: TaskState) -> None:
+        if state not in TRANSITIONS[task.state]:
+            raise IllegalTransition(
+                f"task {index} of {self.id}: {task.state} to {state} after {task.attempts}"
+            )
+        self.recount(task.state, state, 1)
+        task.state = state
+        if state == "queued":
+            self.again.add(index)
+        else:
+            self.again.discard(index)
+
+    def set_vote(self, index: int, task: Task, vote: Vote) -> None:
+        """Call after `move`, since a verified task waits for attempts while others run."""
+        task.vote = vote
+        if vote.owed:
+            self.again.add(index)
+        else:
+            self.again.discard(index)
+
+    def recount(self, old: TaskState, new: TaskState, count: int) -> None:
+        self.counts[old] -= count
+        self.counts[new] += count
+
+
+def overall_state(counts: dict[TaskState, int]) -> TaskState:
+    if counts["running"]:
+        return "running"
+    if counts["queued"]:
+        return "queued"
+    if counts["cancelled"]:
+        return "cancelled"
+    return "failed" if counts["failed"] else "succeeded"
+
+
+class Forgotten(Struct, frozen=True, array_like=True, gc=False):
+    """What is left of a job, so that asking for it gets a reason."""
+
+    owner: str
+    name: str
+    reason: str
+
+
+class Node(Struct, omit_defaults=True, gc=False):
+    """`missing` maps the seq of each attempt lost with the node to its job and index, for adoption."""
+
+    id: str
+    info: NodeInfo
+    incarnation: int = 0
+    boot: str = ""
+    revision: int = 0
+    last_seq: int = 0
+    draining: bool = False
+    stopped: bool = False
+    lost_at: float | None = None
+    missing: dict[int, tuple[str, int]] = {}

@@ -1,0 +1,236 @@
+"""The journal's records. Each is a fact with its outcome, so replay decides nothing.
+
+Any prefix of the records is a sound state. Times are seconds since the Unix epoch. A new kind of record, or
+a field that an older requester must not ignore, needs a new `FORMAT` in `store/envelopes.py`.
+"""
+
+from bidwire_requester.state.entities import Vote
+from bidwire_requester.state.fleet_records import FleetRecord
+from bidwire_shared.model.job import AttemptState, JobSpec, TaskState
+from bidwire_shared.model.node_info import NodeInfo
+from bidwire_shared.protocol.messages import Grant
+from bidwire_shared.wire import Wire
+
+
+class Submitted(Wire, tag="submitted"):
+    """`after` has the ids that the names in `spec.after` stood for."""
+
+    job: str
+    owner: str
+    spec: JobSpec
+    at: float
+    after: tuple[str, ...] = ()
+
+
+class Cancelled(Wire, tag="cancelled"):
+    """Queued tasks among these are cancelled, and running ones are to be stopped."""
+
+    job: str
+    tasks: list[tuple[int, int]]
+    at: float
+
+
+class Retried(Wire, tag="retried"):
+    """Failed and cancelled tasks among these are queued again, with fresh budgets."""
+
+    job: str
+    tasks: list[tuple[int, int]]
+    token: str
+    at: float
+
+
+class GivenUp(Wire, tag="given_up"):
+    """Queued tasks among these fail without another attempt."""
+
+    job: str
+    tasks: list[tuple[int, int]]
+    reason: str
+    at: float
+
+
+class Extended(Wire, tag="extended"):
+    """The job gets this many more tasks, after its last."""
+
+    job: str
+    tasks: int
+    at: float
+
+
+class Scaled(Wire, tag="scaled"):
+    """A service should now have this many tasks. The records that follow make it so."""
+
+    job: str
+    count: int
+
+
+class Pinned(Wire, tag="pinned"):
+    """Each of these queued tasks may run on its node alone."""
+
+    job: str
+    nodes: dict[int, str]
+    at: float
+
+
+class JobsForgotten(Wire, tag="jobs_forgotten"):
+    """`reason` is for whoever asks for one of them later."""
+
+    jobs: list[str]
+    reason: str = ""
+
+
+class ResultPublished(Wire, tag="published"):
+    """An attempt's outputs are stored. That may be before its end is known, or after it was given up."""
+
+    job: str
+    index: int
+    number: int
+
+
+class ResultsFetched(Wire, tag="fetched"):
+    """The job's owner has a copy of these results, each a task's index and an attempt's number."""
+
+    job: str
+    attempts: list[tuple[int, int]]
+
+
+class ResultsRemoved(Wire, tag="results_removed"):
+    job: str
+    attempts: list[tuple[int, int]]
+    reason: str
+
+
+class LogsRemoved(Wire, tag="logs_removed"):
+    """Some or all of the job's output is no longer kept."""
+
+    job: str
+    reason: str
+
+
+# These come from the stores, which may not know yet that the job has been forgotten. They then do nothing.
+StoreRecord = ResultPublished | ResultsFetched | ResultsRemoved | LogsRemoved
+
+
+class Awarded(Wire, tag="awarded"):
+    job: str
+    node: str
+    first_seq: int
+    grants: list[Grant]
+
+
+class Placed(Wire, tag="placed"):
+    """One auction's awards, on all of its nodes or on none. Format 1 has each `Awarded` by itself."""
+
+    awards: list[Awarded]
+
+
+class AttemptStarted(Wire, tag="started"):
+    node: str
+    seq: int
+    at: float
+    fresh_folder: bool = False
+
+
+class AttemptEnded(Wire, tag="ended"):
+    """`then` is the task's next state. `at` is by the requester's clock, the other times by the node's.
+
+    For a verified task, `vote` is where it stands now, and `rejected` has the numbers of the outvoted.
+    A `free` failure costs the task no retry.
+    """
+
+    node: str
+    seq: int
+    at: float
+    state: AttemptState = "succeeded"
+    then: TaskState = "succeeded"
+    exit_code: int | None = None
+    error: str | None = None
+    started_at: float | None = None
+    ended_at: float | None = None
+    fresh_folder: bool = False
+    result: str | None = None
+    digest: str | None = None
+    vote: Vote | None = None
+    rejected: tuple[int, ...] = ()
+    stdout_bytes: int = 0
+    stderr_bytes: int = 0
+    free: bool = False
+
+
+class AttemptReturned(Wire, tag="returned"):
+    """It never started, so it leaves no trace in its task."""
+
+    node: str
+    seq: int
+    at: float
+
+
+class AttemptAdopted(Wire, tag="adopted"):
+    """A lost attempt turned out to be alive before it was replaced."""
+
+    node: str
+    seq: int
+
+
+class NodeJoined(Wire, tag="joined"):
+    """A node started, changed its info or came back. It is no longer lost or stopped."""
+
+    node_id: str
+    incarnation: int
+    boot: str
+    revision: int
+    info: NodeInfo
+    last_seq: int
+
+
+class NodeStopped(Wire, tag="node_stopped"):
+    node: str
+
+
+class NodeLost(Wire, tag="node_lost"):
+    node: str
+    at: float
+
+
+class NodeDrained(Wire, tag="drained"):
+    """With `evict`, its running attempts are to be stopped."""
+
+    node: str
+    draining: bool
+    evict: bool = False
+
+
+class NodeForgotten(Wire, tag="node_forgotten"):
+    node: str
+
+
+class Fragment(Wire, tag="fragment"):
+    """A piece of a record that is too large for one message. Without its last piece, it never happened."""
+
+    index: int
+    count: int
+    data: bytes
+
+
+Record = (
+    Submitted
+    | Cancelled
+    | Retried
+    | GivenUp
+    | Extended
+    | Scaled
+    | Pinned
+    | JobsForgotten
+    | StoreRecord
+    | Awarded
+    | Placed
+    | AttemptStarted
+    | AttemptEnded
+    | AttemptReturned
+    | AttemptAdopted
+    | NodeJoined
+    | NodeStopped
+    | NodeLost
+    | NodeDrained
+    | NodeForgotten
+    | FleetRecord
+)

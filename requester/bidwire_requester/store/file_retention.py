@@ -1,0 +1,190 @@
+"""Lists the stored files, measures their room, and removes those that the rules let go."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Collection
+from typing import NamedTuple
+
+import anyio
+from msgspec.structs import replace
+
+from bidwire_requester.config.settings import Config
+from bidwire_requester.retention.files import FOR_ROOM, GRACE_S, FileRules, StoredFile
+from bidwire_requester.state.durable import State
+from bidwire_requester.state.entities import Job
+from bidwire_requester.state.records import ResultsRemoved, StoreRecord
+from bidwire_requester.store.files import Filed, FileStore, footprint, result_of, upload_key
+from bidwire_requester.store.space import Space
+from bidwire_shared.errors import ClusterError
+from bidwire_shared.model.units import format_size
+
+# Choosing reads every file, so it is done seldom: it frees at least one part in this many,
+# and a refusal stands for a moment.
+_LEAST_FREED = 100
+_REFUSAL_HOLDS_S = 1.0
+_REMOVALS_PER_RECORD = 10_000
+
+
+class _Refusal(NamedTuple):
+    lacking_bytes: int
+    holders: str
+    at: float
+
+
+class Retention:
+    """`arriving` gives the keys of the transfers under way. Whoever renews a file holds `lock`."""
+
+    def __init__(
+        self,
+        store: FileStore,
+        space: Space,
+        state: State,
+        config: Config,
+        arriving: Callable[[], Collection[str]],
+        confirm: Callable[[], Awaitable[None]],
+        journal: Callable[[StoreRecord], Awaitable[None]],
+    ) -> None:
+        self.lock = anyio.Lock()
+        self._store, self._space, self._state, self._config = store, space, state, config
+        self._arriving, self._confirm, self._journal = arriving, confirm, journal
+        # Read from the stream only when something has to go, and from then on only what is new.
+        self._listed: dict[str, tuple[StoredFile, Filed]] = {}
+        self._listed_through = 0
+        self._listing = anyio.Lock()
+        self._refusal: _Refusal | None = None
+        # For an upload that other jobs still use, when the last of its deleted jobs was submitted.
+        self._last_submitted: dict[str, float] = {}
+
+    async def files(self) -> list[StoredFile]:
+        async with self._listing:
+            async for seq, record in self._store.files(self._listed_through):
+                size, result = footprint(record.size), result_of(record.key)
+                file = StoredFile(record.key, size, record.at, result, record.sha256, record.sender)
+                self._listed[record.key] = file, Filed(seq, replace(record, data=b""))
+                self._listed_through = seq
+        return [file for file, _ in self._listed.values()]
+
+    def rules(self) -> FileRules:
+        return FileRules(self._state, time.time())
+
+    async def free_bytes(self) -> int:
+        """Below zero if the files take more than a setting allows."""
+        free = (await self._space.measure()).spare_bytes
+        if limit := self._config.keep_files_bytes:
+            return min(free, limit - await self._store.used())
+        return free
+
+    async def check_size(self, size: int) -> None:
+        total, limit = (await self._space.measure()).total_bytes, self._config.keep_files_bytes
+        if footprint(size) > min(total, limit or total):
+            bound, fix = (
+                (limit, "raise keep_files_size") if limit and limit < total else (total, "enlarge it")
+            )
+            raise ClusterError(
+                f"{format_size(size)} is more than the {format_size(bound)} that the cluster's store has:"
+                f" {fix}, or use S3 or a shared folder",
+                "too_large",
+            )
+
+    async def make_room(self, lacking_bytes: int) -> None:
+        """Remove nothing unless that frees enough."""
+        victims = await self.choose(lacking_bytes)
+        if await self._remove(dict.fromkeys(victims, FOR_ROOM)) < lacking_bytes:
+            raise ClusterError("the store's files changed while it made room", "busy")
+
+    async def choose(self, lacking_bytes: int) -> list[StoredFile]:
+        """The files that would free so much. Raises `store_full` if there are too few."""
+        known = self._refusal
+        if not known or lacking_bytes < known.lacking_bytes or time.monotonic() > known.at + _REFUSAL_HOLDS_S:
+            listed, arriving, rules = await self.files(), self._arriving(), self.rules()
+            files = [file for file in listed if file.key not in arriving]
+            batch_bytes = sum(file.size_bytes for file in files) // _LEAST_FREED
+            victims = rules.to_free(files, max(lacking_bytes, batch_bytes))
+            if sum(file.size_bytes for file in victims) >= lacking_bytes:
+                return victims
+            known = self._refusal = _Refusal(lacking_bytes, rules.holders(files), time.monotonic())
+        raise ClusterError(await self._explain_full(known.holders), "store_full")
+
+    def reconsider(self) -> None:
+        """Call when files may have become free to go."""
+        self._refusal = None
+
+    async def _explain_full(self, holders: str) -> str:
+        limit, spare = self._config.keep_files_bytes, (await self._space.measure()).spare_bytes
+        if limit and limit - await self._store.used() < spare:
+            bound, fix = f"keep_files_size is {format_size(limit)}", "raise keep_files_size"
+        else:
+            bound, fix = f"its disk has {format_size(spare)} to spare", "free some of that disk"
+        if not holders:
+            return f"the cluster's store is full ({bound}): let other transfers end, or {fix}"
+        return (
+            f"the cluster's store is full ({bound}), and {holders}: fetch results with `bidwire get`,"
+            f" delete jobs with `bidwire rm`, or {fix}; `bidwire storage` shows what is there"
+        )
+
+    async def sweep(self) -> None:
+        """Remove what is past a time that the cluster's owner has set."""
+        await self._remove(self.rules().expired(await self.files(), self._config))
+
+    async def drop_drafts(self, idle_s: float = GRACE_S) -> None:
+        async for filed in self._store.drafts():
+            async with self.lock:
+                if filed.record.at < time.time() - idle_s and filed.record.key not in self._arriving():
+                    await self._store.close_draft(filed.record)
+
+    async def forget(self, jobs: list[str]) -> None:
+        """Remove these jobs' results."""
+        if await self._store.used():
+            for job in jobs:
+                await self._store.forget(job)
+        gone = set(jobs)
+        for key in [key for key, (_, filed) in self._listed.items() if filed.record.job in gone]:
+            del self._listed[key]
+        self.reconsider()
+
+    async def drop_uploads(self, jobs: list[Job]) -> None:
+        """Remove these forgotten jobs' uploads, unless another job uses them or is about to."""
+        used = {
+            (i.sha256, job.submitted_at) for job in jobs for i in job.spec.inputs if i.storage == "upload"
+        }
+        for sha256, at in used:
+            self._last_submitted[sha256] = max(at, self._last_submitted.get(sha256, 0))
+        async with self.lock:
+            rules = self.rules()
+            for sha256 in [sha256 for sha256 in self._last_submitted if not rules.is_used(sha256)]:
+                submitted_at = self._last_submitted.pop(sha256, 0)
+                # If it was sent again since, a job is on its way.
+                if (filed := await self._store.find(upload_key(sha256))) and filed.record.at <= submitted_at:
+                    await self._store.remove(filed)
+                    self._listed.pop(filed.record.key, None)
+
+    async def _remove(self, reasons: dict[StoredFile, str]) -> int:
+        """Returns the bytes freed. The journal hears first, so that no result vanishes without a reason."""
+        if not reasons:
+            return 0
+        removals: defaultdict[tuple[str, str], list[tuple[int, int]]] = defaultdict(list)
+        for file, reason in reasons.items():
+            if (result := file.result) and reason:
+                removals[result.job, reason].append((result.index, result.number))
+        # A deposed leader does not know the jobs that need a file now.
+        await self._confirm()
+        await asyncio.gather(
+            *(
+                self._journal(ResultsRemoved(job, attempts[at : at + _REMOVALS_PER_RECORD], reason))
+                for (job, reason), attempts in removals.items()
+                for at in range(0, len(attempts), _REMOVALS_PER_RECORD)
+            )
+        )
+        freed = 0
+        async with self.lock:
+            # An upload may have been sent again meanwhile, or have got a new job.
+            await self.files()
+            rules, arriving = self.rules(), self._arriving()
+            for file in reasons:
+                now, filed = self._listed.get(file.key, (None, None))
+                if filed and now == file and file.key not in arriving and rules.standing(file).may_go:
+                    await self._store.remove(filed)
+                    self._listed.pop(file.key, None)
+                    freed += file.size_bytes
+        return freed

@@ -1,0 +1,187 @@
+"""Keeps uploads and results in one stream, which is made when the first file comes.
+
+A file's subjects start with its key, `upload.SHA256` or `job-ID.INDEX-ATTEMPT`:
+
+    KEY.whole        the record that makes it visible. It holds the content too, if that is one chunk
+    KEY.DRAFT.N      a chunk, written once. Each sender has a draft of its own
+    KEY.DRAFT.open   marks a draft that has no record yet
+"""
+
+import time
+from collections.abc import AsyncIterator
+from typing import NamedTuple
+
+import anyio
+from msgspec.structs import replace
+
+from bidwire_requester.config.settings import Config
+from bidwire_requester.store.envelopes import FORMAT, FileChunk, FileRecord, unpack
+from bidwire_requester.store.jetstream import NO_STREAM, JetStreamError, Stored, Stream
+from bidwire_requester.store.provision import patiently, provide_unbounded
+from bidwire_requester.store.space import Space
+from bidwire_shared.errors import ClusterError
+from bidwire_shared.protocol.subjects import Subjects
+from bidwire_shared.protocol.transfer import CHUNK_BYTES, Result, chunk_count
+from bidwire_shared.transport.connection import Connection
+from bidwire_shared.wire import encode
+
+# At most what a message's subject, header and envelope add to its data.
+_OVERHEAD_BYTES = 1024
+# Replies to this many reads stay far below what a server holds for one client.
+_CALLS = 16
+_ONLY_IF_NEW = {"Nats-Expected-Last-Subject-Sequence": "0"}
+_NOT_NEW = 10071
+# A cluster's answer while another write to the subject is on its way, which may yet fail.
+_UNDECIDED = 10164
+
+
+class Filed(NamedTuple):
+    """A record, and its sequence in the stream."""
+
+    seq: int
+    record: FileRecord
+
+
+class Chunk(NamedTuple):
+    seq: int
+    data: bytes
+
+
+def upload_key(sha256: str) -> str:
+    return f"upload.{sha256}"
+
+
+def result_key(job: str, index: int, number: int) -> str:
+    return f"job-{job}.{index}-{number}"
+
+
+def result_of(key: str) -> Result | None:
+    kind, _, attempt = key.partition(".")
+    return None if kind == "upload" else Result(kind.removeprefix("job-"), *map(int, attempt.split("-")))
+
+
+def footprint(size: int) -> int:
+    """At most what a file takes of the stream."""
+    return size + (chunk_count(size) + (size > CHUNK_BYTES) * 2) * _OVERHEAD_BYTES
+
+
+class FileStore:
+    """Every method raises `ClusterError` if JetStream fails it."""
+
+    def __init__(self, connection: Connection, subjects: Subjects, config: Config, space: Space) -> None:
+        self._root = subjects.store("files")
+        self._stream = Stream(connection, subjects.stream("files"), f"{self._root}.>")
+        self._config, self._space = config, space
+        self._calls = anyio.Semaphore(_CALLS)
+        self._providing = anyio.Lock()
+        self._provided = False
+
+    async def provide(self) -> None:
+        """Make the stream, unless it is known to be there."""
+        async with self._providing:
+            if not self._provided:
+                await patiently(lambda: provide_unbounded(self._stream, self._config.replicas))
+                self._provided = True
+
+    async def used(self) -> int:
+        return (await self._stream.state()).bytes
+
+    async def find(self, key: str) -> Filed | None:
+        stored = await self._read(f"{key}.whole")
+        return self._filed(stored) if stored else None
+
+    async def chunk(self, record: FileRecord, number: int, after: int | None) -> Chunk | None:
+        """A server that is read onwards from `after` frees each block at its end, not seconds later."""
+        if not (stored := await self._read(f"{record.key}.{record.draft}.{number}", after)):
+            return None
+        return Chunk(stored.seq, unpack(FileChunk, stored.data, self._stream.name, stored.seq).data)
+
+    async def begin(self, record: FileRecord) -> None:
+        await self._write(f"{record.key}.{record.draft}.open", encode(record), _ONLY_IF_NEW)
+
+    async def add_chunk(self, record: FileRecord, number: int, data: bytes) -> bool:
+        """False if there is one already, which stays."""
+        subject = f"{record.key}.{record.draft}.{number}"
+        return await self._write(subject, encode(FileChunk(FORMAT, data)), _ONLY_IF_NEW)
+
+    async def commit(self, record: FileRecord) -> None:
+        """Make the file visible, unless another draft got there first."""
+        await self._write(f"{record.key}.whole", encode(_stamped(record)), _ONLY_IF_NEW)
+        if record.draft:
+            await self.close_draft(record)
+
+    async def close_draft(self, record: FileRecord) -> None:
+        """Remove the draft's mark, and its chunks too unless they have become the file."""
+        whole = await self.find(record.key)
+        last = "open" if whole and whole.record.draft == record.draft else "*"
+        await self._purge(f"{record.key}.{record.draft}.{last}")
+
+    async def renew(self, filed: Filed) -> None:
+        """Make the file the newest."""
+        await self._write(f"{filed.record.key}.whole", encode(_stamped(filed.record)))
+        await self._stream.delete(filed.seq)
+
+    async def remove(self, filed: Filed) -> None:
+        """Remove the file, unless it has been renewed since this record."""
+        record = filed.record
+        if record.draft and (newest := await self.find(record.key)) and newest.seq == filed.seq:
+            await self._purge(f"{record.key}.>")
+        else:
+            await self._stream.delete(filed.seq)
+
+    async def forget(self, job: str) -> None:
+        # Looking is cheaper than a purge, which a cluster has to replicate.
+        if await self._read(f"job-{job}.>", 0):
+            await self._purge(f"job-{job}.>")
+
+    def files(self, after: int = 0) -> AsyncIterator[Filed]:
+        """The oldest first."""
+        return self._records("*.*.whole", after)
+
+    def drafts(self) -> AsyncIterator[Filed]:
+        return self._records("*.*.*.open", 0)
+
+    async def _records(self, subject: str, after: int) -> AsyncIterator[Filed]:
+        while stored := await self._read(subject, after):
+            after = stored.seq
+            yield self._filed(stored)
+
+    def _filed(self, stored: Stored) -> Filed:
+        return Filed(stored.seq, unpack(FileRecord, stored.data, self._stream.name, stored.seq))
+
+    async def _read(self, subject: str, after: int | None = None) -> Stored | None:
+        """The next message after a sequence, or else the last."""
+        subject = f"{self._root}.{subject}"
+        try:
+            async with self._calls:
+                if after is None:
+                    return await self._stream.last_on(subject)
+                return await self._stream.next_on(subject, after)
+        except JetStreamError as error:
+            if error.number == NO_STREAM:
+                return None
+            raise
+
+    async def _write(self, subject: str, data: bytes, headers: dict[str, str] | None = None) -> bool:
+        try:
+            async with self._calls:
+                await self._stream.publish(f"{self._root}.{subject}", data, headers)
+        except JetStreamError as error:
+            if error.number == _NOT_NEW:
+                return False
+            if error.number == _UNDECIDED:
+                raise ClusterError("an earlier write of the file is still on its way", "busy") from None
+            if self._space.is_to_blame(error):
+                raise ClusterError(
+                    f"the cluster cannot store it, since {self._space.explain(error)}", "store_full"
+                ) from None
+            self._provided = False  # Someone may have deleted the stream.
+            raise
+        return True
+
+    async def _purge(self, subject: str) -> None:
+        await self._stream.purge(f"{self._root}.{subject}")
+
+
+def _stamped(record: FileRecord) -> FileRecord:
+    return replace(record, at=time.time())

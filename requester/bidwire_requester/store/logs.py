@@ -1,0 +1,182 @@
+"""Keeps the tasks' output, laid out so that a large log can be shortened without touching a small one.
+
+The *head* of each stream goes to a subject that a block of tasks shares, so that many short tasks make
+few messages. The *rest* of a stream has a subject of its own. Format 1 has all in the shared subjects.
+"""
+
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from bidwire_requester.config.settings import Config
+from bidwire_requester.store.envelopes import unpack
+from bidwire_requester.store.jetstream import Stored, Stream, concurrently
+from bidwire_requester.store.log_subject import LogSubject, StoredLogs, size_of
+from bidwire_requester.store.provision import patiently, provide_unbounded
+from bidwire_shared.protocol.messages import LogChunk
+from bidwire_shared.protocol.subjects import Subjects, subject_id
+from bidwire_shared.transport.connection import Connection
+from bidwire_shared.wire import MAX_MESSAGE_BYTES
+
+# Part of the stored format. Larger blocks make fewer messages, and more to pass over for one task.
+BLOCK_TASKS = 256
+HEAD_BYTES = 16 * 1024
+
+# A read ends once it has found, or has looked at, this much.
+PAGE_BYTES = 1_500_000
+_SCAN_BYTES = 16 * 2**20
+_SCAN_MESSAGES = 500
+
+# The most subjects that a server lists in one answer.
+_LISTED_SUBJECTS = 100_000
+_LISTING_S = 30.0
+
+
+@dataclass(slots=True)
+class JobLogs:
+    """A job's subjects, by name."""
+
+    heads: dict[str, LogSubject] = field(default_factory=dict)
+    rests: dict[str, LogSubject] = field(default_factory=dict)
+
+    @property
+    def subjects(self) -> list[LogSubject]:
+        return [*self.heads.values(), *self.rests.values()]
+
+    @property
+    def size(self) -> int:
+        return sum(subject.size for subject in self.subjects)
+
+
+class LogStore:
+    """`jobs` is keyed by each job's subject id.
+
+    Every method raises `ClusterError` if JetStream fails it. Only `open` waits out an outage.
+    """
+
+    def __init__(self, connection: Connection, subjects: Subjects, config: Config) -> None:
+        self.jobs: defaultdict[str, JobLogs] = defaultdict(JobLogs)
+        self._root = subjects.store("logs")
+        self._stream = Stream(connection, subjects.stream("logs"), f"{self._root}.>")
+        self._replicas = config.replicas
+
+    async def open(self) -> None:
+        await patiently(self._open)
+
+    async def measure(self) -> None:
+        """Learn the sizes of what earlier leaders stored."""
+        unknown = [
+            subject for logs in self.jobs.values() for subject in logs.subjects if not subject.measured
+        ]
+        await concurrently(LogSubject.measure, unknown)
+
+    async def append(self, chunks: list[LogChunk]) -> None:
+        """Store the chunks. After an error some may be stored; sending them again only repeats them."""
+        heads: defaultdict[str, list[LogChunk]] = defaultdict(list)
+        rests: defaultdict[str, list[LogChunk]] = defaultdict(list)
+        for chunk in chunks:
+            job, cut = subject_id(chunk.job), max(HEAD_BYTES - chunk.offset, 0)
+            if cut:
+                heads[f"{job}.{chunk.index // BLOCK_TASKS}"].append(replace(chunk, data=chunk.data[:cut]))
+            if len(chunk.data) > cut:
+                rest = replace(chunk, offset=chunk.offset + cut, data=chunk.data[cut:])
+                rests[f"{job}.task.{chunk.index}.{chunk.number}-{chunk.stream}"].append(rest)
+        short = {(c.job, c.index) for own in heads.values() for c in own if c.stream == "stderr"}
+        # A long stdout goes before a short stderr, which mostly is the error that ended it.
+        first = {
+            name: rests.pop(name)
+            for name, own in list(rests.items())
+            if own[0].stream == "stdout"
+            and own[0].offset > HEAD_BYTES
+            and (own[0].job, own[0].index) in short
+        }
+        # In turn, so that a failure cannot leave a stream's later output stored without the earlier.
+        for by_subject in first, heads, rests:
+            if by_subject:
+                await concurrently(self._append_to, list(by_subject.items()))
+
+    async def read(self, job: str, task: int | None, cursor: int) -> tuple[list[LogChunk], int, bool]:
+        """The chunks after `cursor`, the next cursor, and whether to read on at once.
+
+        A page may be empty although there is more, if it passed over only other tasks' output.
+        """
+        root = f"{self._root}.{subject_id(job)}"
+        filters = (
+            [f"{root}.>"] if task is None else [f"{root}.{task // BLOCK_TASKS}", f"{root}.task.{task}.*"]
+        )
+        found: list[LogChunk] = []
+        found_bytes = scanned_bytes = scanned = 0
+        async for stored in self._in_order(filters, cursor):
+            cursor = stored.seq
+            for chunk in unpack(StoredLogs, stored.data, self._stream.name, cursor).chunks:
+                if task is None or chunk.index == task:
+                    found.append(chunk)
+                    found_bytes += size_of(chunk)
+            scanned, scanned_bytes = scanned + 1, scanned_bytes + len(stored.data)
+            if found_bytes >= PAGE_BYTES or scanned_bytes >= _SCAN_BYTES or scanned >= _SCAN_MESSAGES:
+                return found, cursor, True
+        return found, cursor, False
+
+    async def forget(self, keys: list[str]) -> None:
+        """Remove all of the jobs that have these subject ids."""
+        # One at a time, since a purge holds the stream's lock and appends must get their turn.
+        for key in keys:
+            if key in self.jobs:
+                await self._stream.purge(f"{self._root}.{key}.>")
+                self.jobs.pop(key, None)
+
+    async def _open(self) -> None:
+        state = await self._stream.state()
+        if state.last_seq and (last := await self._stream.get(state.last_seq)):
+            unpack(StoredLogs, last.data, self._stream.name, last.seq)
+        await provide_unbounded(self._stream, self._replicas)
+        offset, more = 0, state.bytes > 0
+        while more:
+            query = {"subjects_filter": self._stream.subject, "offset": offset}
+            names = (await self._stream.call("INFO", query, _LISTING_S)).state.subjects
+            for name in names:
+                self._subject(name.removeprefix(f"{self._root}."), measured=False)
+            offset, more = offset + len(names), len(names) >= _LISTED_SUBJECTS
+
+    def _subject(self, name: str, measured: bool) -> LogSubject:
+        job, _, part = name.partition(".")
+        subjects = self.jobs[job].rests if "." in part else self.jobs[job].heads
+        if part not in subjects:
+            subjects[part] = LogSubject(self._stream, f"{self._root}.{name}", measured)
+        return subjects[part]
+
+    async def _append_to(self, item: tuple[str, list[LogChunk]]) -> None:
+        name, chunks = item
+        for part in _messages(chunks):
+            await self._subject(name, measured=True).append(part)
+
+    async def _in_order(self, filters: list[str], cursor: int) -> AsyncIterator[Stored]:
+        """The messages that match any of the filters."""
+        ahead: dict[str, Stored] = {}
+        while True:
+            unasked = [one for one in filters if one not in ahead]
+            while unasked:
+                asked = unasked.pop(0)
+                if stored := await self._stream.next_on(asked, cursor):
+                    ahead[asked] = stored
+                    # A filter that had nothing may have got an earlier message than this one since.
+                    unasked = [one for one in filters if one not in ahead]
+            if not ahead:
+                return
+            stored = ahead.pop(min(ahead, key=lambda one: ahead[one].seq))
+            cursor = stored.seq
+            yield stored
+
+
+def _messages(chunks: list[LogChunk]) -> Iterator[list[LogChunk]]:
+    part: list[LogChunk] = []
+    size = 0
+    for chunk in chunks:
+        if part and size + size_of(chunk) > MAX_MESSAGE_BYTES:
+            yield part
+            part, size = [], 0
+        part.append(chunk)
+        size += size_of(chunk)
+    yield part

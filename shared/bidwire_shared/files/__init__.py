@@ -1,0 +1,1 @@
+"""How files travel: archives, safe paths, S3 and transfers."""

@@ -1,0 +1,172 @@
+"""A node's or a client's end of file transfers, on a connection of its own."""
+
+import asyncio
+import contextlib
+import hashlib
+import math
+import os
+import random
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import msgspec
+from nats.errors import Error as NatsError
+from nats.errors import NoRespondersError
+
+from bidwire_shared.errors import ClusterError
+from bidwire_shared.files.archive import Archive, Unpacker
+from bidwire_shared.protocol.transfer import (
+    CHUNK_BYTES,
+    PASSING,
+    Answer,
+    CheckSize,
+    FileRequest,
+    Get,
+    Put,
+    Report,
+    Result,
+    Upload,
+    chunk_count,
+)
+from bidwire_shared.runtime.threads import in_thread
+from bidwire_shared.transport.address import Address
+from bidwire_shared.transport.connection import Connection
+from bidwire_shared.wire import MALFORMED, encode
+
+# Chunks in flight, for one file and for all. A file's window grows while its rounds take under a second.
+_WINDOW = 8
+_REQUESTS = 16
+_QUICK_S = 1.0
+_SILENCE_S = 4.0
+_LONGEST_SILENCE_S = 60.0
+_PAUSE_S = 0.1
+_LONGEST_PAUSE_S = 2.0
+_RESTART_S = 120.0
+_QUICKLY_HASHED_BYTES = 64 * 2**20
+_decode = msgspec.msgpack.Decoder(Answer).decode
+
+
+class TransferLink:
+    """Connects at first use. A request is repeated until the cluster has been away for `patience_s`.
+
+    Once the cluster has answered, that is at least long enough for a restart or a failover.
+
+    Failures are `ClusterError`, `OSError` for a local file, and `InputError` for a bad archive.
+    """
+
+    def __init__(self, address: Address, subject: str, inbox: str, patience_s: float = math.inf) -> None:
+        self._connection = Connection(address, f"{inbox}.{os.urandom(8).hex()}")
+        self._subject, self._patience_s = subject, patience_s
+        self._opening = asyncio.Lock()
+        self._open = False
+        self._requests = asyncio.Semaphore(_REQUESTS)
+
+    async def aclose(self) -> None:
+        self._open = False
+        await self._connection.close()
+
+    async def send(
+        self, archive: Archive, result: Result | None = None, progress: Callable[[int], None] = lambda _: None
+    ) -> str:
+        """Store a result, or else an upload, and return its hash. `progress` hears the bytes stored."""
+        size, chunks = archive.size, chunk_count(archive.size)
+        if size > _QUICKLY_HASHED_BYTES and not result:
+            await self._ask(CheckSize(size))
+        sha256 = await in_thread(archive.sha256)
+
+        def read(numbers: range) -> list[Put]:
+            return [Put(size, sha256, n, archive.read(n * CHUNK_BYTES, CHUNK_BYTES), result) for n in numbers]
+
+        stored = (await self._ask(Put(size, sha256, result=result))).stored if chunks > 1 else 0
+        window = 1
+        while stored < chunks:
+            progress(stored * CHUNK_BYTES)
+            puts = await in_thread(read, range(stored, min(stored + window, chunks)))
+            answers, window = await self._round(puts, window)
+            stored = max(answer.stored for answer in answers)
+        progress(size)
+        return sha256
+
+    async def report(self, result: Result) -> None:
+        """Say that a result has been published after its attempt's end was reported."""
+        await self._ask(Report(result))
+
+    async def receive(
+        self, file: Upload | Result, target: Path, progress: Callable[[int], None] = lambda _: None
+    ) -> None:
+        """Unpack a file at `target`. After a failure, what is there is for the caller to remove."""
+        answers = [await self._ask(Get(file))]
+        chunks, received, window = chunk_count(answers[0].size), 1, 2
+        sha256 = file.sha256 if isinstance(file, Upload) else answers[0].sha256
+        digest = hashlib.sha256()
+        with contextlib.closing(Unpacker(target)) as unpacker:
+
+            def write(answers: list[Answer]) -> None:
+                for answer in answers:
+                    digest.update(answer.data)
+                    unpacker.feed(answer.data)
+
+            await in_thread(write, answers)
+            while received < chunks:
+                numbers = range(received, min(received + window, chunks))
+                gets = [Get(file, number, answers[-1].position + number - received) for number in numbers]
+                answers, window = await self._round(gets, window)
+                await in_thread(write, answers)
+                received += len(gets)
+                progress(min(received * CHUNK_BYTES, answers[0].size))
+            if digest.hexdigest() != sha256:
+                raise ClusterError("the cluster's copy is damaged: it does not match its hash", "wrong_hash")
+            unpacker.finish()
+
+    async def _round(self, requests: Sequence[FileRequest], window: int) -> tuple[list[Answer], int]:
+        """The answers, and the next window."""
+        began = time.monotonic()
+        asking = [asyncio.ensure_future(self._ask(request)) for request in requests]
+        try:
+            answers = await asyncio.gather(*asking)
+        finally:
+            for task in asking:
+                task.cancel()
+        quick = time.monotonic() - began < _QUICK_S
+        return answers, min(window * 2, _WINDOW) if quick else max(window // 2, 1)
+
+    async def _ask(self, request: FileRequest) -> Answer:
+        data, silence_s, pause_s = encode(request), _SILENCE_S, _PAUSE_S
+        async with self._requests:
+            heard_at = time.monotonic()
+            while True:
+                await self._connect()
+                address = self._connection.address
+                try:
+                    answer = _decode(
+                        (await self._connection.client.request(self._subject, data, silence_s)).data
+                    )
+                except TimeoutError:
+                    trouble = f"the requester at {address} does not answer"
+                    silence_s = min(silence_s * 2, _LONGEST_SILENCE_S)
+                except NoRespondersError:
+                    trouble = f"NATS at {address} has no requester; `bidwire requester` starts one"
+                except (NatsError, OSError, *MALFORMED):
+                    trouble = f"cannot reach the cluster at {address}"
+                else:
+                    if answer.code is None:
+                        self._patience_s = max(self._patience_s, _RESTART_S)
+                        return answer
+                    if answer.code not in PASSING:
+                        raise ClusterError(answer.message, answer.code)
+                    trouble = f"the cluster at {address} is unavailable: {answer.message}"
+                    if answer.code == "busy":
+                        heard_at = time.monotonic()
+                if self._connection.refusal and self._patience_s < math.inf:
+                    raise self._connection.refusal
+                if time.monotonic() - heard_at > self._patience_s:
+                    raise ClusterError(trouble, "unreachable")
+                await asyncio.sleep(pause_s * random.uniform(0.5, 1))
+                pause_s = min(pause_s * 2, _LONGEST_PAUSE_S)
+
+    async def _connect(self) -> None:
+        async with self._opening:
+            if not self._open:
+                await self._connection.open(patient=self._patience_s == math.inf)
+                self._open = True

@@ -1,0 +1,1 @@
+"""A job, its resources and a node, with their units and checks."""

@@ -1,0 +1,196 @@
+"""A job as the cluster knows it: checked, with every unit resolved."""
+
+import math
+from typing import Annotated, Literal
+
+from msgspec import Meta
+from msgspec.structs import replace
+
+from bidwire_shared.model.resources import Resources
+from bidwire_shared.wire import Name, Seconds, Wire
+
+# Each names a module in `bidwire_node.engines`.
+ENGINES = ("process", "container", "wasm")
+MAX_TASKS = 1_000_000
+MAX_RETRIES = 1000
+MAX_REPLICAS = 15
+MAX_DEPENDENCIES = 5000
+# A job without the values of its sweep; all of those values; and the values of one task.
+MAX_SPEC_BYTES = 256 * 1024
+MAX_SWEEP_BYTES = 64 * 2**20
+MAX_TASK_VALUES_BYTES = 16 * 1024
+# A job's timeout bounds its preparing too, but a short one must leave time to fetch an image.
+LEAST_PREPARING_S = 600.0
+
+Index = Annotated[int, Meta(ge=0, lt=MAX_TASKS)]
+Count = Annotated[int, Meta(ge=0, le=MAX_TASKS)]
+JobType = Literal["batch", "service", "ops", "daemon"]
+Placement = Literal["auto", "binpack", "spread", "balanced"]
+StopSignal = Literal["TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "ALRM", "ABRT", "WINCH", "KILL"]
+TaskState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+AttemptState = Literal["running", "succeeded", "failed", "cancelled", "lost"]
+
+TASK_STATES: tuple[TaskState, ...] = ("queued", "running", "succeeded", "failed", "cancelled")
+ENDED_STATES = frozenset({"succeeded", "failed", "cancelled"})
+# The storage or publisher that serves each scheme, where their names differ.
+_SCHEMES = {"": "inline", "file": "local", "https": "http"}
+
+
+def _feature(address: str) -> str:
+    scheme = address.partition(":")[0]
+    return _SCHEMES.get(scheme, scheme)
+
+
+class Origin(Wire):
+    """Where the caller stood. A node that sees the same `folder` starts the task there, with this PATH.
+
+    Without a `folder` the task starts elsewhere, and has the PATH only on the same machine.
+    """
+
+    machine: Name
+    folder: str
+    path: str = ""
+
+
+class Input(Wire):
+    """What is put at `target` in a task's folder before it starts. "." is the folder itself.
+
+    `source` is `upload:` or `file://` and then a full path (not percent-encoded), an `http://`, `https://`
+    or `s3://` address, or empty for the inline `data`. `sha256` is the checksum of a download. For an
+    upload, the client sets it to the name under which the cluster has the content.
+    """
+
+    source: str = ""
+    target: str = "."
+    data: bytes = b""
+    sha256: Annotated[str, Meta(pattern=r"\A([0-9a-f]{64})?\Z")] = ""
+
+    @property
+    def storage(self) -> str:
+        """upload, inline, local, http or s3."""
+        return _feature(self.source)
+
+
+class Mount(Wire):
+    """The node's file or folder `source`, which a container sees in place at `target`."""
+
+    source: str
+    target: str
+    read_only: bool = False
+
+
+class Verify(Wire):
+    """Each task runs on `replicas` nodes, and at least `agree` of them must give one result."""
+
+    replicas: Annotated[int, Meta(ge=2, le=MAX_REPLICAS)] = 3
+    agree: Annotated[int, Meta(ge=2, le=MAX_REPLICAS)] = 2
+
+
+class PoolShare(Wire):
+    """A pool's part in a job. Either all of a job's pools have a `weight`, or capacity decides."""
+
+    weight: Annotated[int, Meta(ge=0, le=10**6)] | None = None
+    min: Count = 0
+    max: Count | None = None
+
+
+class JobSpec(Wire):
+    """With `shell`, `command` has one item, which runs through `sh -c` or by its `#!` line.
+
+    `matrix` has a task for each combination of its values, the last name changing fastest. Empty `pools`
+    means all of them, by capacity. In a container, `command` follows the image's or the given `entrypoint`,
+    and `workdir` is a folder of the container. `module` is a file in the task's folder. Only a container or
+    a module can have absolute input targets and outputs: on the node, those lie below the task's folder.
+    `env_templates` names the variables in `env` whose values refer to the task's own: see `task_env.py`.
+    """
+
+    command: tuple[str, ...] = ()
+    shell: bool = False
+    name: Name = ""
+    type: JobType = "batch"
+    count: Annotated[int, Meta(ge=1, le=MAX_TASKS)] = 1
+    matrix: Annotated[dict[Name, tuple[str, ...]], Meta(max_length=64)] = {}
+    max_running: Annotated[int, Meta(ge=1, le=MAX_TASKS)] | None = None
+    engine: Name = "process"
+    image: str = ""
+    entrypoint: tuple[str, ...] = ()
+    module: str = ""
+    resources: Resources = Resources()
+    select: str = ""
+    min_version: Name = ""
+    env: dict[str, str] = {}
+    workdir: str = ""
+    origin: Origin | None = None
+    inputs: Annotated[tuple[Input, ...], Meta(max_length=256)] = ()
+    outputs: Annotated[tuple[str, ...], Meta(max_length=256)] = ()
+    publish: str = "cluster"
+    verify: Verify | None = None
+    timeout_s: Seconds | None = None
+    queue_timeout_s: Seconds | None = None
+    kill_grace_s: Seconds = 10.0
+    retries: Annotated[int, Meta(ge=0, le=MAX_RETRIES)] = 0
+    on_lost: Literal["retry", "fail"] = "retry"
+    priority: Annotated[int, Meta(ge=-(10**9), le=10**9)] = 0
+    after: Annotated[tuple[Name, ...], Meta(max_length=MAX_DEPENDENCIES)] = ()
+    placement: Placement = "auto"
+    pools: Annotated[dict[Name, PoolShare], Meta(max_length=256)] | None = None
+    env_templates: tuple[str, ...] = ()
+    mounts: Annotated[tuple[Mount, ...], Meta(max_length=256)] = ()
+    stop_signal: StopSignal = "TERM"
+    # The task's stderr is its stdout, as after `2>&1`. Only that keeps the order of the two exactly.
+    merge_output: bool = False
+
+    @property
+    def oldest_node(self) -> str:
+        """An older node would pass over some of the job's fields, and run it all the same."""
+        return "0.2.0" if self.env_templates or self.mounts or self.stop_signal != "TERM" else ""
+
+    @property
+    def publisher(self) -> str:
+        """cluster, local or s3."""
+        return _feature(self.publish)
+
+    @property
+    def keeps_running(self) -> bool:
+        return self.type in ("service", "daemon")
+
+    @property
+    def on_every_node(self) -> bool:
+        return self.type in ("ops", "daemon")
+
+    def longest_hold_s(self, has_started: bool = False) -> float:
+        """For how long an attempt may hold a node's room: while it prepares, runs and stops."""
+        if self.timeout_s is None:
+            return math.inf
+        prepares = not has_started and bool(self.inputs or self.engine != "process")
+        return prepares * max(self.timeout_s, LEAST_PREPARING_S) + self.timeout_s + self.kill_grace_s
+
+    def values_of(self, index: int) -> tuple[str, ...]:
+        """One task's values, in the order of the names in `matrix`."""
+        chosen = []
+        for values in reversed(self.matrix.values()):
+            index, at = divmod(index, len(values))
+            chosen.append(values[at])
+        return tuple(reversed(chosen))
+
+    def without_values(self) -> "JobSpec":
+        """The job with only the names of its sweep. A node gets each task's values with its award."""
+        return replace(self, matrix=dict.fromkeys(self.matrix, ())) if self.matrix else self
+
+    def without_secrets(self) -> "JobSpec":
+        """The job as others than its owner and its winning nodes may see it.
+
+        Inline data goes too, and so do the password and the query of an address, which may be a signature.
+        """
+        if not self.env and not self.inputs:
+            return self
+        inputs = tuple(replace(item, source=_public(item), data=b"") for item in self.inputs)
+        return replace(self, env=dict.fromkeys(self.env, ""), inputs=inputs)
+
+
+def _public(item: Input) -> str:
+    if item.storage != "http":
+        return item.source
+    scheme, _, rest = item.source.partition("?")[0].partition("://")
+    host, slash, path = rest.partition("/")
+    return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}"

@@ -1,0 +1,69 @@
+"""What a node says about itself."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from bidwire_shared.model.resources import MAX_GPUS, WHOLE_GPU, Hardware, Resources, Room, whole_room
+from bidwire_shared.wire import Amount, Name, Reason, Wire, encode
+
+# It goes into the journal as one record.
+MAX_INFO_BYTES = 256 * 1024
+
+Names = Annotated[tuple[Name, ...], Meta(max_length=64)]
+DeviceIndex = Annotated[int, Meta(ge=0, lt=MAX_GPUS)]
+
+
+class JobLimits(Wire):
+    """The most that one task may ask of a node."""
+
+    cpu_milli: Amount
+    memory_bytes: Amount
+    disk_bytes: Amount
+    gpu_milli: Amount
+
+
+class Features(Wire):
+    """What a node can do, or what a job needs. None means that a node has not said."""
+
+    engines: Names | None = None
+    storages: Names | None = None
+    publishers: Names | None = None
+    verifiers: Names | None = None
+
+
+class NodeInfo(Wire):
+    """`gpu_ids` are the devices' UUIDs, in the order of `hardware.gpus`.
+
+    `cuda_indices` maps a device's index here to CUDA's under CUDA_DEVICE_ORDER=PCI_BUS_ID, if that is sure.
+
+    `withheld_gpus` maps the index of a device that is not on offer to the reason, such as use outside
+    Bidwire. `labels` include `name`, `pool`, `os` and `arch`. `keeps_results` says that the node has the
+    only copy of a result, which it is still trying to publish.
+    """
+
+    name: Annotated[str, Meta(min_length=1, max_length=253)]
+    hardware: Hardware
+    gpu_ids: Annotated[tuple[Name, ...], Meta(max_length=MAX_GPUS)] = ()
+    withheld_gpus: dict[DeviceIndex, Reason] = {}
+    version: Name = ""
+    pool: Name = "default"
+    labels: Annotated[dict[Name, Name], Meta(max_length=128)] = {}
+    job_limits: JobLimits | None = None
+    features: Features = Features()
+    keeps_results: bool = False
+    cuda_indices: dict[DeviceIndex, DeviceIndex] = {}
+
+    def __post_init__(self) -> None:
+        if len(self.gpu_ids) != len(self.hardware.gpus):
+            raise ValueError("each GPU needs one id")
+        if any(index >= len(self.gpu_ids) for index in self.withheld_gpus):
+            raise ValueError("a withheld GPU is not among the node's GPUs")
+        if len(encode(self)) > MAX_INFO_BYTES:
+            raise ValueError(f"a node's info is over the limit of {MAX_INFO_BYTES} bytes")
+
+
+def offered_room(info: NodeInfo) -> Room:
+    """The node's room with no task on it."""
+    withheld = tuple((device, WHOLE_GPU) for device in info.withheld_gpus)
+    return whole_room(info.hardware).take(Resources(cpu_milli=0), withheld)

@@ -1,0 +1,107 @@
+"""The one way to a price: a mix and a policy go in, quotes come out."""
+
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from pkgutil import resolve_name
+
+from bidwire_shared.model.job import Placement
+from bidwire_shared.model.resources import WHOLE_GPU, Hardware, Resources, Room
+from bidwire_shared.pricing.fragmentation import Classifier
+from bidwire_shared.pricing.mix import Mix
+from bidwire_shared.pricing.placement import Lead, placement_price
+from bidwire_shared.pricing.quote import Policy, Quote, State, each_choice
+
+__all__ = ["POLICIES", "Pricer", "Quote"]
+
+# Each is called with the mix. They are imported on first use, since some need numpy.
+_POLICY_TYPES = {
+    "auto": "bidwire_shared.pricing.auto:Auto",
+    "fgd": "bidwire_shared.pricing.fgd:Fgd",
+    "best-fit": "bidwire_shared.pricing.classic:BestFit",
+    "dot-product": "bidwire_shared.pricing.classic:DotProduct",
+    "cosine": "bidwire_shared.pricing.classic:Cosine",
+    "gpu-packing": "bidwire_shared.pricing.classic:GpuPacking",
+    "skyline": "bidwire_shared.pricing.measures:Skyline",
+    "lookahead": "bidwire_shared.pricing.measures:Lookahead",
+    "random": "bidwire_shared.pricing.classic:Unpriced",
+}
+_PLACEMENTS: dict[str, Placement] = {"spread": "spread", "binpack": "binpack", "balanced": "balanced"}
+POLICIES = (*_POLICY_TYPES, *_PLACEMENTS)
+
+
+class Pricer:
+    """Prices depend on the arguments alone, so the requester's estimate is the node's bid."""
+
+    def __init__(self, mix: Mix, policy: str = "auto") -> None:
+        if policy not in POLICIES:
+            raise ValueError(f"policy must be one of {', '.join(POLICIES)}, not {policy!r}")
+        self.mix = mix
+        self.policy = policy
+        self._classifier = Classifier(mix.shapes)
+        self._one = lru_cache(maxsize=4096)(self._quote_one)
+        self._fragmentation = lru_cache(maxsize=4096)(self._classifier.fragmentation)
+
+    def quotes(
+        self,
+        need: Resources,
+        states: Sequence[State],
+        placement: Placement = "auto",
+        lead: Lead = "cpu",
+        siblings: int = 0,
+    ) -> list[Quote | None]:
+        """A quote for one task in each state, or None where it does not fit."""
+        if placement == "auto":
+            placement = _PLACEMENTS.get(self.policy, "auto")
+        if placement != "auto":
+            return _by_idleness(placement, lead, states, need, siblings)
+        if self.policy != "auto":
+            return self._by_policy(need, states)
+        with_gpus = [state for state in states if state[0].gpus]
+        priced = self._by_policy(need, with_gpus) if with_gpus else []
+        if not need.gpu_count:
+            # Balanced prices are below 1, so a task without GPUs goes to a node without them if it can.
+            priced = [quote and Quote(1 + max(quote.price, 0)) for quote in priced]
+        if len(with_gpus) == len(states):
+            return priced
+        without = [state for state in states if not state[0].gpus]
+        sources = (iter(_by_idleness("balanced", lead, without, need, siblings)), iter(priced))
+        return [next(sources[bool(hardware.gpus)]) for hardware, _ in states]
+
+    def counts_siblings(self, placement: Placement, hardware: Hardware) -> bool:
+        """Whether a price on such a node depends on `siblings` and `lead`."""
+        if placement != "auto" or self.policy in _PLACEMENTS:
+            return True
+        return self.policy == "auto" and not hardware.gpus
+
+    def fragmentation(self, hardware: Hardware, room: Room) -> float:
+        """The thousandths of a GPU that are free, but of no use to a task drawn from the mix."""
+        return self._fragmentation(hardware, room)
+
+    def classes(self, hardware: Hardware, room: Room) -> dict[str, float]:
+        """The node's free GPU in the seven classes."""
+        return self._classifier.classes(hardware, room)
+
+    def _by_policy(self, need: Resources, states: Sequence[State]) -> list[Quote | None]:
+        # A node that gets through short tasks is asked about the same few states again and again.
+        return [self._one(need, states[0])] if len(states) == 1 else self._policy.quotes(need, states)
+
+    def _quote_one(self, need: Resources, state: State) -> Quote | None:
+        return self._policy.quotes(need, [state])[0]
+
+    @cached_property
+    def _policy(self) -> Policy:
+        policy: Policy = resolve_name(_POLICY_TYPES[self.policy])(self.mix)
+        return policy
+
+
+def _by_idleness(
+    placement: Placement, lead: Lead, states: Sequence[State], need: Resources, siblings: int
+) -> list[Quote | None]:
+    # A share that is to be spread gets the emptiest device, and any other task the fullest.
+    pick = -1 if placement == "spread" and need.gpu_milli < WHOLE_GPU else 0
+    return [
+        Quote(placement_price(placement, lead, hardware, room, need, choices[pick], siblings), choices[pick])
+        if choices
+        else None
+        for hardware, room, choices in each_choice(need, states)
+    ]

@@ -1,0 +1,210 @@
+"""What clients ask of the requester.
+
+A client publishes one request on `Subjects.api`, with a reply subject below its `Subjects.client_inbox`.
+The answer, one of `views.py`, comes as one or more `Part` messages. Every request is safe to send again.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from bidwire_shared.model.job import MAX_SWEEP_BYTES, MAX_TASKS, Count, Index, JobSpec, TaskState
+from bidwire_shared.wire import MAX_MESSAGE_BYTES, Amount, Id, Name, Seconds, Wire
+
+MAX_WAIT_S = 30.0
+MAX_JOBS_PER_REQUEST = 1000
+STATUS_TASKS = 1000
+MAX_PIECES = MAX_SWEEP_BYTES // MAX_MESSAGE_BYTES + 2
+
+WaitSeconds = Annotated[float, Meta(ge=0, le=MAX_WAIT_S)]
+# Task indices as (start, stop) pairs, the stop excluded. None means every task.
+TaskRanges = (
+    Annotated[tuple[tuple[Index, Annotated[int, Meta(ge=1, le=MAX_TASKS)]], ...], Meta(max_length=10_000)]
+    | None
+)
+
+
+class Part(Wire):
+    """A piece of an answer. The `data` of all `count` pieces, joined, is the view or a `Failure`."""
+
+    index: int
+    count: int
+    data: bytes
+    failed: bool = False
+
+
+class Failure(Wire):
+    """`by_caller` tells an `InputError` from a `ClusterError`."""
+
+    code: str
+    message: str
+    by_caller: bool
+
+
+# Requests. `job` is a full id, else the caller's newest job of that name, else a unique prefix of an id.
+
+
+class NewJob(Wire):
+    id: Id
+    spec: JobSpec
+
+
+class Submit(Wire, tag="submit"):
+    """Answers `list[Receipt]` once the jobs are in the journal. All are taken, or none."""
+
+    jobs: Annotated[list[NewJob], Meta(min_length=1, max_length=MAX_JOBS_PER_REQUEST)]
+
+
+class ListJobs(Wire, tag="jobs"):
+    """Answers a `JobPage`, newest first. `before` is the previous page's `next`."""
+
+    limit: Annotated[int, Meta(ge=1, le=10_000)] = 1000
+    before: Amount | None = None
+    states: tuple[TaskState, ...] = ()
+
+
+class GetStatus(Wire, tag="status"):
+    """Answers a `JobStatus` with the first `limit` of the chosen tasks, once those end or `wait_s` is up."""
+
+    job: Name
+    tasks: TaskRanges = None
+    limit: Annotated[int, Meta(ge=0, le=10_000)] = STATUS_TASKS
+    wait_s: WaitSeconds = 0
+
+
+class Wait(Wire, tag="wait"):
+    """Answers `list[JobSummary]` once all the jobs (or their chosen tasks) have ended, or after `wait_s`.
+
+    With `tasks`, each summary's `state` and `counts` cover only those. With `seen`, it also answers
+    as soon as the sum of the jobs' revisions differs from it.
+    """
+
+    jobs: Annotated[list[Name], Meta(min_length=1, max_length=MAX_JOBS_PER_REQUEST)]
+    wait_s: WaitSeconds = 0
+    tasks: TaskRanges = None
+    seen: Amount | None = None
+
+
+class Cancel(Wire, tag="cancel"):
+    """Answers a `Change`. Running tasks end once their node has stopped them."""
+
+    job: Name
+    tasks: TaskRanges = None
+
+
+class Retry(Wire, tag="retry"):
+    """Answers a `Change`. A repeat with the same random `token` does nothing more."""
+
+    job: Name
+    token: Id
+    tasks: TaskRanges = None
+
+
+class Scale(Wire, tag="scale"):
+    """Answers a `Change`: how many of a service's tasks were added or are being stopped."""
+
+    job: Name
+    count: Count
+
+
+class Remove(Wire, tag="rm"):
+    """Deletes ended jobs, all or none, and answers None. It takes full ids, so that a repeat is safe."""
+
+    jobs: Annotated[list[Id], Meta(min_length=1, max_length=MAX_JOBS_PER_REQUEST)]
+
+
+class MarkFetched(Wire, tag="fetched"):
+    """The caller has a copy of these results, by task and attempt. Only the owner counts. Answers None."""
+
+    job: Id
+    attempts: Annotated[list[tuple[Index, Amount]], Meta(max_length=10_000)]
+
+
+class GetStorage(Wire, tag="storage"):
+    """Answers a `Storage`."""
+
+
+class Why(Wire, tag="why"):
+    """Answers an `Explanation`."""
+
+    job: Name
+    node: Name | None = None
+
+
+class ListNodes(Wire, tag="nodes"):
+    """Answers `list[NodeView]`, by name."""
+
+
+class ListPools(Wire, tag="pools"):
+    """Answers `list[PoolView]`, by name."""
+
+
+class GetUsage(Wire, tag="usage"):
+    """Answers `list[UsageView]`, by period and pool. Times are seconds since the Unix epoch."""
+
+    since: Seconds | None = None
+    until: Seconds | None = None
+    period: Literal["hour", "day", "week", "month", "all"] = "all"
+    pool: Name | None = None
+
+
+class Drain(Wire, tag="drain"):
+    """Answers the `NodeView`."""
+
+    node: Name
+    evict: bool = False
+
+
+class Resume(Wire, tag="resume"):
+    """Answers the `NodeView`."""
+
+    node: Name
+
+
+class ReadLogs(Wire, tag="logs"):
+    """Answers a `LogPage`. With nothing new, it waits up to `wait_s` for output or the end."""
+
+    job: Name
+    task: Index | None = None
+    cursor: Amount = 0
+    wait_s: WaitSeconds = 0
+
+
+class ReadBids(Wire, tag="bids"):
+    """Answers a `BidPage`: the `last` matching events without a cursor, else those that follow it."""
+
+    job: Name | None = None
+    node: Name | None = None
+    cursor: Amount | None = None
+    last: Annotated[int, Meta(ge=0, le=100_000)] = 200
+    wait_s: WaitSeconds = 0
+
+
+class Piece(Wire, tag="piece"):
+    """A piece of a request that is too large for one message. All have one reply subject, and go in order."""
+
+    index: Amount
+    count: Annotated[int, Meta(ge=1, le=MAX_PIECES)]
+    data: bytes
+
+
+Request = (
+    Submit
+    | Scale
+    | ListPools
+    | GetUsage
+    | ListJobs
+    | GetStatus
+    | Wait
+    | Cancel
+    | Retry
+    | Remove
+    | MarkFetched
+    | GetStorage
+    | Why
+    | ListNodes
+    | Drain
+    | Resume
+    | ReadLogs
+    | ReadBids
+)

@@ -1,0 +1,114 @@
+"""What nodes and clients say to the requester to store and read files, a chunk to a message.
+
+A file is an archive (`files.archive`). Every request is safe to send again, and gets one `Answer`.
+"""
+
+import re
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from bidwire_shared.model.job import Index
+from bidwire_shared.wire import Amount, Id, Reason, Wire
+
+# Part of the stored format.
+CHUNK_BYTES = 512 * 1024
+# Failures after which the same request may succeed.
+PASSING = ("busy", "unavailable")
+COMPLETION = ".complete"
+
+Sha256 = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+
+
+class Upload(Wire, tag="upload"):
+    """An input of `job`, named by its hash."""
+
+    job: Id
+    sha256: Sha256
+
+
+class Result(Wire, tag="result"):
+    """The outputs of one attempt."""
+
+    job: Id
+    index: Index
+    number: Amount
+
+
+class Completion(msgspec.Struct):
+    """S3 cannot rename, so this JSON is written last, at a result's location plus `COMPLETION`."""
+
+    version: Literal[1]
+    objects: int
+
+
+class CheckSize(Wire, tag="check"):
+    """Fails if a file of this size is over the limit, which saves hashing it."""
+
+    size: Amount
+
+
+class Put(Wire, tag="put"):
+    """A chunk of a result, or else of an upload. Without `data`, it only asks which chunk is next."""
+
+    size: Annotated[int, Meta(ge=1, le=2**56)]
+    sha256: Sha256
+    chunk: Amount = 0
+    data: bytes = b""
+    result: Result | None = None
+
+
+class Get(Wire, tag="get"):
+    """Chunks' `position`s rise. `after` is one just below this chunk's, which spares the server memory."""
+
+    file: Upload | Result
+    chunk: Amount = 0
+    after: Amount | None = None
+
+
+class Report(Wire, tag="report"):
+    """A node has published this result after it reported the attempt's end. Answered once that is journalled.
+
+    This and a result's `Put` fail with the code `removed` if the owner has deleted the job.
+    """
+
+    result: Result
+
+
+FileRequest = CheckSize | Put | Get | Report
+
+
+class Answer(Wire):
+    """A `Put` learns how many chunks are `stored`: all of them only once the file is whole and checked.
+
+    A `Get` has its chunk's `data` and `position`, and the file's `size` and `sha256`. A failure has a `code`.
+    """
+
+    stored: Amount = 0
+    size: Amount = 0
+    sha256: str = ""
+    data: bytes = b""
+    position: Amount = 0
+    code: Id | None = None
+    message: Reason = ""
+
+
+def chunk_count(size: int) -> int:
+    return -(-size // CHUNK_BYTES)
+
+
+def chunk_size(size: int, chunk: int) -> int:
+    return max(0, min(CHUNK_BYTES, size - chunk * CHUNK_BYTES))
+
+
+def location(publish: str, result: Result) -> str:
+    """Where an attempt's result is, for a job's `publish`. Each attempt has a place of its own."""
+    base = "cluster://" if publish == "cluster" else publish if publish.endswith("/") else f"{publish}/"
+    return f"{base}{result.job}/{result.index}/{result.number}"
+
+
+def result_at(address: str) -> Result | None:
+    """The attempt whose `location` this is."""
+    found = re.search(r"/([\w-]{1,64})/([0-9]{1,6})/([0-9]{1,16})\Z", address)
+    return Result(found[1], int(found[2]), int(found[3])) if found else None

@@ -1,0 +1,289 @@
+"""What the requester answers to the requests in `api.py`. The fields are the CLI's JSON."""
+
+from datetime import datetime
+from typing import Literal, dataclass_transform
+
+import msgspec
+
+from bidwire_shared.model.job import AttemptState, JobSpec, TaskState
+from bidwire_shared.protocol.messages import Fragmentation, LogChunk
+
+
+@dataclass_transform(frozen_default=True)
+class View(msgspec.Struct, frozen=True, gc=False):
+    """An answer. Unlike a `Wire`, it spells out every field, since it is printed as JSON."""
+
+
+class Receipt(View):
+    """`never_fits` says why no known node could ever take the job, and `no_room` why results must wait."""
+
+    id: str
+    never_fits: str | None = None
+    no_room: str | None = None
+
+
+class JobSummary(View):
+    """`revision` grows with every change to the job."""
+
+    id: str
+    name: str
+    owner: str
+    state: TaskState
+    counts: dict[str, int]
+    submitted_at: datetime
+    ended_at: datetime | None
+    revision: int
+    type: str
+
+
+class JobPage(View):
+    """`next` is None on the last page."""
+
+    jobs: list[JobSummary]
+    next: int | None
+
+
+class Change(View):
+    """`changed` is how many tasks the request cancelled or queued again."""
+
+    job: JobSummary
+    changed: int
+
+
+class GpuShare(View):
+    id: str
+    gpu_milli: int
+
+
+class AttemptView(View):
+    """`exit_code` is 128+N after signal N, 127 for a command not found and 124 after a timeout.
+
+    `result_removed` says why the cluster no longer has its `result`. The sizes are 0 until it has ended.
+    """
+
+    number: int
+    node: str
+    state: AttemptState
+    exit_code: int | None
+    error: str | None
+    gpus: list[GpuShare]
+    started_at: datetime | None
+    ended_at: datetime | None
+    fresh_folder: bool
+    result: str | None = None
+    digest: str | None = None
+    fetched: bool = False
+    result_removed: str | None = None
+    stdout_bytes: int = 0
+    stderr_bytes: int = 0
+
+
+class TaskView(View):
+    """`accepted` is the number of the attempt whose result stands, and `result` is where it was published.
+
+    A task that failed has an accepted attempt too, unless it never ran or its replicas did not agree.
+    """
+
+    index: int
+    state: TaskState
+    attempts: list[AttemptView]
+    parameters: dict[str, str] = {}
+    accepted: int | None = None
+    result: str | None = None
+
+
+class JobStatus(JobSummary):
+    """`reason` says why the job waits or how it failed.
+
+    Only the owner and admins see `env` values. `spec.matrix` has only names: each task has its `parameters`.
+    `logs_removed` says why some of the job's output is no longer kept.
+    """
+
+    reason: str | None
+    spec: JobSpec
+    tasks: list[TaskView]
+    logs_removed: str | None = None
+
+
+class NodeVerdict(View):
+    """`total` is -1 for an excluded node. `ranks` and `rank_reasons` are keyed by ranker."""
+
+    node: str
+    total: int
+    reason: str
+    ranks: dict[str, int]
+    rank_reasons: dict[str, str]
+
+
+class VerdictGroup(View):
+    """How many nodes share a reason, and the names of the first few."""
+
+    reason: str
+    count: int
+    examples: list[str]
+
+
+class BidEvent(View):
+    """`tasks` is how many were asked for, bid for or awarded. A `gap` marks events that were not kept."""
+
+    time: datetime
+    event: Literal["asked", "bid", "declined", "no_reply", "awarded", "gap"]
+    job: str | None = None
+    node: str | None = None
+    rank: int | None = None
+    price: float | None = None
+    fragmentation: Fragmentation | None = None
+    gpus: list[GpuShare] = []
+    reason: str | None = None
+    tasks: int = 0
+    job_name: str | None = None
+
+
+class Explanation(View):
+    """`ahead` counts the waiting jobs that are served first. `bids` are the job's latest events.
+
+    `starts_by` is when its next task should start, where the timeouts of the tasks in its way tell.
+    """
+
+    id: str
+    state: TaskState
+    summary: str
+    ahead: int
+    nodes: list[NodeVerdict]
+    groups: list[VerdictGroup]
+    bids: list[BidEvent]
+    starts_by: datetime | None = None
+
+
+class Amounts(View):
+    cpu_milli: int
+    memory_bytes: int
+    disk_bytes: int
+    gpu_milli: int
+
+
+class GpuView(View):
+    """`withheld` says why the node does not offer this device."""
+
+    id: str
+    model: str
+    memory_bytes: int
+    free_milli: int
+    withheld: str | None
+
+
+class NodeView(View):
+    """`idle_gpu_milli` is the free GPU by class. A node that is not `connected` is not asked.
+
+    `suspended` says why it gets no tasks for now, although nobody drained it.
+    """
+
+    id: str
+    name: str
+    state: Literal["ready", "draining", "lost"]
+    connected: bool
+    pool: str
+    version: str
+    labels: dict[str, str]
+    total: Amounts
+    free: Amounts
+    running: int
+    gpus: list[GpuView]
+    fragmentation: float
+    idle_gpu_milli: dict[str, float]
+    suspended: str | None = None
+
+
+class InstanceView(View):
+    """A machine that a pool's provider launched. `node` is its agent's name."""
+
+    id: str
+    node: str
+    state: str
+    launched_at: datetime
+
+
+class AutoscaleView(View):
+    """`decision` is the last one, with its reason. `error` is the provider's failure, while that lasts."""
+
+    provider: str
+    min: int
+    max: int
+    instances: list[InstanceView]
+    decision: str | None
+    decided_at: datetime | None
+    error: str | None
+
+
+class PoolView(View):
+    """The weights, out of 1000, are what `--pools auto` gives a job without GPUs, and one with."""
+
+    name: str
+    nodes: int
+    total: Amounts
+    free: Amounts
+    weight: int
+    gpu_weight: int
+    autoscale: AutoscaleView | None
+
+
+class UsageView(View):
+    """What a pool's launched instances used from `start` to `end`."""
+
+    pool: str
+    start: datetime
+    end: datetime
+    node_hours: float
+    cpu_hours: float
+    gpu_hours: float
+
+
+class OwnerStorage(View):
+    """Results are `unfetched` or `fetched`."""
+
+    owner: str
+    unfetched_bytes: int
+    fetched_bytes: int
+    upload_bytes: int
+    log_bytes: int
+
+
+class JobStorage(View):
+    """An upload that several jobs use counts for the newest."""
+
+    id: str
+    name: str
+    owner: str
+    state: TaskState
+    unfetched_bytes: int
+    fetched_bytes: int
+    upload_bytes: int
+    log_bytes: int
+
+
+class Storage(View):
+    """`free_bytes` is the room for files before any has to go. `jobs` has only the largest."""
+
+    used_bytes: int
+    free_bytes: int
+    owners: list[OwnerStorage]
+    jobs: list[JobStorage]
+
+
+class LogPage(View):
+    """Chunks may repeat or overlap: a reader keeps its offset in each attempt's streams.
+
+    `more` says that stored output follows the cursor now, and `ended` that none will ever follow.
+    A gap in the offsets is output that is no longer kept, and `removed` says why.
+    """
+
+    chunks: list[LogChunk]
+    cursor: int
+    more: bool
+    ended: bool
+    removed: str | None = None
+
+
+class BidPage(View):
+    events: list[BidEvent]
+    cursor: int

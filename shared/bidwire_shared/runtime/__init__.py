@@ -1,0 +1,1 @@
+"""What each daemon needs of its process and its machine."""

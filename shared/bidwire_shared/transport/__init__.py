@@ -1,0 +1,1 @@
+"""The connection to NATS, and what proves each party to it."""

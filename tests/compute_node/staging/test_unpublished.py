@@ -1,0 +1,180 @@
+"""A task's work stays on the node whenever its outputs could not be published."""
+
+import os
+import pwd
+import socket
+import subprocess
+import tempfile
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import anyio
+import pytest
+
+from bidwire_node.engines.engine_set import EngineSet
+from bidwire_node.engines.launch import Launcher
+from bidwire_node.events import Cleared, Finish, Launch, Output
+from bidwire_node.hardware.inventory import HardwareInventory
+from bidwire_node.keeper.protocol import Exited, Identity, Inventory, Staged
+from bidwire_node.settings import NodeSettings
+from bidwire_node.staging import stager
+from bidwire_node.staging.area import StagingArea, rescue
+from bidwire_node.staging.files import Files
+from bidwire_shared.model.job import Input, JobSpec
+from bidwire_shared.protocol.messages import Grant
+from bidwire_shared.runtime.host_id import boot_id
+from bidwire_shared.transport.address import Address
+from tests.file_servers import read_files, write_files
+from tests.nats_cluster import until
+
+pytestmark = pytest.mark.anyio
+WORK = {"out/model": "days of work"}
+
+
+class Node:
+    def __init__(self, base, user=None):
+        self.state, self.results, self.user, self.events = base / "state", base / "results", user, []
+        write_files(base, {"state": None, "results": None})
+        self.area = StagingArea(self.state, user and pwd.getpwnam(user))
+
+    @asynccontextmanager
+    async def agent(self):
+        settings = NodeSettings(
+            name="n", state_dir=self.state, allow_paths=(self.results,), allow_urls=("127.0.0.1",), gpus=()
+        )
+        launcher, engines = Launcher(settings, HardwareInventory(settings).info), EngineSet(settings, "id")
+        files = Files(settings, Address("nats://127.0.0.1:1"))
+        async with anyio.create_task_group() as tasks:
+            yield stager.Stager(settings, launcher, engines, files, tasks, self.events.append)
+        await files.close()
+
+    def ran(self, seq, files=WORK, publish="file:///not-allowed", exit_code=0, ran_s=1):
+        made = self.area.make(seq)
+        folder = write_files(made.task, files)
+        self.area.hand_over(made)
+        staged = Staged("process", str(folder), ("out",), publish, user=self.user, boot=boot_id())
+        identity = Identity("job", seq, 1, fresh_folder=True, staged=staged)
+        made.expect_outputs(identity)
+        return Finish(identity, Exited(seq, 1.0 + ran_s, exit_code=exit_code, started_at=1.0))
+
+    async def finish(self, *arguments, **fields):
+        """One agent reports the end, and the next finds that the cluster has it."""
+        async with self.agent() as agent:
+            agent.carry_out(Output(finishes=[self.ran(*arguments, **fields)]))
+        async with self.agent() as agent:
+            agent.sweep(Inventory([]))
+        assert os.listdir(self.state / "staged") == []
+        return self.events[-1]
+
+    def shelved(self):
+        return sorted(os.listdir(self.state / "unpublished"))
+
+
+@pytest.fixture
+def node(tmp_path):
+    return Node(tmp_path.resolve())
+
+
+async def test_each_failed_task_of_a_sweep_keeps_its_files_where_its_error_says(node):
+    errors = [(await node.finish(seq)).error for seq in (1, 2)]
+    for seq, error in enumerate(errors, 1):
+        folder = node.state / f"unpublished/job-{seq}-1/task"
+        assert "--allow-path does not cover" in error and f"in {folder})" in error
+        assert read_files(folder) == WORK
+
+
+async def test_a_long_run_that_misnamed_its_output_is_kept_but_no_short_or_failed_one(node):
+    fields = {"files": {"ouy/model": "days of work"}, "publish": f"file://{node.results}"}
+    assert "stay on the node" in (await node.finish(1, ran_s=3600, **fields)).error
+    await node.finish(2, **fields)
+    await node.finish(3, ran_s=3600, exit_code=1, **fields)
+    await node.finish(4, ran_s=3600, publish=fields["publish"])
+    assert node.shelved() == ["job-1-1"]
+
+
+async def test_publishing_that_a_cancel_cuts_short_loses_nothing(node):
+    async with node.agent() as agent:
+        agent.carry_out(Output(finishes=[node.ran(1, publish="cluster")]))
+        await until(lambda: node.events == [Cleared(1)])
+        agent.carry_out(Output(abandons=[1]))
+        agent.carry_out(Output(forgets=[1]))
+    assert read_files(node.state / "unpublished/job-1-1/task") == WORK
+
+
+async def test_an_agent_honours_the_first_format_of_the_mark_to_keep_a_folder(node):
+    write_files(node.state / "staged/5", {"task/a": "1", "private/keep-1": ("link", "job-0-1")})
+    async with node.agent() as agent:
+        agent.sweep(Inventory([]))
+    assert read_files(node.state / "unpublished/job-0-1/task") == {"a": "1"}
+
+
+async def test_a_temporary_node_can_hand_on_what_it_was_to_keep(node, tmp_path):
+    assert not rescue(node.state, tmp_path / "saved")
+    async with node.agent() as agent:
+        agent.carry_out(Output(finishes=[node.ran(1)]))
+    assert rescue(node.state, tmp_path / "saved")
+    assert read_files(tmp_path / "saved/job-1-1/task") == WORK
+
+
+async def test_a_folder_without_any_record_is_kept_and_one_being_prepared_is_not(node):
+    write_files(node.state / "staged/5", {"task/a": "1", "private": None})
+    write_files(node.area.make(6).task, {"input": "1"})
+    async with node.agent() as agent:
+        agent.sweep(Inventory([]))
+    assert read_files(node.state / "unpublished/unknown-5/task") == {"a": "1"}
+    assert (node.shelved(), os.listdir(node.state / "staged")) == (["unknown-5"], [])
+
+
+async def test_work_is_kept_though_no_record_of_its_end_can_be_written(node):
+    finish = node.ran(1)
+    (node.area.folder(1).private / "receipt").mkdir()
+    async with node.agent() as agent:
+        agent.carry_out(Output(finishes=[finish]))
+    async with node.agent() as agent:
+        agent.sweep(Inventory([]))
+    assert read_files(node.state / "unpublished/job-1-1/task") == WORK
+
+
+async def test_a_temporary_node_hands_on_a_killed_tasks_outputs_but_no_empty_folder(node, tmp_path):
+    node.ran(1)
+    node.ran(2, {"input": "1"})
+    assert rescue(node.state, tmp_path / "saved")
+    assert os.listdir(tmp_path / "saved") == ["job-1-1"]
+
+
+async def test_nothing_goes_for_its_age(node):
+    await node.finish(1)
+    os.utime(node.state / "unpublished/job-1-1", (0, 0))
+    await node.finish(2)
+    assert node.shelved() == ["job-1-1", "job-2-1"]
+
+
+@pytest.fixture
+def small_disk():
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        mount = ["mount", "-t", "tmpfs", "-o", "size=1m,mode=755", "tmpfs", folder]
+        if os.geteuid() or subprocess.run(mount, capture_output=True, check=False).returncode:
+            pytest.skip("needs the right to mount")
+        yield Path(folder)
+        subprocess.run(["umount", folder], check=True)
+
+
+@pytest.mark.parametrize("user", [None, "nobody"])
+async def test_a_full_disk_publishes_no_half_file_and_keeps_the_whole_one(small_disk, user):
+    node, work = Node(small_disk, user), {"out/model": "x" * 700_000}
+    delivered = await node.finish(1, work, f"file://{node.results}")
+    assert delivered.result is None and "No space left" in delivered.error
+    assert read_files(node.state / "unpublished/job-1-1/task") == work
+    assert not any(path.is_file() for path in node.results.rglob("*"))
+
+
+async def test_a_timeout_also_ends_a_fetch_that_hangs(node, monkeypatch):
+    monkeypatch.setattr(stager, "LEAST_PREPARING_S", 0)
+    monkeypatch.setattr("bidwire_shared.runtime.threads._STOP_S", 0)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        item = Input(f"http://127.0.0.1:{silent.getsockname()[1]}/a", "a")
+        async with node.agent() as agent:
+            spec = JobSpec(("true",), inputs=(item,), timeout_s=0.1)
+            agent.carry_out(Output(prepares=[Launch(1, "job", spec, Grant(0, 1))]))
+    [failure] = node.events
+    assert failure.exit_code == 124 and "fetching its inputs" in failure.error

@@ -1,0 +1,44 @@
+import random
+
+from bidwire_requester.nodes import market as market_module
+from bidwire_requester.nodes.market import Market
+from bidwire_requester.nodes.node_state import NodeState
+from bidwire_requester.ranking.chain import demand_of
+from bidwire_shared.model.job import JobSpec
+from bidwire_shared.model.node_info import NodeInfo
+from bidwire_shared.model.resources import Device, Hardware, Resources
+from bidwire_shared.pricing.mix import mix_of
+
+
+def test_a_kept_listing_always_equals_one_made_afresh(monkeypatch):
+    monkeypatch.setattr(market_module, "_MAX_CHANGES", 50)
+    rng = random.Random(1)
+    market = Market(rng)
+    peers = []
+    for number in range(24):
+        gpus = (Device("T4"),) * (number % 3)
+        peers.append(NodeState(NodeInfo(f"n{number}", Hardware(8000, 0, 0, gpus), ("",) * len(gpus))))
+        market.enter(peers[-1])
+        market.offer(peers[-1])
+    needs = [Resources(2000), Resources(gpu_milli=400), Resources(3000, gpu_milli=1000)]
+    for key in range(600):
+        terms = market.request(demand_of(JobSpec(resources=rng.choice(needs)), ""), "auto")
+        listing = market.listing(terms)
+        afresh = [
+            (quote.price, cell.offered[0])
+            for cell in market.groups.values()
+            for quote in market.pricer.quotes(terms.need, [(cell.node_class.info.hardware, cell.room)])
+            if quote
+        ]
+        assert [(candidate.price, candidate.entry) for candidate in listing] == sorted(afresh)
+        if listing:
+            best = listing.pop(0)
+            best.entry.node.claim(key, terms.need, best.quote.shares)
+            market.moved(best.entry.node)
+        node_state = rng.choice(peers)
+        if node_state.claims:
+            node_state.release(next(iter(node_state.claims)))
+            market.moved(node_state)
+        (market.withdraw if rng.random() < 0.1 else market.offer)(node_state)
+        if key % 70 == 0:
+            market.use_mix(mix_of({need: rng.random() for need in needs}, market.supply))

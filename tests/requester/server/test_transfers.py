@@ -1,0 +1,370 @@
+"""Files through a requester's `Transfers` and a real NATS server.
+
+`files_1.txt` is a small store of files, a subject and a message in hex on each line. It must never change.
+"""
+
+import asyncio
+import contextlib
+import os
+import random
+import time
+from pathlib import Path
+
+import pytest
+
+from bidwire_requester.config.settings import Config
+from bidwire_requester.retention import files as file_rules
+from bidwire_requester.server.transfers import Transfers
+from bidwire_requester.state.durable import State
+from bidwire_requester.state.entities import Attempt, Job, Task
+from bidwire_requester.state.records import ResultsFetched
+from bidwire_requester.store.jetstream import Stream
+from bidwire_requester.store.provision import provide
+from bidwire_requester.store.space import Space
+from bidwire_shared.errors import ClusterError
+from bidwire_shared.files import transfer_link
+from bidwire_shared.files.archive import Archive
+from bidwire_shared.files.safe_paths import list_tree
+from bidwire_shared.files.transfer_link import TransferLink
+from bidwire_shared.model.job import Input, JobSpec
+from bidwire_shared.protocol.subjects import Subjects
+from bidwire_shared.protocol.transfer import CHUNK_BYTES, CheckSize, Result, Upload
+from bidwire_shared.transport.address import Address
+from bidwire_shared.transport.connection import Connection
+from bidwire_shared.wire import encode
+from tests.file_servers import read_files
+from tests.nats_cluster import custom_server, nats_cluster, until  # noqa: F401
+from tests.requester.store.rig import lose_next_ack
+
+pytestmark = pytest.mark.anyio
+SUBJECTS = Subjects()
+MIB = 2**20
+
+
+class Cut(Exception):
+    pass
+
+
+class Rig:
+    """The node `a` runs task 0 of each job that `add_job` makes."""
+
+    def __init__(self, server, folder):
+        self.server, self.folder, self.address = server, folder, Address(server.url)
+        self.state, self.serving = State(), None
+        self.client = TransferLink(self.address, SUBJECTS.client_files("me"), SUBJECTS.client_inbox("me"), 30)
+        self.a, self.b = (
+            TransferLink(self.address, SUBJECTS.up_files(n), SUBJECTS.node_inbox(n)) for n in "ab"
+        )
+        self.looking = Connection(self.address)
+        self.stream = Stream(self.looking, SUBJECTS.stream("files"), SUBJECTS.store("files.>"))
+
+    async def serve(self, **config):
+        """Start a requester, in place of any that runs."""
+
+        async def confirm():
+            pass
+
+        async def journal(record):
+            self.state.record(record)
+
+        async def run():
+            connection = Connection(self.address)
+            await connection.open(patient=True)
+            settings = Config(store_folder=self.folder, **config)
+            space = Space(connection, SUBJECTS, settings)
+            self.transfers = Transfers(
+                connection, connection, SUBJECTS, settings, self.state, space, self._ran, confirm, journal
+            )
+            try:
+                await self.transfers.run()
+            finally:
+                await connection.close()
+
+        await self.stop()
+        self.serving = asyncio.create_task(run())
+
+    async def stop(self):
+        if self.serving:
+            self.serving.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await self.serving
+
+    async def aclose(self):
+        await self.stop()
+        for link in self.client, self.a, self.b:
+            await link.aclose()
+        await self.looking.close()
+
+    def _ran(self, node, job, index, number):
+        return (node, index, number) == ("a", 0, 1) and job in self.state.jobs
+
+    def add_job(self, name, *hashes, owner="me"):
+        self.state.last_order = order = self.state.last_order + 1
+        spec = JobSpec(inputs=tuple(Input("upload:/a", sha256, sha256=sha256) for sha256 in hashes))
+        self.state.jobs[name] = Job(name, owner, spec, order, time.time(), {})
+        self.state.live.setdefault("a", {})[order] = attempt = Attempt(name, 0, 1, "a", order)
+        self.state.jobs[name].tasks[0] = Task("running", [attempt])
+        return self.state.jobs[name]
+
+    async def add_result(self, name, size, owner="me", fetched=False):
+        job = self.add_job(name, owner=owner)
+        await self.a.send(self.archive(size), Result(name, 0, 1))
+        job.ended_at = time.time()
+        self.state.record(ResultsFetched(name, [(0, 1)] if fetched else []))
+        return job.tasks[0].attempts[0]
+
+    def archive(self, size, seed=0):
+        path = self.folder / f"{size}-{seed}"
+        path.write_bytes(random.Random(seed).randbytes(size))
+        return Archive(list_tree(self.folder, {"": path.name}))
+
+    async def read(self, link, file, **options):
+        target = self.folder / os.urandom(4).hex()
+        await link.receive(file, target, **options)
+        return target.read_bytes()
+
+    async def has(self, key):
+        return await self.stream.last_on(SUBJECTS.store(f"files.{key}.whole")) is not None
+
+
+@pytest.fixture
+async def rig(nats_server, tmp_path, monkeypatch):
+    monkeypatch.setattr(transfer_link, "_SILENCE_S", 0.5)
+    monkeypatch.setattr(transfer_link, "_PAUSE_S", 0.01)
+    async with contextlib.aclosing(Rig(nats_server, tmp_path)) as made:
+        await made.looking.open()
+        await made.serve()
+        yield made
+
+
+@contextlib.contextmanager
+def refused(code):
+    with pytest.raises(ClusterError) as caught:
+        yield caught
+    assert caught.value.code == code, caught.value.message
+
+
+def cut_after(size):
+    def progress(done):
+        if done >= size:
+            raise Cut
+
+    return progress
+
+
+async def test_files_of_any_size_come_back_and_are_stored_once(rig):
+    head = rig.archive(0).size
+    for size in 0, CHUNK_BYTES - head, CHUNK_BYTES - head + 1, 3 * MIB:
+        sha256 = await rig.client.send(rig.archive(size))
+        rig.add_job("job", sha256)
+        assert await rig.read(rig.a, Upload("job", sha256)) == random.Random(0).randbytes(size)
+    before = await rig.stream.state()
+    assert await rig.client.send(rig.archive(3 * MIB)) == sha256
+    after = await rig.stream.state()
+    assert after.bytes <= before.bytes and after.last_seq == before.last_seq + 1
+
+
+async def test_the_stream_is_made_only_for_the_first_file(rig):
+    with refused("expired"):
+        await rig.read(rig.client, Result("job", 0, 1))
+    await rig.transfers.retention.forget(["job"])
+    assert await rig.stream.info() is None
+
+
+async def test_a_store_of_format_1_is_read(rig):
+    await provide(rig.stream, 1)
+    for line in Path(__file__).with_name("files_1.txt").read_text().splitlines():
+        subject, data = line.split()
+        await rig.stream.publish(SUBJECTS.store(f"files.{subject}"), bytes.fromhex(data))
+    for index in 0, 1:
+        await rig.client.receive(Result("job", index, 1), rig.folder / str(index))
+    assert read_files(rig.folder) == {"0/a": "in the record", "1/a": "in a chunk"}
+    assert [file.result for file in await rig.transfers.retention.files()] == [
+        Result("job", n, 1) for n in (0, 1)
+    ]
+
+
+async def test_each_may_read_and_write_only_what_is_theirs(rig):
+    mine, other = [await rig.client.send(rig.archive(9, seed)) for seed in (1, 2)]
+    rig.add_job("job", mine)
+    await rig.a.send(rig.archive(9), Result("job", 0, 1))
+    reads = [(rig.b, Upload("job", mine)), (rig.a, Upload("job", other)), (rig.client, Upload("job", mine))]
+    for link, file in [*reads, (rig.a, Result("job", 0, 1))]:
+        with refused("forbidden"):
+            await rig.read(link, file)
+    writes = [(rig.b, Result("job", 0, 1)), (rig.a, Result("job", 0, 2)), (rig.client, Result("job", 0, 1))]
+    for link, result in [*writes, (rig.a, None)]:
+        with refused("forbidden"):
+            await link.send(rig.archive(5), result)
+    await rig.a.send(rig.archive(5), Result("job", 0, 1))
+    assert len(await rig.read(rig.client, Result("job", 0, 1))) == 9, "a result is written once"
+    rig.state.live["a"].clear()
+    with refused("forbidden"):
+        await rig.read(rig.a, Upload("job", mine))
+
+
+async def test_only_the_senders_own_inbox_gets_an_answer(rig):
+    heard = []
+
+    async def hear(message):
+        heard.append(message.subject)
+
+    await rig.client.send(rig.archive(1))
+    await rig.looking.subscribe(f"{SUBJECTS.client_inbox('*')}.test", hear)
+    own, foreign = (f"{SUBJECTS.client_inbox(name)}.test" for name in ("me", "other"))
+    for data, reply in (encode(CheckSize(1)), foreign), (b"\xc1", own), (encode(CheckSize(1)), own):
+        await rig.looking.publish(SUBJECTS.client_files("me"), data, reply)
+    await until(lambda: heard)
+    assert heard == [own]
+
+
+async def test_an_interrupted_file_is_invisible_and_resumes_under_the_next_requester(rig):
+    rig.add_job("job")
+    archive, result, steps = rig.archive(4 * MIB), Result("job", 0, 1), []
+    with pytest.raises(Cut):
+        await rig.a.send(archive, result, cut_after(MIB))
+    with refused("expired"):
+        await rig.read(rig.client, result)
+    await rig.serve()
+    await rig.a.send(archive, result, steps.append)
+    assert steps[0] >= MIB
+    assert await rig.read(rig.client, result) == random.Random(0).randbytes(4 * MIB)
+
+
+@pytest.mark.parametrize("victim", ["requester", "nats"])
+async def test_transfers_go_on_after_a_restart_in_their_middle(rig, victim):
+    rig.add_job("job")
+    restarts = []
+
+    def restart_once(done):
+        if done >= MIB and not restarts:
+            if victim == "nats":
+                rig.server.kill()
+                rig.server.start()
+            restarts.append(asyncio.create_task(rig.serve() if victim == "requester" else asyncio.sleep(0)))
+
+    await rig.a.send(rig.archive(5 * MIB), Result("job", 0, 1), restart_once)
+    await restarts.pop()
+    data = await rig.read(rig.client, Result("job", 0, 1), progress=restart_once)
+    await restarts.pop()
+    assert data == random.Random(0).randbytes(5 * MIB)
+
+
+@pytest.mark.parametrize("lands", [True, False])
+async def test_a_chunk_whose_acknowledgement_is_lost_counts_once(rig, monkeypatch, lands):
+    lost = []
+
+    def lose_once(done):
+        if done and not lost:
+            lost.append(lose_next_ack(monkeypatch, lands))
+
+    sha256 = await rig.client.send(rig.archive(2 * MIB), progress=lose_once)
+    rig.add_job("job", sha256)
+    assert lost[0] and await rig.read(rig.a, Upload("job", sha256)) == random.Random(0).randbytes(2 * MIB)
+
+
+async def test_a_file_that_changes_while_it_is_sent_is_not_kept(rig):
+    archive = rig.archive(2 * MIB)
+    with refused("wrong_hash"):
+        await rig.client.send(
+            archive, progress=lambda _: (rig.folder / f"{2 * MIB}-0").write_bytes(bytes(2 * MIB))
+        )
+    assert (await rig.stream.state()).bytes == 0
+
+
+async def test_a_full_store_drops_the_oldest_that_no_unfinished_job_needs(rig, monkeypatch):
+    monkeypatch.setattr(file_rules, "GRACE_S", 0)
+    await rig.serve(keep_files_bytes=4 * MIB)
+    with refused("too_large"):
+        await rig.client.send(rig.archive(4 * MIB))
+    hashes = [await rig.client.send(rig.archive(MIB, seed)) for seed in range(3)]
+    rig.add_job("waiting", hashes[0])
+    hashes.append(await rig.client.send(rig.archive(MIB, 3)))
+    assert [await rig.has(f"upload.{sha256}") for sha256 in hashes] == [True, False, True, True]
+    running = rig.add_job("running", hashes[2])
+    await rig.a.send(rig.archive(MIB, 4), Result("running", 0, 1))
+    with refused("store_full"):
+        await rig.client.send(rig.archive(2 * MIB))
+    assert await rig.has("job-running.0-1")
+    running.ended_at = time.time()
+    with refused("store_full"):
+        await rig.client.send(rig.archive(2 * MIB))
+    rig.state.record(ResultsFetched("running", [(0, 1)]))
+    rig.transfers.retention.reconsider()
+    await rig.client.send(rig.archive(2 * MIB))
+    assert await rig.read(rig.a, Upload("waiting", hashes[0])) == random.Random(0).randbytes(MIB)
+
+
+async def test_room_is_taken_from_the_fetched_results_of_whoever_holds_most(rig):
+    await rig.serve(keep_files_bytes=5 * MIB)
+    oldest = await rig.add_result("small", MIB, "ada", fetched=True)
+    unfetched = await rig.add_result("unfetched", 2 * MIB, "bob")
+    fetched = await rig.add_result("fetched", MIB, "bob", fetched=True)
+    with refused("store_full") as caught:
+        await rig.client.send(rig.archive(3 * MIB))
+    assert "bob has 2MiB of unfetched results" in caught.value.message.replace(".01", "")
+    assert await rig.has("job-fetched.0-1"), "nothing goes unless that makes enough room"
+    await rig.client.send(rig.archive(MIB))
+    assert [bool(a.result_removed) for a in (oldest, unfetched, fetched)] == [False, False, True]
+    with refused("expired") as caught:
+        await rig.read(rig.client, Result("fetched", 0, 1))
+    assert "it had been fetched, and the store needed the room" in caught.value.message
+
+
+async def test_only_keep_unfetched_for_removes_an_unfetched_result(rig):
+    await rig.serve(keep_unfetched_s=0.01)
+    attempt = await rig.add_result("done", 9)
+
+    async def gone():
+        return not await rig.has("job-done.0-1")
+
+    await until(gone)
+    assert "keep_unfetched_for" in attempt.result_removed
+
+
+async def test_an_upload_waits_for_its_job(rig):
+    await rig.serve(keep_files_bytes=2 * MIB)
+    await rig.client.send(rig.archive(MIB))
+    with refused("store_full"):
+        await rig.client.send(rig.archive(MIB, 1))
+
+
+async def test_files_expire_once_their_jobs_have_ended(rig):
+    await rig.serve(keep_files_s=0.01)
+    needed, spent = [await rig.client.send(rig.archive(MIB, seed)) for seed in range(2)]
+    rig.add_job("waiting", needed)
+    done = rig.add_job("done", spent)
+    for job in "waiting", "done":
+        await rig.a.send(rig.archive(9), Result(job, 0, 1))
+    done.ended_at = time.time()
+    await rig.add_result("unfetched", 9)
+    rig.state.record(ResultsFetched("done", [(0, 1)]))
+
+    async def gone():
+        return not await rig.has("job-done.0-1") and not await rig.has(f"upload.{spent}")
+
+    await until(gone)
+    assert await rig.has(f"upload.{needed}") and await rig.has("job-waiting.0-1")
+    assert await rig.has("job-unfetched.0-1")
+    assert (await rig.stream.state()).bytes < 1.1 * MIB
+    await rig.transfers.retention.forget(["waiting"])
+    assert not await rig.has("job-waiting.0-1")
+
+
+async def test_more_transfers_than_the_requester_takes_at_once_all_finish(rig, monkeypatch):
+    monkeypatch.setattr("bidwire_requester.server.transfers._MAX_REQUESTS", 3)
+    hashes = await asyncio.gather(*(rig.client.send(rig.archive(MIB, seed // 2)) for seed in range(8)))
+    assert len(set(hashes)) == 4 and all([await rig.has(f"upload.{sha256}") for sha256 in hashes])
+
+
+async def test_a_transfer_goes_on_when_one_server_of_three_dies(nats_cluster, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(transfer_link, "_SILENCE_S", 0.5)
+    async with contextlib.aclosing(Rig(nats_cluster, tmp_path)) as rig:
+        await rig.looking.open()
+        await rig.serve(replicas=3)
+        rig.add_job("job")
+        with pytest.raises(Cut):
+            await rig.a.send(rig.archive(3 * MIB), Result("job", 0, 1), cut_after(MIB))
+        nats_cluster.servers[(await rig.stream.info()).cluster.leader].kill()
+        await rig.a.send(rig.archive(3 * MIB), Result("job", 0, 1))
+        assert await rig.read(rig.client, Result("job", 0, 1)) == random.Random(0).randbytes(3 * MIB)
