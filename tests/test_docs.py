@@ -13,7 +13,7 @@ from bidwire.cli import COMMANDS
 from tests.cluster import BIDWIRE
 from tests.places import ROOT
 
-PAGES = sorted([ROOT / "README.md", ROOT / "examples" / "README.md", *(ROOT / "docs").glob("*.md")])
+PAGES = sorted([ROOT / "README.md", ROOT / "examples" / "README.md", *(ROOT / "docs").rglob("*.md")])
 
 
 def name_of(page):
@@ -82,4 +82,6 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
-    assert [page.name for page in (ROOT / "docs").glob("*.md") if f"(docs/{page.name})" not in readme] == []
+    assert [
+        name for name in map(name_of, PAGES) if name.startswith("docs") and f"({name})" not in readme
+    ] == []

@@ -1,4 +1,4 @@
-"""A cluster under our systemd units, set up as docs/deployment.md says, with root as its client."""
+"""A cluster under our systemd units, set up as docs/reference/deployment.md says, with root as its client."""
 
 import json
 import shlex

@@ -2,7 +2,7 @@
 
 Worth is in thousandths of a GPU, and has five parts: what can be packed into the gaps, how much of that
 the free CPU and memory can feed, how many shapes could start at once, room for shapes that few nodes
-can take, and free GPUs that are together. docs/pricing.md explains each.
+can take, and free GPUs that are together. docs/reference/pricing.md explains each.
 """
 
 import numpy as np

@@ -19,7 +19,7 @@ from tests.nats_cluster import free_ports
 from tests.places import ROOT
 from tests.requester.test_decisions import FOREVER, cluster, submit
 
-DOCS = ROOT / "docs" / "metrics.md"
+DOCS = ROOT / "docs" / "reference" / "metrics.md"
 
 
 def page(port):
