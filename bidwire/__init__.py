@@ -4,11 +4,10 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from bidwire.client.async_client import AsyncClient
-    from bidwire.client.async_job import AsyncJob
+    from bidwire.client.async_client import AsyncClient, AsyncJob
     from bidwire.client.log_reader import LogPiece
     from bidwire.client.sync_client import Client, Job
-    from bidwire.client.temporary_cluster import TemporaryCluster
+    from bidwire.local.temporary_cluster import TemporaryCluster
     from bidwire_shared.errors import BidwireError, ClusterError, InputError
     from bidwire_shared.model.job import Input, JobSpec, Mount, Origin, PoolShare, Verify
     from bidwire_shared.model.resources import Resources
@@ -83,7 +82,9 @@ _HOMES = (
     "bidwire_shared.errors",
     "bidwire_shared.model.job",
     "bidwire_shared.protocol.views",
+    "bidwire.client.async_client",
     "bidwire.client.sync_client",
+    "bidwire.local.temporary_cluster",
 )
 
 

@@ -3,9 +3,10 @@
 import os
 import sys
 from collections.abc import AsyncGenerator, Callable, Iterable
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Protocol, Self, get_args
 
 from msgspec.structs import replace
 
@@ -21,10 +22,8 @@ from bidwire.client.arguments import (
     task_ranges,
     whole_number,
 )
-from bidwire.client.async_job import RESULTS, AsyncJob, Folder
 from bidwire.client.channel import Channel
 from bidwire.client.log_reader import Attempt, LogPiece, read_logs, read_stdout
-from bidwire.client.temporary_cluster import TemporaryCluster
 from bidwire.client.waiting import HOLD_S, OnProgress, wait_for
 from bidwire.home import require_cluster
 from bidwire.terminal import can_draw, progress_line
@@ -52,9 +51,75 @@ from bidwire_shared.wire import MAX_AMOUNT
 
 PATIENCE_S = 4.0
 BID_HISTORY = 200
+RESULTS = "results"
 _PAGE = 10_000
 
 Period = Literal["hour", "day", "week", "month", "all"]
+Folder = str | os.PathLike[str]
+
+
+class Cluster(Protocol):
+    """One that the program runs itself, such as a `TemporaryCluster`."""
+
+    @property
+    def address(self) -> Address: ...
+
+
+@dataclass(frozen=True)
+class AsyncJob:
+    """A job's handle. `never_fits` says why no known node or pool could ever take it, if so.
+
+    `no_room` says why its results would have to wait on their nodes, if the cluster's store is full.
+    """
+
+    client: "AsyncClient" = field(repr=False, compare=False)
+    id: str
+    never_fits: str | None = field(default=None, compare=False)
+    no_room: str | None = field(default=None, compare=False)
+
+    async def status(self, *, tasks: Tasks = None, limit: int | None = None) -> JobStatus:
+        return await self.client.status(self, tasks=tasks, limit=limit)
+
+    async def wait(self, timeout: float | None = None, *, tasks: Tasks = None) -> JobStatus:
+        return await self.client.wait(self, timeout, tasks=tasks)
+
+    def watch(self, *, tasks: Tasks = None, limit: int | None = None) -> AsyncGenerator[JobStatus, None]:
+        return self.client.watch(self, tasks=tasks, limit=limit)
+
+    def logs(
+        self, *, task: int | None = None, attempt: Attempt = None, follow: bool = False
+    ) -> AsyncGenerator[LogPiece, None]:
+        return self.client.logs(self, task=task, attempt=attempt, follow=follow)
+
+    async def stdout(self, task: int = 0) -> bytes:
+        return await self.client.stdout(self, task)
+
+    async def get(
+        self,
+        folder: Folder = RESULTS,
+        *,
+        tasks: Tasks = None,
+        attempt: int | None = None,
+        force: bool = False,
+    ) -> list[Path]:
+        return await self.client.get(self, folder, tasks=tasks, attempt=attempt, force=force)
+
+    async def cancel(self, *, tasks: Tasks = None) -> Change:
+        return await self.client.cancel(self, tasks=tasks)
+
+    async def rm(self) -> None:
+        await self.client.rm(self)
+
+    async def retry(self, *, tasks: Tasks = None) -> Change:
+        return await self.client.retry(self, tasks=tasks)
+
+    async def scale(self, count: int) -> Change:
+        return await self.client.scale(self, count)
+
+    async def why(self, *, node: str | None = None) -> Explanation:
+        return await self.client.why(self, node=node)
+
+
 JobRef = str | AsyncJob | JobSummary
 
 
@@ -68,16 +133,16 @@ class AsyncClient:
 
     def __init__(
         self,
-        url: str | Address | TemporaryCluster | None = None,
+        url: str | Address | Cluster | None = None,
         *,
         credentials: str | None = None,
         prefix: str | None = None,
         patience_s: float = PATIENCE_S,
         on_outage: Callable[[str], None] = lambda _: None,
     ) -> None:
-        if isinstance(url, TemporaryCluster):
-            url = url.address
-        address = url if isinstance(url, Address) else require_cluster(url, credentials, prefix)
+        if isinstance(url, str | None):
+            url = require_cluster(url, credentials, prefix)
+        address = url if isinstance(url, Address) else url.address
         self._channel = Channel(address, patience_s, on_outage)
 
     @property

@@ -13,10 +13,18 @@ from typing import Any, Generic, Self, TypeVar
 import uvloop
 
 from bidwire.client.arguments import JobSource, Tasks, several
-from bidwire.client.async_client import BID_HISTORY, PATIENCE_S, AsyncClient, JobRef, Period
-from bidwire.client.async_job import RESULTS, AsyncJob, Folder
+from bidwire.client.async_client import (
+    BID_HISTORY,
+    PATIENCE_S,
+    RESULTS,
+    AsyncClient,
+    AsyncJob,
+    Cluster,
+    Folder,
+    JobRef,
+    Period,
+)
 from bidwire.client.log_reader import Attempt, LogPiece
-from bidwire.client.temporary_cluster import TemporaryCluster
 from bidwire.client.waiting import OnProgress
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.model.job import JobSpec, TaskState
@@ -101,7 +109,7 @@ class Client:
 
     def __init__(
         self,
-        url: str | Address | TemporaryCluster | None = None,
+        url: str | Address | Cluster | None = None,
         *,
         credentials: str | None = None,
         prefix: str | None = None,

@@ -30,20 +30,6 @@ def parse_document(path: str, text: str) -> object:
     return document
 
 
-def scheduler_of(document: object) -> str | None:
-    """Whose job file this is, if it is not Bidwire's."""
-    entries = {key.lower(): value for key, value in document.items()} if isinstance(document, dict) else {}
-    if "kind" in entries and not {"apiversion", "metadata", "spec", "items"}.isdisjoint(entries):
-        return "Kubernetes"
-    # Before its version 1.1, Bacalhau had a Spec, alone or inside a Job.
-    is_older = isinstance(entries.get("spec", entries.get("job")), dict)
-    return "Bacalhau" if is_older or isinstance(entries.get("tasks"), list) else None
-
-
-def is_bacalhau_template(text: str) -> bool:
-    return "{{" in text and bool(re.search(r"(?im)^tasks:[ \t]*+(?:$|[#\[])", text))
-
-
 def read_text(path: str, kind: str, most_bytes: int) -> str:
     """The text of a file or of standard input, with every kind of line end as \\n."""
     try:

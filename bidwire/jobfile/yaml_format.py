@@ -9,9 +9,9 @@ from typing import Any
 
 import yaml
 
-from bidwire.jobfile.formats import scheduler_of
 from bidwire.jobfile.limits import MAX_DEPTH, MAX_FILE_BYTES, too_deep
 from bidwire.jobfile.values import NullWord
+from bidwire.manifests.detect import scheduler_of
 from bidwire.manifests.field import LOADER, NULL_WORDS
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.units import format_size, quoted

@@ -105,7 +105,7 @@ from bidwire import Client, TemporaryCluster
 with TemporaryCluster() as cluster, Client(cluster) as client:
     job = client.submit("echo hi")
     job.wait()
-    print(job.stdout().strip(), compute_node.MINE, requester.MINE, shared.MINE)
+    print(job.stdout().decode().strip(), compute_node.MINE, requester.MINE, shared.MINE)
 """
     done = subprocess.run(
         [sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, check=False

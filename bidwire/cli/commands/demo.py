@@ -8,8 +8,7 @@ import anyio
 import click
 
 from bidwire.cli.display.output import print_lines, print_table
-from bidwire.client.async_client import AsyncClient
-from bidwire.client.async_job import AsyncJob
+from bidwire.client.async_client import AsyncClient, AsyncJob
 from bidwire.daemon import bare_errors
 from bidwire.local.temporary import temporary_cluster
 from bidwire_shared.errors import ClusterError

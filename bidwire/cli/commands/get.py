@@ -7,8 +7,7 @@ import click
 from bidwire.cli.display.output import describe_counts, json_flag, print_json, print_lines, say
 from bidwire.cli.flags.cluster import cluster_flags
 from bidwire.cli.session import tasks_flag, with_client
-from bidwire.client.async_client import AsyncClient
-from bidwire.client.async_job import RESULTS
+from bidwire.client.async_client import RESULTS, AsyncClient
 from bidwire.client.result_folder import ResultRecord, read_record
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.units import plural

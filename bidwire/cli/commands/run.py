@@ -19,8 +19,7 @@ from bidwire.cli.display.task_output import Gaps, TaskPrinter, goes_to_one_place
 from bidwire.cli.flags.cluster import cluster_flags
 from bidwire.cli.flags.job import job_flags, job_from_flags
 from bidwire.cli.session import say_outage
-from bidwire.client.async_client import AsyncClient
-from bidwire.client.async_job import RESULTS, AsyncJob
+from bidwire.client.async_client import RESULTS, AsyncClient, AsyncJob
 from bidwire.home import find_cluster, require_cluster
 from bidwire.terminal import can_draw
 from bidwire_shared.errors import BidwireError, ClusterError, InputError

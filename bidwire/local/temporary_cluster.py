@@ -3,9 +3,11 @@
 import contextlib
 import logging
 import os
+import tempfile
 from collections.abc import Mapping
 from typing import Any, Self
 
+from bidwire.client.async_client import AsyncClient
 from bidwire_shared.errors import BidwireError, ClusterError, InputError
 from bidwire_shared.model.job import MAX_TASKS
 from bidwire_shared.protocol.views import TaskView
@@ -68,10 +70,6 @@ class TemporaryCluster:
 
 
 async def _save_unfetched(address: Address) -> None:
-    import tempfile
-
-    from bidwire.client.async_client import AsyncClient
-
     log, folder = logging.getLogger("bidwire"), ""
     try:
         async with AsyncClient(address) as client:
