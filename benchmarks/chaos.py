@@ -25,7 +25,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 import bidwire
 from benchmarks.chaos_audit import audit, task_script
 from benchmarks.chaos_site import LOST_AFTER_S, Member, Site
-from bidwire.local.server_choice import find_server
+from bidwire.local.nats.programs import find_server
 from tests.cluster import until
 
 JOBS, TASKS_PER_JOB, TASK_S = 50, 100, 0.1

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
-from bidwire.local.server_choice import find_server
+from bidwire.local.nats.programs import find_server
 from tests.cluster import BIDWIRE, until
 from tests.nats_cluster import Accounts
 

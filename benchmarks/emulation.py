@@ -15,7 +15,6 @@ import msgspec
 from measuring import note
 from nats.aio.msg import Msg
 
-from bidwire.daemon import run_daemon
 from bidwire.simulator.trace import TraceNode
 from bidwire_node.agent.machine import ComputeNode
 from bidwire_node.check_result import CheckResult
@@ -28,6 +27,7 @@ from bidwire_shared.pricing.mix import Mix
 from bidwire_shared.pricing.pricer import Pricer
 from bidwire_shared.protocol.messages import Down, Leader, encode_in_parts
 from bidwire_shared.protocol.subjects import Subjects, subject_id
+from bidwire_shared.runtime.daemon import run_daemon
 from bidwire_shared.runtime.stepper import Stepper
 from bidwire_shared.transport.address import Address
 from bidwire_shared.transport.connection import Connection

@@ -19,8 +19,8 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import bidwire
-from bidwire.local.nats_server import HOST, url_of
-from bidwire.local.server_choice import find_server
+from bidwire.local.nats.nats_server import HOST, url_of
+from bidwire.local.nats.programs import find_server
 from tests.cluster import Cluster, Daemon, until
 from tests.nats_cluster import Accounts, CustomServer, NatsCluster, free_ports
 

@@ -19,7 +19,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import bidwire
-from bidwire.local.server_choice import find_server
+from bidwire.local.nats.programs import find_server
 from tests.cluster import Cluster
 
 FLOOD_BYTES = 10**9

@@ -14,7 +14,7 @@ from pathlib import Path
 import click
 import psutil
 
-from bidwire.local.server_choice import find_server
+from bidwire.local.nats.programs import find_server
 
 BIDWIRE = str(Path(sys.executable).with_name("bidwire"))
 MIB = 2**20

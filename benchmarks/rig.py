@@ -16,7 +16,7 @@ from measuring import BIDWIRE, PATIENCE_S, child_environment, run_timed
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import bidwire
-from bidwire.local.janitor import remove_cluster
+from bidwire.local.temporary.cleanup import remove_cluster
 from bidwire.simulator.trace import TraceNode
 from bidwire_shared.model.resources import Hardware
 from tests.cluster import start_closed_server

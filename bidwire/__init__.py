@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from bidwire.client.async_client import AsyncClient, AsyncJob
     from bidwire.client.log_reader import LogPiece
     from bidwire.client.sync_client import Client, Job
-    from bidwire.local.temporary_cluster import TemporaryCluster
+    from bidwire.local.temporary.context_manager import TemporaryCluster
     from bidwire_shared.errors import BidwireError, ClusterError, InputError
     from bidwire_shared.model.job import Input, JobSpec, Mount, Origin, PoolShare, Verify
     from bidwire_shared.model.resources import Resources
@@ -84,7 +84,7 @@ _HOMES = (
     "bidwire_shared.protocol.views",
     "bidwire.client.async_client",
     "bidwire.client.sync_client",
-    "bidwire.local.temporary_cluster",
+    "bidwire.local.temporary.context_manager",
 )
 
 

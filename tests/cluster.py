@@ -14,9 +14,9 @@ from unittest import mock
 import psutil
 import pytest
 
-from bidwire.home import record_cluster
-from bidwire.local.credential_issuer import LocalIssuer
-from bidwire.local.nats_server import NatsServer
+from bidwire.home.discovery import record_cluster
+from bidwire.local.access.credential_issuer import LocalIssuer
+from bidwire.local.nats.nats_server import NatsServer
 from bidwire_shared.protocol.subjects import DEFAULT_PREFIX
 
 BIDWIRE = str(Path(sys.executable).with_name("bidwire"))

@@ -5,7 +5,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from bidwire.local.nats_server import NatsServer
+from bidwire.local.nats.nats_server import NatsServer
 from tests.cluster import cluster, module_cluster  # noqa: F401
 
 settings.register_profile(

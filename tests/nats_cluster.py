@@ -10,9 +10,9 @@ import anyio
 import msgspec
 import pytest
 
-from bidwire.local.accounts import Member, accounts_config, new_password, new_staff
-from bidwire.local.nats_server import HOST, listening_port, url_of
-from bidwire.local.server_choice import find_server
+from bidwire.local.nats.accounts import Member, accounts_config, new_password, new_staff
+from bidwire.local.nats.nats_server import HOST, listening_port, url_of
+from bidwire.local.nats.programs import find_server
 from bidwire_shared.protocol.subjects import DEFAULT_PREFIX
 from bidwire_shared.transport.address import Address
 

@@ -8,10 +8,11 @@ from typing import Any, NoReturn
 import anyio
 import click
 
-from bidwire import tokens
-from bidwire.home import given_credentials, home, keep_token, token_path
-from bidwire.local.entrance import node_cluster, node_entrance
-from bidwire.tokens import Token
+from bidwire.home import tokens
+from bidwire.home.discovery import given_credentials, keep_token, token_path
+from bidwire.home.folder import home
+from bidwire.home.tokens import Token
+from bidwire.local.access.daemon_address import node_cluster, node_entrance
 from bidwire_node.settings import NodeSettings, node_settings
 from bidwire_shared.errors import InputError
 from bidwire_shared.transport.address import Address

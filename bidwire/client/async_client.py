@@ -25,7 +25,7 @@ from bidwire.client.arguments import (
 from bidwire.client.channel import Channel
 from bidwire.client.log_reader import Attempt, LogPiece, read_logs, read_stdout
 from bidwire.client.waiting import HOLD_S, OnProgress, wait_for
-from bidwire.home import require_cluster
+from bidwire.home.discovery import require_cluster
 from bidwire.terminal import can_draw, progress_line
 from bidwire_shared.errors import BidwireError, InputError
 from bidwire_shared.model.job import ENDED_STATES, MAX_TASKS, TASK_STATES, JobSpec, TaskState

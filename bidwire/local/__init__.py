@@ -1,1 +1,1 @@
-"""Clusters on this machine: the lasting one of `bidwire up`, and the temporary one."""
+"""Clusters on this machine: their NATS server, their credentials, and the temporary cluster."""

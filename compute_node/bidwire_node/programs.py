@@ -12,8 +12,8 @@ from typing import NamedTuple
 import anyio
 from anyio.abc import ByteReceiveStream
 
-from bidwire_node.keeper.folders import REMOVE_SCRIPT
-from bidwire_node.keeper.spawn import cause
+from bidwire_node.keeper.disk.folders import REMOVE_SCRIPT
+from bidwire_node.keeper.processes.spawn import cause
 from bidwire_shared.runtime.daemon_log import get_logger
 from bidwire_shared.text import printable
 

@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 from bidwire.cli import cli
-from bidwire.local.server_choice import find_server
+from bidwire.local.nats.programs import find_server
 from tests.cluster import BIDWIRE, until
 from tests.nats_cluster import free_ports
 from tests.places import ROOT

@@ -15,8 +15,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 import bidwire
-from bidwire.home import find_cluster
-from bidwire.local.server_choice import find_server, version_of
+from bidwire.home.discovery import find_cluster
+from bidwire.local.nats.programs import find_server, version_of
 from bidwire_shared.errors import BidwireError, ClusterError, InputError
 from bidwire_shared.transport.connection import try_entering
 from tests.cluster import PATIENCE_S

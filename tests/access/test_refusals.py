@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 import bidwire
-from bidwire.local.authority import make_certificate
-from bidwire.tokens import parse_token
+from bidwire.home.tokens import parse_token
+from bidwire.local.access.authority import make_certificate
 from bidwire_shared.errors import BidwireError, ClusterError
 from bidwire_shared.protocol import api, messages
 from bidwire_shared.protocol.subjects import Subjects, subject_id

@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bidwire.home import find_cluster, keep_token, record_cluster
-from bidwire.local.credential_issuer import LocalIssuer
-from bidwire.local.entrance import node_cluster, node_entrance, requester_entrance
-from bidwire.local.listening import url_for_tokens
-from bidwire.local.plan import Child, Plan, read_plan
-from bidwire.tokens import Token, given_token, parse_token
+from bidwire.home.discovery import find_cluster, keep_token, record_cluster
+from bidwire.home.tokens import Token, given_token, parse_token
+from bidwire.local.access.credential_issuer import LocalIssuer
+from bidwire.local.access.daemon_address import node_cluster, node_entrance, requester_entrance
+from bidwire.local.nats.listening import url_for_tokens
+from bidwire.up.plan import Child, Plan, read_plan
 from bidwire_shared.errors import BidwireError, ClusterError, InputError
 from bidwire_shared.transport.address import Address
 from bidwire_shared.transport.credentials import Credentials

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from bidwire_node.agent.holdings import TAKING_ROOM
+from bidwire_node.agent.attempt_table import TAKING_ROOM
 from bidwire_requester.attempts.evidence import MAX_FREE_RERUNS
 from bidwire_requester.kinds.batch import MAX_LOSSES
 from bidwire_requester.planning.pools import full_pools

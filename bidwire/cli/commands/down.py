@@ -3,8 +3,8 @@
 import click
 
 from bidwire.cli.display.output import say
-from bidwire.home import home
-from bidwire.local.take_down import take_down
+from bidwire.home.folder import home
+from bidwire.up.stop import take_down
 
 
 @click.command()

@@ -5,10 +5,10 @@ from typing import Literal
 import click
 
 from bidwire.cli.display.output import json_flag, print_json, print_lines, print_table, say
-from bidwire.home import up_folder
-from bidwire.local.accounts import member_name
-from bidwire.local.credential_issuer import LocalIssuer
-from bidwire.local.listening import url_for_tokens
+from bidwire.home.folder import up_folder
+from bidwire.local.access.credential_issuer import LocalIssuer
+from bidwire.local.nats.accounts import member_name
+from bidwire.local.nats.listening import url_for_tokens
 
 _address_flag = click.option(
     "--address",

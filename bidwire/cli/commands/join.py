@@ -5,9 +5,10 @@ import os
 
 import click
 
-from bidwire import tokens
 from bidwire.cli.display.output import say
-from bidwire.home import home, keep_token, named_url, recorded_cluster
+from bidwire.home import tokens
+from bidwire.home.discovery import keep_token, named_url, recorded_cluster
+from bidwire.home.folder import home
 from bidwire_shared.errors import InputError
 from bidwire_shared.transport.connection import try_entering
 

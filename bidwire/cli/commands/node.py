@@ -7,15 +7,15 @@ from typing import Any
 
 import click
 
-from bidwire import tokens
 from bidwire.cli.flags.cluster import cluster_flags
 from bidwire.cli.flags.daemon import log_format_flag
 from bidwire.cli.flags.node import node_flags, node_parameters
 from bidwire.cli.flags.remembering import Recall, forgetting_flags
 from bidwire.cli.joining import enter_as_node, join_flag
-from bidwire.daemon import run_daemon
-from bidwire.home import given_credentials, home
-from bidwire.local.last_flags import (
+from bidwire.home import tokens
+from bidwire.home.discovery import given_credentials
+from bidwire.home.folder import home
+from bidwire.up.last_flags import (
     NO_FLAGS,
     VERSION,
     LastFlags,
@@ -26,6 +26,7 @@ from bidwire.local.last_flags import (
 )
 from bidwire_node.agent.daemon import run_agent
 from bidwire_shared.errors import ClusterError, InputError
+from bidwire_shared.runtime.daemon import run_daemon
 from bidwire_shared.runtime.daemon_log import configure_logging, get_logger
 from bidwire_shared.transport.address import Address
 

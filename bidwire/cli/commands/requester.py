@@ -35,7 +35,7 @@ def requester(
     Example:
       bidwire requester --url nats://10.0.0.5:4222 --config requester.toml
     """
-    from bidwire.local.entrance import requester_entrance
+    from bidwire.local.access.daemon_address import requester_entrance
     from bidwire_requester.server.config_file import load_config
 
     settings = load_config(config)
@@ -43,8 +43,8 @@ def requester(
     if issuer:
         settings = replace(settings, store_folder=issuer.server_folder)
 
-    from bidwire.daemon import run_daemon
     from bidwire_requester.server.service import serve
+    from bidwire_shared.runtime.daemon import run_daemon
 
     configure_logging(log_format)
     log = get_logger()

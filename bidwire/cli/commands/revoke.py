@@ -3,10 +3,10 @@
 import click
 
 from bidwire.cli.display.output import say
-from bidwire.home import up_folder
-from bidwire.local.accounts import member_name
-from bidwire.local.credential_issuer import LocalIssuer
-from bidwire.local.plan import read_plan
+from bidwire.home.folder import up_folder
+from bidwire.local.access.credential_issuer import LocalIssuer
+from bidwire.local.nats.accounts import member_name
+from bidwire.up.plan import read_plan
 from bidwire_shared.errors import InputError
 
 

@@ -20,7 +20,7 @@ from bidwire.cli.flags.cluster import cluster_flags
 from bidwire.cli.flags.job import job_flags, job_from_flags
 from bidwire.cli.session import say_outage
 from bidwire.client.async_client import RESULTS, AsyncClient, AsyncJob
-from bidwire.home import find_cluster, require_cluster
+from bidwire.home.discovery import find_cluster, require_cluster
 from bidwire.terminal import can_draw
 from bidwire_shared.errors import BidwireError, ClusterError, InputError
 from bidwire_shared.model.job import JobSpec
@@ -73,7 +73,7 @@ async def _run(spec: JobSpec, address: Address | None) -> int:
     async with contextlib.AsyncExitStack() as stack:
         temporary = address is None
         if address is None:
-            from bidwire.local.temporary import temporary_cluster
+            from bidwire.local.temporary.cluster import temporary_cluster
 
             # An engine that is named is checked before the node joins, and the others not at all.
             address = await stack.enter_async_context(temporary_cluster([{"engines": [spec.engine]}]))

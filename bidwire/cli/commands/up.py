@@ -8,9 +8,9 @@ from bidwire.cli.display.output import say
 from bidwire.cli.flags.daemon import config_flag, log_format_flag, metrics_host_flag, metrics_port_flag
 from bidwire.cli.flags.node import NODE_FLAGS, node_arguments, node_flags, node_parameters
 from bidwire.cli.flags.remembering import Recall, forgetting_flags
-from bidwire.local.detach import fork_to_background
-from bidwire.local.last_flags import NO_FLAGS, last_up_flags
-from bidwire.local.supervisor import become_supervisor, hold_signals
+from bidwire.up.detach import fork_to_background
+from bidwire.up.last_flags import NO_FLAGS, last_up_flags
+from bidwire.up.supervisor import become_supervisor, hold_signals
 from bidwire_shared.errors import InputError
 from bidwire_shared.runtime.daemon_log import (
     LogFormat,
@@ -21,7 +21,7 @@ from bidwire_shared.runtime.daemon_log import (
 )
 
 if TYPE_CHECKING:
-    from bidwire.local.bring_up import Started
+    from bidwire.up.start import Started
 
 
 @click.command()
@@ -69,8 +69,8 @@ def up(detach: bool, reset: bool, **_: Any) -> None:
     stops = hold_signals()
     recall.announce(as_json=log_format == "json" and not detach)
 
-    from bidwire.home import home
-    from bidwire.local.bring_up import Wishes, bring_up
+    from bidwire.home.folder import home
+    from bidwire.up.start import Wishes, bring_up
     from bidwire_node.settings import node_settings
     from bidwire_requester.server.config_file import load_config
 

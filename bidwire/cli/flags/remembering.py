@@ -10,7 +10,7 @@ import click
 from click.core import ParameterSource
 
 from bidwire.cli.display.output import say
-from bidwire.local.last_flags import VERSION, Flags, LastFlags
+from bidwire.up.last_flags import VERSION, Flags, LastFlags
 from bidwire_shared.errors import InputError
 from bidwire_shared.runtime.daemon_log import configure_logging, flush_logs, get_logger
 from bidwire_shared.transport.address import Address

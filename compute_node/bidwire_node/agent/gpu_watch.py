@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import anyio
 
-from bidwire_node.agent.holdings import TAKING_ROOM, Holdings
+from bidwire_node.agent.attempt_table import TAKING_ROOM, Holdings
 from bidwire_node.events import Event, Verdict
 from bidwire_node.hardware.gpus.outside import sees_host_pids
 from bidwire_node.hardware.gpus.owners import Owners

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from msgspec.structs import replace
 
 from bidwire_node.agent import endings
-from bidwire_node.agent.holdings import Held, Holdings
+from bidwire_node.agent.attempt_table import Held, Holdings
 from bidwire_node.bidding import offers
 from bidwire_node.check_result import CheckResult, is_staged
 from bidwire_node.events import (

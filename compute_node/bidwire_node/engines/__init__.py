@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
 from msgspec.structs import replace
 
 from bidwire_node.check_result import CheckResult
+from bidwire_node.keeper.disk.usage import folder_bytes
 from bidwire_node.keeper.protocol import NODE_FAILED, Exited, Spawn, Staged
-from bidwire_node.keeper.usage import folder_bytes
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.runtime.threads import in_thread
 

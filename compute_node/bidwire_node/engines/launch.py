@@ -6,7 +6,7 @@ import pwd
 from bidwire_node.engines.login import login_variables
 from bidwire_node.engines.task_defaults import cores, default_variables
 from bidwire_node.hardware.gpus.variables import gpu_variables
-from bidwire_node.keeper.folders import closed_folder
+from bidwire_node.keeper.disk.folders import closed_folder
 from bidwire_node.keeper.layout import Layout
 from bidwire_node.keeper.protocol import Identity, Spawn
 from bidwire_node.settings import NodeSettings

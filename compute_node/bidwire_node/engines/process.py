@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from bidwire_node.check_result import ACCEPTED, CheckResult, has_own_interpreter
 from bidwire_node.engines import CannotStart, Site, with_task_folder
 from bidwire_node.keeper.layout import Layout
+from bidwire_node.keeper.processes.scripts import StartError, interpreter_of
 from bidwire_node.keeper.protocol import Exited, Spawn, Staged
-from bidwire_node.keeper.scripts import StartError, interpreter_of
 from bidwire_node.settings import NodeSettings
 from bidwire_shared.model.job import JobSpec
 

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from bidwire_node.keeper.layout import Layout
 from bidwire_node.keeper.ledger import Ledger
+from bidwire_node.keeper.processes.scope import leave_service
+from bidwire_node.keeper.processes.spawn import cause
 from bidwire_node.keeper.protocol import Inventory, frame
 from bidwire_node.keeper.recovery import recover
-from bidwire_node.keeper.scope import leave_service
 from bidwire_node.keeper.server import Server
-from bidwire_node.keeper.spawn import cause
 from bidwire_shared.errors import ClusterError
 
 

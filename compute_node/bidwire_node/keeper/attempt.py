@@ -6,16 +6,15 @@ import time
 from dataclasses import dataclass, field
 from typing import Literal
 
-from bidwire_node.keeper import memory
 from bidwire_node.keeper.ledger import Intent
-from bidwire_node.keeper.logs import Log
-from bidwire_node.keeper.oom import OomKills
-from bidwire_node.keeper.protocol import NODE_FAILED, OUT_OF_DISK, OUT_OF_MEMORY, TIMED_OUT, Exited, Spawn
-from bidwire_node.keeper.spawn import cause
-from bidwire_node.keeper.stop_rule import Stopping
-from bidwire_node.keeper.usage import Unit, Written
+from bidwire_node.keeper.output.log_file import Log
+from bidwire_node.keeper.processes import memory
+from bidwire_node.keeper.processes.io_counts import Written
+from bidwire_node.keeper.processes.oom import OomKills
+from bidwire_node.keeper.processes.spawn import cause
+from bidwire_node.keeper.processes.stop_rule import Stopping
+from bidwire_node.keeper.protocol import NODE_FAILED, OUT_OF_MEMORY, TIMED_OUT, Exited, Spawn
 from bidwire_shared.model.units import format_duration, format_size
-from bidwire_shared.wire import clip
 
 NEVER = math.inf
 
@@ -86,26 +85,6 @@ def out_of_memory(attempt: Attempt) -> EndReason:
     limit = format_size(attempt.order.memory_bytes)
     error = f"out of memory: the task's limit is {limit}; raise it with --memory"
     return EndReason(exit_code=OUT_OF_MEMORY, error=error)
-
-
-def out_of_disk(order: Spawn, used_bytes: int) -> EndReason:
-    error = (
-        f"out of disk: the task wrote {format_size(used_bytes)}, and its limit is"
-        f" {format_size(order.identity.disk_bytes)}; raise it with --disk"
-    )
-    return EndReason(exit_code=OUT_OF_DISK, error=error)
-
-
-def filling_disk(path: str, unit: Unit, used: int) -> EndReason:
-    if unit == "bytes":
-        what = (
-            f"wrote {format_size(used)}; ask for what it needs with --disk, so that it gets a node with room"
-        )
-    else:
-        what = f"made {used:,} files, and inodes are running out; have it write fewer"
-    return EndReason(
-        exit_code=OUT_OF_DISK, error=clip(f"out of disk: the task was filling the disk of {path}. It {what}")
-    )
 
 
 def _killed_for_memory(attempt: Attempt, oom_kills: OomKills) -> bool:

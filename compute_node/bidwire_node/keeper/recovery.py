@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
-from bidwire_node.keeper import memory, tree
 from bidwire_node.keeper.layout import Layout
 from bidwire_node.keeper.ledger import Entry, Ledger
+from bidwire_node.keeper.processes import memory, tree
 from bidwire_node.keeper.protocol import Exited
 from bidwire_shared.errors import ClusterError
 

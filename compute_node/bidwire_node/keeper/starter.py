@@ -7,17 +7,17 @@ import time
 
 from msgspec.structs import replace
 
-from bidwire_node.keeper import memory, tree
 from bidwire_node.keeper.attempt import NEVER, Attempt
-from bidwire_node.keeper.disk_watch import ended_tasks_wrote
-from bidwire_node.keeper.folders import Folders, host_temp, temp_name
+from bidwire_node.keeper.disk.folders import Folders, host_temp, temp_name
 from bidwire_node.keeper.layout import Layout
 from bidwire_node.keeper.ledger import Intent, Ledger
-from bidwire_node.keeper.logs import Log
-from bidwire_node.keeper.oom import OomScore
+from bidwire_node.keeper.output.log_file import Log
+from bidwire_node.keeper.processes import memory, tree
+from bidwire_node.keeper.processes.io_counts import ended_tasks_wrote
+from bidwire_node.keeper.processes.oom import OomScore
+from bidwire_node.keeper.processes.scripts import StartError
+from bidwire_node.keeper.processes.spawn import cause, find_user, start_process
 from bidwire_node.keeper.protocol import NODE_FAILED, Spawn
-from bidwire_node.keeper.scripts import StartError
-from bidwire_node.keeper.spawn import cause, find_user, start_process
 
 _SETTLE_S = 0.01
 

@@ -11,7 +11,6 @@ import selectors
 import signal
 import time
 
-from bidwire_node.keeper import memory, tree
 from bidwire_node.keeper.attempt import (
     NEVER,
     Attempt,
@@ -21,18 +20,20 @@ from bidwire_node.keeper.attempt import (
     timed_out,
     unwritable,
 )
-from bidwire_node.keeper.disk_watch import DiskWatch, ended_tasks_wrote
-from bidwire_node.keeper.folders import Folders
+from bidwire_node.keeper.disk.folders import Folders
+from bidwire_node.keeper.disk.watch import DiskWatch
 from bidwire_node.keeper.layout import Layout
 from bidwire_node.keeper.ledger import Ledger, Started
-from bidwire_node.keeper.logs import Log
-from bidwire_node.keeper.oom import OomKills
-from bidwire_node.keeper.process_table import describe
+from bidwire_node.keeper.output.interleaving import note_turn
+from bidwire_node.keeper.output.log_file import Log
+from bidwire_node.keeper.processes import memory, tree
+from bidwire_node.keeper.processes.io_counts import ended_tasks_wrote
+from bidwire_node.keeper.processes.oom import OomKills
+from bidwire_node.keeper.processes.process_table import describe
+from bidwire_node.keeper.processes.scripts import StartError
+from bidwire_node.keeper.processes.stop_rule import Stopping
 from bidwire_node.keeper.protocol import Exited, Forget, Inventory, Kept, Notice, Output, Running, Spawn
-from bidwire_node.keeper.scripts import StartError
 from bidwire_node.keeper.starter import Starter
-from bidwire_node.keeper.stop_rule import Stopping
-from bidwire_node.keeper.turns import note_turn
 from bidwire_shared.wire import clip
 
 _OUTPUT_EVERY_S = 0.2

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from bidwire_node.keeper.logs import FREEING_STEP_BYTES, read_shipped, shipped_note
+from bidwire_node.keeper.output.log_file import FREEING_STEP_BYTES, read_shipped, shipped_note
 from bidwire_node.keeper.protocol import Identity
 from bidwire_shared.runtime.daemon_log import get_logger
 

@@ -15,8 +15,8 @@ from nats.aio.msg import Msg
 
 from bidwire_node.keeper.layout import Layout
 from bidwire_node.keeper.link import log_path
+from bidwire_node.keeper.output.interleaving import ORDERED_BYTES, read_turns
 from bidwire_node.keeper.protocol import Identity
-from bidwire_node.keeper.turns import ORDERED_BYTES, read_turns
 from bidwire_node.logs.cursor import LogCursor
 from bidwire_shared.protocol.messages import LogBatch, LogChunk
 from bidwire_shared.protocol.subjects import Subjects, subject_id

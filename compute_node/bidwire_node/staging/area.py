@@ -10,7 +10,7 @@ import pwd
 import shutil
 from pathlib import Path
 
-from bidwire_node.keeper.folders import closed_folder, outside_name
+from bidwire_node.keeper.disk.folders import closed_folder, outside_name
 from bidwire_node.programs import remove_path
 from bidwire_node.staging.attempt_folder import AttemptFolder
 from bidwire_node.staging.claims import drop_claim

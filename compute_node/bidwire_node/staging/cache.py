@@ -18,8 +18,8 @@ from typing import NoReturn
 
 import anyio
 
+from bidwire_node.keeper.disk.free_space import TIGHT_RESERVES
 from bidwire_node.keeper.layout import CACHE
-from bidwire_node.keeper.space import TIGHT_RESERVES
 from bidwire_shared.errors import InputError
 from bidwire_shared.files import safe_paths
 from bidwire_shared.files.safe_paths import Listing

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from bidwire_node.check_result import ACCEPTED, CheckResult
 from bidwire_node.engines import CannotStart
-from bidwire_node.keeper.spawn import cause
+from bidwire_node.keeper.processes.spawn import cause
 from bidwire_node.settings import NodeSettings
 from bidwire_node.staging.access_rules import AccessRules
 from bidwire_node.staging.cache import InputCache

@@ -6,9 +6,9 @@ import signal
 
 import pytest
 
-from bidwire.local.credential_issuer import LocalIssuer
-from bidwire.local.last_flags import last_up_flags
-from bidwire.local.plan import Plan, write_plan
+from bidwire.local.access.credential_issuer import LocalIssuer
+from bidwire.up.last_flags import last_up_flags
+from bidwire.up.plan import Plan, write_plan
 from tests.cluster import until
 
 

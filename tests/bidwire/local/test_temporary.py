@@ -6,7 +6,7 @@ import anyio
 import pytest
 
 from bidwire import AsyncClient
-from bidwire.local.temporary import temporary_cluster
+from bidwire.local.temporary.cluster import temporary_cluster
 from tests.cluster import processes_under, until
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from bidwire_node.keeper import memory
+from bidwire_node.keeper.processes import memory
 from bidwire_node.keeper.protocol import Forget, Kill
 
 pytestmark = [pytest.mark.anyio, pytest.mark.skipif(sys.platform != "linux", reason="needs a subreaper")]
@@ -158,7 +158,7 @@ async def test_a_file_system_left_mounted_in_a_work_folder_is_spared(small_disk,
 async def test_the_path_for_other_systems_ends_a_session_and_its_descendants(
     new_agent, tmp_path, monkeypatch
 ):
-    patch = "from bidwire_node.keeper import tree; tree.LINUX = tree._LISTS_CHILDREN = False"
+    patch = "from bidwire_node.keeper.processes import tree; tree.LINUX = tree._LISTS_CHILDREN = False"
     (tmp_path / "sitecustomize.py").write_text(patch)
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{Path(memory.__file__).parents[2]}")
     agent = new_agent()

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from bidwire_node.keeper import oom
 from bidwire_node.keeper.link import make_room
+from bidwire_node.keeper.processes import oom
 from bidwire_node.keeper.protocol import Exited, Forget, Running
 from tests.small_disk import fill, free_bytes, mounted_tmpfs
 

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from bidwire_node.keeper import tree
 from bidwire_node.keeper.layout import Layout
 from bidwire_node.keeper.ledger import Intent, Ledger, Started, read_ledger
 from bidwire_node.keeper.link import log_path, stop_keeper
+from bidwire_node.keeper.processes import tree
 from bidwire_node.keeper.protocol import Forget, Identity
 from bidwire_shared.errors import ClusterError
 

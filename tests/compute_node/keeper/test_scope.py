@@ -2,7 +2,7 @@
 
 import pytest
 
-from bidwire_node.keeper.scope import Service, find_service
+from bidwire_node.keeper.processes.scope import Service, find_service
 
 USER = "/user.slice/user-7.slice"
 

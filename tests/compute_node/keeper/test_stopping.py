@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
+from bidwire_node.keeper.processes.stop_rule import Process, Stopping
 from bidwire_node.keeper.protocol import Kill
-from bidwire_node.keeper.stop_rule import Process, Stopping
 
 pytestmark = [pytest.mark.anyio, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 

@@ -15,8 +15,8 @@ from typing import NamedTuple
 from bidwire_node.engines import CannotStart
 from bidwire_node.engines.container.images import Image
 from bidwire_node.engines.container.stop import STOPPING_SIGNAL
+from bidwire_node.keeper.processes.scripts import FIRST_COMMAND
 from bidwire_node.keeper.protocol import NOT_FOUND
-from bidwire_node.keeper.scripts import FIRST_COMMAND
 from bidwire_shared.model.job import JobSpec
 
 FOLDER = "/.bidwire"

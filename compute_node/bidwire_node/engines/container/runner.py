@@ -25,7 +25,7 @@ from bidwire_node.engines.container.runtime import Runtime, find_runtimes
 from bidwire_node.engines.container.user import account_of, home_folder, make_account
 from bidwire_node.engines.task_defaults import default_variables
 from bidwire_node.hardware.capacity import detect_memory_bytes
-from bidwire_node.keeper.oom import TASK_SCORE
+from bidwire_node.keeper.processes.oom import TASK_SCORE
 from bidwire_node.keeper.protocol import (
     CANNOT_RUN,
     NODE_FAILED,

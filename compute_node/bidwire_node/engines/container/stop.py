@@ -13,7 +13,7 @@ import time
 from collections import defaultdict
 from typing import IO
 
-from bidwire_node.keeper.stop_rule import Process, Stopping
+from bidwire_node.keeper.processes.stop_rule import Process, Stopping
 
 # Tells the init that the task is being stopped. No runtime passes it on by accident.
 STOPPING_SIGNAL = "URG"

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from bidwire_node.keeper.layout import Layout
 from bidwire_node.keeper.ledger import read_ledger
+from bidwire_node.keeper.processes.tree import belongs
 from bidwire_node.keeper.protocol import Identity
-from bidwire_node.keeper.tree import belongs
 from bidwire_node.programs import ask
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.runtime.threads import in_thread

@@ -1,0 +1,43 @@
+"""Who may enter the cluster of `bidwire up`, and at which address, as it is stored."""
+
+from pathlib import Path
+
+from bidwire.home.stored import Versioned, read_stored
+from bidwire.home.tokens import Token, trusting
+from bidwire.local.nats.accounts import Member, Staff
+from bidwire_shared.transport.address import Address
+from bidwire_shared.transport.credentials import Credentials
+
+VERSION = 1
+
+
+class Roster(Versioned, frozen=True):
+    """`url` is for this machine and `public_url` for tokens. `authority` outlasts an `up` without TLS."""
+
+    url: str
+    public_url: str
+    prefix: str
+    staff: Staff
+    members: list[Member] = []
+    authority: bytes = b""
+
+    @property
+    def has_tls(self) -> bool:
+        return self.url.startswith("tls://")
+
+    def address(self, credentials: Credentials) -> Address:
+        return Address(self.url, self.prefix, trusting(credentials, self._authority))
+
+    def token(self, member: Member) -> Token:
+        user = str(member.credentials.user)
+        identity = (member.role, member.name, user, member.password, member.admin)
+        return Token(self.public_url, self.prefix, *identity, self._authority)
+
+    @property
+    def _authority(self) -> bytes:
+        return self.authority if self.has_tls else b""
+
+
+def read_roster(path: Path) -> Roster | None:
+    if_damaged = "restore it, or remove it, run `bidwire up` and invite everyone again"
+    return read_stored(path, Roster, VERSION, if_damaged)

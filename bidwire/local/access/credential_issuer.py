@@ -1,0 +1,170 @@
+"""Lets nodes and clients into the cluster of `bidwire up`, and puts them out, while its server runs."""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from bidwire.home import tokens
+from bidwire.home.folder import home
+from bidwire.home.stored import write_whole
+from bidwire.local.access.access_list import VERSION, Roster, read_roster
+from bidwire.local.nats import nats_server
+from bidwire.local.nats.accounts import Member, accounts_config, new_password, new_staff, quoted
+from bidwire_shared.errors import ClusterError, InputError
+from bidwire_shared.transport.address import Address
+from bidwire_shared.transport.connection import try_entering
+
+_RELOAD_S = 30.0
+_SIGNAL_AGAIN_S = 2.0
+
+
+class LocalIssuer:
+    """`folder` is the cluster's, with the server's in `nats`. It is its requester's `LocalIssuer`.
+
+    A change is in force when its call returns, or from the server's start if none runs.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.server_folder, self._folder = folder / "nats", folder / "access"
+        self._roster_path = self._folder / "roster.json"
+        self.config_path = self._folder / "accounts.conf"
+
+    def is_at(self, url: str) -> bool:
+        roster = read_roster(self._roster_path)
+        return roster is not None and Address(roster.url).is_at(url)
+
+    def earlier_roster(self) -> Roster | None:
+        return read_roster(self._roster_path)
+
+    def roster(self) -> Roster:
+        if roster := read_roster(self._roster_path):
+            return roster
+        raise ClusterError(
+            f"`bidwire up` has started no cluster for {home()}: do this as the user and on the machine that"
+            " ran it. With a NATS server of your own, change the users in its configuration",
+            "no_cluster",
+        )
+
+    def prepare(self, url: str, public_url: str, prefix: str) -> Roster:
+        """Before the server starts. Passwords, members and the authority stay as they were."""
+        from bidwire.client.channel import user_name  # The daemons need no client.
+
+        self._folder.mkdir(0o700, parents=True, exist_ok=True)
+        with self._locked():
+            roster = self.earlier_roster() or Roster(VERSION, url, url, prefix, new_staff(user_name()))
+            roster = replace(roster, url=url, public_url=public_url, prefix=prefix)
+            if roster.has_tls and not (roster.authority and self._certificate.exists()):
+                from bidwire.local.access.authority import make_certificate
+
+                roster = replace(roster, authority=make_certificate(self._certificate))
+            self._store(roster)
+        return roster
+
+    def add_member(
+        self, role: Literal["node", "client"], name: str, admin: bool = False, invited: bool = False
+    ) -> tuple[Roster, Member]:
+        """A member who is there already keeps the password, so that nobody is cut off by a repeat."""
+        self.roster()
+        member = Member(role, name, new_password(), admin, invited)
+        with self._locked():
+            roster = self.roster()
+            if role == "client" and not admin and name == roster.staff.owner_name:
+                # The two would share their subjects, on which the owner is told everyone's secrets.
+                raise InputError(
+                    f"{name!r} started this cluster, so a client of that name is an admin:"
+                    " add --admin if it is you, or choose another name"
+                )
+            others = []
+            for known in roster.members:
+                if (known.role, known.name) != (role, name):
+                    others.append(known)
+                elif known.admin == admin:
+                    member = replace(known, invited=known.invited or invited)
+                else:
+                    raise InputError(
+                        f"the client {name!r} is already invited {'with' if known.admin else 'without'}"
+                        " --admin: `bidwire revoke` it first, to change that"
+                    )
+            is_new = len(others) == len(roster.members)
+            roster = replace(roster, members=[*others, member])
+            self._store(roster)
+            self._enforce(roster.address(member.credentials), welcome=True, changed=is_new)
+        return roster, member
+
+    def remove_member(self, name: str, role: str | None = None) -> list[Member]:
+        """Those who had this name: a node, a client, both or none."""
+        self.roster()
+        with self._locked():
+            roster = self.roster()
+            leaving = [one for one in roster.members if one.name == name and role in (None, one.role)]
+            if leaving:
+                rest = replace(roster, members=[one for one in roster.members if one not in leaving])
+                # The roster changes last, so that a revocation that failed can be repeated.
+                self._write_config(rest)
+                self._enforce(roster.address(leaving[0].credentials), welcome=False, changed=True)
+                self._store(rest)
+        return leaving
+
+    def admit(self, node: str) -> dict[str, str]:
+        roster, member = self.add_member("node", node)
+        return {tokens.VARIABLE: roster.token(member).encode()}
+
+    def revoke(self, node: str) -> None:
+        self.remove_member(node, "node")
+
+    @property
+    def _certificate(self) -> Path:
+        return self._folder / "server.pem"
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        try:
+            with open(self._folder / "lock", "ab") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                yield
+        except OSError as error:
+            raise ClusterError(f"cannot change who may join, in {self._folder}: {error}", "system") from None
+
+    def _store(self, roster: Roster) -> None:
+        write_whole(self._roster_path, msgspec.json.encode(roster))
+        self._write_config(roster)
+
+    def _write_config(self, roster: Roster) -> None:
+        text = accounts_config(roster.prefix, roster.staff, (one.credentials for one in roster.members))
+        if roster.has_tls:
+            pem = quoted(str(self._certificate))
+            text += f"tls {{ cert_file: {pem}, key_file: {pem}, timeout: 10 }}\n"
+        write_whole(self.config_path, os.fsencode(text))
+
+    def _enforce(self, address: Address, welcome: bool, changed: bool) -> None:
+        """A reload has no answer, so the proof is to try the credentials."""
+        deadline, signal_at = time.monotonic() + _RELOAD_S, 0.0
+        while changed or _is_welcome(address) is not welcome:
+            if not nats_server.is_running(self.server_folder):
+                return
+            if time.monotonic() >= signal_at and nats_server.reload(self.server_folder):
+                signal_at, changed = time.monotonic() + _SIGNAL_AGAIN_S, False
+            if time.monotonic() > deadline:
+                raise ClusterError(
+                    f"NATS has not taken up the change after {_RELOAD_S:g}s: see nats.log in"
+                    f" {self._folder.parent}, and try again",
+                    "no_answer",
+                )
+            time.sleep(0.01)
+
+
+def _is_welcome(address: Address) -> bool | None:
+    """None if the server does not say."""
+    try:
+        asyncio.run(try_entering(address, insists=False))
+    except ClusterError as error:
+        return False if error.code == "refused" else None
+    return True

@@ -1,0 +1,1 @@
+"""The cluster that lasts as long as one command."""

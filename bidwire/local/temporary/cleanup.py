@@ -1,0 +1,63 @@
+"""Remove a temporary cluster, also after the command that made it was killed."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from bidwire_node.keeper.link import stop_keeper
+
+
+@contextlib.contextmanager
+def swept_if_killed(folder: Path) -> Iterator[None]:
+    """A shell waits on a pipe that only this process holds, and runs this module if the pipe closes.
+
+    Waiting costs a shell next to nothing, where a second interpreter would slow every start.
+    """
+    sweep = [sys.executable, "-P", "-m", __name__, str(folder)]
+    with subprocess.Popen(
+        ["/bin/sh", "-c", 'read -r done || exec "$@"', "bidwire-janitor", *sweep],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    ) as janitor:
+        try:
+            yield
+        finally:
+            if not folder.exists():
+                janitor.kill()
+
+
+def remove_cluster(folder: Path) -> None:
+    """Kill the nodes' tasks and keepers, and remove everything. The server must be dead."""
+    for state_dir in folder.glob("nodes/*"):
+        stop_keeper(state_dir)
+    shutil.rmtree(folder, ignore_errors=True)
+    if folder.exists():
+        # A task may leave folders that even their owner cannot write to, as Go's module cache does.
+        subprocess.run(["chmod", "-R", "u+rwX", folder], stderr=subprocess.DEVNULL, check=False)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _sweep(folder: Path) -> None:
+    import psutil
+
+    from bidwire.local.nats.nats_server import serves_from
+    from bidwire.up.ownership import end_process
+    from bidwire_node.staging.area import rescue
+
+    for process in psutil.process_iter(["cmdline"]):
+        if serves_from(folder / "nats", process.info["cmdline"] or []):
+            end_process(process, grace_s=0)
+    for state_dir in folder.glob("nodes/*"):
+        stop_keeper(state_dir)
+        rescue(state_dir, folder.with_name(f"bidwire-unpublished-{os.urandom(6).hex()}"))
+    remove_cluster(folder)
+
+
+if __name__ == "__main__":
+    _sweep(Path(sys.argv[1]))

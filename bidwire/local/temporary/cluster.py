@@ -1,0 +1,143 @@
+"""A cluster that lasts as long as one command.
+
+Its requester and agents run in the caller's event loop, which saves starting an interpreter for each.
+NATS, the keepers and the tasks are processes, as in any cluster.
+"""
+
+import contextlib
+import gc
+import logging
+import os
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
+
+from bidwire.client.channel import user_name
+from bidwire.local.nats.accounts import accounts_config, new_password, new_staff
+from bidwire.local.nats.nats_server import START_S, NatsServer
+from bidwire.local.temporary.cleanup import remove_cluster, swept_if_killed
+from bidwire_shared.errors import ClusterError
+from bidwire_shared.protocol.subjects import DEFAULT_PREFIX
+from bidwire_shared.runtime.daemon import bare_errors
+from bidwire_shared.transport.address import Address
+from bidwire_shared.transport.credentials import Credentials
+from bidwire_shared.wire import MAX_SECONDS
+
+Service = Callable[[Callable[[], None]], Awaitable[None]]
+
+# The caller is the node's only client, and could reach all of this directly.
+_OPEN: dict[str, Any] = {"allow_paths": ["/"], "allow_urls": ["*", "localhost", "127.0.0.1", "s3://*"]}
+
+
+@contextlib.asynccontextmanager
+async def temporary_cluster(nodes: Sequence[Mapping[str, Any]] = ({},)) -> AsyncIterator[Address]:
+    """Yield once every node has joined. Each of `nodes` holds one node's flags, for `node_settings`.
+
+    Leaving kills any task that still runs, and removes every process and file, but for unpublished outputs.
+    """
+    staff = new_staff(user_name())
+    # The agents share this process, so there is nothing to keep apart between them.
+    any_node = Credentials(role="node", user="node.any", password=new_password())
+    with _launched_server(accounts_config(DEFAULT_PREFIX, staff, [any_node])) as server:
+        # These take longer to import than the server takes to start.
+        from bidwire_node.agent.daemon import run_agent
+        from bidwire_node.settings import node_settings
+
+        settings = [node_settings(server.folder.parent / "nodes", **{**_OPEN, **flags}) for flags in nodes]
+        server.wait_ready()
+        entrance = partial(Address, server.url, DEFAULT_PREFIX)
+        requester = partial(_serve, entrance(staff.requester), server.folder)
+        agents = [partial(run_agent, entrance(any_node), node) for node in settings]
+        with _rescuing([node.state_dir for node in settings]), _lone_error():
+            async with anyio.create_task_group() as tasks, contextlib.AsyncExitStack() as running:
+                await _start(tasks, running, [*agents, requester])
+                yield entrance(staff.owner)
+
+
+async def _serve(address: Address, store_folder: Path, ready: Callable[[], None]) -> None:
+    # Imported only now, while the keepers that the agents have launched are starting.
+    from bidwire_requester.config.settings import Config
+    from bidwire_requester.server.service import serve
+
+    gc.freeze()  # Spares every collection, and the exit, a walk through all that was imported.
+    # A node here is silent only while this process is suspended or blocked, and is not lost then.
+    await serve(address, Config(lost_after_s=MAX_SECONDS, store_folder=store_folder), ready, lasting=False)
+
+
+@contextlib.contextmanager
+def _launched_server(accounts: str) -> Iterator[NatsServer]:
+    # The name comes first, so that the folder never exists without its janitor.
+    folder = Path(tempfile.gettempdir(), f"bidwire-{os.urandom(6).hex()}")
+    server = NatsServer(folder / "nats", durable=False, access=folder / "accounts.conf")
+    with swept_if_killed(folder):
+        folder.mkdir(0o700)
+        try:
+            # Only this user can enter the folder, and the file need not survive a crash.
+            (folder / "accounts.conf").touch(0o600)
+            (folder / "accounts.conf").write_text(accounts)
+            server.launch()
+            yield server
+        finally:
+            server.kill()
+            remove_cluster(folder)
+
+
+@contextlib.contextmanager
+def _rescuing(state_dirs: list[Path]) -> Iterator[None]:
+    """A node keeps the work that it could not publish, and its folder is about to go."""
+    from bidwire_node.staging.area import rescue
+
+    try:
+        yield
+    finally:
+        for state_dir in state_dirs:
+            target = Path(tempfile.gettempdir(), f"bidwire-unpublished-{os.urandom(6).hex()}")
+            if rescue(state_dir, target):
+                logging.getLogger("bidwire").warning("bidwire: the unpublished files are now in %s", target)
+
+
+async def _start(tasks: TaskGroup, running: contextlib.AsyncExitStack, services: list[Service]) -> None:
+    """Start the services together, and wait until all are ready. They stop when `running` closes."""
+    readies = []
+    for service in services:
+        # Shielded, so that a cancelled caller can still ask the cluster to cancel its job.
+        scope, ready, ended = anyio.CancelScope(shield=True), anyio.Event(), anyio.Event()
+        tasks.start_soon(_run, service, scope, ready, ended)
+        running.push_async_callback(_stop, scope, ended)
+        readies.append(ready)
+    with anyio.move_on_after(START_S):
+        for ready in readies:
+            await ready.wait()
+        return
+    raise ClusterError(f"the temporary cluster was not ready after {START_S:g}s", "start_failed")
+
+
+async def _run(service: Service, scope: anyio.CancelScope, ready: anyio.Event, ended: anyio.Event) -> None:
+    try:
+        with scope, bare_errors():
+            await service(ready.set)
+    finally:
+        ended.set()
+
+
+async def _stop(scope: anyio.CancelScope, ended: anyio.Event) -> None:
+    scope.cancel()
+    with anyio.CancelScope(shield=True):
+        await ended.wait()
+
+
+@contextlib.contextmanager
+def _lone_error() -> Iterator[None]:
+    """What the caller raises must come back out as it was, not wrapped by our task group."""
+    try:
+        with bare_errors():
+            yield
+    except BaseExceptionGroup as group:
+        if len(group.exceptions) > 1:
+            raise
+        raise group.exceptions[0] from None

@@ -1,0 +1,44 @@
+"""What `bidwire up` runs, as stored for its supervisor, for `down` and for the next `up`."""
+
+from pathlib import Path
+
+import msgspec
+
+from bidwire.home.stored import Versioned, read_stored, write_whole
+from bidwire_shared.runtime.daemon_log import LogFormat
+
+VERSION = 1
+_FILE = "plan.json"
+# Set to the plan's folder in each child, which is how they are found when their supervisor is gone.
+MARK = "BIDWIRE_STARTED_BY"
+
+
+class Child(msgspec.Struct, frozen=True):
+    """Without a `log` file it writes to the supervisor's stderr."""
+
+    name: str
+    command: list[str]
+    log: str | None = None
+
+
+class Plan(Versioned, frozen=True):
+    """`children` start in order, NATS first, and stop in reverse. `remove_on_stop` are files.
+
+    `flags` is only read: earlier releases put those of `up` there, each as one word.
+    """
+
+    port: int
+    log_format: LogFormat
+    children: list[Child]
+    node_name: str | None = None
+    node_state_dir: str | None = None
+    remove_on_stop: list[str] = []
+    flags: list[str] = []
+
+
+def read_plan(folder: Path) -> Plan | None:
+    return read_stored(folder / _FILE, Plan, VERSION, "remove it and run `bidwire up` again")
+
+
+def write_plan(folder: Path, plan: Plan) -> None:
+    write_whole(folder / _FILE, msgspec.json.encode(plan))

@@ -1,0 +1,95 @@
+"""Stop the lasting cluster of this machine, however much of it still runs."""
+
+import asyncio
+import contextlib
+import os
+import time
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from bidwire.client.async_client import AsyncClient
+from bidwire.home.discovery import forget_cluster
+from bidwire.home.folder import home, up_folder
+from bidwire.local.access.credential_issuer import LocalIssuer
+from bidwire.up.ownership import Lock, end_process, leftovers
+from bidwire.up.plan import Plan, read_plan, write_plan
+from bidwire.up.spare_space import make_room
+from bidwire.up.supervisor import STOP_S
+from bidwire_node.keeper.layout import Layout
+from bidwire_node.keeper.ledger import read_ledger
+from bidwire_node.keeper.link import stop_keeper
+from bidwire_requester.autoscale.providers.local import state_folders, stop_all
+from bidwire_shared.errors import ClusterError
+from bidwire_shared.model.units import plural
+
+_PATIENCE_S = 2.0
+
+
+def take_down(force: bool) -> bool:
+    """Returns whether anything was running. The stored jobs and logs stay for the next `up`."""
+    folder = up_folder()
+    if not folder.is_dir():
+        return False
+    lock, plan = Lock(folder), read_plan(folder)
+    was_up = not lock.take() or bool(plan and leftovers(folder, plan))
+    running = _tasks_here(plan) if plan else 0
+    if plan and not force:
+        if was_up:
+            running = max(running, asyncio.run(_tasks_anywhere(folder)))
+        if running:
+            raise _busy(running, "wait for them, cancel them, or use `bidwire down --force`")
+
+    while not lock.take():
+        if pid := lock.holder():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                end_process(psutil.Process(pid), 4 * STOP_S)
+        time.sleep(0.005)
+    if plan := read_plan(folder):
+        _stop_the_rest(folder, plan, force)
+    return was_up or running > 0
+
+
+def _stop_the_rest(folder: Path, plan: Plan, force: bool) -> None:
+    for process in leftovers(folder, plan):
+        end_process(process)
+    forget_cluster()
+    if not force and (running := _tasks_here(plan)):
+        raise _busy(running, "the cluster stopped just as they began. Use `bidwire up`, or `down --force`")
+    if plan.node_state_dir:
+        stop_keeper(Path(plan.node_state_dir))
+    stop_all(home())
+    # Only the port is still ours: a node started by hand may take over the state folder.
+    if make_room(folder):
+        write_plan(folder, msgspec.structs.replace(plan, children=[], node_name=None, node_state_dir=None))
+
+
+def _busy(running: int, advice: str) -> ClusterError:
+    return ClusterError(f"{plural(running, 'task')} still running: {advice}", "tasks_running")
+
+
+def _tasks_here(plan: Plan) -> int:
+    """What the keepers of `up`'s node and of launched ones run, even when the cluster does not answer."""
+    own = [Path(plan.node_state_dir)] if plan.node_state_dir else []
+    return sum(_kept_running(Layout(folder)) for folder in (*own, *state_folders(home())))
+
+
+def _kept_running(layout: Layout) -> int:
+    if not os.path.exists(layout.lock):
+        return 0
+    if (no_keeper := layout.try_lock()) is not None:
+        os.close(no_keeper)
+        return 0
+    return sum(not entry.exited for entry in read_ledger(layout.ledger).values())
+
+
+async def _tasks_anywhere(folder: Path) -> int:
+    roster = LocalIssuer(folder).earlier_roster()
+    if roster is None:
+        return 0
+    async with AsyncClient(roster.address(roster.staff.owner), patience_s=_PATIENCE_S) as client:
+        try:
+            return sum(node.running for node in await client.nodes() if node.connected)
+        except ClusterError:
+            return 0  # Stopping a cluster that already serves nobody does other nodes' tasks no harm.

@@ -1,0 +1,1 @@
+"""The tasks' folders, their disk limits, and the guard against a full disk."""

@@ -1,0 +1,1 @@
+"""Takes the tasks' output from their pipes to files."""

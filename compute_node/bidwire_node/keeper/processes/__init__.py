@@ -1,0 +1,1 @@
+"""Starts, finds, limits and stops the tasks' processes."""

@@ -1,0 +1,128 @@
+"""Starts a task's main process, in a session of its own."""
+
+import errno
+import os
+import pwd
+from typing import NoReturn
+
+from bidwire_node.keeper.processes.scripts import StartError, resolve
+from bidwire_node.keeper.processes.tree import LINUX
+from bidwire_node.keeper.protocol import CANNOT_RUN, NODE_FAILED, NOT_FOUND, Spawn
+
+_NODE_ERRNOS = frozenset({errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE})
+
+
+def find_user(name: str | None) -> pwd.struct_passwd | None:
+    """The account to switch to, or None to stay the keeper's."""
+    if name is None:
+        return None
+    try:
+        user = pwd.getpwnam(name)
+    except (KeyError, ValueError):
+        raise StartError(NODE_FAILED, f"this node has no user {name!r}: check its --run-as") from None
+    if user.pw_uid == os.geteuid():
+        return None
+    if os.geteuid() != 0:
+        raise StartError(NODE_FAILED, f"this node must run as root to run tasks as {name!r}")
+    return user
+
+
+def start_process(
+    order: Spawn, cwd: str, outputs: tuple[int, int], user: pwd.struct_passwd | None, cgroup_file: str | None
+) -> int:
+    """Returns the pid once the program runs. It inherits the keeper's stdin, which is /dev/null."""
+    if not order.argv or not order.argv[0]:
+        raise StartError(NOT_FOUND, "the command is empty")
+    if user or cgroup_file or not LINUX:
+        return _fork_and_exec(order, cwd, outputs, user, cgroup_file)
+    # posix_spawn copies no page tables, but cannot change folder. With one thread, the keeper can.
+    _enter(cwd)
+    try:
+        actions = [(os.POSIX_SPAWN_DUP2, outputs[0], 1), (os.POSIX_SPAWN_DUP2, outputs[1], 2)]
+        return os.posix_spawn(*_program(order), order.env, file_actions=actions, setsid=True)
+    except (OSError, ValueError) as error:
+        raise _explain(order, error) from None
+    finally:
+        os.chdir("/")
+
+
+def _enter(cwd: str) -> None:
+    try:
+        os.chdir(cwd)
+    except (OSError, ValueError) as error:
+        raise StartError(CANNOT_RUN, f"cannot enter the folder {cwd!r}: {cause(error)}") from None
+
+
+def _program(order: Spawn) -> tuple[str, list[str]]:
+    file, argv = resolve(order.argv, order.env.get("PATH", os.defpath))
+    return file, list(argv)
+
+
+def _explain(order: Spawn, error: OSError | ValueError) -> StartError:
+    name, number = order.argv[0], getattr(error, "errno", None)
+    if number == errno.ENOENT:
+        if "/" in name and not os.path.exists(name):
+            return StartError(NOT_FOUND, f"command not found: {name!r} does not exist")
+        return StartError(NOT_FOUND, f"the interpreter of {name!r} was not found: check its #! line")
+    code = NODE_FAILED if number in _NODE_ERRNOS else CANNOT_RUN
+    return StartError(code, f"cannot run {name!r}: {cause(error)}")
+
+
+def cause(error: Exception) -> str:
+    """An error in a few words."""
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f"the node's disk is full ({error.strerror})"
+    return getattr(error, "strerror", None) or str(error)
+
+
+def _fork_and_exec(
+    order: Spawn, cwd: str, outputs: tuple[int, int], user: pwd.struct_passwd | None, cgroup_file: str | None
+) -> int:
+    reader, writer = os.pipe()
+    with open(reader, "rb") as failure:
+        try:
+            if (pid := os.fork()) == 0:
+                _become_task(order, cwd, outputs, user, cgroup_file, writer)
+        finally:
+            os.close(writer)
+        report = failure.read()
+    if report:
+        os.waitpid(pid, 0)
+        raise StartError(report[0], report[1:].decode())
+    return pid
+
+
+def _become_task(
+    order: Spawn,
+    cwd: str,
+    outputs: tuple[int, int],
+    user: pwd.struct_passwd | None,
+    cgroup_file: str | None,
+    failure_fd: int,
+) -> NoReturn:
+    try:
+        try:
+            os.setsid()
+            os.dup2(outputs[0], 1)
+            os.dup2(outputs[1], 2)
+            if cgroup_file:
+                os.write(os.open(cgroup_file, os.O_WRONLY), b"0")
+            if user:
+                # Or the task could not open /dev/stdout.
+                if LINUX:
+                    os.fchown(1, user.pw_uid, user.pw_gid)
+                    os.fchown(2, user.pw_uid, user.pw_gid)
+                os.initgroups(user.pw_name, user.pw_gid)
+                os.setgid(user.pw_gid)
+                os.setuid(user.pw_uid)
+        except OSError as error:
+            raise StartError(NODE_FAILED, f"cannot set the task's user or cgroup: {cause(error)}") from None
+        _enter(cwd)
+        try:
+            os.execve(*_program(order), order.env)
+        except (OSError, ValueError) as error:
+            raise _explain(order, error) from None
+    except StartError as error:
+        os.write(failure_fd, bytes([error.exit_code]) + str(error).encode(errors="replace"))
+    finally:
+        os._exit(NODE_FAILED)
