@@ -36,12 +36,12 @@ class Rig:
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bench")))
         self._env = child_environment(self.folder)
         home = Path(self._env["BIDWIRE_HOME"]).resolve()
-        self.server, roster = start_closed_server(home)
+        self.server, access = start_closed_server(home)
         stack.callback(self.server.kill)
         stack.callback(remove_cluster, home)
-        self._address = roster.address(roster.staff.owner)
+        self._address = access.address(access.builtin.owner)
         # Emulated nodes share a connection, which one node's permissions would not allow.
-        self._fleet_address = roster.address(roster.staff.requester)
+        self._fleet_address = access.address(access.builtin.requester)
         self._daemons: dict[str, subprocess.Popen[bytes]] = {}
         self._fleets: list[Fleet] = []
         self.client = stack.enter_context(bidwire.Client(self._address, patience_s=PATIENCE_S))

@@ -47,17 +47,17 @@ def processes_under(folder):
 
 
 def start_closed_server(home):
-    """A server with the accounts of `up`, which commands and daemons with this home find. And its roster."""
+    """A server with the accounts of `up`, which commands with this home find, and its access list."""
     home.mkdir(0o711, exist_ok=True)
     folder = home.resolve() / "up"
-    door = LocalIssuer(folder)
-    door.prepare("", "", DEFAULT_PREFIX)
-    server = NatsServer(folder / "nats", access=door.config_path)
+    issuer = LocalIssuer(folder)
+    issuer.prepare("", "", DEFAULT_PREFIX)
+    server = NatsServer(folder / "nats", access=issuer.config_path)
     server.start()
-    roster = door.prepare(server.url, server.url, DEFAULT_PREFIX)
+    access = issuer.prepare(server.url, server.url, DEFAULT_PREFIX)
     with mock.patch.dict(os.environ, BIDWIRE_HOME=str(home)):
-        record_cluster(roster.address(roster.staff.owner))
-    return server, roster
+        record_cluster(access.address(access.builtin.owner))
+    return server, access
 
 
 class Daemon:
@@ -123,7 +123,7 @@ class Cluster:
         self.env = os.environ | {"BIDWIRE_HOME": str(self.home), "TMPDIR": str(self.tmp)}
         # Looking for the other engines would cost each node two processes.
         self.env["BIDWIRE_NODE_ENGINE"] = "process"
-        self.door = LocalIssuer(self.home.resolve() / "up")
+        self.issuer = LocalIssuer(self.home.resolve() / "up")
         self.wrapper = []
         self.nats = None
         self.requester = None
@@ -134,26 +134,26 @@ class Cluster:
     @property
     def url(self):
         """With the owner's password in it."""
-        return self._url_as(self._staff().owner)
+        return self._url_as(self._builtin().owner)
 
     @property
     def requester_url(self):
         """It may use any subject of the account that nodes and clients are in."""
-        return self._url_as(self._staff().requester)
+        return self._url_as(self._builtin().requester)
 
     @property
     def store_url(self):
         """Of the account that has JetStream."""
-        return self._url_as(self._staff().requester.for_store())
+        return self._url_as(self._builtin().requester.for_store())
 
     def token(self, role, name, admin=False):
         """Invite a node or a client. A command uses it with `env={"BIDWIRE_TOKEN": token.encode()}`."""
-        if not self.door.earlier_roster():
+        if not self.issuer.stored_access_list():
             self.start_nats()
-        # The door runs an event loop of its own, and the caller may be in one.
+        # The issuer runs an event loop of its own, and the caller may be in one.
         with ThreadPoolExecutor(1) as thread:
-            roster, member = thread.submit(self.door.admit, role, name, admin).result()
-        return roster.token(member)
+            access, member = thread.submit(self.issuer.add_member, role, name, admin).result()
+        return access.token(member)
 
     def login(self, role, name, admin=False):
         """Invite a node or a client, and give its `Address`."""
@@ -226,9 +226,9 @@ class Cluster:
             if path.is_file():
                 print(f"--- {name} ---\n{path.read_text(errors='replace')[-6000:]}")
 
-    def _staff(self):
+    def _builtin(self):
         self.start_nats()
-        return self.door.roster().staff
+        return self.issuer.access_list().builtin
 
     def _url_as(self, credentials):
         return self.nats.url.replace("://", f"://{credentials.user}:{credentials.password}@")

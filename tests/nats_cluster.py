@@ -10,7 +10,7 @@ import anyio
 import msgspec
 import pytest
 
-from bidwire.local.nats.accounts import Member, accounts_config, new_password, new_staff
+from bidwire.local.nats.accounts import Member, accounts_config, new_builtin_users, new_password
 from bidwire.local.nats.nats_server import HOST, listening_port, url_of
 from bidwire.local.nats.programs import find_server
 from bidwire_shared.protocol.subjects import DEFAULT_PREFIX
@@ -71,10 +71,10 @@ class Accounts:
     """Those of `up`, for servers that are configured by hand. `settings` goes in each one's file."""
 
     def __init__(self, folder, nodes):
-        self._folder, self._staff = folder, new_staff("owner")
+        self._folder, self._builtin = folder, new_builtin_users("owner")
         members = {name: Member("node", name, new_password()).credentials for name in nodes}
-        self.settings = accounts_config(DEFAULT_PREFIX, self._staff, members.values())
-        for name, credentials in {"requester": self._staff.requester, **members}.items():
+        self.settings = accounts_config(DEFAULT_PREFIX, self._builtin, members.values())
+        for name, credentials in {"requester": self._builtin.requester, **members}.items():
             (folder / f"{name}.json").write_bytes(msgspec.json.encode(credentials))
 
     def flags(self, url, name):
@@ -82,7 +82,7 @@ class Accounts:
         return ["--url", url, "--credentials", str(self._folder / f"{name}.json")]
 
     def owner(self, url):
-        return Address(url, credentials=self._staff.owner)
+        return Address(url, credentials=self._builtin.owner)
 
 
 def free_ports(count):

@@ -12,7 +12,7 @@ from bidwire.home import tokens
 from bidwire.home.discovery import given_credentials, keep_token, token_path
 from bidwire.home.folder import home
 from bidwire.home.tokens import Token
-from bidwire.local.access.daemon_address import node_cluster, node_entrance
+from bidwire.local.access.daemon_address import node_address, node_cluster
 from bidwire_node.settings import NodeSettings, node_settings
 from bidwire_shared.errors import InputError
 from bidwire_shared.transport.address import Address
@@ -48,7 +48,7 @@ def enter_as_node(
     if name is None and address.credentials.role == "node":
         name = address.name
     settings = node_settings(home() / "nodes", **{**flags, "name": name})
-    address = node_entrance(address, settings.name, may_admit=given is None)
+    address = node_address(address, settings.name, may_admit=given is None)
     if join and token:
         anyio.run(try_entering, address)
         keep_token(token := token.at(address.url))

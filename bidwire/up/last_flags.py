@@ -8,7 +8,7 @@ import msgspec
 
 from bidwire.home.folder import home, private_folder, up_folder
 from bidwire.home.stored import Versioned, read_stored, write_whole
-from bidwire.local.access.access_list import Roster
+from bidwire.local.access.access_list import AccessList
 from bidwire.local.access.credential_issuer import LocalIssuer
 from bidwire.local.nats.nats_server import HOST
 from bidwire.up.plan import read_plan
@@ -62,8 +62,8 @@ def last_up_flags() -> LastFlags:
 
 
 def _from_plan() -> LastFlags:
-    """Before there was a file of flags, the plan and the roster recorded them."""
-    plan, roster = read_plan(up_folder()), LocalIssuer(up_folder()).earlier_roster()
+    """Before there was a file of flags, the plan and the access list recorded them."""
+    plan, access = read_plan(up_folder()), LocalIssuer(up_folder()).stored_access_list()
     if plan is None:
         return NO_FLAGS
     flags: Flags = {}
@@ -73,15 +73,15 @@ def _from_plan() -> LastFlags:
         flags["--state-dir"] = [plan.node_state_dir]
     if plan.log_format != "text":
         flags["--log-format"] = [plan.log_format]
-    if roster and roster.has_tls:
+    if access and access.has_tls:
         server = plan.children[0].command if plan.children else []
         bound = server[server.index("--addr") + 1] if server else None
-        flags["--listen"] = [bound if bound in ("0.0.0.0", "::") else _listen_of(roster)]
+        flags["--listen"] = [bound if bound in ("0.0.0.0", "::") else _listen_of(access)]
     return LastFlags(VERSION, flags)
 
 
-def _listen_of(roster: Roster) -> str:
-    own, public = (str(urlsplit(url).hostname) for url in (roster.url, roster.public_url))
+def _listen_of(access: AccessList) -> str:
+    own, public = (str(urlsplit(url).hostname) for url in (access.url, access.public_url))
     try:
         return "0.0.0.0" if own == HOST and not ipaddress.ip_address(public).is_loopback else public
     except ValueError:

@@ -17,7 +17,7 @@ _LEAST_BYTES, _MOST_BYTES = 2 * 2**20, 8 * 2**20
 _NEEDED_BYTES = 2**20 + _BLOCK_BYTES
 
 
-def keep_ballast(folder: Path) -> None:
+def hold_spare_space(folder: Path) -> None:
     """Make it, unless it is there or the disk can hardly spare it."""
     path = folder / "ballast"
     with contextlib.suppress(OSError):
@@ -29,7 +29,7 @@ def keep_ballast(folder: Path) -> None:
 
 
 def make_room(folder: Path) -> bool:
-    """Whether the disk takes writes, if need be without the ballast."""
+    """Whether the disk takes writes, if need be without the spare file."""
     if _has_room(folder):
         return True
     with contextlib.suppress(OSError):

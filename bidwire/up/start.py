@@ -14,7 +14,7 @@ from bidwire.client.async_client import AsyncClient
 from bidwire.home import tokens
 from bidwire.home.discovery import joined_cluster, named_url, record_cluster, record_path, recorded_cluster
 from bidwire.home.folder import home, private_folder, up_folder
-from bidwire.local.access.access_list import Roster
+from bidwire.local.access.access_list import AccessList
 from bidwire.local.access.credential_issuer import LocalIssuer
 from bidwire.local.nats import listening, nats_server
 from bidwire.local.nats.output import ServerOutput
@@ -37,7 +37,7 @@ _LAST_WORDS_BYTES = 4000
 
 
 @dataclass(frozen=True)
-class Wishes:
+class UpOptions:
     """A `port` of 0 is any, and None prefers the usual one. Without `node`, none is started.
 
     `flags` are stored once the cluster is up.
@@ -64,18 +64,18 @@ class Started:
     processes: list[Process]
 
 
-def bring_up(wishes: Wishes, stops: set[signal.Signals]) -> Started:
+def start_cluster(options: UpOptions, stops: set[signal.Signals]) -> Started:
     """Return once the cluster takes jobs. An error, or one of the held `stops`, leaves nothing running."""
     folder = up_folder()
     issuer = LocalIssuer(folder)
-    before = issuer.earlier_roster()
+    before = issuer.stored_access_list()
     # Under another prefix, the cluster would have none of its jobs.
-    last_prefix = before.prefix if before and not wishes.reset else DEFAULT_PREFIX
+    last_prefix = before.prefix if before and not options.reset else DEFAULT_PREFIX
     prefix = Subjects(os.environ.get("BIDWIRE_PREFIX") or last_prefix).prefix
-    ip = nats_server.HOST if wishes.listen is None else listening.resolve(wishes.listen)
+    ip = nats_server.HOST if options.listen is None else listening.resolve(options.listen)
     program = lasting_server(on_network=not is_loopback(ip))
-    if wishes.node:
-        link.make_room(wishes.node.state_dir)
+    if options.node:
+        link.make_room(options.node.state_dir)
     lock = _claim(folder)
     if not up_path().exists():
         write_flags(up_path(), last_up_flags())  # They may be in the plan that is about to be replaced.
@@ -83,23 +83,23 @@ def bring_up(wishes: Wishes, stops: set[signal.Signals]) -> Started:
     for leftover in leftovers(folder, earlier) if earlier else []:
         end_process(leftover)
 
-    port = listening.choose_port(ip, wishes.port, earlier.port if earlier else None)
-    roster = issuer.prepare(*listening.urls(wishes.listen, ip, port), prefix)
-    if wishes.node:
-        issuer.add_member("node", wishes.node.name)  # Now, it takes no reload.
-    address = roster.address(roster.staff.owner)
-    warnings = list(_warnings(before, roster))
-    log = str(folder / "up.log") if wishes.detached else None
+    port = listening.choose_port(ip, options.port, earlier.port if earlier else None)
+    access = issuer.prepare(*listening.urls(options.listen, ip, port), prefix)
+    if options.node:
+        issuer.add_member("node", options.node.name)  # Now, it takes no reload.
+    address = access.address(access.builtin.owner)
+    warnings = list(_warnings(before, access))
+    log = str(folder / "up.log") if options.detached else None
     server = nats_server.server_command(program, folder / "nats", port, True, issuer.config_path, ip)
     plan = Plan(
         VERSION,
         port,
-        wishes.log_format,
-        [Child("nats-server", server, str(folder / "nats.log")), *_daemons(wishes, address, log)],
-        node_name=wishes.node.name if wishes.node else None,
-        node_state_dir=str(wishes.node.state_dir) if wishes.node else None,
+        options.log_format,
+        [Child("nats-server", server, str(folder / "nats.log")), *_daemons(options, address, log)],
+        node_name=options.node.name if options.node else None,
+        node_state_dir=str(options.node.state_dir) if options.node else None,
         # A detached cluster that a shutdown stopped stays known, so that no job runs elsewhere by surprise.
-        remove_on_stop=[] if wishes.detached else [str(record_path())],
+        remove_on_stop=[] if options.detached else [str(record_path())],
     )
     write_plan(folder, plan)
 
@@ -115,10 +115,10 @@ def bring_up(wishes: Wishes, stops: set[signal.Signals]) -> Started:
             time.sleep(_pause_s(began, 0.005))
         for process in processes[1:]:
             process.start()
-        asyncio.run(_wait_until_served(address, wishes.node.name if wishes.node else None, check))
-        write_flags(up_path(), wishes.flags)
+        asyncio.run(_wait_until_served(address, options.node.name if options.node else None, check))
+        write_flags(up_path(), options.flags)
         record_cluster(address)
-    return Started(roster.public_url, folder, log, warnings, lock, processes)
+    return Started(access.public_url, folder, log, warnings, lock, processes)
 
 
 def _claim(folder: Path) -> Lock:
@@ -143,16 +143,16 @@ def _claim(folder: Path) -> Lock:
     return lock
 
 
-def _warnings(before: Roster | None, roster: Roster) -> Iterator[str]:
+def _warnings(before: AccessList | None, access: AccessList) -> Iterator[str]:
     if before and any(member.invited for member in before.members):
-        if before.public_url != roster.public_url:
+        if before.public_url != access.public_url:
             yield (
                 f"the tokens made so far name {before.public_url}, where the cluster was last up:"
                 " go back to that --listen and --port, or pass on what `bidwire invite` prints now"
             )
-        elif (before.prefix, before.authority) != (roster.prefix, roster.authority):
+        elif (before.prefix, before.authority) != (access.prefix, access.authority):
             yield "the prefix or the authority has changed: pass on what `bidwire invite` prints now"
-    if named_url(None) and not Address(roster.url).is_at(named_url(None)):
+    if named_url(None) and not Address(access.url).is_at(named_url(None)):
         yield "BIDWIRE_URL names another cluster, and commands will use that one until it is unset"
     elif names := _credential_variables():
         yield f"commands will use the credentials in {names[0]}, and not this cluster's, until it is unset"
@@ -168,18 +168,18 @@ def _credential_variables() -> list[str]:
 
 
 def _drop_other_credentials() -> None:
-    """With none given, the daemons take their own from this cluster's roster."""
+    """With none given, the daemons take their own from this cluster's access list."""
     for name in (*_credential_variables(), "BIDWIRE_NODE_JOIN"):
         os.environ.pop(name, None)
 
 
-def _daemons(wishes: Wishes, address: Address, log: str | None) -> list[Child]:
+def _daemons(options: UpOptions, address: Address, log: str | None) -> list[Child]:
     def daemon(name: str, *more: str) -> Child:
-        flags = [f"--url={address.url}", f"--prefix={address.prefix}", f"--log-format={wishes.log_format}"]
+        flags = [f"--url={address.url}", f"--prefix={address.prefix}", f"--log-format={options.log_format}"]
         return Child(name, [sys.executable, "-P", "-m", "bidwire", name, *flags, *more], log)
 
-    requester = daemon("requester", *wishes.requester_arguments)
-    return [requester, daemon("node", "--managed", *wishes.node_arguments)] if wishes.node else [requester]
+    requester = daemon("requester", *options.requester_arguments)
+    return [requester, daemon("node", "--managed", *options.node_arguments)] if options.node else [requester]
 
 
 @contextlib.contextmanager

@@ -27,7 +27,7 @@ from bidwire_shared.model.units import plural
 _PATIENCE_S = 2.0
 
 
-def take_down(force: bool) -> bool:
+def stop_cluster(force: bool) -> bool:
     """Returns whether anything was running. The stored jobs and logs stay for the next `up`."""
     folder = up_folder()
     if not folder.is_dir():
@@ -85,10 +85,10 @@ def _kept_running(layout: Layout) -> int:
 
 
 async def _tasks_anywhere(folder: Path) -> int:
-    roster = LocalIssuer(folder).earlier_roster()
-    if roster is None:
+    access = LocalIssuer(folder).stored_access_list()
+    if access is None:
         return 0
-    async with AsyncClient(roster.address(roster.staff.owner), patience_s=_PATIENCE_S) as client:
+    async with AsyncClient(access.address(access.builtin.owner), patience_s=_PATIENCE_S) as client:
         try:
             return sum(node.running for node in await client.nodes() if node.connected)
         except ClusterError:

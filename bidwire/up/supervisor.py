@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from bidwire.local.nats.output import ServerOutput
 from bidwire.up.plan import MARK, Child, Plan, read_plan
-from bidwire.up.spare_space import keep_ballast, make_room
+from bidwire.up.spare_space import hold_spare_space, make_room
 from bidwire_shared.runtime.daemon_log import configure_logging, get_logger
 
 MAX_LOG_BYTES = 32 * 2**20
@@ -154,7 +154,7 @@ def _supervise(folder: Path, plan: Plan, processes: list[Process]) -> None:
                     get_logger().warning("restarting", child=process.child.name, why=trouble, in_s=wait_s)
                 if process.child.log:
                     rotate(process.child.log)
-            keep_ballast(folder)
+            hold_spare_space(folder)
             waits = [process.start_at - time.monotonic() for process in processes if process.pid is None]
             signal.setitimer(signal.ITIMER_REAL, max(min([_CHECK_S, *waits]), 0.001))
             if signal.sigwait({*stops, signal.SIGCHLD, signal.SIGALRM}) in stops:

@@ -11,7 +11,7 @@ from bidwire_shared.protocol.messages import Ask, Bid, Decline, Down, Grant, Lea
 
 
 class Checked(NamedTuple):
-    """The late answer for an ask in `Output.consult`."""
+    """The late answer for an ask in `Commands.consult`."""
 
     ask: Ask
     checked: CheckResult
@@ -24,7 +24,7 @@ class Shipped(NamedTuple):
 
 
 class Prepared(NamedTuple):
-    """One answer to `Output.prepares`: the inputs and the engine are ready, and `order` starts the task."""
+    """One answer to `Commands.prepares`: the inputs and the engine are ready, and `order` starts the task."""
 
     seq: int
     order: Spawn
@@ -47,7 +47,7 @@ class Postponed(NamedTuple):
 
 
 class Cleared(NamedTuple):
-    """The first answer to `Output.finishes`: nothing of the task runs. `error` is the engine's word on it.
+    """The first answer to `Commands.finishes`: nothing of the task runs. `error` is the engine's word on it.
 
     An attempt is `lost` after all if its outputs can no longer be trusted.
     """
@@ -76,7 +76,7 @@ class Delivered(NamedTuple):
     stderr_bytes: int = 0
 
 
-class Verdict(NamedTuple):
+class ExitOverride(NamedTuple):
     """The node ends this attempt, or explains its end. With `rerun`, the task is not to blame."""
 
     seq: int
@@ -104,14 +104,14 @@ Event = (
     | Checked
     | Shipped
     | Progress
-    | Verdict
+    | ExitOverride
     | Reconnected
     | Leaving
 )
 
 
 class Launch(NamedTuple):
-    """In an `Output`, `spec` has the task's own values in place of a sweep's placeholders."""
+    """In `Commands`, `spec` has the task's own values in place of a sweep's placeholders."""
 
     seq: int
     job: str
@@ -133,7 +133,7 @@ class Growth(NamedTuple):
 
 
 @dataclass(slots=True)
-class Output:
+class Commands:
     """The commands of one step. The machine's `applied` must be stored before any is carried out.
 
     A plain attempt is in `launches`. A staged one is in `prepares`, later in `spawns`, and once it has

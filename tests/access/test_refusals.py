@@ -36,14 +36,14 @@ def head(module_cluster):
 
 @pytest.fixture(scope="module")
 def owner(head):
-    roster = head.door.roster()
-    with bidwire.Client(roster.address(roster.staff.owner), patience_s=PATIENCE_S) as client:
+    access = head.issuer.access_list()
+    with bidwire.Client(access.address(access.builtin.owner), patience_s=PATIENCE_S) as client:
         yield client
 
 
-def staff(head):
-    roster = head.door.roster()
-    return roster.address(roster.staff.requester)
+def as_requester(head):
+    access = head.issuer.access_list()
+    return access.address(access.builtin.requester)
 
 
 @contextlib.asynccontextmanager
@@ -58,10 +58,12 @@ async def connected(address):
 
 def test_an_anonymous_client_or_node_is_refused_and_told_how_to_join(head, cluster):
     (cluster.work / "trust.json").write_text(
-        json.dumps({"ca": staff(head).credentials.ca, "tls_name": "bidwire"})
+        json.dumps({"ca": as_requester(head).credentials.ca, "tls_name": "bidwire"})
     )
     for command in "jobs", "node":
-        said = cluster.cli(command, "--url", staff(head).url, "--credentials=trust.json", code=125).stderr
+        said = cluster.cli(
+            command, "--url", as_requester(head).url, "--credentials=trust.json", code=125
+        ).stderr
         assert "refuses anonymous connections" in said and "bidwire invite" in said
 
 
@@ -73,10 +75,10 @@ async def test_the_temporary_cluster_is_closed_too():
 
 
 def test_the_right_password_is_not_taken_in_plain_text(head):
-    login = staff(head).credentials
+    login = as_requester(head).credentials
     connect = json.dumps({"user": login.user, "pass": login.password, "verbose": False})
     with socket.create_connection(
-        ("127.0.0.1", int(staff(head).url.rpartition(":")[2])), PATIENCE_S
+        ("127.0.0.1", int(as_requester(head).url.rpartition(":")[2])), PATIENCE_S
     ) as plain:
         reader = plain.makefile("rb")
         assert json.loads(reader.readline().removeprefix(b"INFO"))["tls_required"]
@@ -141,7 +143,11 @@ def assert_secrets_are_private(home, secrets):
 
 
 def test_the_heads_secrets_are_in_private_files_and_in_no_process(head):
-    secrets = [head.door.roster().staff.owner_password, staff(head).credentials.password, "PRIVATE KEY"]
+    secrets = [
+        head.issuer.access_list().builtin.owner_password,
+        as_requester(head).credentials.password,
+        "PRIVATE KEY",
+    ]
     assert_secrets_are_private(head.home, secrets)
     for process in head.processes():
         with contextlib.suppress(psutil.Error):
@@ -160,7 +166,7 @@ def test_inviting_again_changes_nothing_and_mistakes_are_named(head):
 
 
 def test_the_owners_name_is_given_only_to_an_admin(head):
-    name = head.door.roster().staff.owner_name
+    name = head.issuer.access_list().builtin.owner_name
     with pytest.raises(BidwireError, match="add --admin if it is you"):
         head.token("client", name)
     assert head.token("client", name, admin=True).admin
@@ -210,8 +216,8 @@ async def test_a_member_may_use_only_its_own_subjects(head, role, action, subjec
 async def test_no_reply_subject_reaches_the_journal_or_another_node(head):
     node, client = head.login("node", "m"), head.login("client", "m")
     async with (
-        connected(staff(head).for_store()) as store,
-        connected(staff(head)) as watcher,
+        connected(as_requester(head).for_store()) as store,
+        connected(as_requester(head)) as watcher,
         connected(node) as as_node,
         connected(client) as as_client,
     ):

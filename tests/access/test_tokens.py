@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from bidwire.home.discovery import find_cluster, keep_token, record_cluster
 from bidwire.home.tokens import Token, given_token, parse_token
 from bidwire.local.access.credential_issuer import LocalIssuer
-from bidwire.local.access.daemon_address import node_cluster, node_entrance, requester_entrance
+from bidwire.local.access.daemon_address import node_address, node_cluster, requester_address
 from bidwire.local.nats.listening import url_for_tokens
 from bidwire.up.plan import Child, Plan, read_plan
 from bidwire_shared.errors import BidwireError, ClusterError, InputError
@@ -36,9 +36,9 @@ def test_the_first_format_of_a_token_is_still_read():
 def test_the_first_format_of_a_roster_is_still_read(tmp_path):
     (tmp_path / "access").mkdir()
     shutil.copy(FIXTURES / "roster_1.json", tmp_path / "access" / "roster.json")
-    roster = LocalIssuer(tmp_path).roster()
-    assert roster.token(roster.members[0]) == ADA
-    assert (roster.staff.owner.user, roster.staff.requester.store.user) == (
+    access = LocalIssuer(tmp_path).access_list()
+    assert access.token(access.members[0]) == ADA
+    assert (access.builtin.owner.user, access.builtin.requester.store.user) == (
         "grace",
         "bidwire_requester.store",
     )
@@ -170,16 +170,16 @@ def test_each_role_is_told_when_its_credentials_are_another_roles():
         find_cluster()
     keep_token(ADA)
     with pytest.raises(BidwireError, match=r"are a client's.*invite node"):
-        node_entrance(find_cluster(), "a", may_admit=True)
+        node_address(find_cluster(), "a", may_admit=True)
     with pytest.raises(InputError, match="are a client's"):
-        requester_entrance(None, None, None)
+        requester_address(None, None, None)
 
 
 def test_a_joined_node_is_found_by_its_name_or_by_being_the_only_one():
     keep_token(node_token("a"))
     assert node_cluster(None, None, None, None).name == "a"
     with pytest.raises(InputError, match="for the node 'a', not 'b'"):
-        node_entrance(node_cluster(None, None, None, "b"), "b", may_admit=True)
+        node_address(node_cluster(None, None, None, "b"), "b", may_admit=True)
     keep_token(node_token("b", "nats://127.0.0.1:2"))
     assert node_cluster(None, None, None, "b").url == "nats://127.0.0.1:2"
     with pytest.raises(InputError, match="'a', 'b': choose one with --name"):

@@ -53,7 +53,7 @@ def own_pids(cluster):
 
 
 def admitted(cluster):
-    return {member.name for member in cluster.door.roster().members}
+    return {member.name for member in cluster.issuer.access_list().members}
 
 
 def test_a_burst_launches_what_it_needs_and_its_results_outlive_the_nodes(cluster):
@@ -72,7 +72,9 @@ def test_a_burst_launches_what_it_needs_and_its_results_outlive_the_nodes(cluste
     shown = cluster.cli("pools").stdout
     assert shown.count("busy") == 3
     assert "launch one node: queued tasks need room" in shown
-    secrets = [cluster.door.roster().token(member).encode() for member in cluster.door.roster().members]
+    secrets = [
+        cluster.issuer.access_list().token(member).encode() for member in cluster.issuer.access_list().members
+    ]
     visible = requester.log + str(command_lines(cluster))
     assert len(secrets) == 3
     assert not any(secret in visible for secret in secrets)

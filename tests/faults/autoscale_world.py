@@ -161,7 +161,7 @@ class CloudWorld(World):
     def _check_empty(self, box):
         instance = self.journal.committed.fleet.instances.get(box.node)
         if box.machine and instance and instance.doom.startswith("idle"):
-            held = box.machine.agent.machine.holdings.attempts.values()
+            held = box.machine.agent.machine.table.attempts.values()
             assert not box.machine.running, f"{box.node} was terminated as idle with a task on it"
             uploads = [each for each in held if each.phase == "shipping"]
             assert not uploads, f"{box.node} was terminated as idle with an upload on it"

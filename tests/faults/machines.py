@@ -141,7 +141,7 @@ class Agent(Stepped):
     def step(self, events):
         host, world = self._host, self.world
         output = self.machine.step(events, world.time)
-        promises.check_holdings(self.machine)
+        promises.check_room(self.machine)
         # An agent may die after any one of a step's effects.
         if self._dies():
             return

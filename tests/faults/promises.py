@@ -195,12 +195,12 @@ def check_books(requester, thoroughly):
         assert queued.in_line or arriving or not queued.wanted, f"{queued.job.id} is not in the queue"
 
 
-def check_holdings(node):
+def check_room(node):
     room = offered_room(node.info)
-    for held in node.holdings.attempts.values():
+    for held in node.table.attempts.values():
         if held.phase in TAKING_ROOM:
             room = room.take(held.need, held.shares)
-    assert node.holdings.room == room
+    assert node.table.room == room
 
 
 def check_explained(world):
@@ -214,7 +214,7 @@ def check_explained(world):
 def is_at_rest(world):
     state = world.journal.committed
     return len(state.ended) == len(state.jobs) and not any(
-        machine.kept or machine.agent.machine.holdings.attempts for machine in world.machines if machine.on
+        machine.kept or machine.agent.machine.table.attempts for machine in world.machines if machine.on
     )
 
 
@@ -235,7 +235,7 @@ def check_all_free(world):
         assert node_state.room == offered_room(node_state.info)
     for machine in world.machines:
         if machine.on:
-            assert machine.agent.machine.holdings.room == offered_room(machine.info)
+            assert machine.agent.machine.table.room == offered_room(machine.info)
             assert view.nodes[machine.info.name] in view.market.offered, (
                 f"{machine.info.name} is not on offer"
             )

@@ -63,7 +63,7 @@ def test_it_catches_a_node_that_applies_an_award_twice(monkeypatch):
     awarded = ComputeNode._awarded
 
     def forgetful(self, award):
-        if award.first_seq not in self.holdings.attempts:
+        if award.first_seq not in self.table.attempts:
             self.applied = min(self.applied, award.first_seq - 1)
         awarded(self, award)
 

@@ -4,7 +4,7 @@ import click
 
 from bidwire.cli.display.output import say
 from bidwire.home.folder import home
-from bidwire.up.stop import take_down
+from bidwire.up.stop import stop_cluster
 
 
 @click.command()
@@ -20,4 +20,4 @@ def down(force: bool) -> None:
     Example:
       bidwire down --force
     """
-    say("the cluster is down" if take_down(force) else f"no cluster was up for {home()}")
+    say("the cluster is down" if stop_cluster(force) else f"no cluster was up for {home()}")

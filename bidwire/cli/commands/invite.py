@@ -69,7 +69,9 @@ def list_members(as_json: bool) -> None:
     Example:
       bidwire invite list --json
     """
-    members = sorted((one.role, one.name, one.admin) for one in LocalIssuer(up_folder()).roster().members)
+    members = sorted(
+        (one.role, one.name, one.admin) for one in LocalIssuer(up_folder()).access_list().members
+    )
     if as_json:
         print_json([{"name": name, "role": role, "admin": admin} for role, name, admin in members])
     else:
@@ -78,14 +80,14 @@ def list_members(as_json: bool) -> None:
 
 def _invite(role: Literal["node", "client"], name: str, admin: bool, at: str | None, as_json: bool) -> None:
     issuer = LocalIssuer(up_folder())
-    url = url_for_tokens(issuer.roster().public_url, at)
-    roster, member = issuer.add_member(role, member_name(name), admin, invited=True)
-    token = roster.token(member).at(url)
+    url = url_for_tokens(issuer.access_list().public_url, at)
+    access, member = issuer.add_member(role, member_name(name), admin, invited=True)
+    token = access.token(member).at(url)
     if as_json:
         print_json({"token": token.encode(), "name": token.name, "role": role, "admin": admin, "url": url})
     else:
         print_lines(token.encode())
     if token.address().is_loopback and not at:
         say("this token works only on this machine: for others, start the cluster with `up --listen HOST`")
-    elif roster.public_url != roster.url and not at:
+    elif access.public_url != access.url and not at:
         say(f"the token names {url}: if the other machine reaches this one elsewhere, give --address")

@@ -35,11 +35,11 @@ def requester(
     Example:
       bidwire requester --url nats://10.0.0.5:4222 --config requester.toml
     """
-    from bidwire.local.access.daemon_address import requester_entrance
+    from bidwire.local.access.daemon_address import requester_address
     from bidwire_requester.server.config_file import load_config
 
     settings = load_config(config)
-    address, issuer = requester_entrance(url, credentials, prefix)
+    address, issuer = requester_address(url, credentials, prefix)
     if issuer:
         settings = replace(settings, store_folder=issuer.server_folder)
 

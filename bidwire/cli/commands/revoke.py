@@ -32,6 +32,6 @@ def revoke(name: str) -> None:
         return
     if own_node:
         raise InputError(f"{name!r} is the node that `up` runs: use `bidwire drain`, or `up --no-node`")
-    if name == issuer.roster().staff.owner_name:
+    if name == issuer.access_list().builtin.owner_name:
         raise InputError(f"{name!r} started this cluster, and has no token to revoke")
     raise InputError(f"no node or client is named {name!r}: `bidwire invite list` shows them", "not_found")

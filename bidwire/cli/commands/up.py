@@ -70,7 +70,7 @@ def up(detach: bool, reset: bool, **_: Any) -> None:
     recall.announce(as_json=log_format == "json" and not detach)
 
     from bidwire.home.folder import home
-    from bidwire.up.start import Wishes, bring_up
+    from bidwire.up.start import UpOptions, start_cluster
     from bidwire_node.settings import node_settings
     from bidwire_requester.server.config_file import load_config
 
@@ -82,7 +82,7 @@ def up(detach: bool, reset: bool, **_: Any) -> None:
             f"--metrics-port={given['metrics_port']}",
             f"--metrics-host={given['metrics_host']}",
         ]
-    wishes = Wishes(
+    options = UpOptions(
         detached=detach,
         port=given["port"],
         listen=given["listen"],
@@ -93,7 +93,7 @@ def up(detach: bool, reset: bool, **_: Any) -> None:
         flags=recall.record(),
         reset=reset,
     )
-    started = bring_up(wishes, stops)
+    started = start_cluster(options, stops)
     _announce(started, log_format)
     if let_go and started.log:
         let_go(started.log)

@@ -2,22 +2,24 @@
 
 from pathlib import Path
 
+import msgspec
+
 from bidwire.home.stored import Versioned, read_stored
 from bidwire.home.tokens import Token, trusting
-from bidwire.local.nats.accounts import Member, Staff
+from bidwire.local.nats.accounts import BuiltinUsers, Member
 from bidwire_shared.transport.address import Address
 from bidwire_shared.transport.credentials import Credentials
 
 VERSION = 1
 
 
-class Roster(Versioned, frozen=True):
+class AccessList(Versioned, frozen=True):
     """`url` is for this machine and `public_url` for tokens. `authority` outlasts an `up` without TLS."""
 
     url: str
     public_url: str
     prefix: str
-    staff: Staff
+    builtin: BuiltinUsers = msgspec.field(name="staff")
     members: list[Member] = []
     authority: bytes = b""
 
@@ -38,6 +40,6 @@ class Roster(Versioned, frozen=True):
         return self.authority if self.has_tls else b""
 
 
-def read_roster(path: Path) -> Roster | None:
+def read_access_list(path: Path) -> AccessList | None:
     if_damaged = "restore it, or remove it, run `bidwire up` and invite everyone again"
-    return read_stored(path, Roster, VERSION, if_damaged)
+    return read_stored(path, AccessList, VERSION, if_damaged)

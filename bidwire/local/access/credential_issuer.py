@@ -15,9 +15,9 @@ from msgspec.structs import replace
 from bidwire.home import tokens
 from bidwire.home.folder import home
 from bidwire.home.stored import write_whole
-from bidwire.local.access.access_list import VERSION, Roster, read_roster
+from bidwire.local.access.access_list import VERSION, AccessList, read_access_list
 from bidwire.local.nats import nats_server
-from bidwire.local.nats.accounts import Member, accounts_config, new_password, new_staff, quoted
+from bidwire.local.nats.accounts import Member, accounts_config, new_builtin_users, new_password, quoted
 from bidwire_shared.errors import ClusterError, InputError
 from bidwire_shared.transport.address import Address
 from bidwire_shared.transport.connection import try_entering
@@ -34,56 +34,58 @@ class LocalIssuer:
 
     def __init__(self, folder: Path) -> None:
         self.server_folder, self._folder = folder / "nats", folder / "access"
-        self._roster_path = self._folder / "roster.json"
+        self._list_path = self._folder / "roster.json"
         self.config_path = self._folder / "accounts.conf"
 
     def is_at(self, url: str) -> bool:
-        roster = read_roster(self._roster_path)
-        return roster is not None and Address(roster.url).is_at(url)
+        access = read_access_list(self._list_path)
+        return access is not None and Address(access.url).is_at(url)
 
-    def earlier_roster(self) -> Roster | None:
-        return read_roster(self._roster_path)
+    def stored_access_list(self) -> AccessList | None:
+        return read_access_list(self._list_path)
 
-    def roster(self) -> Roster:
-        if roster := read_roster(self._roster_path):
-            return roster
+    def access_list(self) -> AccessList:
+        if access := read_access_list(self._list_path):
+            return access
         raise ClusterError(
             f"`bidwire up` has started no cluster for {home()}: do this as the user and on the machine that"
             " ran it. With a NATS server of your own, change the users in its configuration",
             "no_cluster",
         )
 
-    def prepare(self, url: str, public_url: str, prefix: str) -> Roster:
+    def prepare(self, url: str, public_url: str, prefix: str) -> AccessList:
         """Before the server starts. Passwords, members and the authority stay as they were."""
         from bidwire.client.channel import user_name  # The daemons need no client.
 
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
         with self._locked():
-            roster = self.earlier_roster() or Roster(VERSION, url, url, prefix, new_staff(user_name()))
-            roster = replace(roster, url=url, public_url=public_url, prefix=prefix)
-            if roster.has_tls and not (roster.authority and self._certificate.exists()):
+            access = self.stored_access_list() or AccessList(
+                VERSION, url, url, prefix, new_builtin_users(user_name())
+            )
+            access = replace(access, url=url, public_url=public_url, prefix=prefix)
+            if access.has_tls and not (access.authority and self._certificate.exists()):
                 from bidwire.local.access.authority import make_certificate
 
-                roster = replace(roster, authority=make_certificate(self._certificate))
-            self._store(roster)
-        return roster
+                access = replace(access, authority=make_certificate(self._certificate))
+            self._store(access)
+        return access
 
     def add_member(
         self, role: Literal["node", "client"], name: str, admin: bool = False, invited: bool = False
-    ) -> tuple[Roster, Member]:
+    ) -> tuple[AccessList, Member]:
         """A member who is there already keeps the password, so that nobody is cut off by a repeat."""
-        self.roster()
+        self.access_list()
         member = Member(role, name, new_password(), admin, invited)
         with self._locked():
-            roster = self.roster()
-            if role == "client" and not admin and name == roster.staff.owner_name:
+            access = self.access_list()
+            if role == "client" and not admin and name == access.builtin.owner_name:
                 # The two would share their subjects, on which the owner is told everyone's secrets.
                 raise InputError(
                     f"{name!r} started this cluster, so a client of that name is an admin:"
                     " add --admin if it is you, or choose another name"
                 )
             others = []
-            for known in roster.members:
+            for known in access.members:
                 if (known.role, known.name) != (role, name):
                     others.append(known)
                 elif known.admin == admin:
@@ -93,29 +95,29 @@ class LocalIssuer:
                         f"the client {name!r} is already invited {'with' if known.admin else 'without'}"
                         " --admin: `bidwire revoke` it first, to change that"
                     )
-            is_new = len(others) == len(roster.members)
-            roster = replace(roster, members=[*others, member])
-            self._store(roster)
-            self._enforce(roster.address(member.credentials), welcome=True, changed=is_new)
-        return roster, member
+            is_new = len(others) == len(access.members)
+            access = replace(access, members=[*others, member])
+            self._store(access)
+            self._enforce(access.address(member.credentials), welcome=True, changed=is_new)
+        return access, member
 
     def remove_member(self, name: str, role: str | None = None) -> list[Member]:
         """Those who had this name: a node, a client, both or none."""
-        self.roster()
+        self.access_list()
         with self._locked():
-            roster = self.roster()
-            leaving = [one for one in roster.members if one.name == name and role in (None, one.role)]
+            access = self.access_list()
+            leaving = [one for one in access.members if one.name == name and role in (None, one.role)]
             if leaving:
-                rest = replace(roster, members=[one for one in roster.members if one not in leaving])
-                # The roster changes last, so that a revocation that failed can be repeated.
+                rest = replace(access, members=[one for one in access.members if one not in leaving])
+                # The access list changes last, so that a revocation that failed can be repeated.
                 self._write_config(rest)
-                self._enforce(roster.address(leaving[0].credentials), welcome=False, changed=True)
+                self._enforce(access.address(leaving[0].credentials), welcome=False, changed=True)
                 self._store(rest)
         return leaving
 
     def admit(self, node: str) -> dict[str, str]:
-        roster, member = self.add_member("node", node)
-        return {tokens.VARIABLE: roster.token(member).encode()}
+        access, member = self.add_member("node", node)
+        return {tokens.VARIABLE: access.token(member).encode()}
 
     def revoke(self, node: str) -> None:
         self.remove_member(node, "node")
@@ -133,13 +135,13 @@ class LocalIssuer:
         except OSError as error:
             raise ClusterError(f"cannot change who may join, in {self._folder}: {error}", "system") from None
 
-    def _store(self, roster: Roster) -> None:
-        write_whole(self._roster_path, msgspec.json.encode(roster))
-        self._write_config(roster)
+    def _store(self, access: AccessList) -> None:
+        write_whole(self._list_path, msgspec.json.encode(access))
+        self._write_config(access)
 
-    def _write_config(self, roster: Roster) -> None:
-        text = accounts_config(roster.prefix, roster.staff, (one.credentials for one in roster.members))
-        if roster.has_tls:
+    def _write_config(self, access: AccessList) -> None:
+        text = accounts_config(access.prefix, access.builtin, (one.credentials for one in access.members))
+        if access.has_tls:
             pem = quoted(str(self._certificate))
             text += f"tls {{ cert_file: {pem}, key_file: {pem}, timeout: 10 }}\n"
         write_whole(self.config_path, os.fsencode(text))

@@ -2,13 +2,13 @@
 
 from bidwire.home.discovery import given_credentials, joined_nodes, named_url, no_cluster, settle, token_path
 from bidwire.home.folder import up_folder
-from bidwire.local.access.access_list import Roster
+from bidwire.local.access.access_list import AccessList
 from bidwire.local.access.credential_issuer import LocalIssuer
 from bidwire_shared.errors import ClusterError, InputError
 from bidwire_shared.transport.address import Address
 
 
-def requester_entrance(
+def requester_address(
     url: str | None, credentials: str | None, prefix: str | None
 ) -> tuple[Address, LocalIssuer | None]:
     """Only the requester of this home's `up` has an issuer."""
@@ -18,8 +18,8 @@ def requester_entrance(
         raise no_cluster()
     issuer = LocalIssuer(up_folder())
     if given is None and issuer.is_at(address.url):
-        roster = _same_prefix(issuer.roster(), address)
-        return roster.address(roster.staff.requester), issuer
+        access = _same_prefix(issuer.access_list(), address)
+        return access.address(access.builtin.requester), issuer
     if (role := address.credentials.role) in ("node", "client"):
         raise InputError(
             f"the credentials for {address} are a {role}'s: a requester runs on the machine that ran"
@@ -45,13 +45,13 @@ def node_cluster(url: str | None, given: Address | None, prefix: str | None, nam
     return address
 
 
-def node_entrance(address: Address, name: str, may_admit: bool) -> Address:
+def node_address(address: Address, name: str, may_admit: bool) -> Address:
     """On the machine that ran `up`, a node is given credentials of its own."""
     issuer = LocalIssuer(up_folder())
     if may_admit and issuer.is_at(address.url):
-        _same_prefix(issuer.roster(), address)
-        roster, member = issuer.add_member("node", name)
-        return roster.address(member.credentials)
+        _same_prefix(issuer.access_list(), address)
+        access, member = issuer.add_member("node", name)
+        return access.address(member.credentials)
     advice = "use `bidwire node --join TOKEN`, with a token from `bidwire invite node NAME`"
     if address.credentials.role == "client":
         raise ClusterError(f"the credentials for {address} are a client's: {advice}", "forbidden")
@@ -63,10 +63,10 @@ def node_entrance(address: Address, name: str, may_admit: bool) -> Address:
     return address
 
 
-def _same_prefix(roster: Roster, address: Address) -> Roster:
-    if address.prefix != roster.prefix:
+def _same_prefix(access: AccessList, address: Address) -> AccessList:
+    if address.prefix != access.prefix:
         raise InputError(
-            f"the cluster at {address} has the prefix {roster.prefix!r}, not {address.prefix!r}:"
+            f"the cluster at {address} has the prefix {access.prefix!r}, not {address.prefix!r}:"
             " leave out --prefix and BIDWIRE_PREFIX"
         )
-    return roster
+    return access

@@ -38,7 +38,7 @@ class Member(Wire):
         return Credentials(self.name, self.role, self.admin, user, self.password)
 
 
-class Staff(Wire):
+class BuiltinUsers(Wire):
     """Who is there from the start: the user who started the cluster, and its requester."""
 
     owner_name: str
@@ -46,7 +46,7 @@ class Staff(Wire):
     requester_password: str
 
     def __repr__(self) -> str:
-        return f"Staff({self.owner_name!r})"
+        return f"BuiltinUsers({self.owner_name!r})"
 
     @property
     def owner(self) -> Credentials:
@@ -69,22 +69,22 @@ def new_password() -> str:
     return os.urandom(24).hex()
 
 
-def new_staff(owner: str) -> Staff:
-    return Staff(owner, new_password(), new_password())
+def new_builtin_users(owner: str) -> BuiltinUsers:
+    return BuiltinUsers(owner, new_password(), new_password())
 
 
-def accounts_config(prefix: str, staff: Staff, members: Iterable[Credentials]) -> str:
+def accounts_config(prefix: str, builtin: BuiltinUsers, members: Iterable[Credentials]) -> str:
     """A node with no name may act as any node."""
     subjects = Subjects(prefix)
     users = [
-        _user(staff.requester),
-        *(_user(one, _permissions(subjects, one)) for one in (staff.owner, *members)),
+        _user(builtin.requester),
+        *(_user(one, _permissions(subjects, one)) for one in (builtin.owner, *members)),
     ]
     return (
         # The default of two seconds is too short for a client on a loaded machine.
         "authorization { timeout: 10 }\n"
         "accounts {\n"
-        f"  STORE {{ jetstream: enabled, users: [{_user(staff.requester.for_store())}] }}\n"
+        f"  STORE {{ jetstream: enabled, users: [{_user(builtin.requester.for_store())}] }}\n"
         "  WORK { users: [\n" + "".join(f"    {user}\n" for user in users) + "  ] }\n"
         "}\n"
     )

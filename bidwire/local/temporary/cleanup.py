@@ -12,24 +12,24 @@ from bidwire_node.keeper.link import stop_keeper
 
 
 @contextlib.contextmanager
-def swept_if_killed(folder: Path) -> Iterator[None]:
+def removed_if_killed(folder: Path) -> Iterator[None]:
     """A shell waits on a pipe that only this process holds, and runs this module if the pipe closes.
 
     Waiting costs a shell next to nothing, where a second interpreter would slow every start.
     """
-    sweep = [sys.executable, "-P", "-m", __name__, str(folder)]
+    remove = [sys.executable, "-P", "-m", __name__, str(folder)]
     with subprocess.Popen(
-        ["/bin/sh", "-c", 'read -r done || exec "$@"', "bidwire-janitor", *sweep],
+        ["/bin/sh", "-c", 'read -r done || exec "$@"', "bidwire-cleanup", *remove],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         start_new_session=True,
-    ) as janitor:
+    ) as waiter:
         try:
             yield
         finally:
             if not folder.exists():
-                janitor.kill()
+                waiter.kill()
 
 
 def remove_cluster(folder: Path) -> None:
@@ -43,7 +43,7 @@ def remove_cluster(folder: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _sweep(folder: Path) -> None:
+def _remove_abandoned(folder: Path) -> None:
     import psutil
 
     from bidwire.local.nats.nats_server import serves_from
@@ -60,4 +60,4 @@ def _sweep(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    _sweep(Path(sys.argv[1]))
+    _remove_abandoned(Path(sys.argv[1]))

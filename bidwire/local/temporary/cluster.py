@@ -18,9 +18,9 @@ import anyio
 from anyio.abc import TaskGroup
 
 from bidwire.client.channel import user_name
-from bidwire.local.nats.accounts import accounts_config, new_password, new_staff
+from bidwire.local.nats.accounts import accounts_config, new_builtin_users, new_password
 from bidwire.local.nats.nats_server import START_S, NatsServer
-from bidwire.local.temporary.cleanup import remove_cluster, swept_if_killed
+from bidwire.local.temporary.cleanup import remove_cluster, removed_if_killed
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.protocol.subjects import DEFAULT_PREFIX
 from bidwire_shared.runtime.daemon import bare_errors
@@ -40,23 +40,23 @@ async def temporary_cluster(nodes: Sequence[Mapping[str, Any]] = ({},)) -> Async
 
     Leaving kills any task that still runs, and removes every process and file, but for unpublished outputs.
     """
-    staff = new_staff(user_name())
+    builtin = new_builtin_users(user_name())
     # The agents share this process, so there is nothing to keep apart between them.
     any_node = Credentials(role="node", user="node.any", password=new_password())
-    with _launched_server(accounts_config(DEFAULT_PREFIX, staff, [any_node])) as server:
+    with _launched_server(accounts_config(DEFAULT_PREFIX, builtin, [any_node])) as server:
         # These take longer to import than the server takes to start.
         from bidwire_node.agent.daemon import run_agent
         from bidwire_node.settings import node_settings
 
         settings = [node_settings(server.folder.parent / "nodes", **{**_OPEN, **flags}) for flags in nodes]
         server.wait_ready()
-        entrance = partial(Address, server.url, DEFAULT_PREFIX)
-        requester = partial(_serve, entrance(staff.requester), server.folder)
-        agents = [partial(run_agent, entrance(any_node), node) for node in settings]
+        address_for = partial(Address, server.url, DEFAULT_PREFIX)
+        requester = partial(_serve, address_for(builtin.requester), server.folder)
+        agents = [partial(run_agent, address_for(any_node), node) for node in settings]
         with _rescuing([node.state_dir for node in settings]), _lone_error():
             async with anyio.create_task_group() as tasks, contextlib.AsyncExitStack() as running:
                 await _start(tasks, running, [*agents, requester])
-                yield entrance(staff.owner)
+                yield address_for(builtin.owner)
 
 
 async def _serve(address: Address, store_folder: Path, ready: Callable[[], None]) -> None:
@@ -71,10 +71,10 @@ async def _serve(address: Address, store_folder: Path, ready: Callable[[], None]
 
 @contextlib.contextmanager
 def _launched_server(accounts: str) -> Iterator[NatsServer]:
-    # The name comes first, so that the folder never exists without its janitor.
+    # The name comes first, so that the folder never exists without its cleanup.
     folder = Path(tempfile.gettempdir(), f"bidwire-{os.urandom(6).hex()}")
     server = NatsServer(folder / "nats", durable=False, access=folder / "accounts.conf")
-    with swept_if_killed(folder):
+    with removed_if_killed(folder):
         folder.mkdir(0o700)
         try:
             # Only this user can enter the folder, and the file need not survive a crash.

@@ -47,7 +47,7 @@ class Held:
     rerun: bool = False
 
 
-class Holdings:
+class AttemptTable:
     """`waiting` has the follow-on attempts, oldest first, and `running` how many take room, by need."""
 
     def __init__(self, info: NodeInfo) -> None:

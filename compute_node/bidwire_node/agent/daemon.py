@@ -18,7 +18,7 @@ from bidwire_node.bidding.local_checks import LocalChecks
 from bidwire_node.check_result import CheckResult
 from bidwire_node.engines.engine_set import EngineSet
 from bidwire_node.engines.launch import Launcher
-from bidwire_node.events import Checked, Event, Leaving, Output, Reconnected, Shipped
+from bidwire_node.events import Checked, Commands, Event, Leaving, Reconnected, Shipped
 from bidwire_node.hardware.inventory import HardwareInventory
 from bidwire_node.keeper.link import KeeperLink, stop_keeper
 from bidwire_node.keeper.protocol import Forget, Kill, Notice, Order, Staged
@@ -102,7 +102,7 @@ class _Agent:
             from bidwire_node.agent import gpu_watch
 
             self._gpus = gpu_watch.GpuWatch(
-                settings.state_dir, self._hardware, self._machine.holdings, self._stepper.put, self._describe
+                settings.state_dir, self._hardware, self._machine.table, self._stepper.put, self._describe
             )
         self._started = False
         # What comes before the machine has the inventory, such as the exit of a task listed there.
@@ -190,31 +190,31 @@ class _Agent:
             self._joined.set()
         return machine.wake_at()
 
-    def _carry_out(self, output: Output) -> None:
+    def _carry_out(self, commands: Commands) -> None:
         if self._machine.applied != self._folder.applied:
             try:
                 self._folder.save_applied(self._machine.applied)
             except OSError as error:
                 message = f"cannot write to {self._settings.state_dir}: {error.strerror}"
                 raise ClusterError(message, "state_unusable") from error
-        orders: list[Order] = [*output.spawns]
-        for launch in output.launches:
+        orders: list[Order] = [*commands.spawns]
+        for launch in commands.launches:
             spawn = self._launcher.spawn_order(*launch)
             self._machine.launched(launch.seq, spawn.identity)
             orders.append(spawn)
-        orders += map(Kill, output.kills)
-        if output.forgets:
-            orders.append(Forget(output.forgets))
+        orders += map(Kill, commands.kills)
+        if commands.forgets:
+            orders.append(Forget(commands.forgets))
         self._keeper.send(orders)
-        self._stager.carry_out(output)
-        if output.up:
-            for data in encode_in_parts(output.up):
+        self._stager.carry_out(commands)
+        if commands.up:
+            for data in encode_in_parts(commands.up):
                 self._sender.send(self._up_subject, data)
-        for growth in output.growths:
+        for growth in commands.growths:
             self._shipper.grew(*growth)
-        for ask in output.consult:
+        for ask in commands.consult:
             self._tasks.start_soon(self._consult, ask)
-        for ask, answer in output.answers:
+        for ask, answer in commands.answers:
             log_bid(self._bid_event(ask, answer))
 
     def _bid_event(self, ask: Ask, answer: Bid | Decline) -> BidEvent:

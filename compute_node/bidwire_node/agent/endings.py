@@ -2,20 +2,20 @@
 
 from msgspec.structs import replace
 
-from bidwire_node.events import Delivered, Verdict
+from bidwire_node.events import Delivered, ExitOverride
 from bidwire_node.keeper.protocol import Exited, Identity
 from bidwire_shared.protocol.messages import Ended
 from bidwire_shared.wire import clip
 
 
-def overruled(exited: Exited, verdict: Verdict) -> Exited | None:
-    """The exit as the verdict has it, or None if the task's own stands.
+def overruled(exited: Exited, override: ExitOverride) -> Exited | None:
+    """The exit as the override has it, or None if the task's own stands.
 
     Work that was finished is kept, unless it was done on a faulty device.
     """
-    if exited.how == "lost" or (exited.how == "exited" and exited.exit_code == 0 and not verdict.rerun):
+    if exited.how == "lost" or (exited.how == "exited" and exited.exit_code == 0 and not override.rerun):
         return None
-    return replace(exited, how="exited", exit_code=verdict.exit_code, error=verdict.error)
+    return replace(exited, how="exited", exit_code=override.exit_code, error=override.error)
 
 
 def ended(identity: Identity, exited: Exited, delivered: Delivered | None = None) -> Ended:

@@ -1,4 +1,4 @@
-"""Watches detected GPUs while the agent runs, and passes verdicts on the tasks that hold them."""
+"""Watches detected GPUs while the agent runs, and overrides the exits of the tasks that hold them."""
 
 import threading
 import time
@@ -9,8 +9,8 @@ from typing import NoReturn
 
 import anyio
 
-from bidwire_node.agent.attempt_table import TAKING_ROOM, Holdings
-from bidwire_node.events import Event, Verdict
+from bidwire_node.agent.attempt_table import TAKING_ROOM, AttemptTable
+from bidwire_node.events import Event, ExitOverride
 from bidwire_node.hardware.gpus.outside import sees_host_pids
 from bidwire_node.hardware.gpus.owners import Owners
 from bidwire_node.hardware.gpus.reading import Reading
@@ -29,17 +29,17 @@ _CROWDED_OUT = "another task held more than its share of their GPU's memory"
 
 
 class GpuWatch:
-    """`changed` is called when the inventory's info may have. Verdicts and delayed exits go to `put`."""
+    """`changed` is called when the inventory's info may have. Overrides and delayed exits go to `put`."""
 
     def __init__(
         self,
         state_dir: Path,
         hardware: HardwareInventory,
-        holdings: Holdings,
+        table: AttemptTable,
         put: Callable[[Event], None],
         changed: Callable[[], None],
     ) -> None:
-        self._state_dir, self._hardware, self._holdings = state_dir, hardware, holdings
+        self._state_dir, self._hardware, self._table = state_dir, hardware, table
         self._put, self._changed = put, changed
         self._record, self._stored_failures = hardware.record, dict(hardware.record.failures)
         self._owners = Owners(state_dir)
@@ -51,29 +51,25 @@ class GpuWatch:
         # When each attempt last had a neighbour that was over its share.
         self._crowded_at: dict[int, float] = {}
 
-    def resume(self, inventory: Inventory) -> list[Verdict]:
-        """The verdicts on what an earlier agent left. The inventory must be fresh."""
-        verdicts = {}
+    def resume(self, inventory: Inventory) -> list[ExitOverride]:
+        """The overrides on what an earlier agent left. The inventory must be fresh."""
+        overrides = {}
         for kept in inventory.attempts:
-            verdict = self._record.verdicts.get(kept.seq)
-            if not verdict and kept.exited and _failed(kept.exited):
-                verdict = self._for_fault(kept.seq, kept.identity.shares, ended=True)
-            if verdict:
-                verdicts[kept.seq] = verdict
-        self._record.verdicts = verdicts
-        return list(verdicts.values())
+            override = self._record.overrides.get(kept.seq)
+            if not override and kept.exited and _failed(kept.exited):
+                override = self._for_fault(kept.seq, kept.identity.shares, ended=True)
+            if override:
+                overrides[kept.seq] = override
+        self._record.overrides = overrides
+        return list(overrides.values())
 
     def sift(self, notices: Iterable[Notice]) -> list[Notice]:
         """Those that need not wait. A failed task keeps its GPUs until they are known to be sound."""
         passed: list[Notice] = []
         for notice in notices:
-            if (
-                isinstance(notice, Exited)
-                and (held := self._holdings.attempts.get(notice.seq))
-                and held.shares
-            ):
+            if isinstance(notice, Exited) and (held := self._table.attempts.get(notice.seq)) and held.shares:
                 self._left.update(device for device, _ in held.shares)
-                if _failed(notice) and notice.seq not in self._record.verdicts:
+                if _failed(notice) and notice.seq not in self._record.overrides:
                     self._delayed[notice.seq] = notice, time.monotonic()
                     continue
             passed.append(notice)
@@ -102,23 +98,23 @@ class GpuWatch:
         # A task that started meanwhile would look like someone else's.
         sure = sees_host_pids() and self._running().keys() <= before.keys()
         outsiders = {pid for pid, seq in owners.items() if seq is None and sure}
-        self._hardware.judge(readings, self._holdings.devices_in_use() | self._left, outsiders)
-        # First, so that the room that a verdict frees on a bad card is never offered.
+        self._hardware.judge(readings, self._table.devices_in_use() | self._left, outsiders)
+        # First, so that the room that an override frees on a bad card is never offered.
         self._changed()
-        verdicts = self._over_shares(readings, owners) | self._on_faulty_devices()
+        overrides = self._over_shares(readings, owners) | self._on_faulty_devices()
         ended = self._settled(readings)
-        verdicts |= {seq: verdict for seq in ended if (verdict := self._for_failure(seq))}
-        self._pass(verdicts)
+        overrides |= {seq: override for seq in ended if (override := self._for_failure(seq))}
+        self._apply(overrides)
         for seq in ended:
             self._put(self._delayed.pop(seq)[0])
 
     def _running(self) -> dict[int, Identity]:
-        attempts = self._holdings.attempts.values()
+        attempts = self._table.attempts.values()
         running = (held for held in attempts if held.shares and held.phase == "running")
         return {held.seq: held.identity for held in running}
 
-    def _over_shares(self, readings: list[Reading], owners: dict[int, int | None]) -> dict[int, Verdict]:
-        verdicts, running = {}, self._running()
+    def _over_shares(self, readings: list[Reading], owners: dict[int, int | None]) -> dict[int, ExitOverride]:
+        overrides, running = {}, self._running()
         self._crowded_at = {seq: at for seq, at in self._crowded_at.items() if seq in running}
         for index, device in enumerate(self._hardware.info.hardware.gpus):
             shares = {seq: milli for seq, its in running.items() for at, milli in its.shares if at == index}
@@ -129,57 +125,57 @@ class GpuWatch:
             over = over_their_share(device, shares, sizes, owners)
             self._crowded_at |= {seq: time.monotonic() for seq in shares if over.keys() - {seq}}
             # With one stopped, the last may be alone on the card.
-            staying = shares.keys() - self._record.verdicts.keys()
+            staying = shares.keys() - self._record.overrides.keys()
             for seq, error in over.items():
                 if seq in staying and len(staying) > 1:
-                    verdicts[seq] = Verdict(seq, OUT_OF_MEMORY, error)
+                    overrides[seq] = ExitOverride(seq, OUT_OF_MEMORY, error)
                     staying.remove(seq)
-        return verdicts
+        return overrides
 
-    def _on_faulty_devices(self) -> dict[int, Verdict]:
-        attempts = (held for held in self._holdings.attempts.values() if held.phase in TAKING_ROOM)
+    def _on_faulty_devices(self) -> dict[int, ExitOverride]:
+        attempts = (held for held in self._table.attempts.values() if held.phase in TAKING_ROOM)
         found = (self._for_fault(held.seq, held.shares) for held in attempts if held.phase != "clearing")
-        return {verdict.seq: verdict for verdict in found if verdict}
+        return {override.seq: override for override in found if override}
 
-    def _for_fault(self, seq: int, shares: Shares, ended: bool = False) -> Verdict | None:
+    def _for_fault(self, seq: int, shares: Shares, ended: bool = False) -> ExitOverride | None:
         for device, _ in shares:
             if (fault := self._hardware.faults.get(device)) and (fault.fatal or ended):
                 error = f"its GPU {self._hardware.info.gpu_ids[device]} is at fault: {fault.reason}"
-                return Verdict(seq, NODE_FAILED, error, rerun=True)
+                return ExitOverride(seq, NODE_FAILED, error, rerun=True)
         return None
 
     def _settled(self, readings: list[Reading]) -> list[int]:
         """The delayed exits whose GPUs have been read since any error would have shown."""
         settled = []
         for seq, (_, at) in self._delayed.items():
-            held = self._holdings.attempts.get(seq)
+            held = self._table.attempts.get(seq)
             its = [readings[device] for device, _ in (held.shares if held else ()) if device < len(readings)]
-            if seq in self._record.verdicts or all(reading.at >= at + _LATE_ERROR_S for reading in its):
+            if seq in self._record.overrides or all(reading.at >= at + _LATE_ERROR_S for reading in its):
                 settled.append(seq)
         return settled
 
-    def _for_failure(self, seq: int) -> Verdict | None:
-        if not (held := self._holdings.attempts.get(seq)):
+    def _for_failure(self, seq: int) -> ExitOverride | None:
+        if not (held := self._table.attempts.get(seq)):
             return None
         exited, at = self._delayed[seq]
-        if verdict := self._for_fault(seq, held.shares, ended=True):
-            return verdict
+        if override := self._for_fault(seq, held.shares, ended=True):
+            return override
         crowded = self._crowded_at.get(seq, 0) >= at - _LATE_ERROR_S
         # With an error of Bidwire's, such as a timeout, the cause is known.
         if crowded and not exited.error and exited.exit_code:
-            return Verdict(seq, exited.exit_code, _CROWDED_OUT, rerun=True)
+            return ExitOverride(seq, exited.exit_code, _CROWDED_OUT, rerun=True)
         return None
 
-    def _pass(self, verdicts: dict[int, Verdict]) -> None:
-        """An attempt's first verdict stands. It is stored, since to the keeper it is a mere stop."""
+    def _apply(self, overrides: dict[int, ExitOverride]) -> None:
+        """An attempt's first override stands. It is stored, since to the keeper it is a mere stop."""
         record = self._record
-        new = {seq: verdict for seq, verdict in verdicts.items() if seq not in record.verdicts}
-        kept = {seq: verdict for seq, verdict in record.verdicts.items() if seq in self._holdings.attempts}
-        if new or kept != record.verdicts or record.failures != self._stored_failures:
-            record.verdicts, self._stored_failures = kept | new, dict(record.failures)
+        new = {seq: override for seq, override in overrides.items() if seq not in record.overrides}
+        kept = {seq: override for seq, override in record.overrides.items() if seq in self._table.attempts}
+        if new or kept != record.overrides or record.failures != self._stored_failures:
+            record.overrides, self._stored_failures = kept | new, dict(record.failures)
             write_record(self._state_dir, record)
-        for verdict in new.values():
-            self._put(verdict)
+        for override in new.values():
+            self._put(override)
 
 
 def _failed(exited: Exited) -> bool:

@@ -6,26 +6,26 @@ from collections.abc import Callable, Iterable
 from msgspec.structs import replace
 
 from bidwire_node.agent import endings
-from bidwire_node.agent.attempt_table import Held, Holdings
+from bidwire_node.agent.attempt_table import AttemptTable, Held
 from bidwire_node.bidding import offers
 from bidwire_node.check_result import CheckResult, is_staged
 from bidwire_node.events import (
     Checked,
     Cleared,
+    Commands,
     Delivered,
     Event,
+    ExitOverride,
     Finish,
     Growth,
     Launch,
     Leaving,
-    Output,
     Postponed,
     Prepared,
     Progress,
     Shipped,
     Stalled,
     Unprepared,
-    Verdict,
 )
 from bidwire_node.keeper import protocol
 from bidwire_node.keeper.protocol import NODE_FAILED, Exited, Identity, Inventory, Running
@@ -88,50 +88,50 @@ class ComputeNode:
         self._check_job, self._make_pricer = check_job, make_pricer
         self.applied = applied
         self.info = info
-        self.holdings = Holdings(info)
+        self.table = AttemptTable(info)
         self.welcomed = False
         self.refusal: str | None = None
         self._pricer = make_pricer(Mix())
         # Pricing loads its libraries on first use, which must not count against a first auction's deadline.
-        self._pricer.quotes(Resources(), [(info.hardware, self.holdings.room)])
+        self._pricer.quotes(Resources(), [(info.hardware, self.table.room)])
         self._leader: Leader | None = None
         self._revision = 0
         self._heartbeat_s = _HELLO_S
         self._now = 0.0
-        self._output = Output()
+        self._commands = Commands()
         self._items: list[UpItem] = []
         # By seq. Those of an earlier agent come before the inventory that has their attempts.
-        self._verdicts: dict[int, Verdict] = {}
+        self._overrides: dict[int, ExitOverride] = {}
         self._heartbeat_at = 0.0
         self._send_at = self._resend_at = math.inf
 
-    def step(self, events: Iterable[Event], now: float) -> Output:
+    def step(self, events: Iterable[Event], now: float) -> Commands:
         """`now` is monotonic time."""
         self._now = now
         for event in events:
             self._handle(event)
-        if self.holdings.waiting:
+        if self.table.waiting:
             self._advance_waiting()
         if self._resend_at <= now:
             self._resend_at = math.inf
-            for held in self.holdings.attempts.values():
+            for held in self.table.attempts.values():
                 if held.report and held.phase != "shipping":
                     self._report(held, held.report)
         if self._heartbeat_at <= now:
             self._heartbeat_at = now + (self._heartbeat_s if self.welcomed else _HELLO_S)
             info = None if self.welcomed else self.info
-            attempts = self.holdings.attempts
+            attempts = self.table.attempts
             publishing = [seq for seq, each in attempts.items() if each.phase == "publishing"]
             self._send(Heartbeat(self._revision, list(attempts), self._boot, info, publishing))
-        output, self._output = self._output, Output()
-        if self._send_at <= now or (self._items and not self.holdings.waiting):
-            output.up = Up(self._id, self._incarnation, self.applied, self._items)
+        commands, self._commands = self._commands, Commands()
+        if self._send_at <= now or (self._items and not self.table.waiting):
+            commands.up = Up(self._id, self._incarnation, self.applied, self._items)
             self._items, self._send_at = [], math.inf
-        return output
+        return commands
 
     def wake_at(self) -> float:
         """When to step next if no event comes first."""
-        oldest = next((held.since for held in self.holdings.waiting.values()), math.inf)
+        oldest = next((held.since for held in self.table.waiting.values()), math.inf)
         return min(self._heartbeat_at, self._send_at, self._resend_at, oldest + HAND_BACK_S)
 
     def _handle(self, event: Event) -> None:
@@ -140,37 +140,37 @@ class ComputeNode:
         elif isinstance(event, Down):
             self._receive(event)
         elif isinstance(event, Running):
-            held = self.holdings.attempts.get(event.seq)
+            held = self.table.attempts.get(event.seq)
             if held and held.phase == "running":
                 self._report(held, Started(held.seq, event.at, held.identity.fresh_folder))
-        elif isinstance(event, protocol.Output):
-            if held := self.holdings.attempts.get(event.seq):
-                self._output.growths.append(
+        elif isinstance(event, protocol.LogGrew):
+            if held := self.table.attempts.get(event.seq):
+                self._commands.growths.append(
                     Growth(held.seq, held.identity, event.stdout_bytes, event.stderr_bytes, False)
                 )
         elif isinstance(event, Shipped):
             for seq in event.seqs:
-                held = self.holdings.attempts.get(seq)
+                held = self.table.attempts.get(seq)
                 if held and held.phase == "shipping" and held.report:
-                    self.holdings.move(held, "reported")
+                    self.table.move(held, "reported")
                     self._report(held, held.report)
         elif isinstance(event, Checked):
             self._answer(event.ask, event.checked)
         elif isinstance(event, Progress):
             self._progress(event)
-        elif isinstance(event, Verdict):
-            self._verdicts[event.seq] = event
-            if (held := self.holdings.attempts.get(event.seq)) and held.phase in ("preparing", "running"):
+        elif isinstance(event, ExitOverride):
+            self._overrides[event.seq] = event
+            if (held := self.table.attempts.get(event.seq)) and held.phase in ("preparing", "running"):
                 self._stop(held)
         elif isinstance(event, Inventory):
             self._take_stock(event)
         elif isinstance(event, NodeInfo):
             if event != self.info:
                 self.info, self._revision = event, self._revision + 1
-                self.holdings.describe(event)
+                self.table.describe(event)
                 self._speak_up()
         elif isinstance(event, Leaving):
-            for held in self.holdings.attempts.values():
+            for held in self.table.attempts.values():
                 if held.phase in ("waiting", "preparing"):
                     self._hand_back(held, "the agent is stopping")
             self._send(messages.Goodbye())
@@ -206,7 +206,7 @@ class ComputeNode:
         if down.settled > _MAX_SETTLED:
             return
         self.applied = max(self.applied, down.settled)
-        attempts = self.holdings.attempts
+        attempts = self.table.attempts
         for item in down.items:
             match item:
                 case messages.Ack():
@@ -232,15 +232,15 @@ class ComputeNode:
 
     def _answer(self, ask: Ask, checked: CheckResult | None) -> None:
         if checked is None:
-            self._output.consult.append(ask)
+            self._commands.consult.append(ask)
             return
-        holdings, need = self.holdings, ask.spec.resources
-        if ask.tasks > (spare := MAX_RUNNING - sum(holdings.running.values())):
+        table, need = self.table, ask.spec.resources
+        if ask.tasks > (spare := MAX_RUNNING - sum(table.running.values())):
             ask = replace(ask, tasks=max(spare, 0))
-        follows = not need.gpu_count and (need in holdings.running or holdings.room.covers(need))
-        can_follow = _MAX_WAITING - len(holdings.waiting) if follows and not is_staged(ask.spec) else 0
-        answer = offers.answer(ask, checked, self.info, holdings.room, self._pricer, max(can_follow, 0))
-        self._output.answers.append((ask, answer))
+        follows = not need.gpu_count and (need in table.running or table.room.covers(need))
+        can_follow = _MAX_WAITING - len(table.waiting) if follows and not is_staged(ask.spec) else 0
+        answer = offers.answer(ask, checked, self.info, table.room, self._pricer, max(can_follow, 0))
+        self._commands.answers.append((ask, answer))
         self._send(answer)
 
     def _awarded(self, award: Award) -> None:
@@ -256,15 +256,15 @@ class ComputeNode:
             launch = Launch(seq, award.job, award.spec, grant)
             taken = with_unified_memory(self.info.hardware, need, grant.shares)
             held = Held(seq, identity, taken, grant.shares, "waiting", launch, self._now)
-            self.holdings.add(held)
+            self.table.add(held)
             if not suits(self.info.hardware, need, grant.shares):
                 self._hand_back(held, "its GPUs have changed")
             elif not grant.follow_on and not self._start(held):
-                self._hand_back(held, f"busy: {shortage(self.info.hardware, self.holdings.room, taken)}")
+                self._hand_back(held, f"busy: {shortage(self.info.hardware, self.table.room, taken)}")
 
     def _start(self, held: Held) -> bool:
         launch = held.launch
-        if not (launch and self.holdings.room.holds(held.need, held.shares)):
+        if not (launch and self.table.room.holds(held.need, held.shares)):
             return False
         held.launch = None
         if launch.spec.matrix:
@@ -275,25 +275,25 @@ class ComputeNode:
                 self._fail(held, Unprepared(held.seq, 0.0, NODE_FAILED, error.message))
                 return True
         if is_staged(launch.spec):
-            self.holdings.move(held, "preparing")
-            self._output.prepares.append(launch)
+            self.table.move(held, "preparing")
+            self._commands.prepares.append(launch)
         else:
-            self.holdings.move(held, "running")
-            self._output.launches.append(launch)
+            self.table.move(held, "running")
+            self._commands.launches.append(launch)
         return True
 
     def _fail(self, held: Held, why: Unprepared) -> None:
-        self.holdings.move(held, "reported")
+        self.table.move(held, "reported")
         self._report(held, Ended(held.seq, why.at, "exited", why.exit_code, clip(why.error)))
 
     def _progress(self, event: Progress) -> None:
         """News of work that was abandoned meanwhile finds its attempt in another phase, or gone."""
-        held = self.holdings.attempts.get(event.seq)
+        held = self.table.attempts.get(event.seq)
         match event, held:
             case Prepared(), Held(phase="preparing") as held:
-                self.holdings.move(held, "running")
+                self.table.move(held, "running")
                 held.identity = event.order.identity
-                self._output.spawns.append(event.order)
+                self._commands.spawns.append(event.order)
             case Unprepared(), Held(phase="preparing") as held:
                 self._fail(held, event)
             case Postponed(), Held(phase="preparing") as held:
@@ -301,7 +301,7 @@ class ComputeNode:
             case Stalled(), Held(phase="publishing") as held:
                 held.stalled = True
             case Cleared(), Held(phase="clearing", exited=Exited() as exited) as held:
-                self.holdings.move(held, "publishing")
+                self.table.move(held, "publishing")
                 self._heartbeat_at = min(self._heartbeat_at, self._now + _BRIEF_PUBLISHING_S)
                 how = "lost" if event.lost else exited.how
                 held.exited = replace(exited, how=how, error=exited.error or event.error)
@@ -312,11 +312,11 @@ class ComputeNode:
 
     def launched(self, seq: int, identity: Identity) -> None:
         """Take note of where a launch starts, which only the file system could tell."""
-        self.holdings.attempts[seq].identity = identity
+        self.table.attempts[seq].identity = identity
 
     def _advance_waiting(self) -> None:
         """Start follow-on attempts in order while there is room, and hand back those that waited too long."""
-        while held := next(iter(self.holdings.waiting.values()), None):
+        while held := next(iter(self.table.waiting.values()), None):
             if not self._start(held):
                 if self._now < held.since + HAND_BACK_S:
                     return
@@ -324,8 +324,8 @@ class ComputeNode:
 
     def _hand_back(self, held: Held, reason: str) -> None:
         if held.phase == "preparing":
-            self._output.abandons.append(held.seq)
-        self.holdings.move(held, "reported")
+            self._commands.abandons.append(held.seq)
+        self.table.move(held, "reported")
         held.launch = None
         self._report(held, Returned(held.seq, reason))
 
@@ -333,33 +333,33 @@ class ComputeNode:
         if held.phase in ("waiting", "preparing"):
             self._hand_back(held, "it was stopped before it started")
         elif held.phase == "running":
-            self._output.kills.append(held.seq)
+            self._commands.kills.append(held.seq)
         elif held.phase == "publishing" and held.exited:
             # A stop repeats until the attempt ends, so this needs no timer.
             if held.stopped_at is None:
                 held.stopped_at = self._now
             if held.stalled or self._now >= held.stopped_at + STOPPED_PUBLISHING_S:
-                self._output.abandons.append(held.seq)
+                self._commands.abandons.append(held.seq)
                 error = "it was stopped before its outputs were published, which its node will do later"
                 cut = Delivered(held.seq, error=error)
                 self._end(held, replace(held.exited, how="stopped"), cut)
 
     def _exited(self, exited: Exited) -> None:
-        held = self.holdings.attempts.get(exited.seq)
+        held = self.table.attempts.get(exited.seq)
         if not held or held.phase != "running":
             return
-        if (verdict := self._verdicts.get(held.seq)) and (judged := endings.overruled(exited, verdict)):
-            exited, held.rerun = judged, verdict.rerun
+        if (override := self._overrides.get(held.seq)) and (judged := endings.overruled(exited, override)):
+            exited, held.rerun = judged, override.rerun
         if held.identity.staged is None:
             self._end(held, exited)
             return
         # Publishing may take long, and neither the start nor the last output should wait for it.
         if exited.started_at is not None:
             self._handle(Running(held.seq, exited.started_at))
-        self._handle(protocol.Output(held.seq, exited.stdout_bytes, exited.stderr_bytes))
-        self.holdings.move(held, "clearing")
+        self._handle(protocol.LogGrew(held.seq, exited.stdout_bytes, exited.stderr_bytes))
+        self.table.move(held, "clearing")
         held.exited = exited
-        self._output.finishes.append(Finish(held.identity, exited))
+        self._commands.finishes.append(Finish(held.identity, exited))
 
     def _end(self, held: Held, exited: Exited, delivered: Delivered | None = None) -> None:
         ended = endings.ended(held.identity, exited, delivered)
@@ -367,47 +367,47 @@ class ComputeNode:
             ended = replace(ended, rerun=True)
         if exited.stdout_bytes or exited.stderr_bytes:
             # The end is reported after the output is stored, so that a finished task's log is whole.
-            self.holdings.move(held, "shipping")
+            self.table.move(held, "shipping")
             held.report = ended
-            self._output.growths.append(
+            self._commands.growths.append(
                 Growth(held.seq, held.identity, exited.stdout_bytes, exited.stderr_bytes, True)
             )
         else:
-            self.holdings.move(held, "reported")
+            self.table.move(held, "reported")
             self._report(held, ended)
 
     def _acknowledged(self, ack: messages.Ack) -> None:
-        attempts = self.holdings.attempts
+        attempts = self.table.attempts
         for seq in ack.started:
             if (held := attempts.get(seq)) and isinstance(held.report, Started):
                 held.report = None
         for seq in ack.ended:
             if (held := attempts.get(seq)) and held.phase == "reported":
                 del attempts[seq]
-                self._verdicts.pop(seq, None)
-                self._output.forgets.append(seq)
+                self._overrides.pop(seq, None)
+                self._commands.forgets.append(seq)
 
     def _take_stock(self, inventory: Inventory) -> None:
         """Agree with a keeper. It records an attempt before it spawns, so one that it lacks never ran."""
-        holdings = self.holdings
+        table = self.table
         kept = {attempt.seq: attempt for attempt in inventory.attempts}
-        launching = {launch.seq for launch in self._output.launches}
-        launching.update(order.seq for order in self._output.spawns)
-        for held in list(holdings.attempts.values()):
+        launching = {launch.seq for launch in self._commands.launches}
+        launching.update(order.seq for order in self._commands.spawns)
+        for held in list(table.attempts.values()):
             if held.phase == "running" and held.seq not in kept and held.seq not in launching:
                 self._hand_back(held, "its keeper died before it started")
         for seq, attempt in kept.items():
             self.applied = max(self.applied, seq)
-            if seq not in holdings.attempts:
-                holdings.add(self._recovered(seq, attempt.identity))
+            if seq not in table.attempts:
+                table.add(self._recovered(seq, attempt.identity))
             if attempt.exited:
                 self._exited(attempt.exited)
             else:
                 self._handle(Running(seq, attempt.started_at))
-                if seq in self._verdicts:
-                    self._output.kills.append(seq)
+                if seq in self._overrides:
+                    self._commands.kills.append(seq)
                 if attempt.stdout_bytes or attempt.stderr_bytes:
-                    self._handle(protocol.Output(seq, attempt.stdout_bytes, attempt.stderr_bytes))
+                    self._handle(protocol.LogGrew(seq, attempt.stdout_bytes, attempt.stderr_bytes))
 
     def _recovered(self, seq: int, identity: Identity) -> Held:
         need = Resources(identity.cpu_milli, identity.memory_bytes, identity.disk_bytes)

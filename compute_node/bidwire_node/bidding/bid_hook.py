@@ -1,4 +1,4 @@
-"""Runs the owner's bid hook for one job, and reads its verdict."""
+"""Runs the owner's bid hook for one job, and reads its answer."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ MAX_OUTPUT_BYTES = 64 * 1024
 MAX_SURCHARGE = 1e9
 
 
-class _Verdict(msgspec.Struct, forbid_unknown_fields=True):
+class _Answer(msgspec.Struct, forbid_unknown_fields=True):
     """A misspelt `decline` must not pass for consent."""
 
     decline: str | None = None
@@ -100,9 +100,9 @@ async def _collect(pipe: ByteReceiveStream, into: bytearray, when_full: anyio.Ca
 
 def _parse_answer(output: bytearray) -> CheckResult:
     try:
-        verdict = msgspec.json.decode(output.strip() or b"{}", type=_Verdict)
+        answer = msgspec.json.decode(output.strip() or b"{}", type=_Answer)
     except MALFORMED as error:
         raise _Failure(f'must print nothing, {{"decline": REASON}} or {{"surcharge": N}} ({error})') from None
-    if verdict.decline is not None:
-        return CheckResult(decline=clip(printable(verdict.decline.strip()) or "the node's bid hook declined"))
-    return CheckResult(surcharge=verdict.surcharge)
+    if answer.decline is not None:
+        return CheckResult(decline=clip(printable(answer.decline.strip()) or "the node's bid hook declined"))
+    return CheckResult(surcharge=answer.surcharge)

@@ -53,7 +53,7 @@ class Attempt:
     give_up_output_at: float = NEVER
     told_output_at: float = -NEVER
     returncode: int | None = None
-    verdict: EndReason | None = None
+    end_reason: EndReason | None = None
     # The stream that grew last.
     writing: Log | None = None
     stopping: Stopping | None = None
@@ -99,24 +99,24 @@ def unwritable(failure: OSError) -> EndReason:
 
 
 def describe_exit(attempt: Attempt, oom_kills: OomKills) -> Exited:
-    code, verdict = attempt.returncode or 0, attempt.verdict
-    if verdict is None:
+    code, end_reason = attempt.returncode or 0, attempt.end_reason
+    if end_reason is None:
         if attempt.cgroup and memory.cgroup_ran_out(attempt.cgroup):
-            verdict = out_of_memory(attempt)
+            end_reason = out_of_memory(attempt)
         elif failure := attempt.stdout.failure or attempt.stderr.failure:
-            verdict = unwritable(failure)
+            end_reason = unwritable(failure)
         elif _killed_for_memory(attempt, oom_kills):
-            verdict = _NODE_OUT_OF_MEMORY
+            end_reason = _NODE_OUT_OF_MEMORY
         elif code < 0:
-            verdict = EndReason(error=f"killed by signal {-code} ({signal.strsignal(-code)})")
+            end_reason = EndReason(error=f"killed by signal {-code} ({signal.strsignal(-code)})")
         else:
-            verdict = _ORDINARY
+            end_reason = _ORDINARY
     return Exited(
         attempt.order.seq,
         time.time(),
-        verdict.how,
-        None if verdict.how == "lost" else verdict.exit_code or (128 - code if code < 0 else code),
-        verdict.error,
+        end_reason.how,
+        None if end_reason.how == "lost" else end_reason.exit_code or (128 - code if code < 0 else code),
+        end_reason.error,
         attempt.intent.at,
         attempt.stdout.size,
         attempt.stderr.size,

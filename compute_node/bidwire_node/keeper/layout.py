@@ -20,7 +20,7 @@ class Layout:
         self.ledger = f"{self.private}/ledger"
         self.stderr = f"{self.private}/keeper.log"
         self.logs = f"{self.private}/logs"
-        self.ballast = f"{self.private}/ballast"
+        self.spare_file = f"{self.private}/ballast"
         # Made by a keeper that honours `stop_signal`. One of release 0.1 may outlive its agent.
         self.stops_by_rule = f"{self.private}/stops-by-rule"
         self.trash = f"{self.private}/trash"
@@ -29,7 +29,7 @@ class Layout:
     def log(self, seq: int, stream: str) -> str:
         return f"{self.logs}/{seq}.{stream}"
 
-    def turns(self, seq: int) -> str:
+    def switches(self, seq: int) -> str:
         return f"{self.logs}/{seq}.turns-1"
 
     def folder(self, seq: int) -> str:

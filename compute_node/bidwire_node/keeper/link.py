@@ -202,10 +202,10 @@ def _connect(layout: Layout) -> socket.socket | None:
 
 def make_room(state_dir: Path) -> None:
     """On a low disk, free what a node that is not running can. For whoever must write before it starts."""
-    from bidwire_node.keeper.disk.free_space import gauges_for
+    from bidwire_node.keeper.disk.free_space import watched_spaces
 
     layout = Layout(state_dir)
-    if not os.path.exists(layout.lock) or not any(gauge.low for gauge in gauges_for(layout.state)):
+    if not os.path.exists(layout.lock) or not any(space.low for space in watched_spaces(layout.state)):
         return
     with contextlib.suppress(OSError), open(state_dir / "lock", "rb") as agents_lock:
         fcntl.flock(agents_lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

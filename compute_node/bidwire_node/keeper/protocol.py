@@ -119,7 +119,7 @@ class Running(Wire, tag="running"):
     at: float
 
 
-class Output(Wire, tag="output"):
+class LogGrew(Wire, tag="output"):
     """A running attempt's log files have grown to these sizes. Sent a few times a second at most."""
 
     seq: int
@@ -149,7 +149,7 @@ class Exited(Wire, tag="exited"):
     stderr_lost: int = 0
 
 
-Notice = Running | Output | Exited
+Notice = Running | LogGrew | Exited
 
 
 class Kept(Wire):

@@ -12,7 +12,7 @@ import msgspec
 
 from bidwire_node.keeper.layout import Layout
 from bidwire_node.keeper.ledger import Ledger
-from bidwire_node.keeper.protocol import Kill, Order, Output, Spawn, frame, take_frames
+from bidwire_node.keeper.protocol import Kill, LogGrew, Order, Spawn, frame, take_frames
 from bidwire_node.keeper.supervisor import Supervisor
 from bidwire_shared.wire import MALFORMED
 
@@ -75,12 +75,12 @@ class Server:
                 self._leaving.close()
                 self._leaving = None
             sleep_s = supervisor.wake_at - time.monotonic()
-            self._turn(None if sleep_s == float("inf") else min(sleep_s, _LONGEST_SLEEP_S))
+            self._poll(None if sleep_s == float("inf") else min(sleep_s, _LONGEST_SLEEP_S))
         # An agent that connected just now sees its connection close unanswered, and starts a new keeper.
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self._layout.socket)
 
-    def _turn(self, sleep_s: float | None) -> None:
+    def _poll(self, sleep_s: float | None) -> None:
         supervisor = self._supervisor
         signalled = False
         for key, _ in self._selector.select(sleep_s):
@@ -170,8 +170,8 @@ class Server:
             del self._outbox[: self._agent.send(self._outbox)]
         except BlockingIOError:
             # While an agent is paused, only each attempt's newest sizes are worth keeping.
-            newest = {notice.seq: notice for notice in notices if isinstance(notice, Output)}
-            notices[:] = [n for n in notices if not isinstance(n, Output) or newest[n.seq] is n]
+            newest = {notice.seq: notice for notice in notices if isinstance(notice, LogGrew)}
+            notices[:] = [n for n in notices if not isinstance(n, LogGrew) or newest[n.seq] is n]
         except OSError:
             # The agent is gone, but its last orders may still be unread: reading detaches it.
             self._outbox.clear()

@@ -23,8 +23,8 @@ _SETTLE_S = 0.01
 
 
 class Starter:
-    def __init__(self, layout: Layout, ledger: Ledger, folders: Folders, parenthood: tree.Parenthood) -> None:
-        self._layout, self._ledger, self._folders, self._parenthood = layout, ledger, folders, parenthood
+    def __init__(self, layout: Layout, ledger: Ledger, folders: Folders, subreaper: tree.Subreaper) -> None:
+        self._layout, self._ledger, self._folders, self._subreaper = layout, ledger, folders, subreaper
         self._mark = tree.first_mark()
         self._file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._oom_score = OomScore()
@@ -61,10 +61,12 @@ class Starter:
             self._allow_enough_files(running)
             pipes += os.pipe()
             pipes += os.pipe()
-            entrance = memory.make_cgroup(cgroup, order.memory_bytes) if cgroup else None
-            self._parenthood.wear(intent.mark)
+            join_file = memory.make_cgroup(cgroup, order.memory_bytes) if cgroup else None
+            self._subreaper.set_mark(intent.mark)
             self._oom_score.as_task()
-            pid = start_process(order, cwd, (pipes[1], pipes[1 if order.merge_output else 3]), user, entrance)
+            pid = start_process(
+                order, cwd, (pipes[1], pipes[1 if order.merge_output else 3]), user, join_file
+            )
         except (StartError, OSError) as error:
             for fd in pipes:
                 os.close(fd)
@@ -75,7 +77,7 @@ class Starter:
             raise
         finally:
             self._oom_score.as_keeper()
-            self._parenthood.wear(None)
+            self._subreaper.set_mark(None)
         for reader, writer in pipes[:2], pipes[2:]:
             os.close(writer)
             os.set_blocking(reader, False)
@@ -86,14 +88,14 @@ class Starter:
             order,
             intent,
             pid,
-            cgroup if entrance else None,
+            cgroup if join_file else None,
             Log(pipes[0], self._layout.log(order.seq, "stdout"), order.max_log_bytes, order.hash_stdout),
             Log(pipes[2], self._layout.log(order.seq, "stderr"), order.max_log_bytes),
             own_folders={folder: inputs for folder, inputs in own.items() if folder},
             shared_folders=[folder for folder in shared if folder],
             written_before=ended_tasks_wrote(),
             # Without a mark, only the recorded pid leads a later keeper to the process.
-            settle_at=now + _SETTLE_S if self._parenthood.marks else now,
+            settle_at=now + _SETTLE_S if self._subreaper.marks else now,
             timeout_at=NEVER if order.timeout_s is None else now + order.timeout_s,
             memory_at=now + memory.EVERY_S if order.memory_bytes else NEVER,
         )

@@ -24,7 +24,7 @@ from bidwire_node.keeper.disk.folders import Folders
 from bidwire_node.keeper.disk.watch import DiskWatch
 from bidwire_node.keeper.layout import Layout
 from bidwire_node.keeper.ledger import Ledger, Started
-from bidwire_node.keeper.output.interleaving import note_turn
+from bidwire_node.keeper.output.interleaving import note_switch
 from bidwire_node.keeper.output.log_file import Log
 from bidwire_node.keeper.processes import memory, tree
 from bidwire_node.keeper.processes.io_counts import ended_tasks_wrote
@@ -32,7 +32,7 @@ from bidwire_node.keeper.processes.oom import OomKills
 from bidwire_node.keeper.processes.process_table import describe
 from bidwire_node.keeper.processes.scripts import StartError
 from bidwire_node.keeper.processes.stop_rule import Stopping
-from bidwire_node.keeper.protocol import Exited, Forget, Inventory, Kept, Notice, Output, Running, Spawn
+from bidwire_node.keeper.protocol import Exited, Forget, Inventory, Kept, LogGrew, Notice, Running, Spawn
 from bidwire_node.keeper.starter import Starter
 from bidwire_shared.wire import clip
 
@@ -56,10 +56,10 @@ class Supervisor:
         self._ledger = ledger
         self._selector = selector
         self._by_pid: dict[int, Attempt] = {}
-        self._parenthood = tree.Parenthood()
+        self._subreaper = tree.Subreaper()
         self._folders = Folders(layout)
         self._folders.sweep(ledger.entries)
-        self._starter = Starter(layout, ledger, self._folders, self._parenthood)
+        self._starter = Starter(layout, ledger, self._folders, self._subreaper)
         self._oom_kills = OomKills()
         self._disks = DiskWatch(layout, self.running, self._members)
         # Before the server makes its socket, which takes an inode.
@@ -116,7 +116,7 @@ class Supervisor:
                             os.unlink(self._layout.log(seq, stream))
                 if entry.exited.stdout_bytes and entry.exited.stderr_bytes:
                     with contextlib.suppress(OSError):
-                        os.unlink(self._layout.turns(seq))
+                        os.unlink(self._layout.switches(seq))
         self._ledger.note(Forget(ended))
         self._plan_upkeep()
 
@@ -147,20 +147,20 @@ class Supervisor:
             self.upkeep()
         if now >= self._disks.due_at:
             self._oom_kills.sample(now)
-            for attempt, verdict in self._disks.look(now):
-                self._end_for_disk(attempt, verdict)
-            self._disks.drop_ballast_if_full()
+            for attempt, end_reason in self._disks.look(now):
+                self._end_for_disk(attempt, end_reason)
+            self._disks.drop_spare_if_full()
         for attempt in list(self.running.values()):
             self._tick_attempt(attempt, now)
         self._disks.resume(now)
         self.wake_at = min(self.wake_at, self._upkeep_at, self._disks.due_at)
 
-    def _end_for_disk(self, attempt: Attempt, verdict: EndReason) -> None:
+    def _end_for_disk(self, attempt: Attempt, end_reason: EndReason) -> None:
         """With no grace, in which it would write on."""
         if attempt.order.kill_with:
             # Its runtime takes a while to kill it. Podman's containers are in the tree, so need not wait.
             tree.send_signal(tree.in_other_namespaces(self._members(attempt)), signal.SIGKILL)
-        self._end(attempt, verdict, 0)
+        self._end(attempt, end_reason, 0)
 
     def _make_room(self) -> None:
         """On a tight disk, wait for no acknowledgement: the cluster may need the room to give one."""
@@ -168,7 +168,7 @@ class Supervisor:
             for entry in self._ledger.entries.values():
                 if entry.exited:
                     self._folders.release_scratch(entry.intent)
-            self._disks.drop_ballast_if_full()
+            self._disks.drop_spare_if_full()
 
     def upkeep(self) -> bool:
         """Do what was put off. Returns whether a folder is still being removed."""
@@ -177,7 +177,7 @@ class Supervisor:
         self._ledger.maintain()
         if not self.running:
             # An orphan that shed both its mark and its session can now be nobody's.
-            strays = set(self._parenthood.children()) - {self._folders.cleaner or 0}
+            strays = set(self._subreaper.children()) - {self._folders.cleaner or 0}
             tree.send_signal(tree.with_descendants(strays) if strays else (), signal.SIGKILL)
         self._folders.tidy()
         # While ended attempts are held, the disk may yet run low and need their room.
@@ -201,7 +201,7 @@ class Supervisor:
                     self._pump(attempt, log)
         if now >= attempt.output_at:
             attempt.output_at, attempt.told_output_at = NEVER, now
-            self.notices.append(Output(order.seq, attempt.stdout.size, attempt.stderr.size))
+            self.notices.append(LogGrew(order.seq, attempt.stdout.size, attempt.stderr.size))
         if now >= attempt.timeout_at:
             self._end(attempt, timed_out(order), order.kill_grace_s)
         if now >= attempt.memory_at:
@@ -234,7 +234,7 @@ class Supervisor:
             self._start_for(attempt, order.stop_with)
         elif order.kill_with:
             tree.ask_to_end(set(), group, signal.SIGTERM)
-        elif not attempt.verdict:
+        elif not attempt.end_reason:
             # What the main process left behind when it ended by itself.
             tree.ask_to_end(self._members(attempt), group, signal.SIGTERM)
         elif not tree.LINUX or order.stop_signal == "KILL":
@@ -249,10 +249,10 @@ class Supervisor:
 
     def _start_for(self, attempt: Attempt, argv: tuple[str, ...]) -> None:
         """It is one of the attempt's processes, so the exit waits for it, and SIGKILL ends it if it hangs."""
-        self._parenthood.wear(attempt.intent.mark)
+        self._subreaper.set_mark(attempt.intent.mark)
         with contextlib.suppress(OSError):
             os.posix_spawn(argv[0], argv, attempt.order.env, file_actions=[(os.POSIX_SPAWN_DUP2, 1, 2)])
-        self._parenthood.wear(None)
+        self._subreaper.set_mark(None)
 
     def _settle(self, attempt: Attempt) -> None:
         attempt.settle_at = NEVER
@@ -278,17 +278,17 @@ class Supervisor:
             self.wake_at = min(self.wake_at, attempt.pump_at)
         if log.size != size and attempt.writing is not log:
             attempt.writing = log
-            note_turn(self._layout.turns(attempt.order.seq), *sizes)
+            note_switch(self._layout.switches(attempt.order.seq), *sizes)
         if log.size != size and attempt.output_at == NEVER:
             attempt.output_at = attempt.told_output_at + _OUTPUT_EVERY_S
             self.wake_at = min(self.wake_at, attempt.output_at)
-        if log.failure and not attempt.verdict:
+        if log.failure and not attempt.end_reason:
             self._end(attempt, unwritable(log.failure), attempt.order.kill_grace_s)
 
-    def _end(self, attempt: Attempt, verdict: EndReason, grace_s: float) -> None:
+    def _end(self, attempt: Attempt, end_reason: EndReason, grace_s: float) -> None:
         """The first reason stands, and so does the earliest SIGKILL."""
         now = time.monotonic()
-        attempt.verdict = attempt.verdict or verdict
+        attempt.end_reason = attempt.end_reason or end_reason
         attempt.timeout_at = NEVER
         if attempt.kill_at == NEVER:
             attempt.term_at = now
@@ -297,14 +297,14 @@ class Supervisor:
         self.wake_at = min(self.wake_at, now)
 
     def _members(self, attempt: Attempt) -> set[int]:
-        members = self._parenthood.members(attempt.pid, attempt.intent.mark, self._by_pid)
+        members = self._subreaper.members(attempt.pid, attempt.intent.mark, self._by_pid)
         if attempt.returncode is None:
             members |= tree.with_descendants([attempt.pid])
         return members | memory.cgroup_pids(attempt.cgroup) if attempt.cgroup else members
 
     def _finish_if_gone(self, attempt: Attempt) -> bool:
-        alone = not attempt.cgroup and self._parenthood.has_only(len(self._by_pid))
-        if not alone and self._parenthood.drop_dead(self._members(attempt)):
+        alone = not attempt.cgroup and self._subreaper.has_only(len(self._by_pid))
+        if not alone and self._subreaper.drop_dead(self._members(attempt)):
             now = time.monotonic()
             if attempt.kill_at == NEVER:
                 # A moment first, in which the likes of `> >(tee log)` finish by themselves.
@@ -338,7 +338,7 @@ class Supervisor:
             self._folders.release_temp(attempt.intent)
             self._folders.release_scratch(attempt.intent)
             self._upkeep_at = now
-        patience_s = _STOPPED_ROOM_S if attempt.verdict else _ROOM_S
+        patience_s = _STOPPED_ROOM_S if attempt.end_reason else _ROOM_S
         attempt.give_up_output_at = min(attempt.give_up_output_at, now + patience_s)
         self.wake_at = min(self.wake_at, self._upkeep_at, now + _ENDING_EVERY_S)
         return now < attempt.give_up_output_at

@@ -15,7 +15,7 @@ from nats.aio.msg import Msg
 
 from bidwire_node.keeper.layout import Layout
 from bidwire_node.keeper.link import log_path
-from bidwire_node.keeper.output.interleaving import ORDERED_BYTES, read_turns
+from bidwire_node.keeper.output.interleaving import ORDERED_BYTES, read_switches
 from bidwire_node.keeper.protocol import Identity
 from bidwire_node.logs.cursor import LogCursor
 from bidwire_shared.protocol.messages import LogBatch, LogChunk
@@ -36,7 +36,7 @@ _SMALLEST_BATCH_BYTES = 32 * 1024
 @dataclass(slots=True)
 class _Attempt:
     cursors: tuple[LogCursor, LogCursor]
-    turns: str
+    switches: str
     final: bool = False
 
 
@@ -89,7 +89,7 @@ class LogShipper:
                     LogCursor(identity, "stdout", log_path(self._state_dir, seq, "stdout")),
                     LogCursor(identity, "stderr", log_path(self._state_dir, seq, "stderr")),
                 ),
-                Layout(self._state_dir).turns(seq),
+                Layout(self._state_dir).switches(seq),
             )
         if attempt.final:
             return
@@ -148,10 +148,10 @@ class LogShipper:
 
     async def _ship_batch(self) -> bool:
         """Send a fair share for the attempts that have waited longest. True if that got anywhere."""
-        turn = list(itertools.islice(self._waiting.items(), self._batch_bytes // _LEAST_SHARE_BYTES))
+        batch = list(itertools.islice(self._waiting.items(), self._batch_bytes // _LEAST_SHARE_BYTES))
         pieces = [
             _Piece(attempt, cursor, cursor.size, attempt.final)
-            for _, attempt in turn
+            for _, attempt in batch
             for cursor in attempt.cursors
             if cursor.sent < cursor.size
         ]
@@ -169,7 +169,7 @@ class LogShipper:
                 cursor.size = cursor.sent
             if cursor.can_free:
                 await anyio.to_thread.run_sync(cursor.free)
-        for seq, attempt in turn:
+        for seq, attempt in batch:
             if self._waiting.get(seq) is attempt:
                 self._waiting.move_to_end(seq)
                 self._route(seq, attempt)
@@ -203,21 +203,21 @@ class LogShipper:
 def _read_batch(pieces: list[_Piece], budget: int) -> list[LogChunk]:
     spare_chunks = _read_fairly(pieces, budget) // _CHUNK_OVERHEAD_BYTES
     batch: list[LogChunk] = []
-    for turns, own in itertools.groupby(pieces, lambda piece: piece.attempt.turns):
+    for switches, own in itertools.groupby(pieces, lambda piece: piece.attempt.switches):
         chunks = [piece.chunk for piece in own if piece.chunk and piece.chunk.data]
         if len(chunks) == 2 and min(chunk.offset for chunk in chunks) < ORDERED_BYTES:
-            ordered = _in_turns(chunks, read_turns(turns))
+            ordered = _interleaved(chunks, read_switches(switches))
             if len(ordered) - 2 <= spare_chunks:
                 chunks, spare_chunks = ordered, spare_chunks - (len(ordered) - 2)
         batch += chunks
     return batch
 
 
-def _in_turns(chunks: list[LogChunk], turns: list[tuple[int, int]]) -> list[LogChunk]:
+def _interleaved(chunks: list[LogChunk], switches: list[tuple[int, int]]) -> list[LogChunk]:
     """Cut a chunk of stdout and one of stderr into the parts in which they were written."""
     parts, done = [], [0, 0]
     ends = [chunk.offset + len(chunk.data) for chunk in chunks]
-    for sizes in *turns, ends:
+    for sizes in *switches, ends:
         for at, chunk in enumerate(chunks):
             if data := chunk.data[done[at] : max(sizes[at] - chunk.offset, 0)]:
                 parts.append(replace(chunk, offset=chunk.offset + done[at], data=data))

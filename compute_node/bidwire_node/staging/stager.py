@@ -18,11 +18,11 @@ from bidwire_node.engines.engine_set import EngineSet
 from bidwire_node.engines.launch import Launcher
 from bidwire_node.events import (
     Cleared,
+    Commands,
     Delivered,
     Event,
     Finish,
     Launch,
-    Output,
     Postponed,
     Prepared,
     Stalled,
@@ -110,18 +110,18 @@ class Stager:
 
         self._tasks.start_soon(sweep)
 
-    def carry_out(self, output: Output) -> None:
-        for launch in output.prepares:
+    def carry_out(self, commands: Commands) -> None:
+        for launch in commands.prepares:
             self._begin(launch.seq, partial(self._prepare, launch))
-        for finish in output.finishes:
+        for finish in commands.finishes:
             self._begin(finish.exited.seq, partial(self._finish, finish), _keepable(finish))
-        for seq in output.abandons:
+        for seq in commands.abandons:
             abandoned = self._work[seq]
             abandoned.abandoned = True
             abandoned.scope.cancel()
             if abandoned.keep:
                 self._plan_to_keep(seq)
-        for seq in output.forgets if self._work else ():
+        for seq in commands.forgets if self._work else ():
             if work := self._work.pop(seq, None):
                 self._tasks.start_soon(self._forget, seq, work)
 

@@ -80,13 +80,13 @@ def test_launched_nodes_have_their_own_credentials_while_they_last_and_stop_with
     (port,) = free_ports(1)
     cluster.cli(*UP, "-d", "--no-node", "--listen=127.0.0.1", "--config=pools.toml", "--metrics-port", port)
     job = start_gated_job(cluster)
-    (launched,) = cluster.door.roster().members
+    (launched,) = cluster.issuer.access_list().members
     assert [(node["name"], "node") for node in cluster.json("nodes")] == [(launched.name, launched.role)]
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as scraper:
         scraper.request("GET", "/metrics")
         assert b"bidwire_queue_wait_seconds_count 1" in scraper.getresponse().read()
     assert_finishes_having_run_once(cluster, job)
-    until(lambda: not cluster.door.roster().members, "the idle node's credentials to be revoked")
+    until(lambda: not cluster.issuer.access_list().members, "the idle node's credentials to be revoked")
 
     for name in "go", "starts":
         (cluster.work / name).unlink()

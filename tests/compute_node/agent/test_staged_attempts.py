@@ -62,7 +62,7 @@ class Node:
 
     @property
     def is_free(self):
-        return self.machine.holdings.room.cpu_milli == 1000
+        return self.machine.table.room.cpu_milli == 1000
 
 
 def publishing(exited=EXITED):
@@ -199,5 +199,5 @@ def test_a_missing_output_fails_the_task_and_hides_no_earlier_cause(code, error,
 )
 def test_only_plain_jobs_get_follow_on_bids(fields, follow_on):
     node = Node()
-    node.hear(Ask(1, "job", JobSpec(("true",), **fields), node.machine.holdings.room, follow_on=5))
+    node.hear(Ask(1, "job", JobSpec(("true",), **fields), node.machine.table.room, follow_on=5))
     assert node.last(Bid).follow_on == follow_on

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from bidwire_node.keeper.link import log_path
-from bidwire_node.keeper.protocol import Forget, Output, Running
+from bidwire_node.keeper.protocol import Forget, LogGrew, Running
 
 pytestmark = pytest.mark.anyio
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc or sets another process's limits")
@@ -91,7 +91,7 @@ async def test_a_repeated_order_runs_once(agent, tmp_path):
 async def test_output_is_announced_while_the_task_runs(agent):
     seq = agent.start("echo early; exec sleep 60", timeout_s=10**10)
     await agent.notice(Running, seq)
-    assert (await agent.notice(Output, seq)).stdout_bytes == 6
+    assert (await agent.notice(LogGrew, seq)).stdout_bytes == 6
 
 
 async def test_every_fresh_folder_is_empty_and_goes_when_forgotten(agent):

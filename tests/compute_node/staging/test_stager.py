@@ -5,7 +5,7 @@ import pytest
 
 from bidwire_node.engines.engine_set import EngineSet
 from bidwire_node.engines.launch import Launcher
-from bidwire_node.events import Cleared, Delivered, Finish, Output
+from bidwire_node.events import Cleared, Commands, Delivered, Finish
 from bidwire_node.hardware.inventory import HardwareInventory
 from bidwire_node.keeper.protocol import Exited, Identity, Staged
 from bidwire_node.settings import NodeSettings
@@ -34,7 +34,7 @@ def finish(tmp_path):
         files = Files(settings, Address("nats://127.0.0.1:1"))
         async with anyio.create_task_group() as tasks:
             stager = Stager(settings, launcher, EngineSet(settings, "id"), files, tasks, events.append)
-            stager.carry_out(Output(finishes=[work]))
+            stager.carry_out(Commands(finishes=[work]))
         return events
 
     return by_a_new_agent

@@ -13,7 +13,7 @@ import pytest
 
 from bidwire_node.engines.engine_set import EngineSet
 from bidwire_node.engines.launch import Launcher
-from bidwire_node.events import Cleared, Finish, Launch, Output
+from bidwire_node.events import Cleared, Commands, Finish, Launch
 from bidwire_node.hardware.inventory import HardwareInventory
 from bidwire_node.keeper.protocol import Exited, Identity, Inventory, Staged
 from bidwire_node.settings import NodeSettings
@@ -60,7 +60,7 @@ class Node:
     async def finish(self, *arguments, **fields):
         """One agent reports the end, and the next finds that the cluster has it."""
         async with self.agent() as agent:
-            agent.carry_out(Output(finishes=[self.ran(*arguments, **fields)]))
+            agent.carry_out(Commands(finishes=[self.ran(*arguments, **fields)]))
         async with self.agent() as agent:
             agent.sweep(Inventory([]))
         assert os.listdir(self.state / "staged") == []
@@ -94,10 +94,10 @@ async def test_a_long_run_that_misnamed_its_output_is_kept_but_no_short_or_faile
 
 async def test_publishing_that_a_cancel_cuts_short_loses_nothing(node):
     async with node.agent() as agent:
-        agent.carry_out(Output(finishes=[node.ran(1, publish="cluster")]))
+        agent.carry_out(Commands(finishes=[node.ran(1, publish="cluster")]))
         await until(lambda: node.events == [Cleared(1)])
-        agent.carry_out(Output(abandons=[1]))
-        agent.carry_out(Output(forgets=[1]))
+        agent.carry_out(Commands(abandons=[1]))
+        agent.carry_out(Commands(forgets=[1]))
     assert read_files(node.state / "unpublished/job-1-1/task") == WORK
 
 
@@ -111,7 +111,7 @@ async def test_an_agent_honours_the_first_format_of_the_mark_to_keep_a_folder(no
 async def test_a_temporary_node_can_hand_on_what_it_was_to_keep(node, tmp_path):
     assert not rescue(node.state, tmp_path / "saved")
     async with node.agent() as agent:
-        agent.carry_out(Output(finishes=[node.ran(1)]))
+        agent.carry_out(Commands(finishes=[node.ran(1)]))
     assert rescue(node.state, tmp_path / "saved")
     assert read_files(tmp_path / "saved/job-1-1/task") == WORK
 
@@ -129,7 +129,7 @@ async def test_work_is_kept_though_no_record_of_its_end_can_be_written(node):
     finish = node.ran(1)
     (node.area.folder(1).private / "receipt").mkdir()
     async with node.agent() as agent:
-        agent.carry_out(Output(finishes=[finish]))
+        agent.carry_out(Commands(finishes=[finish]))
     async with node.agent() as agent:
         agent.sweep(Inventory([]))
     assert read_files(node.state / "unpublished/job-1-1/task") == WORK
@@ -175,6 +175,6 @@ async def test_a_timeout_also_ends_a_fetch_that_hangs(node, monkeypatch):
         item = Input(f"http://127.0.0.1:{silent.getsockname()[1]}/a", "a")
         async with node.agent() as agent:
             spec = JobSpec(("true",), inputs=(item,), timeout_s=0.1)
-            agent.carry_out(Output(prepares=[Launch(1, "job", spec, Grant(0, 1))]))
+            agent.carry_out(Commands(prepares=[Launch(1, "job", spec, Grant(0, 1))]))
     [failure] = node.events
     assert failure.exit_code == 124 and "fetching its inputs" in failure.error

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from bidwire_node.events import Verdict
+from bidwire_node.events import ExitOverride
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.runtime.daemon_log import get_logger
 from bidwire_shared.runtime.host_id import boot_id
@@ -27,11 +27,11 @@ class _Versioned(msgspec.Struct):
 
 
 class GpuRecord(_Versioned):
-    """`failures` are by UUID, and last for one `boot`. `verdicts` are by seq."""
+    """`failures` are by UUID, and last for one `boot`. `overrides` are by seq."""
 
     boot: str = ""
     failures: dict[str, Failure] = {}
-    verdicts: dict[int, Verdict] = {}
+    overrides: dict[int, ExitOverride] = msgspec.field(default={}, name="verdicts")
 
 
 def read_record(state_dir: Path) -> GpuRecord:

@@ -17,7 +17,7 @@ _SHORTEST_S = 0.001
 _SHORTEST_WHILE_STILL_S = 0.005
 
 
-class Gauge:
+class FreeSpace:
     """The free bytes, or the free inodes, of the disk that `path` is on."""
 
     def __init__(self, path: str, unit: Unit) -> None:
@@ -73,34 +73,34 @@ class Gauge:
         return fall
 
 
-def gauges_for(state_dir: str) -> list[Gauge]:
+def watched_spaces(state_dir: str) -> list[FreeSpace]:
     """Of the node's disk, and of the store's where `bidwire up` has one on this machine."""
     paths = [state_dir]
     if home := os.environ.get("BIDWIRE_HOME"):
         paths.append(f"{home}/up/nats")
-    gauges: dict[tuple[int, Unit], Gauge] = {}
+    spaces: dict[tuple[int, Unit], FreeSpace] = {}
     for path in paths:
         with contextlib.suppress(OSError):
-            for gauge in Gauge(path, "bytes"), Gauge(path, "files"):
-                gauges.setdefault(gauge.key, gauge)
-    return list(gauges.values())
+            for space in FreeSpace(path, "bytes"), FreeSpace(path, "files"):
+                spaces.setdefault(space.key, space)
+    return list(spaces.values())
 
 
-class Ballast:
+class SpareFile:
     """A file that holds some room back. Once a disk is full, removing it lets the daemons work again."""
 
     _MOST_BYTES = 8 * 2**20
 
-    def __init__(self, path: str, gauge: Gauge) -> None:
-        self._path, self._gauge = path, gauge
+    def __init__(self, path: str, space: FreeSpace) -> None:
+        self._path, self._space = path, space
         self._held = os.path.exists(path)
 
     def keep(self) -> None:
-        gauge = self._gauge
-        if not self._held and gauge.free > 2 * gauge.reserve and hasattr(os, "posix_fallocate"):
+        space = self._space
+        if not self._held and space.free > 2 * space.reserve and hasattr(os, "posix_fallocate"):
             self._held = True
             with contextlib.suppress(OSError), open(self._path, "wb") as file:
-                os.posix_fallocate(file.fileno(), 0, min(gauge.reserve // 2, self._MOST_BYTES))
+                os.posix_fallocate(file.fileno(), 0, min(space.reserve // 2, self._MOST_BYTES))
 
     def drop(self) -> None:
         if self._held:

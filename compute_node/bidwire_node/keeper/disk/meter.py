@@ -39,7 +39,7 @@ class Measurement:
 
     def __init__(self, measure: Callable[[], Usage]) -> None:
         self.value = Usage()
-        # The value that each gauge's last inquiry saw.
+        # The value that each free space's last inquiry saw.
         self.noted = Usage()
         self.as_of = 0.0
         self.due_at = time.monotonic() + _EVERY_S

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from bidwire_node.keeper.attempt import NEVER, Attempt, EndReason
-from bidwire_node.keeper.disk.free_space import FASTEST, Ballast, Gauge, gauges_for
+from bidwire_node.keeper.disk.free_space import FASTEST, FreeSpace, SpareFile, watched_spaces
 from bidwire_node.keeper.disk.meter import Measurement, Meter, Writers
 from bidwire_node.keeper.disk.usage import Unit
 from bidwire_node.keeper.layout import Layout
@@ -29,7 +29,7 @@ _REST_PER_TASK_S = 0.02
 
 @dataclass(slots=True)
 class _Inquiry:
-    """Asks who took the `fall` in a gauge. `before` has each measurement's value from before that."""
+    """Asks who took the `fall` in a free space. `before` has each measurement's value from before that."""
 
     at: float
     fall: int
@@ -45,34 +45,34 @@ class DiskWatch:
     ) -> None:
         self.due_at = NEVER
         self._running, self._members = running, members
-        self._gauges = gauges_for(layout.state)
-        self._ballast = Ballast(layout.ballast, self._gauges[0])
-        self._watched = {os.path.realpath(gauge.path): gauge.key[0] for gauge in self._gauges}
+        self._spaces = watched_spaces(layout.state)
+        self._spare = SpareFile(layout.spare_file, self._spaces[0])
+        self._watched = {os.path.realpath(space.path): space.key[0] for space in self._spaces}
         self._meters: dict[int, Meter] = {}
-        self._inquiries: dict[Gauge, _Inquiry] = {}
+        self._inquiries: dict[FreeSpace, _Inquiry] = {}
         # Those that took most of the last fall that tasks caused.
         self._suspects: set[int] = set()
         self._paused: set[int] = set()
         self._resume_at = NEVER
-        self._ballast.keep()
+        self._spare.keep()
 
     def is_tight(self) -> bool:
-        for gauge in self._gauges:
-            gauge.read()
-        return any(gauge.tight for gauge in self._gauges)
+        for space in self._spaces:
+            space.read()
+        return any(space.tight for space in self._spaces)
 
-    def drop_ballast_if_full(self) -> None:
+    def drop_spare_if_full(self) -> None:
         """Not while a task that would take that room too is being found or stopped."""
-        full = any(gauge.free < gauge.reserve // 2 for gauge in self._gauges[:2])
+        full = any(space.free < space.reserve // 2 for space in self._spaces[:2])
         writing = (attempt for attempt in self._running.values() if attempt.returncode is None)
-        if full and not any(attempt.verdict or self._inquiries for attempt in writing):
-            self._ballast.drop()
+        if full and not any(attempt.end_reason or self._inquiries for attempt in writing):
+            self._spare.drop()
 
     def add(self, attempt: Attempt) -> None:
         if self.due_at == NEVER:
             # What was taken while no task ran is none of this one's doing.
-            for gauge in self._gauges:
-                gauge.restart()
+            for space in self._spaces:
+                space.restart()
         self.due_at = min(self.due_at, attempt.settle_at)
 
     def remove(self, attempt: Attempt) -> None:
@@ -80,7 +80,7 @@ class DiskWatch:
 
     def is_done_with(self, attempt: Attempt, now: float) -> bool:
         """Whether an attempt whose processes are gone has had its last look. If not, that is on its way."""
-        if attempt.verdict:
+        if attempt.end_reason:
             return True
         if attempt.gone_at == NEVER:
             # A task may meet the full disk and fail before it was seen to fill it.
@@ -91,26 +91,26 @@ class DiskWatch:
 
     def look(self, now: float) -> Iterator[tuple[Attempt, EndReason]]:
         self.due_at = NEVER
-        attempts = [attempt for attempt in self._running.values() if not attempt.verdict]
+        attempts = [attempt for attempt in self._running.values() if not attempt.end_reason]
         for attempt in attempts:
             if attempt.order.identity.disk_bytes and (used := self._past_limit(attempt, now)):
                 yield attempt, _out_of_disk(attempt.order, used)
-        for gauge in self._gauges:
-            gauge.read()
-            if gauge.has_fallen:
-                if gauge.tight:
+        for space in self._spaces:
+            space.read()
+            if space.has_fallen:
+                if space.tight:
                     self._pause_suspects(now)
-                self._inquire(gauge, attempts, now)
-            for attempt in self._fillers(gauge, attempts, now):
+                self._inquire(space, attempts, now)
+            for attempt in self._fillers(space, attempts, now):
                 # One that has finished well takes no more room, and its work stands.
                 if attempt.returncode != 0:
-                    yield attempt, _filling_disk(gauge.path, gauge.unit, self._use(attempt, gauge))
+                    yield attempt, _filling_disk(space.path, space.unit, self._use(attempt, space))
             if self._running:
-                self.due_at = min(self.due_at, now + gauge.look_again_s)
+                self.due_at = min(self.due_at, now + space.look_again_s)
         for attempt in attempts:
             if attempt.gone_at <= now and not self._inquiries:
                 attempt.measured = not attempt.order.identity.disk_bytes or attempt.within_limit
-        self._ballast.keep()
+        self._spare.keep()
 
     def _past_limit(self, attempt: Attempt, now: float) -> int:
         meter, last, current = self._meter(attempt), attempt.gone_at <= now, True
@@ -134,21 +134,21 @@ class DiskWatch:
             self.due_at = min(self.due_at, now + min(max((now - since) / 4, soonest_s), _LATEST_S))
         return current
 
-    def _inquire(self, gauge: Gauge, attempts: list[Attempt], now: float) -> None:
-        inquiry = _Inquiry(now, gauge.take_fall(), gauge.low)
+    def _inquire(self, space: FreeSpace, attempts: list[Attempt], now: float) -> None:
+        inquiry = _Inquiry(now, space.take_fall(), space.low)
         # One that is not answered yet is carried on: its measurements may predate its fall.
-        earlier = self._inquiries.get(gauge)
+        earlier = self._inquiries.get(space)
         if earlier:
             inquiry.fall += earlier.fall
         for attempt in attempts:
             for part in self._meter(attempt).parts:
                 known = earlier.before.get(part) if earlier else None
-                inquiry.before[part] = part.noted[gauge.key] if known is None else known
-        self._inquiries[gauge] = inquiry
+                inquiry.before[part] = part.noted[space.key] if known is None else known
+        self._inquiries[space] = inquiry
 
-    def _fillers(self, gauge: Gauge, attempts: list[Attempt], now: float) -> list[Attempt]:
+    def _fillers(self, space: FreeSpace, attempts: list[Attempt], now: float) -> list[Attempt]:
         """Those that grew most, if the disk is low and tasks took at least half of its latest fall."""
-        if not (inquiry := self._inquiries.get(gauge)):
+        if not (inquiry := self._inquiries.get(space)):
             return []
         growth, answered = {}, True
         for attempt in attempts:
@@ -156,19 +156,19 @@ class DiskWatch:
             for part in self._meters[seq].parts if seq in self._meters else ():
                 if part in inquiry.before:
                     answered &= self._refresh(part, inquiry.at, now)
-                    part.noted[gauge.key] = part.value[gauge.key]
-                    grown = max(grown, part.noted[gauge.key] - inquiry.before[part])
+                    part.noted[space.key] = part.value[space.key]
+                    grown = max(grown, part.noted[space.key] - inquiry.before[part])
             growth[seq] = grown
         explained = 2 * sum(growth.values()) >= inquiry.fall
         # If it has fallen further, the answers may include some of that, so the next inquiry carries on.
-        gauge.read()
-        if (answered and not gauge.has_fallen) or (explained and inquiry.low):
-            del self._inquiries[gauge]
+        space.read()
+        if (answered and not space.has_fallen) or (explained and inquiry.low):
+            del self._inquiries[space]
         if not explained:
             return []
         most = max(growth.values())
         self._suspects = {seq for seq, grown in growth.items() if 2 * grown > most}
-        return [a for a in attempts if a.order.seq in self._suspects] if inquiry.low and gauge.low else []
+        return [a for a in attempts if a.order.seq in self._suspects] if inquiry.low and space.low else []
 
     def _pause_suspects(self, now: float) -> None:
         """A small disk's reserve can be gone in less time than a measurement takes."""
@@ -187,8 +187,8 @@ class DiskWatch:
         attempts = filter(None, map(self._running.get, self._paused))
         tree.send_signal((-attempt.pid for attempt in attempts if attempt.returncode is None), number)
 
-    def _use(self, attempt: Attempt, gauge: Gauge) -> int:
-        return max(part.value[gauge.key] for part in self._meter(attempt).parts)
+    def _use(self, attempt: Attempt, space: FreeSpace) -> int:
+        return max(part.value[space.key] for part in self._meter(attempt).parts)
 
     def _meter(self, attempt: Attempt) -> Meter:
         if not (meter := self._meters.get(attempt.order.seq)):

@@ -96,11 +96,11 @@ def make_cgroup(path: str, limit_bytes: int) -> str | None:
 def limit_cgroup(group: Path, limit_bytes: int) -> str:
     if (group / "memory.max").exists():
         (group / "memory.max").write_text(str(limit_bytes))
-        optional, entrance = {"memory.swap.max": 0, "memory.oom.group": 1}, "cgroup.procs"
+        optional, join_file = {"memory.swap.max": 0, "memory.oom.group": 1}, "cgroup.procs"
     else:
         (group / "memory.limit_in_bytes").write_text(str(limit_bytes))
         # Moving one thread avoids a lock of the whole hierarchy, which takes milliseconds.
-        entrance = "tasks"
+        join_file = "tasks"
         # An inherited oom_control of 1 would freeze the task at its limit instead of killing it.
         optional = {
             "memory.memsw.limit_in_bytes": limit_bytes,
@@ -110,7 +110,7 @@ def limit_cgroup(group: Path, limit_bytes: int) -> str:
     for name, value in optional.items():
         with contextlib.suppress(OSError):
             (group / name).write_text(str(value))
-    return str(group / entrance)
+    return str(group / join_file)
 
 
 def cgroup_pids(path: str) -> set[int]:

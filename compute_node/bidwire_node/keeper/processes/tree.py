@@ -28,7 +28,7 @@ def first_mark() -> int:
     return _MARKS.start + (int.from_bytes(os.urandom(8)) >> 4)
 
 
-class Parenthood:
+class Subreaper:
     """The keeper's side: marks what it spawns, and adopts the orphans."""
 
     def __init__(self) -> None:
@@ -50,7 +50,7 @@ class Parenthood:
     def marks(self) -> bool:
         return self._own_limit is not None
 
-    def wear(self, mark: int | None) -> None:
+    def set_mark(self, mark: int | None) -> None:
         """Processes spawned from now on inherit `mark`. None gives the keeper its own limit back."""
         if limit := self._own_limit:
             resource.setrlimit(_RLIMIT_LOCKS, (mark, limit[1]) if mark else limit)
