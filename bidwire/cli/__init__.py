@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import itertools
-import os
 import signal
 import sys
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -111,8 +110,9 @@ class LazyGroup(click.Group):
         try:
             super().invoke(ctx)
         except BrokenPipeError:
-            # Python flushes stdout once more as it exits, and would complain there.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            from bidwire.cli.display.output import discard_stdout
+
+            discard_stdout()
             ctx.exit(128 + signal.SIGPIPE)
 
 

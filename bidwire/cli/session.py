@@ -7,6 +7,7 @@ from typing import TypeVar
 import click
 
 from bidwire.cli.display.output import say
+from bidwire.cli.display.progress import progress_bar
 from bidwire.client.arguments import task_ranges
 from bidwire.client.async_client import AsyncClient
 from bidwire_shared.errors import InputError
@@ -47,8 +48,13 @@ def with_client(cluster: dict[str, str | None], work: Callable[[AsyncClient], Aw
 
     async def session() -> Result:
         async with AsyncClient(
-            cluster["url"], credentials=cluster["credentials"], prefix=cluster["prefix"], on_outage=say_outage
+            cluster["url"],
+            credentials=cluster["credentials"],
+            prefix=cluster["prefix"],
+            on_outage=say_outage,
+            on_transfer=progress_bar.show,
         ) as client:
-            return await work(client)
+            with progress_bar:
+                return await work(client)
 
     return asyncio.run(session())

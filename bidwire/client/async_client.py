@@ -1,7 +1,6 @@
 """The client for asyncio programs."""
 
 import os
-import sys
 from collections.abc import AsyncGenerator, Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -26,7 +25,6 @@ from bidwire.client.channel import Channel
 from bidwire.client.log_reader import Attempt, LogPiece, read_logs, read_stdout
 from bidwire.client.waiting import HOLD_S, OnProgress, wait_for
 from bidwire.home.discovery import require_cluster
-from bidwire.terminal import can_draw, progress_line
 from bidwire_shared.errors import BidwireError, InputError
 from bidwire_shared.model.job import ENDED_STATES, MAX_TASKS, TASK_STATES, JobSpec, TaskState
 from bidwire_shared.model.units import format_size
@@ -129,6 +127,7 @@ class AsyncClient:
     A job is named by its handle, summary, id or name, or a unique prefix of its id. A call raises
     `ClusterError` once the cluster has been absent for `patience_s`, or silent for twice that. Calls
     that wait or follow outlast any outage once the cluster has answered, and tell `on_outage` of each.
+    Uploads and `get` tell `on_transfer` how much is done, of how much, and the same in words.
     """
 
     def __init__(
@@ -139,11 +138,13 @@ class AsyncClient:
         prefix: str | None = None,
         patience_s: float = PATIENCE_S,
         on_outage: Callable[[str], None] = lambda _: None,
+        on_transfer: Callable[[int, int, str], None] = lambda *_: None,
     ) -> None:
         if isinstance(url, str | None):
             url = require_cluster(url, credentials, prefix)
         address = url if isinstance(url, Address) else url.address
         self._channel = Channel(address, patience_s, on_outage)
+        self._on_transfer = on_transfer
 
     @property
     def identity(self) -> str:
@@ -177,12 +178,9 @@ class AsyncClient:
         from bidwire.client.uploads import upload
 
         def show(done: int, total: int) -> None:
-            progress_line.show(done, total, f"uploading {format_size(done)} of {format_size(total)}")
+            self._on_transfer(done, total, f"uploading {format_size(done)} of {format_size(total)}")
 
-        try:
-            return await upload(self._channel, specs, show if can_draw(sys.stderr) else None)
-        finally:
-            progress_line.remove()
+        return await upload(self._channel, specs, show)
 
     async def _submit(self, specs: list[JobSpec]) -> list[AsyncJob]:
         jobs = [api.NewJob(os.urandom(8).hex(), spec) for spec in await self._upload(specs)]
@@ -342,14 +340,10 @@ class AsyncClient:
         attempt = None if attempt is None else whole_number("`attempt`", attempt, 1, MAX_AMOUNT)
 
         def show(done: int, total: int) -> None:
-            progress_line.show(done, total, f"fetched {done:,} of {total:,} results")
+            self._on_transfer(done, total, f"fetched {done:,} of {total:,} results")
 
         pages = self._pages(_ref(job), task_ranges(tasks), MAX_TASKS, patient=False)
-        try:
-            on_progress = show if can_draw(sys.stderr) else None
-            return await fetch(self._channel, pages, Path(folder), attempt, force, on_progress)
-        finally:
-            progress_line.remove()
+        return await fetch(self._channel, pages, Path(folder), attempt, force, show)
 
     async def rm(self, *jobs: JobRef) -> list[JobSummary]:
         """Delete ended jobs for good, with their logs and files. One unknown name deletes nothing."""

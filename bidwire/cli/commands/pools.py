@@ -1,13 +1,19 @@
 """`bidwire pools`: lists the pools, their weights and their autoscaling."""
 
-from datetime import UTC, datetime
-
 import click
 
-from bidwire.cli.display.output import json_flag, print_fields, print_json, print_lines, print_table, say
+from bidwire.cli.display.output import (
+    json_flag,
+    print_fields,
+    print_json,
+    print_lines,
+    print_table,
+    say,
+    time_between,
+)
 from bidwire.cli.flags.cluster import cluster_flags
 from bidwire.cli.session import with_client
-from bidwire_shared.model.units import format_duration, format_milli, format_size, plural
+from bidwire_shared.model.units import format_milli, format_size, plural
 from bidwire_shared.protocol.views import AutoscaleView, PoolView
 
 
@@ -55,12 +61,7 @@ def _row(pool: PoolView) -> list[object]:
 
 
 def _print_autoscale(pool: str, view: AutoscaleView) -> None:
-    now = datetime.now(UTC)
-
-    def age(moment: datetime) -> str:
-        return format_duration(max(round((now - moment).total_seconds()), 0))
-
-    when = f" ({age(view.decided_at)} ago)" if view.decided_at else ""
+    when = f" ({time_between(view.decided_at)} ago)" if view.decided_at else ""
     print_lines("")
     print_fields(
         {
@@ -72,5 +73,5 @@ def _print_autoscale(pool: str, view: AutoscaleView) -> None:
         }
     )
     if view.instances:
-        rows = ([each.node, each.state, age(each.launched_at), each.id] for each in view.instances)
+        rows = ([each.node, each.state, time_between(each.launched_at), each.id] for each in view.instances)
         print_table(["NODE", "STATE", "AGE", "INSTANCE"], rows)

@@ -12,23 +12,28 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
-from bidwire.cli.display.narration import Narrator, ending, exit_code, opening
-from bidwire.cli.display.output import say
-from bidwire.cli.display.progress import Progress
+from bidwire.cli.display.job_messages import (
+    JobReporter,
+    end_messages,
+    exit_code,
+    start_messages,
+    task_progress,
+)
+from bidwire.cli.display.output import discard_stdout, say
+from bidwire.cli.display.progress import progress_bar
 from bidwire.cli.display.task_output import Gaps, TaskPrinter, goes_to_one_place, has_several_tasks
 from bidwire.cli.flags.cluster import cluster_flags
 from bidwire.cli.flags.job import job_flags, job_from_flags
 from bidwire.cli.session import say_outage
 from bidwire.client.async_client import RESULTS, AsyncClient, AsyncJob
 from bidwire.home.discovery import find_cluster, require_cluster
-from bidwire.terminal import can_draw
 from bidwire_shared.errors import BidwireError, ClusterError, InputError
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.protocol.views import JobStatus
 from bidwire_shared.transport.address import Address
 
 _WATCHED_TASKS = 16
-_NARRATION_PAUSE_S = 0.1
+_REPORT_PAUSE_S = 0.1
 # A wrapper such as `timeout` can deliver one signal twice.
 _SAME_SIGNAL_S = 0.5
 _LEAVING_SIGNALS = (signal.SIGHUP, signal.SIGQUIT)
@@ -79,10 +84,13 @@ async def _run(spec: JobSpec, address: Address | None) -> int:
             address = await stack.enter_async_context(temporary_cluster([{"engines": [spec.engine]}]))
         if not signals.empty():
             return 128 + signals.get_nowait()
-        client = await stack.enter_async_context(AsyncClient(address, on_outage=say_outage))
+        client = await stack.enter_async_context(
+            AsyncClient(address, on_outage=say_outage, on_transfer=progress_bar.show)
+        )
         if spec.inputs:
             uploading, leaving = asyncio.create_task(client.upload(spec)), asyncio.create_task(signals.get())
-            await _first(uploading, leaving)
+            with progress_bar:
+                await _first(uploading, leaving)
             if not leaving.cancelled():
                 return 128 + leaving.result()
             spec = uploading.result()
@@ -95,11 +103,11 @@ async def _run(spec: JobSpec, address: Address | None) -> int:
             say(f"job {job.id} stays queued: {job.never_fits}")
         if job.no_room:
             say(job.no_room)
-        for line in opening(job.id, spec, temporary):
+        for line in start_messages(job.id, spec, temporary):
             say(line)
         if temporary and spec.outputs and spec.publisher == "cluster":
             stack.push_async_callback(_keep_outputs, job)
-        return await _attend(job, spec, signals, temporary)
+        return await _follow_until_signal(job, spec, signals, temporary)
 
 
 async def _first(*tasks: asyncio.Task[Any]) -> None:
@@ -115,14 +123,15 @@ async def _first(*tasks: asyncio.Task[Any]) -> None:
 async def _keep_outputs(job: AsyncJob) -> None:
     """Save them from the end of a temporary cluster. Nothing of the user's can be in the way."""
     folder = os.path.join(RESULTS, job.id)
-    try:
-        written = await job.get(folder)
-    except (BidwireError, OSError) as error:
-        import tempfile
+    with progress_bar:
+        try:
+            written = await job.get(folder)
+        except (BidwireError, OSError) as error:
+            import tempfile
 
-        say(f"cannot write the outputs here: {error}")
-        folder = tempfile.mkdtemp(prefix=f"bidwire-results-{job.id}-")
-        written = await job.get(folder)
+            say(f"cannot write the outputs here: {error}")
+            folder = tempfile.mkdtemp(prefix=f"bidwire-results-{job.id}-")
+            written = await job.get(folder)
     if written:
         say(f"the outputs are in {folder}/, with a folder for each task")
 
@@ -138,22 +147,23 @@ def _catch_signals() -> asyncio.Queue[int]:
     return signals
 
 
-async def _attend(job: AsyncJob, spec: JobSpec, signals: asyncio.Queue[int], temporary: bool) -> int:
+async def _follow_until_signal(
+    job: AsyncJob, spec: JobSpec, signals: asyncio.Queue[int], temporary: bool
+) -> int:
     """Stay until the job has ended, or the user has left."""
     following = asyncio.create_task(_follow(job, spec))
-    obeying = asyncio.create_task(_obey(job, signals))
+    signalled = asyncio.create_task(_handle_signals(job, signals))
     try:
-        await _first(following, obeying)
+        await _first(following, signalled)
         if not following.cancelled():
             return following.result()
         _say_left(job, temporary)
-        return obeying.result()
+        return signalled.result()
     except OSError as error:  # The output cannot be written, which is no reason to lose the work.
         _say_left(job, temporary)
         if isinstance(error, BrokenPipeError):
             raise
-        # Python flushes stdout once more as it exits, and would complain there.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_stdout()
         again = "" if temporary else f": `bidwire logs {job.id} -f` prints it again"
         raise ClusterError(f"cannot write the job's output ({error.strerror}){again}", "system") from None
 
@@ -164,26 +174,26 @@ def _say_left(job: AsyncJob, temporary: bool) -> None:
 
 
 async def _follow(job: AsyncJob, spec: JobSpec) -> int:
-    narrator, started = Narrator(job.never_fits), time.monotonic()
+    reporter, started = JobReporter(job.never_fits), time.monotonic()
     several = has_several_tasks(spec)
-    with_bar = several and not spec.keeps_running and can_draw(sys.stderr) and not _is_piped()
+    with_bar = several and not spec.keeps_running and not _is_piped()
 
-    def tell(status: JobStatus, printing: int = 0) -> None:
-        for line in narrator.news(status, time.monotonic() - started, printing):
+    def report(status: JobStatus, printing: int = 0) -> None:
+        for line in reporter.new_messages(status, time.monotonic() - started, printing):
             say(line)
 
-    async def narrate(progress: Progress) -> None:
+    async def watch() -> None:
         # The output's reader meets the same trouble, and reports it.
         with contextlib.suppress(ClusterError, InputError):
             async for status in job.watch(limit=_WATCHED_TASKS):
-                tell(status)
+                report(status)
                 if with_bar:
-                    progress.show([status])
-                await asyncio.sleep(_NARRATION_PAUSE_S)
+                    progress_bar.show(*task_progress([status], started))
+                await asyncio.sleep(_REPORT_PAUSE_S)
 
     printer = TaskPrinter(several)
-    with Progress() as progress, printer.live(lambda tasks: job.status(tasks=tasks)):
-        narrating = asyncio.create_task(narrate(progress))
+    with progress_bar, printer.live(lambda tasks: job.status(tasks=tasks)):
+        watching = asyncio.create_task(watch())
         try:
             gaps, latest = Gaps(), 0
             async for output in job.logs(attempt="accepted" if spec.verify else None, follow=True):
@@ -191,15 +201,15 @@ async def _follow(job: AsyncJob, spec: JobSpec) -> int:
                 if output.attempt > latest:
                     latest = output.attempt
                     with contextlib.suppress(ClusterError):
-                        tell(await job.status(limit=_WATCHED_TASKS), latest)
+                        report(await job.status(limit=_WATCHED_TASKS), latest)
                 gaps.note(output)
                 # On a thread, so that a stalled reader such as `less` cannot hold up a cancel.
                 await asyncio.to_thread(printer.print, output)
             printer.finish()
             status = await job.wait()
         finally:
-            narrating.cancel()
-    for line in narrator.news(status, 0) + ending(status):
+            watching.cancel()
+    for line in reporter.new_messages(status, 0) + end_messages(status):
         say(line)
     # A job that failed keeps its own code, and the gaps have been said.
     if status.state == "succeeded":
@@ -212,7 +222,7 @@ def _is_piped() -> bool:
     return stat.S_ISFIFO(os.fstat(sys.stdout.fileno()).st_mode)
 
 
-async def _obey(job: AsyncJob, signals: asyncio.Queue[int]) -> int:
+async def _handle_signals(job: AsyncJob, signals: asyncio.Queue[int]) -> int:
     """Cancel at the first signal. Return an exit code at a second one, or at one that means leaving."""
     number = await signals.get()
     if number not in _LEAVING_SIGNALS:

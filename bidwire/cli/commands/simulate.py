@@ -3,7 +3,6 @@
 import itertools
 import math
 import os
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +10,7 @@ from pathlib import Path
 import click
 
 from bidwire.cli.display.output import json_flag, print_json, print_table, say
-from bidwire.terminal import can_draw, progress_line
+from bidwire.cli.display.progress import progress_bar
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.units import parse_duration, plural
 from bidwire_shared.pricing.pricer import POLICIES
@@ -185,11 +184,6 @@ def _check_outputs(outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
 
 @contextmanager
 def _progress(policy: str, jobs: int) -> Iterator[Callable[[], None]]:
-    if not can_draw(sys.stderr):
-        yield lambda: None
-        return
     arrivals = itertools.count(1)
-    try:
-        yield lambda: progress_line.show(next(arrivals), jobs, policy)
-    finally:
-        progress_line.remove()
+    with progress_bar:
+        yield lambda: progress_bar.show(next(arrivals), jobs, policy)

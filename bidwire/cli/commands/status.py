@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 import click
 
-from bidwire.cli.display.narration import describe_gpus
+from bidwire.cli.display.job_messages import describe_gpus
 from bidwire.cli.display.output import (
     describe_counts,
     json_flag,

@@ -1,16 +1,19 @@
 """`bidwire wait`: waits until jobs have ended."""
 
 import sys
+import time
 
 import click
 
+from bidwire.cli.display.job_messages import task_progress
 from bidwire.cli.display.output import describe_counts, json_flag, print_json, print_table, say
-from bidwire.cli.display.progress import Progress
+from bidwire.cli.display.progress import progress_bar
+from bidwire.cli.display.terminal import can_draw
 from bidwire.cli.flags.cluster import cluster_flags
 from bidwire.cli.session import tasks_flag, with_client
-from bidwire.terminal import can_draw
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.units import parse_duration
+from bidwire_shared.protocol.views import JobSummary
 
 TIMED_OUT = 124
 
@@ -36,9 +39,14 @@ def wait(
         seconds = None if timeout is None else parse_duration(timeout)
     except InputError as error:
         raise InputError(f"--timeout: {error}") from None
+    started = time.monotonic()
+
+    def show_bar(latest: list[JobSummary]) -> None:
+        progress_bar.show(*task_progress(latest, started))
+
     try:
-        with Progress() as progress:
-            show = progress.show if can_draw(sys.stderr) else None
+        with progress_bar:
+            show = show_bar if can_draw(sys.stderr) else None
             ended = with_client(cluster, lambda c: c.wait_many(jobs, seconds, tasks=tasks, on_progress=show))
     except TimeoutError as error:
         if as_json:

@@ -1,13 +1,19 @@
 """`bidwire why`: explains why a job waits, or runs where it does."""
 
-from datetime import UTC, datetime
-
 import click
 
-from bidwire.cli.display.output import json_flag, local_time, print_json, print_lines, print_table, say
+from bidwire.cli.display.output import (
+    json_flag,
+    local_time,
+    print_json,
+    print_lines,
+    print_table,
+    say,
+    time_between,
+)
 from bidwire.cli.flags.cluster import cluster_flags
 from bidwire.cli.session import with_client
-from bidwire_shared.model.units import format_duration, plural
+from bidwire_shared.model.units import plural
 from bidwire_shared.protocol.bid_line import bid_line
 from bidwire_shared.protocol.views import Explanation, NodeVerdict, VerdictGroup
 
@@ -43,7 +49,7 @@ def print_explanation(explanation: Explanation, in_detail: bool) -> None:
     if explanation.ahead:
         print_lines(f"{plural(explanation.ahead, 'waiting job')} ahead of it")
     if starts_by := explanation.starts_by:
-        left = format_duration(max(round((starts_by - datetime.now(UTC)).total_seconds()), 0))
+        left = time_between(None, starts_by)
         print_lines(
             f"it should start by {local_time(starts_by)} (in {left}), going by running tasks' timeouts"
         )

@@ -2,54 +2,31 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
-from datetime import datetime
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
-import click
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.table import Column, Table
+from rich.text import Text
 
-from bidwire.cli.display.output import STATE_COLOURS, describe_counts, shown_state
-from bidwire.terminal import bar, cut, width_of
+from bidwire.cli.display.output import STATE_COLOURS, describe_counts, shown_state, time_between
+from bidwire.cli.display.snapshot import ORDERS, Snapshot, waiting_first
 from bidwire_shared.model.resources import WHOLE_GPU
-from bidwire_shared.model.units import format_duration, format_size, plural
-from bidwire_shared.protocol.views import BidEvent, GpuView, JobSummary, NodeView, View
+from bidwire_shared.model.units import format_size, plural
+from bidwire_shared.protocol.views import BidEvent, GpuView, JobSummary, NodeView
 from bidwire_shared.text import printable
 
-# Pieces of text, each with its colour, "bold" or "".
-Line = list[tuple[str, str]]
-
 _BID_COLOURS = {"bid": "cyan", "awarded": "green", "declined": "yellow", "no_reply": "yellow", "gap": "red"}
+_ASCII = str.maketrans("█▉▊▋▌▍▎▏▇▆▅▄▃▂▁·…", "#####+++####+++.~")
 _GAUGE = 8
 _LONGEST_MODEL = 8
 _LONGEST_JOB = 14
 
 
-class Snapshot(View):
-    """`jobs` have not ended, and `more_jobs` says that older ones were left out. `reasons` are by job id."""
-
-    time: datetime
-    nodes: list[NodeView]
-    jobs: list[JobSummary]
-    more_jobs: bool
-    reasons: dict[str, str]
-    bids: list[BidEvent]
-
-
 def _by_name(node: NodeView) -> str:
     """Puts gpu-2 before gpu-10."""
     return re.sub("[0-9]+", lambda digits: digits[0].zfill(20), node.name)
-
-
-def _load(node: NodeView) -> float:
-    free, total = node.free, node.total
-    pairs = [(free.gpu_milli, total.gpu_milli), (free.cpu_milli, total.cpu_milli)]
-    return next((1 - part / whole for part, whole in pairs if whole), 0)
-
-
-ORDERS: dict[str, Callable[[NodeView], float]] = {
-    "busiest": lambda node: -_load(node),
-    "idlest": _load,
-    "name": lambda _: 0,
-}
 
 
 class Dashboard:
@@ -60,47 +37,49 @@ class Dashboard:
         self.first = 0
         self.page = 1
 
-    def frame(self, snapshot: Snapshot, width: int, height: int) -> list[Line]:
-        head = _totals(snapshot, width)
+    def frame(self, snapshot: Snapshot, console: Console, height: int) -> list[Text]:
+        """At most `height` lines, which fit the console's width and its encoding."""
+        head = _totals(snapshot, console.width)
         wanted = [max(len(rows), 1) for rows in (snapshot.nodes, snapshot.jobs, snapshot.bids)]
         # Each part has a blank line and a title.
         self.page, job_rows, bid_rows = _share_out(height - len(head) - 2 * len(wanted), wanted)
-        parts = [
-            self._nodes(snapshot.nodes, width),
-            _queue(snapshot, job_rows),
-            _bids(snapshot, bid_rows, width),
-        ]
-        return [*head, *(line for part in parts for line in ([], *part))][:height]
+        nodes, bids = self._nodes(snapshot.nodes, console.width), _bids(snapshot, bid_rows, console.width)
+        whole = Group(*head, "", nodes, "", _queue(snapshot, job_rows), "", bids)
+        return lines_of(whole, console)[:height]
 
-    def _nodes(self, nodes: list[NodeView], width: int) -> list[Line]:
+    def _nodes(self, nodes: list[NodeView], width: int) -> RenderableType:
         if not nodes:
-            return [[("NODE", "bold")], [("none has joined: `bidwire node` starts one", "")]]
+            return _table(["NODE"], [["none has joined: `bidwire node` starts one"]])
         order = self.order or ("name" if len(nodes) <= self.page else "busiest")
         ordered = sorted(nodes, key=lambda node: (node.state == "lost", ORDERS[order](node), _by_name(node)))
         self.first = max(min(self.first, len(nodes) - self.page), 0)
         shown = ordered[self.first : self.first + self.page]
         # Widths come from all nodes, so that columns stay put while the list scrolls.
-        longest = min(max(width_of(printable(node.name)) for node in nodes), width // 5)
-        rows = [
+        longest = min(max(cell_len(printable(node.name)) for node in nodes), width // 5)
+        most = max(len(node.gpus) for node in nodes)
+        rows: list[list[RenderableType]] = [
             [
-                (_cut_middle(printable(node.name), longest), ""),
-                _state(node),
-                (f"{node.running:,}", ""),
-                (bar(node.total.cpu_milli - node.free.cpu_milli, node.total.cpu_milli, _GAUGE), "cyan"),
-                (bar(node.total.memory_bytes - node.free.memory_bytes, node.total.memory_bytes, 6), "blue"),
+                _cut_middle(node.name, longest),
+                Text(state := shown_state(node), STATE_COLOURS[state]),
+                f"{node.running:,}",
+                Text(gauge(node.total.cpu_milli - node.free.cpu_milli, node.total.cpu_milli, _GAUGE), "cyan"),
+                Text(
+                    gauge(node.total.memory_bytes - node.free.memory_bytes, node.total.memory_bytes, 6),
+                    "blue",
+                ),
+                _GpuGauges(node.gpus, most),
             ]
             for node in shown
         ]
-        title, *lines = _columns(["NODE".ljust(longest), "STATE", "TASKS", "CPU", "MEMORY"], rows)
-        if most := max(len(node.gpus) for node in nodes):
-            room = width - sum(width_of(text) for text, _ in title)
-            title.append(("GPUS  ", "bold"))
-            for line, node in zip(lines, shown, strict=True):
-                line.extend(_gpus(node.gpus, most, room))
-        if len(shown) < len(nodes):
-            lines.append([(f"{self.first + 1:,}-{self.first + len(shown):,} of {len(nodes):,}", "bold")])
-            lines[-1].append((", by name" if order == "name" else f", {order} first", ""))
-        return [title, *lines]
+        table = _table(
+            ["NODE".ljust(longest), "STATE", "TASKS", "CPU", "MEMORY", "GPUS" if most else ""], rows
+        )
+        if len(shown) == len(nodes):
+            return table
+        which = f"{self.first + 1:,}-{self.first + len(shown):,} of {len(nodes):,}"
+        return Group(
+            table, Text.assemble((which, "bold"), ", by name" if order == "name" else f", {order} first")
+        )
 
 
 def _share_out(rows: int, wanted: list[int]) -> list[int]:
@@ -113,18 +92,18 @@ def _share_out(rows: int, wanted: list[int]) -> list[int]:
     return given
 
 
-def _totals(snapshot: Snapshot, width: int) -> list[Line]:
-    states = Counter(_state(node)[0] for node in snapshot.nodes)
-    unwell = describe_counts({state: count for state, count in states.items() if state != "ready"})
+def _totals(snapshot: Snapshot, width: int) -> list[Text]:
+    states = Counter(map(shown_state, snapshot.nodes))
+    not_ready = describe_counts({state: count for state, count in states.items() if state != "ready"})
     tasks = {state: sum(job.counts[state] for job in snapshot.jobs) for state in ("running", "queued")}
     more = "+" if snapshot.more_jobs else ""
-    summary = [
+    summary = Text.assemble(
+        f"{snapshot.time.astimezone():%H:%M:%S}  ",
         (plural(len(snapshot.nodes), "node"), "bold"),
-        (f" ({unwell})" if unwell else "", "yellow"),
-        (f"  tasks: {tasks['running']:,}{more} running, {tasks['queued']:,}{more} queued", ""),
-    ]
-    present = [node for node in snapshot.nodes if node.state != "lost"]
-    lines = [[(f"{snapshot.time.astimezone():%H:%M:%S}  ", ""), *summary]]
+        (f" ({not_ready})" if not_ready else "", "yellow"),
+        f"  tasks: {tasks['running']:,}{more} running, {tasks['queued']:,}{more} queued",
+    )
+    lines, present = [summary], [node for node in snapshot.nodes if node.state != "lost"]
     for title, field, words, colour in (
         ("CPU", "cpu_milli", _amount, "cyan"),
         ("memory", "memory_bytes", format_size, "blue"),
@@ -133,7 +112,7 @@ def _totals(snapshot: Snapshot, width: int) -> list[Line]:
         if total := sum(getattr(node.total, field) for node in present):
             used = total - sum(getattr(node.free, field) for node in present)
             figures = f" {used / total:4.0%}  {words(used)} of {words(total)}"
-            lines.append([(f"{title:10}", ""), (bar(used, total, width // 3), colour), (figures, "")])
+            lines.append(Text.assemble(f"{title:10}", (gauge(used, total, width // 3), colour), figures))
     return lines
 
 
@@ -141,96 +120,101 @@ def _amount(milli: int) -> str:
     return f"{milli / 1000:,.3f}".rstrip("0").rstrip(".")
 
 
-def _state(node: NodeView) -> tuple[str, str]:
-    state = shown_state(node)
-    return state, STATE_COLOURS[state]
+def gauge(part: float, whole: float, width: int) -> str:
+    """Only nothing looks empty, and only the whole looks full, which rich's bars do not promise."""
+    share = min(max(part / whole, 0), 1) if whole else 0
+    eighths = min(max(round(share * width * 8), share > 0), width * 8 - (share < 1))
+    if width == 1:
+        return "·▁▂▃▄▅▆▇█"[eighths]
+    return ("█" * (eighths // 8) + " ▏▎▍▌▋▊▉"[eighths % 8].strip()).ljust(width, "·")
 
 
-def _gpus(gpus: list[GpuView], most: int, room: int) -> Line:
-    """A bar for each, as wide as the fullest node allows. One column wide, a bar rises instead."""
-    each = max(min((room - _LONGEST_MODEL) // most - 1, _GAUGE), min(room // most - 1, 2), 1)
-    gap = " " if most * (each + 1) <= room else ""
-    line: Line = []
-    for gpu in gpus:
-        used = bar(WHOLE_GPU - gpu.free_milli, WHOLE_GPU, each)
-        line.append(("x" * each + gap, "red") if gpu.withheld else (used + gap, "green"))
-    left = room - len(gpus) * (each + len(gap))
-    if gpus and left >= 3:
-        model = printable(re.sub("^(NVIDIA |Tesla |GeForce )+", "", gpus[0].model))
-        line.append((cut(model if gap else f" {model}", left), ""))
-    return line
+@dataclass
+class _GpuGauges:
+    """One for each GPU, as wide as lets the `most` that any node has fit the column. Then the model."""
+
+    gpus: list[GpuView]
+    most: int
+
+    def __rich_console__(self, _: Console, options: ConsoleOptions) -> RenderResult:
+        room, most, line = options.max_width, max(self.most, 1), Text()
+        each = max(min((room - _LONGEST_MODEL) // most - 1, _GAUGE), min(room // most - 1, 2), 1)
+        gap = " " if most * (each + 1) <= room else ""
+        for gpu in self.gpus:
+            used = "x" * each if gpu.withheld else gauge(WHOLE_GPU - gpu.free_milli, WHOLE_GPU, each)
+            line.append(used + gap, "red" if gpu.withheld else "green")
+        if self.gpus and room - len(line) >= 3:
+            model = printable(re.sub("^(NVIDIA |Tesla |GeForce )+", "", self.gpus[0].model))
+            line.append(model if gap else f" {model}")
+        line.rstrip()
+        yield line
 
 
-def waiting_first(jobs: list[JobSummary]) -> list[JobSummary]:
-    return sorted(jobs, key=lambda job: (job.state != "queued", job.submitted_at))
-
-
-def _queue(snapshot: Snapshot, rows: int) -> list[Line]:
+def _queue(snapshot: Snapshot, rows: int) -> Table:
     if not snapshot.jobs:
-        return [[("JOB", "bold")], [("nothing runs or waits", "")]]
+        return _table(["JOB"], [["nothing runs or waits"]])
 
-    def row(job: JobSummary) -> Line:
+    def row(job: JobSummary) -> list[RenderableType]:
         return [
-            (job.id[:8], ""),
-            (cut(printable(job.name or "-"), _LONGEST_JOB), ""),
-            (job.state, STATE_COLOURS[job.state]),
-            (format_duration(max(round((snapshot.time - job.submitted_at).total_seconds()), 0)), ""),
-            (printable(snapshot.reasons.get(job.id) or describe_counts(job.counts)), ""),
+            job.id[:8],
+            _cut(job.name or "-", _LONGEST_JOB),
+            Text(job.state, STATE_COLOURS[job.state]),
+            time_between(job.submitted_at, snapshot.time),
+            printable(snapshot.reasons.get(job.id) or describe_counts(job.counts)),
         ]
 
     shown = waiting_first(snapshot.jobs)[:rows]
     of = f"{len(shown)} of {len(snapshot.jobs):,}{'+' if snapshot.more_jobs else ''} jobs"
-    title = ["JOB", "NAME", "STATE", "AGE", f"TASKS ({of})" if len(shown) < len(snapshot.jobs) else "TASKS"]
-    return _columns(title, [row(job) for job in shown], pad_last=False)
+    titles = ["JOB", "NAME", "STATE", "AGE", f"TASKS ({of})" if len(shown) < len(snapshot.jobs) else "TASKS"]
+    return _table(titles, map(row, shown))
 
 
-def _bids(snapshot: Snapshot, rows: int, width: int) -> list[Line]:
+def _bids(snapshot: Snapshot, rows: int, width: int) -> Table:
     if not snapshot.bids:
-        return [[("TIME", "bold")], [("no auction yet", "")]]
+        return _table(["TIME"], [["no auction yet"]])
 
-    def row(event: BidEvent) -> Line:
+    def row(event: BidEvent) -> list[RenderableType]:
         price = "" if event.price is None else f"{event.price:,.3f}"
-        outcome = event.reason or f"{price:>10} {plural(event.tasks, 'task') if event.tasks else ''}"
         return [
-            (f"{event.time.astimezone():%H:%M:%S}", ""),
-            (event.event, _BID_COLOURS.get(event.event, "")),
-            (cut(printable(event.job_name or (event.job or "")[:8]), _LONGEST_JOB), ""),
-            (_cut_middle(printable(event.node or ""), width // 5), ""),
-            (printable(outcome), ""),
+            f"{event.time.astimezone():%H:%M:%S}",
+            Text(event.event, _BID_COLOURS.get(event.event, "")),
+            _cut(event.job_name or (event.job or "")[:8], _LONGEST_JOB),
+            _cut_middle(event.node or "", width // 5),
+            printable(event.reason or f"{price:>10} {plural(event.tasks, 'task') if event.tasks else ''}"),
         ]
 
-    titles = ["TIME", "AUCTION", "JOB", "NODE", "PRICE OR REASON"]
-    return _columns(titles, [row(event) for event in snapshot.bids[-rows:]], pad_last=False)
+    return _table(["TIME", "AUCTION", "JOB", "NODE", "PRICE OR REASON"], map(row, snapshot.bids[-rows:]))
 
 
-def _columns(titles: Sequence[str], rows: list[Line], pad_last: bool = True) -> list[Line]:
-    table = [[(title, "bold") for title in titles], *rows]
-    widths = [max(width_of(text) for text, _ in column) + 2 for column in zip(*table, strict=True)]
-    widths[-1] *= pad_last
-    return [
-        [
-            (text + " " * (width - width_of(text)), style)
-            for (text, style), width in zip(row, widths, strict=True)
-        ]
-        for row in table
-    ]
+def _table(titles: Sequence[str], rows: Iterable[Sequence[RenderableType]]) -> Table:
+    """The last column takes the width that the others leave."""
+    table = Table(*(Column(title, no_wrap=True) for title in titles), box=None, pad_edge=False, expand=True)
+    table.columns[-1].ratio = 1
+    for row in rows:
+        table.add_row(*row)
+    return table
 
 
-def _cut_middle(name: str, width: int) -> str:
+def _cut(name: str, width: int) -> Text:
+    text = Text(printable(name))
+    text.truncate(width, overflow="ellipsis")
+    return text
+
+
+def _cut_middle(name: str, width: int) -> Text:
     """Names in a fleet differ at their end."""
-    if width_of(name) <= width:
-        return name
-    end = name[len(name) - width // 3 :]
-    return cut(name, max(width - width_of(end), 1)) + end
+    name = printable(name)
+    end = name[len(name) - width // 3 :] if cell_len(name) > width else ""
+    return _cut(name, max(width - cell_len(end), 1)) + end
 
 
-def painted(line: Line, width: int, colour: bool) -> str:
-    """At most `width` columns."""
-    pieces = []
-    for text, style in line:
-        shown = text[:width] if text.isascii() and width_of(text.rstrip()) <= width else cut(text, width)
-        width -= width_of(shown)
-        if colour and style:
-            shown = click.style(shown, bold=True) if style == "bold" else click.style(shown, fg=style)
-        pieces.append(shown)
-    return "".join(pieces).rstrip()
+def lines_of(drawing: RenderableType, console: Console) -> list[Text]:
+    """Each cut to the console's width, and in ASCII where the console cannot show blocks."""
+
+    def encodable(text: str) -> str:
+        plain = text.translate(_ASCII) if options.ascii_only else text
+        return plain.encode(console.encoding, "replace").decode(console.encoding)
+
+    options = console.options.update(no_wrap=True, overflow="ellipsis")
+    rendered = console.render_lines(drawing, options, pad=False)
+    return [Text.assemble(*((encodable(text), style or "") for text, style, _ in line)) for line in rendered]

@@ -1,16 +1,19 @@
 """What commands print: lines, tables and JSON. Users' text cannot steer the terminal through these."""
 
 import contextlib
+import os
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, TextIO
 
 import click
 import msgspec
 
-from bidwire.terminal import can_colour, progress_line, width_of
+from bidwire.cli.display.progress import progress_bar
+from bidwire.cli.display.terminal import can_colour, width_of
+from bidwire_shared.model.units import format_duration
 from bidwire_shared.text import printable
 
 if TYPE_CHECKING:
@@ -35,12 +38,17 @@ STATE_COLOURS = {
 
 
 def write_bytes(stream: TextIO, data: bytes) -> None:
-    with progress_line.lifted(data.endswith(b"\n")) if stream.isatty() else contextlib.nullcontext():
+    with progress_bar.hidden(data.endswith(b"\n")) if stream.isatty() else contextlib.nullcontext():
         # An unbuffered stream (PYTHONUNBUFFERED) may take only a part.
         rest = memoryview(data)
         while rest:
             rest = rest[stream.buffer.write(rest) :]
         stream.buffer.flush()
+
+
+def discard_stdout() -> None:
+    """After a write has failed: Python flushes stdout once more as it exits, and would complain there."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def print_lines(*lines: str) -> None:
@@ -69,7 +77,10 @@ def _write_json(data: bytes) -> None:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """One line a row, never wrapped or cut, so that grep works. A STATE column is coloured on a terminal."""
+    """One line a row, never wrapped or cut, so that grep works. A STATE column is coloured on a terminal.
+
+    rich's `Table` is many times slower, and a sweep has 100,000 rows.
+    """
     table = [list(header), *([printable(_cell(value)) for value in row] for row in rows)]
     widths = [max(map(width_of, column)) for column in zip(*table, strict=True)]
     coloured = can_colour(sys.stdout)
@@ -100,6 +111,12 @@ def shown_state(node: "NodeView") -> str:
 
 def local_time(moment: datetime) -> str:
     return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def time_between(start: datetime | None, end: datetime | None = None) -> str:
+    """In whole seconds. None is now, and clocks that differ never make it negative."""
+    now = datetime.now(UTC)
+    return format_duration(max(round(((end or now) - (start or now)).total_seconds()), 0))
 
 
 def _cell(value: object) -> str:

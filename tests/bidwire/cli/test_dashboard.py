@@ -1,13 +1,15 @@
 """The frames of `top`, without a cluster or a terminal."""
 
+import io
 from datetime import UTC, datetime, timedelta
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bidwire.cli.display.dashboard import Dashboard, Snapshot, painted
-from bidwire.terminal import bar, width_of
+from bidwire.cli.display.dashboard import Dashboard, gauge
+from bidwire.cli.display.snapshot import Snapshot
+from bidwire.cli.display.terminal import console_for, width_of
 from bidwire_shared.protocol.views import Amounts, BidEvent, GpuView, JobSummary, NodeView
 
 NOW = datetime(2026, 3, 1, 12, tzinfo=UTC)
@@ -31,7 +33,9 @@ def job(name, state="queued", age_s=90):
 
 def frame(nodes=(), jobs=(), bids=(), reasons=None, size=(80, 23), board=None):
     snapshot = Snapshot(NOW, list(nodes), list(jobs), False, reasons or {}, list(bids))
-    return [painted(line, size[0], colour=False) for line in (board or Dashboard()).frame(snapshot, *size)]
+    console = console_for(io.StringIO())
+    console.size = size
+    return [line.plain.rstrip() for line in (board or Dashboard()).frame(snapshot, console, size[1])]
 
 
 def row(lines, start):
@@ -72,6 +76,14 @@ def test_a_thousand_nodes_leave_room_for_the_queue_and_the_bids_and_all_can_be_r
     assert list(dict.fromkeys(seen)) == [f"gpu-{n}" for n in (*range(1, 1000), 0)]
 
 
+def test_markup_and_emoji_codes_in_names_are_shown_as_typed():
+    typed = "[b]x[/] :cat:"
+    bids = [BidEvent(NOW, "declined", "j", typed, reason=typed, job_name=typed)]
+    waiting = job(typed)
+    lines = frame([node(typed, [0], model=typed)], [waiting], bids, {waiting.id: typed}, size=(120, 23))
+    assert "".join(lines).count(typed) == 7
+
+
 def test_an_empty_cluster_says_so():
     text = "\n".join(frame())
     assert "`bidwire node` starts one" in text
@@ -97,5 +109,5 @@ def test_no_name_and_no_size_of_screen_breaks_the_frame(names, width, height):
 
 @pytest.mark.parametrize("width", [1, 2, 8])
 def test_only_an_idle_bar_looks_empty_and_only_a_full_one_looks_full(width):
-    drawn = [bar(part, 1000, width) for part in (0, 1, 999, 1000)]
+    drawn = [gauge(part, 1000, width) for part in (0, 1, 999, 1000)]
     assert (len(set(drawn)), {len(each) for each in drawn}) == (4, {width})

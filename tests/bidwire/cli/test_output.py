@@ -15,7 +15,7 @@ from bidwire.cli.commands.nodes import print_nodes
 from bidwire.cli.commands.pools import print_pools
 from bidwire.cli.commands.usage import print_usage
 from bidwire.cli.commands.why import print_explanation
-from bidwire.cli.display.narration import Narrator
+from bidwire.cli.display.job_messages import JobReporter
 from bidwire.cli.display.output import print_table
 from bidwire.cli.display.task_output import TaskPrinter, WholeLines
 from bidwire_shared.model.job import JobSpec
@@ -134,14 +134,14 @@ def test_a_wait_is_explained_after_a_moment_and_again_only_for_a_new_reason():
             "j", "", "me", "queued", {"running": 0}, now, None, 1, "batch", reason, JobSpec(), []
         )
 
-    narrator = Narrator()
+    reporter = JobReporter()
     moments = [
         ("3 jobs are ahead", 0),
         ("3 jobs are ahead", 1),
         ("2 jobs are ahead", 2),
         ("a is draining", 3),
     ]
-    assert [narrator.news(waiting(reason), at) for reason, at in moments] == [
+    assert [reporter.new_messages(waiting(reason), at) for reason, at in moments] == [
         [],
         ["job j is queued: 3 jobs are ahead"],
         [],

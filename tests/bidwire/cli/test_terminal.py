@@ -17,6 +17,7 @@ from tests.cluster import BIDWIRE, until
 from tests.e2e.scene import Held, look, start
 
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+RESTORED = "\x1b[?25h\x1b[?1049l"
 TRICK = "\x1b]0;x\x07[bold]\x9b2J\u202e"
 SHOWN = r"\x1b]0;x\x07[bold]\x9b2J\u202e"
 
@@ -71,7 +72,7 @@ def test_top_follows_the_cluster_and_gives_the_terminal_back(live):
     top.shows("awarded")
     job.release()
     os.write(top.keys, b"\x1b[Bsq")
-    assert top.end().endswith("\x1b[?25h\x1b[?1049l")
+    assert top.end().endswith(RESTORED)
     assert top.echoes
 
 
@@ -80,7 +81,7 @@ def test_top_obeys_no_color_and_cleans_up_after_a_signal(live):
     top.shows("q quit")
     top.process.send_signal(signal.SIGTERM)
     drawn = top.end(143)
-    assert (COLOUR.search(drawn), drawn.endswith("\x1b[?1049l"), top.echoes) == (None, True, True)
+    assert (COLOUR.search(drawn), drawn.endswith(RESTORED), top.echoes) == (None, True, True)
 
 
 def test_top_prints_one_plain_frame_without_a_terminal(live):
@@ -101,7 +102,7 @@ def test_the_bar_of_run_stays_below_the_output_and_leaves_no_trace(live):
         "echo out $BIDWIRE_TASK_INDEX; test $BIDWIRE_TASK_INDEX = 0 || until test -e go; do sleep .1; done"
     )
     run = Terminal(live, "run", "--count", "2", "--shell", f"{script}; echo last")
-    run.shows("██████████·········· 1/2")
+    run.shows("━ 1/2")
     (live.work / "go").touch()
     lines = [line for line in left_on_screen(run.end()) if not line.startswith("bidwire: ")]
     assert sorted(lines) == ["", "[0] last", "[0] out 0", "[1] last", "[1] out 1"]
@@ -112,6 +113,33 @@ def test_wait_draws_a_bar_on_a_terminal_only(live):
     drawn = Terminal(live, "wait", job, stdout=subprocess.DEVNULL).end()
     assert ("2/2" in drawn, left_on_screen(drawn)) == (True, [""])
     assert live.cli("wait", job).stderr == ""
+
+
+def test_uploads_and_get_draw_a_bar_that_leaves_no_trace(live):
+    (live.work / "sent").write_text("x")
+    name = "[red]x[/red] :smile:"
+    flags = "--name", name, "--upload", "sent", "--output", "out"
+    drawn = Terminal(live, "submit", *flags, "--", "touch", "out").end()
+    job, rest = left_on_screen(drawn)
+    assert ("uploading" in drawn, rest) == (True, "")
+    assert name in Terminal(live, "wait", job).end()
+    drawn = Terminal(live, "get", job).end()
+    assert ("fetched 0 of 1" in drawn, left_on_screen(drawn)) == (True, ["results/0", ""])
+
+
+def test_commands_that_draw_nothing_do_not_import_rich(live):
+    job = live.submit("--count", "2", "--", "true")
+    for args in (["wait", job], ["logs", job], ["jobs"], ["top", "--json"], ["run", "--count", "2", "true"]):
+        assert " rich" not in live.cli(*args, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr, args
+
+
+def test_top_draws_nothing_into_a_pipe_and_ends_quietly_when_it_is_closed(live):
+    printed = live.cli("top", env={"FORCE_COLOR": "1", "TTY_COMPATIBLE": "1", "TERM": "xterm"}).stdout
+    assert ("\x1b" in printed, " \n" in printed) == (False, False)
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as closed:
+        assert live.cli("top", stdout=closed, code=141).stderr == ""
 
 
 def test_others_text_never_acts_on_the_terminal(live):

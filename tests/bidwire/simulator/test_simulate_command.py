@@ -62,7 +62,7 @@ def test_a_terminal_shows_progress():
             while chunk := os.read(ours, 4096):
                 shown += chunk
     os.close(ours)
-    assert ("█" * 20 + " auto").encode() in shown
+    assert ("━" * 20).encode() in shown and b" auto" in shown
 
 
 @pytest.mark.parametrize(

@@ -1,77 +1,71 @@
-"""What `run` says about its job: where it runs, why it waits and how it ended."""
+"""What `run` and `wait` say about a job: where it runs, why it waits, how far it is and how it ended."""
 
 import re
+import time
+from collections import Counter
+from collections.abc import Iterable
 
+from bidwire.cli.display.output import describe_counts
 from bidwire.cli.display.task_output import has_several_tasks
-from bidwire.terminal import cut
 from bidwire_shared.model.job import ENDED_STATES, JobSpec
-from bidwire_shared.model.units import plural
-from bidwire_shared.protocol.views import AttemptView, JobStatus, TaskView
+from bidwire_shared.model.units import format_duration, plural
+from bidwire_shared.protocol.views import AttemptView, JobStatus, JobSummary, TaskView
 
 # Most jobs start sooner than this, and their wait needs no explanation.
-_MOMENT_S = 0.9
+_SHORT_WAIT_S = 0.9
 _FAILURES_SHOWN = 5
 _NODES_SHOWN = 8
 
 
-class Narrator:
+class JobReporter:
     """Turns a job's successive statuses into lines, each said once."""
 
     def __init__(self, reason_said: str | None = None) -> None:
-        self._reason = _gist(reason_said or "")
+        self._reason = _without_numbers(reason_said or "")
         self._said: set[str] = set()
 
-    def news(self, status: JobStatus, elapsed_s: float, printing: int = 0) -> list[str]:
+    def new_messages(self, status: JobStatus, elapsed_s: float, printing: int = 0) -> list[str]:
         """`printing` is an attempt whose output is about to be shown, so that its end is for later."""
         attempts = [attempt for task in status.tasks for attempt in task.attempts]
-        lines = {}
-        if has_several_tasks(status.spec):
-            lines = _news_of_several(status)
-        elif attempts:
-            lines = (
-                _news_of_replicas(status, attempts) if status.spec.verify else _news_of_one(status, attempts)
-            )
-        if (
-            status.spec.origin
-            and status.spec.origin.folder
-            and (fresh := next((a for a in attempts if a.fresh_folder), None))
-        ):
+        lines = (
+            _messages_of_several(status)
+            if has_several_tasks(status.spec)
+            else _messages_of_one(status, attempts)
+        )
+        folder = status.spec.origin and status.spec.origin.folder
+        if folder and (fresh := next((a for a in attempts if a.fresh_folder), None)):
             lines["folder"] = (
-                f"{fresh.node} does not share {status.spec.origin.folder}, so the task starts in a fresh "
+                f"{fresh.node} does not share {folder}, so the task starts in a fresh "
                 "folder: add `--upload .` to send your files, or name a folder on the node with --workdir"
             )
         lines.pop(f"end {printing}", None)
-        news = [line for key, line in lines.items() if key not in self._said]
+        new = [line for key, line in lines.items() if key not in self._said]
         self._said.update(lines)
-        return news + self._waiting(status, elapsed_s)
+        return new + self._waiting(status, elapsed_s)
 
     def _waiting(self, status: JobStatus, elapsed_s: float) -> list[str]:
         working_through_queue = status.counts["running"] and status.counts["queued"]
-        if status.state in ENDED_STATES or working_through_queue or elapsed_s < _MOMENT_S:
+        if status.state in ENDED_STATES or working_through_queue or elapsed_s < _SHORT_WAIT_S:
             return []
-        said, self._reason = self._reason, _gist(status.reason or "")
+        said, self._reason = self._reason, _without_numbers(status.reason or "")
         return (
             [f"job {status.id} is {status.state}: {status.reason}"] if self._reason not in ("", said) else []
         )
 
 
-def _news_of_one(status: JobStatus, attempts: list[AttemptView]) -> dict[str, str]:
-    lines = {}
+def _messages_of_one(status: JobStatus, attempts: list[AttemptView]) -> dict[str, str]:
+    """A verified task's attempts run side by side, and not one after the other."""
+    lines, verified = {}, status.spec.verify
     for attempt in attempts:
-        again = f" (attempt {attempt.number})" if attempt is not attempts[0] else ""
-        lines[f"start {attempt.number}"] = f"job {status.id} runs on {_place(attempt)}{again}"
-        if attempt.ended_at and (attempt is not attempts[-1] or status.state == "queued"):
+        which = f" (attempt {attempt.number})" if verified or attempt is not attempts[0] else ""
+        place = f"{attempt.node} with {describe_gpus(attempt)}" if attempt.gpus else attempt.node
+        lines[f"start {attempt.number}"] = f"job {status.id} runs on {place}{which}"
+        if attempt.ended_at and not verified and (attempt is not attempts[-1] or status.state == "queued"):
             lines[f"end {attempt.number}"] = f"attempt {attempt.number} {_outcome(attempt)}"
     return lines
 
 
-def _news_of_replicas(status: JobStatus, attempts: list[AttemptView]) -> dict[str, str]:
-    return {
-        f"start {a.number}": f"job {status.id} runs on {_place(a)} (attempt {a.number})" for a in attempts
-    }
-
-
-def _news_of_several(status: JobStatus) -> dict[str, str]:
+def _messages_of_several(status: JobStatus) -> dict[str, str]:
     nodes = list(dict.fromkeys(attempt.node for task in status.tasks for attempt in task.attempts))
     if not nodes:
         return {}
@@ -85,7 +79,7 @@ def _news_of_several(status: JobStatus) -> dict[str, str]:
     return lines
 
 
-def opening(job: str, spec: JobSpec, temporary: bool) -> list[str]:
+def start_messages(job: str, spec: JobSpec, temporary: bool) -> list[str]:
     """What to expect of a job that does not simply stream its output and end."""
     if spec.verify:
         return [f"a task's output comes once {spec.verify.agree} of its {spec.verify.replicas} runs agree"]
@@ -99,18 +93,18 @@ def opening(job: str, spec: JobSpec, temporary: bool) -> list[str]:
     ]
 
 
-def _gist(reason: str) -> str:
+def _without_numbers(reason: str) -> str:
     """A countdown or a shrinking queue is the same reason."""
     return re.sub(r"[\d.,]+", "", reason)
 
 
-def ending(status: JobStatus) -> list[str]:
+def end_messages(status: JobStatus) -> list[str]:
     """Nothing for a job that succeeded, unless a node was outvoted."""
-    dissent = [line for task in status.tasks if status.spec.verify for line in _dissent(task)]
-    return dissent[:_FAILURES_SHOWN] + _failures(status)
+    outvoted = [line for task in status.tasks if status.spec.verify for line in _outvoted(task)]
+    return outvoted[:_FAILURES_SHOWN] + _failures(status)
 
 
-def _dissent(task: TaskView) -> list[str]:
+def _outvoted(task: TaskView) -> list[str]:
     accepted = _deciding(task, verified=True)
     return [
         f"{attempt.node} gave task {task.index} another result than the accepted one from {accepted.node}"
@@ -137,7 +131,9 @@ def _failures(status: JobStatus) -> list[str]:
 
 
 def _label(task: TaskView) -> str:
-    values = ", ".join(f"{name}={cut(value, 40)}" for name, value in task.parameters.items())
+    values = ", ".join(
+        f"{name}={value if len(value) <= 40 else value[:39] + '…'}" for name, value in task.parameters.items()
+    )
     return f"{task.index} ({values})" if values else str(task.index)
 
 
@@ -150,6 +146,20 @@ def _deciding(task: TaskView, verified: bool) -> AttemptView | None:
     return next((attempt for attempt in task.attempts[-1:] if attempt.state in states), None)
 
 
+def task_progress(jobs: Iterable[JobSummary], started: float) -> tuple[int, int, str]:
+    """What the progress bar shows of these jobs' tasks. `started` is on the monotonic clock."""
+    counts: Counter[str] = Counter()
+    for job in jobs:
+        counts.update(job.counts)
+    ended, total = sum(counts[state] for state in ENDED_STATES), counts.total()
+    notable = describe_counts({state: counts[state] for state in ("running", "failed", "cancelled")})
+    return (
+        ended,
+        total,
+        f"{ended:,}/{total:,}  {format_duration(round(time.monotonic() - started))}  {notable}",
+    )
+
+
 def exit_code(status: JobStatus) -> int:
     if status.state == "succeeded":
         return 0
@@ -157,10 +167,6 @@ def exit_code(status: JobStatus) -> int:
         return 1
     attempt = _deciding(status.tasks[0], status.spec.verify is not None)
     return (attempt and attempt.exit_code) or 1
-
-
-def _place(attempt: AttemptView) -> str:
-    return f"{attempt.node} with {describe_gpus(attempt)}" if attempt.gpus else attempt.node
 
 
 def describe_gpus(attempt: AttemptView, id_length: int | None = None) -> str:
