@@ -7,11 +7,12 @@ from typing import Any
 
 from bidwire.jobfile import inputs, spreading, variables
 from bidwire.jobfile.fields import RESOURCES, Settings, read_fields, write_fields
-from bidwire.jobfile.formats import STDIN, parse_document, read_text
+from bidwire.jobfile.formats import parse_document
 from bidwire.jobfile.limits import MAX_FILE_BYTES
 from bidwire.jobfile.values import absolute, inside
 from bidwire.jobfile.warnings import warnings_for
 from bidwire.manifests.detect import is_bacalhau_template, scheduler_of
+from bidwire_shared.files.text_file import STDIN, read_text
 from bidwire_shared.model.job import JobSpec, Origin
 from bidwire_shared.model.job_check import check_job, on_every_node_error
 from bidwire_shared.model.resources import Resources

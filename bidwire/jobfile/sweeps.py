@@ -4,9 +4,9 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 
-from bidwire.jobfile.formats import STDIN, read_text
 from bidwire.jobfile.values import absolute, inside, is_unset, kind_of, name, text, texts
 from bidwire_shared.errors import InputError
+from bidwire_shared.files.text_file import STDIN, read_text
 from bidwire_shared.model.job import MAX_SWEEP_BYTES, MAX_TASKS
 from bidwire_shared.model.units import quoted
 

@@ -12,11 +12,9 @@ from typing import NamedTuple
 
 import yaml
 
+from bidwire.manifests.yaml_nodes import compose, is_null
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.units import quoted
-
-LOADER = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
-NULL_WORDS = frozenset({"", "~", "null", "Null", "NULL"})
 
 _MAX_DEPTH = 100
 _MAX_MERGES = 32
@@ -55,8 +53,7 @@ class Field:
 
     def __init__(self, file: File, node: yaml.Node, name: str = "", present: bool = True) -> None:
         self._file, self._node, self.name = file, node, name
-        is_null = isinstance(node, yaml.ScalarNode) and not node.style and node.value in NULL_WORDS
-        self._present = present and not is_null
+        self._present = present and not is_null(node)
 
     def __bool__(self) -> bool:
         return self._present
@@ -158,16 +155,6 @@ def documents(file: File, text: str) -> Iterator[Field]:
     if re.match(r'\s*+\{\s*+"', text):
         text = _ONLY_IN_JSON.sub(_as_yaml, text)
     try:
-        # libyaml composes by recursion in C, which deep nesting would crash.
-        depth = 0
-        for event in yaml.parse(text, LOADER):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > _MAX_DEPTH:
-                raise InputError(f"{file.name} is nested deeper than the limit of {_MAX_DEPTH} levels")
-        yield from (Field(file, node) for node in yaml.compose_all(text, LOADER))
-    except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark
-        place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        raise InputError(f"{file.name}{place}: this is not valid YAML: {error.problem}") from None
-    except yaml.YAMLError as error:
-        raise InputError(f"{file.name} is not valid YAML: {str(error).splitlines()[0]}") from None
+        yield from (Field(file, node) for node in compose(text, _MAX_DEPTH, any_tag=True))
+    except InputError as error:
+        raise InputError(f"{file.name}: {error}") from None

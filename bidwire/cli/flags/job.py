@@ -9,10 +9,11 @@ import click
 
 from bidwire.cli.display.output import say
 from bidwire.jobfile.fields import FIELDS, Field, Section, Settings, add_field
-from bidwire.jobfile.formats import PARSERS, STDIN
+from bidwire.jobfile.formats import PARSERS
 from bidwire.jobfile.job import job_from_settings, load_job
 from bidwire.jobfile.variables import Verbatim
 from bidwire_shared.errors import InputError
+from bidwire_shared.files.text_file import STDIN
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.units import quoted
 

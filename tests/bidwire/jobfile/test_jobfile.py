@@ -130,6 +130,14 @@ def test_a_string_runs_through_the_shell_and_an_empty_field_keeps_its_default(lo
     assert spec == JobSpec(command=("ls | wc",), shell=True)
 
 
+def test_null_in_quotes_or_with_a_tag_is_text(load):
+    assert [load(f"command: ls\nname: {name}").name for name in ("null", "'null'", "!!str null")] == [
+        "",
+        "null",
+        "null",
+    ]
+
+
 def test_an_alias_repeats_a_value(load):
     assert load("name: &n train\ncommand: [echo, *n]").command == ("echo", "train")
 
@@ -154,9 +162,9 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n
         ("yaml", "name: a\nname: b", "line 2: duplicate key 'name'"),
         ("yaml", "env: {A: 1, A: 2}", "duplicate key 'A'"),
         ("json", '{"env": {"A": 1, "A": 2}}', "duplicate key 'A'"),
-        ("toml", "count = 1\ncount = 2", "line 2: duplicate key 'count'"),
-        ("toml", "[env]\n[env]", "duplicate key.*env"),
-        ("toml", "env = {A = 1, A = 2}", "duplicate key.*A"),
+        ("toml", "count = 1\ncount = 2", "line 2.*overwrite a value of 'count'.*set each key once"),
+        ("toml", "[env]\n[env]", "line 2.*env.*twice"),
+        ("toml", "env = {A = 1, A = 2}", "Duplicate .* key 'A'"),
         ("yaml", "resources: {cpu: 1, CPU: 2}", "duplicate key 'CPU' in resources"),
         ("json", '{"name": null, "Name": "b"}', "duplicate key 'Name'"),
         ("toml", "count = 1\nCount = 2", "duplicate key 'Count'"),
@@ -168,17 +176,19 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n
         ("yaml", "type: servce", "type: 'servce' is not supported: did you mean 'service'"),
         ("yaml", "placement: spred", "did you mean 'spread'"),
         ("yaml", "select: !spot", "as a tag: put the value in quotes"),
+        ("yaml", "select: ! spot", "as a tag"),
+        ("yaml", "command: [a, {{lr}}]", "line 1: a key must be text.*in quotes"),
         ("yaml", "select: {zone: eu}", "zone=eu"),
         ("yaml", "command: [echo, a: b]", "command: .* in quotes"),
         ("yaml", "env: [A=1]", "env: expected a map"),
         ("yaml", "resources:\n\tcpu: 1", "line 2.*not tabs"),
         ("yaml", "command: a\n---\ncommand: b", "line 3: a second job"),
-        ("yaml", "command: *nothing", "no anchor"),
-        ("yaml", "command: &a [*a]", "no anchor"),
+        ("yaml", "command: *nothing", "undefined alias"),
+        ("yaml", "command: &a [*a]", "limit of 16 levels"),
         ("yaml", "name: a", "no command"),
         ("yaml", "command: ls\nenv:\n\xa0\xa0NAME: a", r"unknown key '\\xa0"),
-        ("toml", 'count = 1\nname =\xa0"a"', "line 2 has a no-break space"),
-        ("json", '```json\n{"command": "ls"}\n```', "line 1 has a Markdown fence"),
+        ("toml", 'count = 1\nname =\xa0"a"', r"line 2, column 7, at '\\xa0'"),
+        ("json", '```json\n{"command": "ls"}\n```', "line 1, column 1, at '`'"),
         ("yaml", "[" * 17 + "]" * 17, "limit of 16 levels"),
         ("yaml", "# nothing", "found nothing"),
         ("json", "[]", "found a list"),

@@ -136,7 +136,7 @@ def test_pods_fill_exactly_the_nodes_that_they_may_run_on(read, spec, allowed, b
         ("kind: Pod\nkind: Job", "line 2, column 1: a key is repeated"),
         ("kind: Pod\nspec: [", "not valid YAML"),
         ("kind: Pod", "the name is missing"),
-        ("[" * 500, "nested deeper than the limit"),
+        ("[" * 500, "nest deeper than the limit"),
         ("kind: Service", "has no jobs"),
         (item("Deployment", TEMPLATE | {"replicas": 10**9}), "above the limit of 1,000,000"),
     ],
