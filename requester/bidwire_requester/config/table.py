@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Annotated, Any, TypeVar
+
+import msgspec
 
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.units import exact_duration, parse_duration, quoted
 from bidwire_shared.text import printable
 
+T = TypeVar("T")
 Reader = Callable[[object], Any]
 
 _MAX_DURATION_S = 100 * 365 * 86400.0  # JetStream holds an age in 64 bits of nanoseconds.
@@ -58,20 +61,24 @@ def read_table(value: object, readers: Mapping[str, Reader]) -> dict[str, Any]:
     return found
 
 
+def converted(value: object, kind: type[T], what: str) -> T:
+    """`what` tells the user what to write, which msgspec's own message does not."""
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError:
+        raise InputError(f"write {what}") from None
+
+
 def table(value: object) -> dict[str, object]:
-    if not isinstance(value, dict):
-        raise InputError("write a table: a [header] in single brackets, or { key = value }")
-    return value
+    return converted(value, dict[str, object], "a table: a [header] in single brackets, or { key = value }")
 
 
 def whole(least: int, most: int, value: object) -> int:
-    if isinstance(value, str) and value.strip().isdecimal() and len(value) < 20:
-        value = int(value)
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    if type(value) is not int or not least <= value <= most:
-        raise InputError(f"write a whole number from {least} to {most:,}")
-    return value
+    bounded: Any = Annotated[int, msgspec.Meta(ge=least, le=most)]
+    typed = str(value).strip()
+    if typed.endswith(".000"):
+        raise InputError(f"{quoted(typed)} could mean thousands: write it without the dot")
+    return int(converted(typed, bounded, f"a whole number from {least} to {most:,}"))
 
 
 def duration(least_s: float, value: object) -> float:
@@ -82,9 +89,7 @@ def duration(least_s: float, value: object) -> float:
 
 
 def boolean(value: object) -> bool:
-    if (word := str(value).strip().lower()) not in ("true", "false"):
-        raise InputError("write true or false")
-    return word == "true"
+    return converted(str(value).strip(), bool, "true or false")
 
 
 def text(value: object) -> str:
@@ -99,7 +104,6 @@ def texts(value: object) -> tuple[str, ...]:
 
 
 def text_table(value: object) -> dict[str, str]:
-    """TOML has read 1.10 as 1.1 by now, so a fraction is refused where a whole number is not."""
     found = {}
     for key, item in table(value).items():
         with at_key(key):

@@ -90,7 +90,7 @@ def test_another_machine_detects_its_gpus_and_is_promised_nothing_unstated(load)
         (LOCAL + "node = { cpu = 0 }", ".node.cpu: it must be above 0"),
         (LOCAL + "node = { memory = 32 }", ".node.memory: the size 32 has no unit"),
         (LOCAL + "node = { gpus = 2 }", ".node.gpus: '2' does not describe GPUs"),
-        (LOCAL + "node = { labels = { cuda = 12.10 } }", ".node.labels.cuda: write the value in quotes"),
+        (LOCAL + "node = { labels = { cuda = [12] } }", ".node.labels.cuda: write the value in quotes"),
         (LOCAL + 'node = { labels = { pool = "x" } }', ".node.labels: the node sets the label pool itself"),
         (
             LOCAL + 'node = { labels = { a = "1, b=2" } }',

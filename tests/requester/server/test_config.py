@@ -24,6 +24,10 @@ def test_a_file_as_windows_saves_it_reads_the_same(load):
     assert load('\ufeffOver-Ask = 5\r\nLOST_AFTER = "2M"\r\n') == Config(over_ask=5, lost_after_s=120)
 
 
+def test_a_fraction_stays_as_it_was_typed(load):
+    assert load("min_version = 1.10\rkeep_jobs = 1e3\r") == Config(min_version="1.10.0", keep_jobs=1000)
+
+
 @pytest.mark.parametrize(
     ("text", "said"),
     [
@@ -34,17 +38,17 @@ def test_a_file_as_windows_saves_it_reads_the_same(load):
         ('lost_after = "0s"', "lost_after: it must be from 1s"),
         ("over_ask = true", "over_ask: write a whole number"),
         ("replicas = 7", "replicas: write a whole number from 1 to 5"),
-        ("min_version = 1.10", "min_version: write a version in quotes"),
+        ("min_version = 1", "min_version: write a version in quotes"),
         ('min_version = "new"', "'new' is not a version"),
         ("over_ask = 1\nOVER_ASK = 2", "over_ask is set twice"),
-        ("lost_after = 60s", "not valid TOML.*line 1"),
-        ('over_ask = 1\nlost_after =\xa0"60s"', "line 2.*NO-BREAK SPACE"),
-        ("lost_after = \u201c60s\u201d", "LEFT DOUBLE QUOTATION MARK"),
-        ("```toml\nover_ask = 1\n```", "Remove the backticks"),
-        ("over_ask = 1\rreplicas = 1\r", "lone carriage return"),
-        pytest.param("a = " + "[" * 5000, "not valid TOML", id="deep"),
-        pytest.param("over_ask = 1".encode("utf-16"), "save it as UTF-8", id="utf-16"),
-        pytest.param("#" * 2**21, "above the limit of 1MiB", id="large"),
+        ("lost_after = 60s", "line 1.*not valid TOML.*need quotes"),
+        ('over_ask = 1\nlost_after =\xa0"60s"', r"line 2, column 13, at '\\xa0'"),
+        ("lost_after = \u201c60s\u201d", "at '\u201c'"),
+        ("```toml\nover_ask = 1\n```", "line 1, column 1, at '`'"),
+        ("keep_jobs = 100.000", "keep_jobs: .* could mean thousands"),
+        pytest.param("a = " + "[" * 5000, "limit of 16 levels", id="deep"),
+        pytest.param("over_ask = 1".encode("utf-16"), "save the file as UTF-8", id="utf-16"),
+        pytest.param("#" * 2**21, "the limit of 1MiB", id="large"),
     ],
 )
 def test_a_mistake_is_named_with_its_file(load, text, said):
