@@ -27,6 +27,12 @@ class Place(NamedTuple):
     port: int | None
     path: str
 
+    @property
+    def authority(self) -> str:
+        """The host and port, as an HTTP or HTTPS address has them."""
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return host if self.port == _PORTS[self.scheme] else f"{host}:{self.port}"
+
 
 def place_of(address: str) -> Place:
     if address.startswith("s3://"):
@@ -60,10 +66,8 @@ class UrlRules:
         place = place_of(address)
         if any(_covers(rule, place, False) for rule in self._rules):
             return
-        host = f"[{place.host}]" if ":" in place.host else place.host
-        port = "" if place.port == _PORTS[place.scheme] else f":{place.port}"
-        fix = f"--allow-url {place.scheme}://{host}{port}"
-        if host.endswith(".hf.co"):
+        fix = f"--allow-url {place.scheme}://{place.authority}"
+        if place.host.endswith(".hf.co"):
             fix = "--allow-url '*.hf.co', since Hugging Face serves its files from many such hosts"
         raise InputError(
             f"the server redirects, and the node's --allow-url does not cover {shown_address(address)}:"

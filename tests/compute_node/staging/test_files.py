@@ -238,6 +238,24 @@ async def test_https_needs_a_trusted_certificate(node, monkeypatch):
             "bidwire_node.staging.inputs.http_get._tls", lambda: ssl.create_default_context(cafile=pem)
         )
         assert await node.staged(item) == {"a": "a"}
+        by_name = Input(item.source.replace("127.0.0.1", "localhost"), "a")
+        await Node(node.base, urls=("localhost",)).fails(by_name, "not trusted .*not valid for 'localhost'")
+
+
+async def test_the_server_is_asked_by_name_without_a_proxy_and_its_bytes_are_kept(node, web, monkeypatch):
+    host = f"localhost:{web.server_port}"
+    monkeypatch.setenv("http_proxy", "http://127.0.0.1:1")
+    web.pages["//a:b/c?d=%2F"] = (200, {"Content-Encoding": "gzip"}, b"as sent")
+    web.pages["/a:b/c?d=%2F"] = web.pages["//a:b/c?d=%2F"]  # http.server joins leading slashes.
+    item = Input(f"http://{host}//a:b/c?d=%2F", "a")
+    assert await Node(node.base, urls=("localhost",)).staged(item) == {"a": "as sent"}
+    assert [headers["Host"] for _, headers in web.requests] == [host]
+
+
+async def test_a_closed_port_is_named(node):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        await node.fails(Input(f"http://127.0.0.1:{unused.getsockname()[1]}/a", "a"), "refused")
 
 
 async def test_each_attempt_publishes_to_its_own_folder_once(node):

@@ -1,8 +1,9 @@
 """A download that goes on where its last try broke off, as long as the file is still the same."""
 
 import re
-from http.client import HTTPResponse
 from pathlib import Path
+
+from urllib3 import BaseHTTPResponse
 
 from bidwire_node.staging.cache import IsCached
 from bidwire_node.staging.inputs import http_get
@@ -37,7 +38,7 @@ class Download:
         with http_get.get(self._rules, self._item.source, headers) as response:
             if response.status == 200:
                 self._path.unlink(missing_ok=True)
-                self._size, self._total = 0, response.length
+                self._size, self._total = 0, response.length_remaining
                 self._validator = http_get.validator_of(response)
                 self._version = self._item.sha256 or http_get.version_of(response)
                 if self._version is not None and self._is_cached(self._version):
@@ -53,16 +54,16 @@ class Download:
         check_file(self._path, self._item.sha256)
         return self._version
 
-    def _continues(self, response: HTTPResponse) -> bool:
+    def _continues(self, response: BaseHTTPResponse) -> bool:
         """Some servers honour Range and ignore If-Range, so the answer's own validator is compared too."""
-        found = _CONTENT_RANGE.fullmatch(response.headers["Content-Range"] or "")
+        found = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
         if not found or int(found[1]) != self._size or self._total not in (None, int(found[2])):
             return False
         self._total = int(found[2])
-        validators = (response.headers["ETag"], response.headers["Last-Modified"])
+        validators = (response.headers.get("ETag"), response.headers.get("Last-Modified"))
         return self._validator in validators or (bool(self._item.sha256) and not self._validator)
 
-    def _append(self, response: HTTPResponse) -> None:
+    def _append(self, response: BaseHTTPResponse) -> None:
         with open(self._path, "ab") as file:
             for block in http_get.body_of(response):
                 checkpoint()

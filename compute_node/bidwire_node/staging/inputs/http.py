@@ -23,7 +23,7 @@ def check_job(rules: AccessRules, item: Input, unfinished: bool) -> float:
 
 
 async def fetch(rules: AccessRules, job: str, item: Input, target: Target) -> None:
-    # Most agents never download, and start sooner without `http.client`.
+    # Most agents never download, and start sooner without urllib3.
     from bidwire_node.staging.inputs.download import Download
     from bidwire_node.staging.inputs.http_get import Passing
 
