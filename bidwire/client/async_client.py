@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal, Protocol, Self, get_args
+from typing import Any, Generic, Literal, Protocol, Self, TypeVar, get_args
 
 from msgspec.structs import replace
 
@@ -53,6 +53,7 @@ RESULTS = "results"
 _PAGE = 10_000
 
 Period = Literal["hour", "day", "week", "month", "all"]
+AnyClient = TypeVar("AnyClient")
 Folder = str | os.PathLike[str]
 
 
@@ -64,16 +65,20 @@ class Cluster(Protocol):
 
 
 @dataclass(frozen=True)
-class AsyncJob:
+class Handle(Generic[AnyClient]):
     """A job's handle. `never_fits` says why no known node or pool could ever take it, if so.
 
     `no_room` says why its results would have to wait on their nodes, if the cluster's store is full.
     """
 
-    client: "AsyncClient" = field(repr=False, compare=False)
+    client: AnyClient = field(repr=False, compare=False)
     id: str
     never_fits: str | None = field(default=None, compare=False)
     no_room: str | None = field(default=None, compare=False)
+
+
+class AsyncJob(Handle["AsyncClient"]):
+    """The client's calls, with the job filled in."""
 
     async def status(self, *, tasks: Tasks = None, limit: int | None = None) -> JobStatus:
         return await self.client.status(self, tasks=tasks, limit=limit)
@@ -118,7 +123,7 @@ class AsyncJob:
         return await self.client.why(self, node=node)
 
 
-JobRef = str | AsyncJob | JobSummary
+JobRef = str | Handle[Any] | JobSummary
 
 
 class AsyncClient:
@@ -202,8 +207,8 @@ class AsyncClient:
 
     async def job(self, job: JobRef) -> AsyncJob:
         """The handle of an existing job. It stays with that job when a newer one takes the name."""
-        if isinstance(job, AsyncJob):
-            return job
+        if isinstance(job, Handle):
+            return AsyncJob(self, job.id, job.never_fits, job.no_room)
         summaries = await self._channel.ask(api.Wait([_ref(job)]), list[JobSummary])
         return AsyncJob(self, summaries[0].id)
 
@@ -260,7 +265,7 @@ class AsyncClient:
             if status.state in ENDED_STATES:
                 return status
             job = status.id
-        known = isinstance(job, AsyncJob)
+        known = isinstance(job, Handle)
         (summary,) = await wait_for(self._channel, [_ref(job)], known, timeout, ranges, None)
         return await self._status(summary.id, ranges, None, patient=timeout is None)
 
@@ -274,7 +279,7 @@ class AsyncClient:
     ) -> list[JobSummary]:
         """Wait for all, and return their summaries in the same order. These cover only the chosen tasks."""
         jobs = several(jobs, "wait")
-        refs, known = [_ref(job) for job in jobs], all(isinstance(job, AsyncJob) for job in jobs)
+        refs, known = [_ref(job) for job in jobs], all(isinstance(job, Handle) for job in jobs)
         return await wait_for(self._channel, refs, known, timeout, task_ranges(tasks), on_progress)
 
     async def watch(
@@ -416,4 +421,4 @@ class AsyncClient:
 
 
 def _ref(job: JobRef) -> str:
-    return job.id if isinstance(job, AsyncJob | JobSummary) else checked_name("job", job)
+    return job.id if isinstance(job, Handle | JobSummary) else checked_name("job", job)

@@ -4,104 +4,69 @@ import asyncio
 import os
 import threading
 import weakref
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator
-from dataclasses import dataclass, field
-from datetime import datetime
-from pathlib import Path
-from typing import Any, Generic, Self, TypeVar
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
+from functools import partial, wraps
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 import uvloop
 
 from bidwire.client.arguments import JobSource, Tasks, several
-from bidwire.client.async_client import (
-    BID_HISTORY,
-    PATIENCE_S,
-    RESULTS,
-    AsyncClient,
-    AsyncJob,
-    Cluster,
-    Folder,
-    JobRef,
-    Period,
-)
-from bidwire.client.log_reader import Attempt, LogPiece
+from bidwire.client.async_client import PATIENCE_S, AsyncClient, AsyncJob, Cluster, Handle, JobRef
 from bidwire.client.waiting import OnProgress
 from bidwire_shared.errors import ClusterError
-from bidwire_shared.model.job import JobSpec, TaskState
-from bidwire_shared.protocol.views import (
-    BidEvent,
-    Change,
-    Explanation,
-    JobStatus,
-    JobSummary,
-    NodeView,
-    PoolView,
-    Storage,
-    UsageView,
-)
+from bidwire_shared.protocol.views import JobSummary
 from bidwire_shared.transport.address import Address
 
 Result = TypeVar("Result")
+Arguments = ParamSpec("Arguments")
 
 _CLOSED = "this client is closed: make a new one"
 
 
-@dataclass(frozen=True)
-class Job:
-    """A job's handle. `never_fits` says why no known node or pool could ever take it, if so.
+def _blocking(
+    method: Callable[Concatenate[Any, Arguments], Awaitable[Result]],
+) -> Callable[Concatenate[Any, Arguments], Result]:
+    """A method of `AsyncClient` or `AsyncJob`, as one of `Client` or `Job` with the same arguments."""
 
-    `no_room` says why its results would have to wait on their nodes, if the cluster's store is full.
-    """
+    @wraps(method)
+    def call(self: "Client | Job", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        return self._call(partial(method, self._twin, *args, **kwargs))
 
-    client: "Client" = field(repr=False, compare=False)
-    id: str
-    never_fits: str | None = field(default=None, compare=False)
-    no_room: str | None = field(default=None, compare=False)
-
-    def status(self, *, tasks: Tasks = None, limit: int | None = None) -> JobStatus:
-        return self.client.status(self, tasks=tasks, limit=limit)
-
-    def wait(self, timeout: float | None = None, *, tasks: Tasks = None) -> JobStatus:
-        return self.client.wait(self, timeout, tasks=tasks)
-
-    def watch(self, *, tasks: Tasks = None, limit: int | None = None) -> Iterator[JobStatus]:
-        return self.client.watch(self, tasks=tasks, limit=limit)
-
-    def logs(
-        self, *, task: int | None = None, attempt: Attempt = None, follow: bool = False
-    ) -> Iterator[LogPiece]:
-        return self.client.logs(self, task=task, attempt=attempt, follow=follow)
-
-    def stdout(self, task: int = 0) -> bytes:
-        return self.client.stdout(self, task)
-
-    def get(
-        self,
-        folder: Folder = RESULTS,
-        *,
-        tasks: Tasks = None,
-        attempt: int | None = None,
-        force: bool = False,
-    ) -> list[Path]:
-        return self.client.get(self, folder, tasks=tasks, attempt=attempt, force=force)
-
-    def rm(self) -> None:
-        self.client.rm(self)
-
-    def cancel(self, *, tasks: Tasks = None) -> Change:
-        return self.client.cancel(self, tasks=tasks)
-
-    def retry(self, *, tasks: Tasks = None) -> Change:
-        return self.client.retry(self, tasks=tasks)
-
-    def scale(self, count: int) -> Change:
-        return self.client.scale(self, count)
-
-    def why(self, *, node: str | None = None) -> Explanation:
-        return self.client.why(self, node=node)
+    return call
 
 
-AnyJob = str | Job | JobSummary
+def _iterating(
+    method: Callable[Concatenate[Any, Arguments], AsyncGenerator[Result, None]],
+) -> Callable[Concatenate[Any, Arguments], Iterator[Result]]:
+    @wraps(method)
+    def call(self: "Client | Job", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Iterator[Result]:
+        items = method(self._twin, *args, **kwargs)
+        return iter(lambda: self._call(lambda: anext(items, None)), None)
+
+    return call
+
+
+class Job(Handle["Client"]):
+    """The client's calls, with the job filled in."""
+
+    status = _blocking(AsyncJob.status)
+    wait = _blocking(AsyncJob.wait)
+    watch = _iterating(AsyncJob.watch)
+    logs = _iterating(AsyncJob.logs)
+    stdout = _blocking(AsyncJob.stdout)
+    get = _blocking(AsyncJob.get)
+    cancel = _blocking(AsyncJob.cancel)
+    rm = _blocking(AsyncJob.rm)
+    retry = _blocking(AsyncJob.retry)
+    scale = _blocking(AsyncJob.scale)
+    why = _blocking(AsyncJob.why)
+
+    @property
+    def _twin(self) -> AsyncJob:
+        return AsyncJob(self.client._twin, self.id)
+
+    def _call(self, call: Callable[[], Awaitable[Result]]) -> Result:
+        return self.client._call(call)
 
 
 class Client:
@@ -144,123 +109,55 @@ class Client:
         self._thread.join()
 
     def submit(self, job: JobSource | None = None, /, **fields: Any) -> Job:
-        return self._handle(self._call(self._twin.submit(job, **fields)))
+        return self._handle(self._call(partial(self._twin.submit, job, **fields)))
 
     def submit_many(self, jobs: Iterable[JobSource]) -> list[Job]:
         # A generator runs here, since it may itself call this client.
         jobs = several(jobs, "submit")
-        return [self._handle(job) for job in self._call(self._twin.submit_many(jobs))]
+        return [self._handle(job) for job in self._call(partial(self._twin.submit_many, jobs))]
 
-    def upload(self, job: JobSource | None = None, /, **fields: Any) -> JobSpec:
-        return self._call(self._twin.upload(job, **fields))
-
-    def job(self, job: AnyJob) -> Job:
-        return self._handle(self._call(self._twin.job(self._ref(job))))
-
-    def jobs(self, *, limit: int | None = None, states: Iterable[TaskState] = ()) -> list[JobSummary]:
-        return self._call(self._twin.jobs(limit=limit, states=states))
-
-    def status(self, job: AnyJob, *, tasks: Tasks = None, limit: int | None = None) -> JobStatus:
-        return self._call(self._twin.status(self._ref(job), tasks=tasks, limit=limit))
-
-    def wait(self, job: AnyJob, timeout: float | None = None, *, tasks: Tasks = None) -> JobStatus:
-        return self._call(self._twin.wait(self._ref(job), timeout, tasks=tasks))
+    def job(self, job: JobRef) -> Job:
+        return self._handle(self._call(partial(self._twin.job, job)))
 
     def wait_many(
         self,
-        jobs: Iterable[AnyJob],
+        jobs: Iterable[JobRef],
         timeout: float | None = None,
         *,
         tasks: Tasks = None,
         on_progress: OnProgress | None = None,
     ) -> list[JobSummary]:
-        refs = [self._ref(job) for job in several(jobs, "wait")]
-        return self._call(self._twin.wait_many(refs, timeout, tasks=tasks, on_progress=on_progress))
+        jobs = several(jobs, "wait")
+        return self._call(partial(self._twin.wait_many, jobs, timeout, tasks=tasks, on_progress=on_progress))
 
-    def watch(self, job: AnyJob, *, tasks: Tasks = None, limit: int | None = None) -> Iterator[JobStatus]:
-        return self._iterate(self._twin.watch(self._ref(job), tasks=tasks, limit=limit))
-
-    def cancel(self, job: AnyJob, *, tasks: Tasks = None) -> Change:
-        return self._call(self._twin.cancel(self._ref(job), tasks=tasks))
-
-    def retry(self, job: AnyJob, *, tasks: Tasks = None) -> Change:
-        return self._call(self._twin.retry(self._ref(job), tasks=tasks))
-
-    def scale(self, job: AnyJob, count: int) -> Change:
-        return self._call(self._twin.scale(self._ref(job), count))
-
-    def logs(
-        self, job: AnyJob, *, task: int | None = None, attempt: Attempt = None, follow: bool = False
-    ) -> Iterator[LogPiece]:
-        return self._iterate(self._twin.logs(self._ref(job), task=task, attempt=attempt, follow=follow))
-
-    def stdout(self, job: AnyJob, task: int = 0) -> bytes:
-        return self._call(self._twin.stdout(self._ref(job), task))
-
-    def get(
-        self,
-        job: AnyJob,
-        folder: Folder = RESULTS,
-        *,
-        tasks: Tasks = None,
-        attempt: int | None = None,
-        force: bool = False,
-    ) -> list[Path]:
-        return self._call(self._twin.get(self._ref(job), folder, tasks=tasks, attempt=attempt, force=force))
-
-    def rm(self, *jobs: AnyJob) -> list[JobSummary]:
-        return self._call(self._twin.rm(*map(self._ref, jobs)))
-
-    def storage(self) -> Storage:
-        return self._call(self._twin.storage())
-
-    def why(self, job: AnyJob, *, node: str | None = None) -> Explanation:
-        return self._call(self._twin.why(self._ref(job), node=node))
-
-    def bids(
-        self,
-        *,
-        job: AnyJob | None = None,
-        node: str | None = None,
-        last: int = BID_HISTORY,
-        follow: bool = False,
-    ) -> Iterator[BidEvent]:
-        ref = None if job is None else self._ref(job)
-        return self._iterate(self._twin.bids(job=ref, node=node, last=last, follow=follow))
-
-    def nodes(self) -> list[NodeView]:
-        return self._call(self._twin.nodes())
-
-    def pools(self) -> list[PoolView]:
-        return self._call(self._twin.pools())
-
-    def usage(
-        self,
-        *,
-        since: datetime | None = None,
-        until: datetime | None = None,
-        by: Period = "all",
-        pool: str | None = None,
-    ) -> list[UsageView]:
-        return self._call(self._twin.usage(since=since, until=until, by=by, pool=pool))
-
-    def drain(self, node: str, *, evict: bool = False) -> NodeView:
-        return self._call(self._twin.drain(node, evict=evict))
-
-    def resume(self, node: str) -> NodeView:
-        return self._call(self._twin.resume(node))
+    upload = _blocking(AsyncClient.upload)
+    jobs = _blocking(AsyncClient.jobs)
+    status = _blocking(AsyncClient.status)
+    wait = _blocking(AsyncClient.wait)
+    watch = _iterating(AsyncClient.watch)
+    cancel = _blocking(AsyncClient.cancel)
+    retry = _blocking(AsyncClient.retry)
+    scale = _blocking(AsyncClient.scale)
+    logs = _iterating(AsyncClient.logs)
+    stdout = _blocking(AsyncClient.stdout)
+    get = _blocking(AsyncClient.get)
+    rm = _blocking(AsyncClient.rm)
+    storage = _blocking(AsyncClient.storage)
+    why = _blocking(AsyncClient.why)
+    bids = _iterating(AsyncClient.bids)
+    nodes = _blocking(AsyncClient.nodes)
+    pools = _blocking(AsyncClient.pools)
+    usage = _blocking(AsyncClient.usage)
+    drain = _blocking(AsyncClient.drain)
+    resume = _blocking(AsyncClient.resume)
 
     def _handle(self, job: AsyncJob) -> Job:
         return Job(self, job.id, job.never_fits, job.no_room)
 
-    def _ref(self, job: AnyJob) -> JobRef:
-        return AsyncJob(self._twin, job.id) if isinstance(job, Job) else job
-
-    def _call(self, call: Coroutine[Any, Any, Result]) -> Result:
+    def _call(self, call: Callable[[], Awaitable[Result]]) -> Result:
         errand = _Errand(call)
         with self._closing:
             if obstacle := self._obstacle():
-                call.close()
                 raise ClusterError(obstacle, "closed")
             self._loop.call_soon_threadsafe(errand.start, self._loop)
         try:
@@ -282,12 +179,6 @@ class Client:
             return "a callback cannot use the client that called it: use another one"
         return None
 
-    def _iterate(self, items: AsyncGenerator[Result, None]) -> Iterator[Result]:
-        async def step() -> Result | None:
-            return await anext(items, None)
-
-        return iter(lambda: self._call(step()), None)
-
 
 class _Errand(Generic[Result]):
     """One call on its way to the client's thread and back.
@@ -295,7 +186,7 @@ class _Errand(Generic[Result]):
     `run_coroutine_threadsafe` takes two futures, a condition and two more turns of the loop for the same.
     """
 
-    def __init__(self, call: Coroutine[Any, Any, Result]) -> None:
+    def __init__(self, call: Callable[[], Awaitable[Result]]) -> None:
         self._call = call
         self._error: BaseException | None = None
         self.pending = threading.Lock()
@@ -314,7 +205,7 @@ class _Errand(Generic[Result]):
 
     async def _run(self) -> None:
         try:
-            self._result = await self._call
+            self._result = await self._call()
         except asyncio.CancelledError:
             self._error = ClusterError(_CLOSED, "closed")
         except BaseException as error:  # Also a callback's `sys.exit`, which would end the thread.

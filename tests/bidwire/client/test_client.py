@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -162,3 +163,48 @@ def test_the_manuals_first_example_prints_what_the_manual_says(tmp_path):
     page = (ROOT / "docs" / "reference" / "python.md").read_text()
     code, printed = re.findall(r"```\w*\n(.*?)```", page, re.DOTALL)[:2]
     assert subprocess.check_output([sys.executable, "-P", "-c", code], cwd=tmp_path, text=True) == printed
+
+
+ABANDONS = """
+import os, signal, sys, bidwire
+client = bidwire.Client(sys.argv[1])
+job = client.submit(["true"], select="zone=nowhere")
+half_read = job.watch()
+next(half_read)
+calls = []
+
+def interrupt_once(_):
+    calls.append(0)
+    if len(calls) == 2:
+        os.kill(os.getpid(), signal.SIGINT)
+
+for callback in interrupt_once, lambda _: sys.exit(), lambda _: client.nodes():
+    try:
+        client.wait_many([job], on_progress=callback)
+    except (KeyboardInterrupt, SystemExit, bidwire.ClusterError) as error:
+        print(type(error).__name__, flush=True)
+if os.fork() == 0:
+    sys.exit()
+os.wait()
+print(job.cancel().changed)
+"""
+
+
+def test_a_client_outlives_ctrl_c_and_callbacks_and_need_not_be_closed(url):
+    command = [sys.executable, "-P", "-W", "ignore::DeprecationWarning", "-c", ABANDONS, url]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert (done.stdout.split(), done.stderr) == (
+        ["KeyboardInterrupt", "SystemExit", "ClusterError", "1"],
+        "",
+    )
+
+
+def test_closing_a_client_ends_the_calls_of_other_threads(url):
+    waiting = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        with Client(url) as client:
+            job = client.submit(["true"], select="zone=nowhere")
+            call = pool.submit(client.wait_many, [job], on_progress=lambda _: waiting.set())
+            waiting.wait()
+        with pytest.raises(ClusterError, match="closed"):
+            call.result()
