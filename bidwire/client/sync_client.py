@@ -5,10 +5,12 @@ import os
 import threading
 import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
+from concurrent.futures import CancelledError, Future
 from functools import partial, wraps
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import uvloop
+from anyio.from_thread import BlockingPortal
 
 from bidwire.client.arguments import JobSource, Tasks, several
 from bidwire.client.async_client import PATIENCE_S, AsyncClient, AsyncJob, Cluster, Handle, JobRef
@@ -84,14 +86,14 @@ class Client:
         self._twin = AsyncClient(
             url, credentials=credentials, prefix=prefix, patience_s=patience_s, on_outage=on_outage
         )
-        self._loop, stop = uvloop.new_event_loop(), asyncio.Event()
+        # `start_blocking_portal` waits for its thread when it is collected, which would hang in a fork.
+        loop, stop, portal = uvloop.new_event_loop(), asyncio.Event(), Future[BlockingPortal]()
         self._thread = threading.Thread(
-            target=_serve, args=(self._loop, self._twin, stop), name="bidwire-client", daemon=True
+            target=_serve, args=(loop, self._twin, portal, stop), name="bidwire-client", daemon=True
         )
         self._thread.start()
-        self._stop = weakref.finalize(self, self._loop.call_soon_threadsafe, stop.set)
-        self._pid = os.getpid()
-        self._closing = threading.Lock()
+        self._stop = weakref.finalize(self, loop.call_soon_threadsafe, stop.set)
+        self._portal, self._pid, self._closing = portal.result(), os.getpid(), threading.Lock()
 
     @property
     def identity(self) -> str:
@@ -155,68 +157,41 @@ class Client:
         return Job(self, job.id, job.never_fits, job.no_room)
 
     def _call(self, call: Callable[[], Awaitable[Result]]) -> Result:
-        errand = _Errand(call)
-        with self._closing:
-            if obstacle := self._obstacle():
-                raise ClusterError(obstacle, "closed")
-            self._loop.call_soon_threadsafe(errand.start, self._loop)
-        try:
-            errand.pending.acquire()
-        except BaseException:  # After Ctrl-C the call must not go on behind the caller's back.
-            with self._closing:
-                if self._stop.alive:
-                    self._loop.call_soon_threadsafe(errand.cancel)
-            raise
-        return errand.outcome()
-
-    def _obstacle(self) -> str | None:
-        """Why a call would hang."""
-        if not self._stop.alive:
-            return _CLOSED
+        # Each of these refusals stands in for a hang.
         if os.getpid() != self._pid:
-            return "a client does not survive a fork: make a new one in this process"
+            raise ClusterError("a client does not survive a fork: make a new one in this process", "closed")
         if threading.current_thread() is self._thread:
-            return "a callback cannot use the client that called it: use another one"
-        return None
-
-
-class _Errand(Generic[Result]):
-    """One call on its way to the client's thread and back.
-
-    `run_coroutine_threadsafe` takes two futures, a condition and two more turns of the loop for the same.
-    """
-
-    def __init__(self, call: Callable[[], Awaitable[Result]]) -> None:
-        self._call = call
-        self._error: BaseException | None = None
-        self.pending = threading.Lock()
-        self.pending.acquire()
-
-    def start(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._task = loop.create_task(self._run())
-
-    def cancel(self) -> None:
-        self._task.cancel()
-
-    def outcome(self) -> Result:
-        if self._error is not None:
-            raise self._error
-        return self._result
-
-    async def _run(self) -> None:
+            raise ClusterError("a callback cannot use the client that called it: use another one", "closed")
+        with self._closing:
+            if not self._stop.alive:
+                raise ClusterError(_CLOSED, "closed")
+            future = self._portal.start_task_soon(_outcome, call)
         try:
-            self._result = await self._call()
-        except asyncio.CancelledError:
-            self._error = ClusterError(_CLOSED, "closed")
-        except BaseException as error:  # Also a callback's `sys.exit`, which would end the thread.
-            self._error = error
-        self.pending.release()
+            outcome = future.result()
+        except CancelledError:
+            raise ClusterError(_CLOSED, "closed") from None
+        finally:
+            future.cancel()  # After Ctrl-C the call must not go on behind the caller's back.
+        if isinstance(outcome, BaseException):
+            raise outcome
+        return outcome
 
 
-def _serve(loop: asyncio.AbstractEventLoop, twin: AsyncClient, stop: asyncio.Event) -> None:
+async def _outcome(call: Callable[[], Awaitable[Result]]) -> Result | BaseException:
+    try:
+        return await call()
+    except (SystemExit, KeyboardInterrupt) as error:  # A callback's would end the portal.
+        return error
+
+
+def _serve(
+    loop: asyncio.AbstractEventLoop, twin: AsyncClient, started: Future[BlockingPortal], stop: asyncio.Event
+) -> None:
     async def until_stopped() -> None:
-        async with twin:
+        async with twin, BlockingPortal() as portal:
+            started.set_result(portal)
             await stop.wait()
+            await portal.stop(cancel_remaining=True)
 
     with asyncio.Runner(loop_factory=lambda: loop) as runner:
         runner.run(until_stopped())
