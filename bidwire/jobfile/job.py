@@ -113,6 +113,7 @@ def _origin(starts_here: bool) -> Origin:
 
 def _checked(settings: Settings, warn: Callable[[str], None], from_caller: bool = False) -> JobSpec:
     found = dict(settings)
+    said: list[str] = []
     if isinstance(command := found.get("command"), str):
         found.update(command=(command,), shell=True)
     if "resources" in found:
@@ -122,7 +123,7 @@ def _checked(settings: Settings, warn: Callable[[str], None], from_caller: bool 
     if found.get("pools") is not None:
         found["pools"] = spreading.pools_of(found["pools"])
     if "env" in found:
-        found["env"], found["env_templates"] = variables.resolve(found["env"], warn)
+        found["env"], found["env_templates"] = variables.resolve(found["env"], said.append)
     _settle_count(found)
     _settle_paths(found)
     if found["engine"] == "process":
@@ -133,7 +134,7 @@ def _checked(settings: Settings, warn: Callable[[str], None], from_caller: bool 
             settings | {"matrix": {"task": tuple(map(str, range(spec.count)))}}, warn, from_caller
         )
     check_job(spec)
-    for warning in warnings_for(spec):
+    for warning in dict.fromkeys([*said, *warnings_for(spec)]):
         warn(warning)
     return spec
 

@@ -17,9 +17,11 @@ _OF_THE_TASK = NODE_VARIABLES | {"PATH", "HOME", "TMPDIR"}
 _MAX_CHAIN = 16
 _NAME = r"[A-Za-z]\w*+"
 # As in a shell, `\$` is a dollar sign, and `\\` before one a backslash. `$$` stays, as in passwords.
+# `~/` is the home at the start and after a colon, as in a shell's assignment.
 _PIECE = re.compile(
-    r"(?P<escaped>(?:\\\\)*+\\\$|(?:\\\\)++(?=\$)|\A(?:\\\\)*+\\~/)|\\++|(?P<home>\A~(?=/))|\$\$++"
-    rf"|\$(?P<bare>{_NAME})|\$\{{(?P<braced>{_NAME})(?::-(?P<default>[^{{}}]*+))?\}}|(?P<other>\$\{{{_NAME})|\$",
+    r"(?P<escaped>(?:\\\\)*+\\\$|(?:\\\\)++(?=\$)|(?<![^:])(?:\\\\)*+\\~/)|\\++|(?P<home>(?<![^:])~(?=/))"
+    rf"|\$\$++|\$(?P<bare>{_NAME})|\$\{{(?P<braced>{_NAME})(?::-(?P<default>[^{{}}]*+))?\}}"
+    rf"|(?P<other>\$\{{{_NAME})|(?P<command>\$\(|`(?=[^`]++`))|\$",
     re.ASCII,
 )
 
@@ -70,7 +72,7 @@ def write_variables(spec: JobSpec) -> dict[str, str]:
         escaped = (re.sub(r"\\*+\$|\\++\Z", _escape, part) for part in texts[:-1])
         last = re.sub(r"\\*+\$", _escape, texts[-1])
         whole = "".join(map(operator.add, escaped, references)) + last
-        return re.sub(r"\A\\*+~/", _escape, whole)
+        return re.sub(r"(?<![^:])\\*+~/", _escape, whole)
 
     return {name: written(name, value) for name, value in spec.env.items()}
 
@@ -115,6 +117,11 @@ class _Resolver:
             )
         if found["home"]:
             return "${HOME}"
+        if found["command"] and not isinstance(found.string, FromCaller):
+            self._warn(
+                f"env: {name} has a $(…) or `…`, which no shell runs here, so that stays as typed:"
+                " give its output, or set the variable in the command"
+            )
         if found["escaped"]:
             return as_template(re.sub(r"\\(.)", r"\1", found[0]))
         if not (other := found["bare"] or found["braced"]):
@@ -134,5 +141,8 @@ class _Resolver:
                 f"env: {name} takes ${other} from here, and that is not set: export it,"
                 f" give --env {name}=VALUE, or write \\$ for a dollar sign"
             )
-        self._warn(f"env: {name} has a $ before a name that is no variable here, so that stays as typed")
+        # In the middle of a word, as in pa$sword, the name may be a part of a secret.
+        is_name = other.isupper() or not found.string[found.start() - 1 : found.start()].isalnum()
+        what = f"${other[:100]}, which" if is_name else "a $ before a name that"
+        self._warn(f"env: {name} has {what} is no variable here, so that stays as typed")
         return as_template(found[0])

@@ -49,6 +49,7 @@ def said(monkeypatch):
         ("HF_TOKEN", "${HF_TOKEN}", "hf_$HOME$$"),
         ("A", "Bearer $HF_TOKEN at $HOME", "Bearer hf_$HOME$$ at /home/node"),
         ("A", "~/cache/run-$BIDWIRE_TASK_INDEX", "/home/node/cache/run-7"),
+        ("A", r"/a:~/b:c~/d:\~/e", "/a:/home/node/b:c~/d:~/e"),
         ("A", "${UNSET:-0.1}", "0.1"),
         ("A", "$OTHER/x", "/home/node/other/x"),
         ("A", r"\$HOME costs $5, pa$$WORD $", "$HOME costs $5, pa$$WORD $"),
@@ -59,6 +60,11 @@ def test_a_variable_is_filled_in_from_the_job_the_task_or_the_caller(tmp_path, n
     other = "--env", "OTHER=$HOME/other"
     for spec in job("--env", f"{name}={typed}", *other, "ls"), job("-f", "job.json", *other):
         assert job_variables(spec, OF_THE_TASK)[name] == seen
+
+
+def test_an_unset_variable_is_named_once_and_no_part_of_a_password_is(said):
+    lines = said("--env 'A=/x:$UNSET/a:$UNSET/b' --env 'B=pa$sword' --count 2 echo {{index}}").splitlines()
+    assert [("$UNSET" in line, "sword" in line) for line in lines] == [(True, False), (False, False)]
 
 
 def test_a_copied_variable_and_a_sweeps_value_are_never_read_again():
@@ -143,6 +149,8 @@ def test_a_sweep_keeps_a_scripts_first_line_first():
     [
         ("--env 'A=${UNSET}' ls", "A takes $UNSET from here, and that is not set"),
         ("--env 'A=x$UNSET' ls", "no variable here, so that stays as typed"),
+        ("--env 'D=$(date +%F)' ls", "which no shell runs here"),
+        ("--env 'D=`date`' ls", "which no shell runs here"),
         ("--env 'A=${B%x}' ls", "only a shell reads"),
         ("--env 'A=$B' --env 'B=$A' ls", "goes in a circle"),
         ("--env A=1,B=2 ls", "give B an --env of its own"),
