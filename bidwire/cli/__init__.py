@@ -53,7 +53,7 @@ COMMANDS = {
     "demo": "Take a short, live tour on a temporary cluster.",
 }
 # What people type who know other tools.
-_ELSEWHERE = {
+_SYNONYMS = {
     **dict.fromkeys(("ls", "list", "ps", "queue", "squeue"), "jobs"),
     **dict.fromkeys(("kill", "stop", "scancel"), "cancel"),
     **dict.fromkeys(("delete", "remove"), "rm"),
@@ -97,8 +97,8 @@ class LazyGroup(click.Group):
         if args[0] not in COMMANDS and not ctx.resilient_parsing:
             import difflib
 
-            close = difflib.get_close_matches(args[0].lower(), [*COMMANDS, *_ELSEWHERE], 1)
-            likely = "".join(f" Did you mean {_ELSEWHERE.get(name, name)!r}?" for name in close)
+            close = difflib.get_close_matches(args[0].lower(), [*COMMANDS, *_SYNONYMS], 1)
+            likely = "".join(f" Did you mean {_SYNONYMS.get(name, name)!r}?" for name in close)
             ctx.fail(f"No such command {args[0]!r}.{likely}")
         return super().resolve_command(ctx, args)
 

@@ -1,4 +1,4 @@
-"""`bidwire node`'s way into its cluster, with or without --join."""
+"""How `bidwire node` finds and joins its cluster, with or without --join."""
 
 import os
 import sys
@@ -28,7 +28,7 @@ join_flag = click.option(
 )
 
 
-def enter_as_node(
+def join_as_node(
     join: str | None,
     token: Token | None,
     url: str | None,

@@ -2,9 +2,8 @@
 
 import click
 
-from bidwire.cli.display.output import json_flag, print_json_line, print_lines
-from bidwire.cli.flags.cluster import cluster_flags
-from bidwire.cli.session import with_client
+from bidwire.cli.display.output import print_json_line, print_lines
+from bidwire.cli.session import client_command
 from bidwire.client.async_client import BID_HISTORY, AsyncClient
 from bidwire_shared.protocol.bid_line import bid_line
 
@@ -21,10 +20,9 @@ from bidwire_shared.protocol.bid_line import bid_line
     help="How many past events to show.",
 )
 @click.option("-f", "--follow", is_flag=True, help="Go on with new events, until interrupted.")
-@json_flag
-@cluster_flags
-def bids(
-    job: str | None, node: str | None, last: int, follow: bool, as_json: bool, **cluster: str | None
+@client_command
+async def bids(
+    client: AsyncClient, job: str | None, node: str | None, last: int, follow: bool, as_json: bool
 ) -> None:
     """Show asks, bids, declines and awards.
 
@@ -32,12 +30,8 @@ def bids(
     Example:
       bidwire bids --job sweep -f
     """
-
-    async def show(client: AsyncClient) -> None:
-        async for event in client.bids(job=job, node=node, last=last, follow=follow):
-            if as_json:
-                print_json_line(event)
-            else:
-                print_lines(bid_line(event))
-
-    with_client(cluster, show)
+    async for event in client.bids(job=job, node=node, last=last, follow=follow):
+        if as_json:
+            print_json_line(event)
+        else:
+            print_lines(bid_line(event))

@@ -4,7 +4,7 @@ from typing import Literal
 
 import click
 
-from bidwire.cli.display.output import json_flag, print_json, print_lines, print_table, say
+from bidwire.cli.display.output import json_flag, print_json, print_result, print_table, say
 from bidwire.home.folder import up_folder
 from bidwire.local.access.credential_issuer import LocalIssuer
 from bidwire.local.nats.accounts import member_name
@@ -83,10 +83,8 @@ def _invite(role: Literal["node", "client"], name: str, admin: bool, at: str | N
     url = url_for_tokens(issuer.access_list().public_url, at)
     access, member = issuer.add_member(role, member_name(name), admin, invited=True)
     token = access.token(member).at(url)
-    if as_json:
-        print_json({"token": token.encode(), "name": token.name, "role": role, "admin": admin, "url": url})
-    else:
-        print_lines(token.encode())
+    described = {"token": token.encode(), "name": token.name, "role": role, "admin": admin, "url": url}
+    print_result(as_json, described, token.encode())
     if token.address().is_loopback and not at:
         say("this token works only on this machine: for others, start the cluster with `up --listen HOST`")
     elif access.public_url != access.url and not at:

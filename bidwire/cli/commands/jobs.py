@@ -2,9 +2,9 @@
 
 import click
 
-from bidwire.cli.display.output import describe_counts, json_flag, print_json, print_table, say
-from bidwire.cli.flags.cluster import cluster_flags
-from bidwire.cli.session import with_client
+from bidwire.cli.display.output import describe_counts, print_json, print_table, say
+from bidwire.cli.session import client_command
+from bidwire.client.async_client import AsyncClient
 from bidwire_shared.model.job import TASK_STATES, TaskState
 
 _TABLE_LIMIT = 50
@@ -26,10 +26,9 @@ _JSON_LIMIT = 1000
     type=click.Choice(TASK_STATES, case_sensitive=False),
     help="Only jobs in this state. Repeatable.",
 )
-@json_flag
-@cluster_flags
-def jobs(
-    limit: int | None, everything: bool, states: tuple[TaskState, ...], as_json: bool, **cluster: str | None
+@client_command
+async def jobs(
+    client: AsyncClient, limit: int | None, everything: bool, states: tuple[TaskState, ...], as_json: bool
 ) -> None:
     """List the newest jobs.
 
@@ -40,16 +39,13 @@ def jobs(
     if everything and limit:
         raise click.UsageError("give --all or --limit, not both")
     shown = None if everything else limit or (_JSON_LIMIT if as_json else _TABLE_LIMIT)
-    found = with_client(cluster, lambda client: client.jobs(limit=shown and shown + 1, states=states))
+    found = await client.jobs(limit=shown and shown + 1, states=states)
     if as_json:
         print_json(found[:shown])
     else:
-        print_table(
-            ["ID", "NAME", "OWNER", "STATE", "SUBMITTED", "TASKS"],
-            (
-                [j.id, j.name, j.owner, j.state, j.submitted_at, describe_counts(j.counts)]
-                for j in found[:shown]
-            ),
+        rows = (
+            [j.id, j.name, j.owner, j.state, j.submitted_at, describe_counts(j.counts)] for j in found[:shown]
         )
+        print_table(["ID", "NAME", "OWNER", "STATE", "SUBMITTED", "TASKS"], rows)
     if shown and len(found) > shown:
         say(f"there are more jobs than the {shown:,} listed: use --limit N or --all")

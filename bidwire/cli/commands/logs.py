@@ -5,10 +5,9 @@ from collections.abc import AsyncIterator
 
 import click
 
-from bidwire.cli.display.output import json_flag, print_json_line, say
+from bidwire.cli.display.output import print_json_line, say
 from bidwire.cli.display.task_output import Gaps, TaskPrinter, WholeLines, has_several_tasks
-from bidwire.cli.flags.cluster import cluster_flags
-from bidwire.cli.session import with_client
+from bidwire.cli.session import client_command
 from bidwire.client.async_client import AsyncClient
 from bidwire.client.log_reader import Attempt, LogPiece
 from bidwire_shared.model.units import plural, quoted
@@ -35,10 +34,9 @@ def _attempt(_context: click.Context, _flag: click.Parameter, text: str | None) 
     help="Only this attempt of each task. Default: all in turn, or the accepted one of a verified job.",
 )
 @click.option("-f", "--follow", is_flag=True, help="Go on until the job has ended.")
-@json_flag
-@cluster_flags
-def logs(
-    job: str, task: int | None, attempt: Attempt, follow: bool, as_json: bool, **cluster: str | None
+@client_command
+async def logs(
+    client: AsyncClient, job: str, task: int | None, attempt: Attempt, follow: bool, as_json: bool
 ) -> None:
     """Print a job's output: its stdout on stdout, and its stderr on stderr.
 
@@ -48,26 +46,22 @@ def logs(
     Example:
       bidwire logs sweep --task 3 -f
     """
-
-    async def show(client: AsyncClient) -> None:
-        status = await client.status(job, tasks=task, limit=0)
-        if status.state == "queued" and status.reason:
-            say(f"job {status.id} is queued: {status.reason}")
-        chosen = attempt or ("accepted" if status.spec.verify else None)
-        outputs = client.logs(status.id, task=task, attempt=chosen, follow=follow)
-        gaps = Gaps()
-        if as_json:
-            await _print_json(outputs, gaps)
-        else:
-            several = task is None and has_several_tasks(status.spec)
-            printer = TaskPrinter(several)
-            with printer.live(lambda tasks: client.status(status.id, tasks=tasks)):
-                await _print_bytes(outputs, printer, gaps, several)
-        if chosen:
-            _say_what_is_absent(await client.status(status.id, tasks=task), chosen)
-        gaps.check()
-
-    with_client(cluster, show)
+    status = await client.status(job, tasks=task, limit=0)
+    if status.state == "queued" and status.reason:
+        say(f"job {status.id} is queued: {status.reason}")
+    chosen = attempt or ("accepted" if status.spec.verify else None)
+    outputs = client.logs(status.id, task=task, attempt=chosen, follow=follow)
+    gaps = Gaps()
+    if as_json:
+        await _print_json(outputs, gaps)
+    else:
+        several = task is None and has_several_tasks(status.spec)
+        printer = TaskPrinter(several)
+        with printer.live(lambda tasks: client.status(status.id, tasks=tasks)):
+            await _print_bytes(outputs, printer, gaps, several)
+    if chosen:
+        _say_what_is_absent(await client.status(status.id, tasks=task), chosen)
+    gaps.check()
 
 
 def _say_what_is_absent(status: JobStatus, chosen: Attempt) -> None:

@@ -10,8 +10,8 @@ import click
 from bidwire.cli.flags.cluster import cluster_flags
 from bidwire.cli.flags.daemon import log_format_flag
 from bidwire.cli.flags.node import node_flags, node_parameters
-from bidwire.cli.flags.remembering import Recall, forgetting_flags
-from bidwire.cli.joining import enter_as_node, join_flag
+from bidwire.cli.flags.remembered import MergedFlags, reset_flags
+from bidwire.cli.joining import join_as_node, join_flag
 from bidwire.home import tokens
 from bidwire.home.discovery import given_credentials
 from bidwire.home.folder import home
@@ -30,7 +30,7 @@ from bidwire_shared.runtime.daemon import run_daemon
 from bidwire_shared.runtime.daemon_log import configure_logging, get_logger
 from bidwire_shared.transport.address import Address
 
-_WAY_IN = ("--url", "--credentials", "--prefix")
+_CLUSTER_FLAGS = ("--url", "--credentials", "--prefix")
 
 
 @click.command()
@@ -38,7 +38,7 @@ _WAY_IN = ("--url", "--credentials", "--prefix")
 @node_flags
 @cluster_flags
 @log_format_flag
-@forgetting_flags
+@reset_flags
 # Whatever started this node gives it all its flags, each time.
 @click.option("--managed", is_flag=True, hidden=True)
 def node(join: str | None, reset: bool, managed: bool, **typed: Any) -> None:
@@ -61,20 +61,21 @@ def node(join: str | None, reset: bool, managed: bool, **typed: Any) -> None:
     name = None if managed else _name(typed["name"], identity, reset)
     last = (read_flags(node_path(name)) if name and not reset else None) or NO_FLAGS
     if token or os.environ.get(tokens.VARIABLE):  # It says where its cluster is, which may be another.
-        last = LastFlags(VERSION, {k: v for k, v in last.flags.items() if k not in _WAY_IN}, last.variables)
-    recall = Recall(click.get_current_context(), last)
-    given = recall.parameters
+        kept = {flag: values for flag, values in last.flags.items() if flag not in _CLUSTER_FLAGS}
+        last = LastFlags(VERSION, kept, last.variables)
+    merged = MergedFlags(click.get_current_context(), last)
+    given = merged.parameters
     try:
-        address, settings = enter_as_node(
+        address, settings = join_as_node(
             join, token, given["url"], given["credentials"], given["prefix"], node_parameters(given)
         )
     finally:
-        recall.announce(as_json=given["log_format"] == "json")
+        merged.announce(as_json=given["log_format"] == "json")
     configure_logging(given["log_format"])
 
     def remember() -> None:
         try:
-            write_flags(node_path(settings.name), recall.record({"--name": [settings.name]}))
+            write_flags(node_path(settings.name), merged.record({"--name": [settings.name]}))
             if name and name != settings.name:
                 node_path(name).unlink(missing_ok=True)
         except (OSError, ClusterError) as error:

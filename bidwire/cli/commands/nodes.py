@@ -5,9 +5,9 @@ from itertools import groupby
 
 import click
 
-from bidwire.cli.display.output import json_flag, print_json, print_lines, print_table, say, shown_state
-from bidwire.cli.flags.cluster import cluster_flags
-from bidwire.cli.session import with_client
+from bidwire.cli.display.output import print_json, print_lines, print_table, say, shown_state
+from bidwire.cli.session import client_command
+from bidwire.client.async_client import AsyncClient
 from bidwire_shared.model.resources import WHOLE_GPU
 from bidwire_shared.model.units import format_milli, format_size
 from bidwire_shared.protocol.views import GpuView, NodeView
@@ -25,9 +25,8 @@ _BUILT_IN_LABELS = ("name", "pool", "os", "arch")
 
 
 @click.command()
-@json_flag
-@cluster_flags
-def nodes(as_json: bool, **cluster: str | None) -> None:
+@client_command
+async def nodes(client: AsyncClient, as_json: bool) -> None:
     """List the nodes, the use of each GPU, and the cluster's idle GPU by class.
 
     FRAG is how much of a node's free GPU the recent mix of jobs could not use.
@@ -36,7 +35,7 @@ def nodes(as_json: bool, **cluster: str | None) -> None:
     Example:
       bidwire nodes
     """
-    found = with_client(cluster, lambda client: client.nodes())
+    found = await client.nodes()
     if as_json:
         print_json(found)
     elif found:

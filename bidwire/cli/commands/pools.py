@@ -2,25 +2,16 @@
 
 import click
 
-from bidwire.cli.display.output import (
-    json_flag,
-    print_fields,
-    print_json,
-    print_lines,
-    print_table,
-    say,
-    time_between,
-)
-from bidwire.cli.flags.cluster import cluster_flags
-from bidwire.cli.session import with_client
+from bidwire.cli.display.output import print_fields, print_json, print_lines, print_table, say, time_between
+from bidwire.cli.session import client_command
+from bidwire.client.async_client import AsyncClient
 from bidwire_shared.model.units import format_milli, format_size, plural
 from bidwire_shared.protocol.views import AutoscaleView, PoolView
 
 
 @click.command()
-@json_flag
-@cluster_flags
-def pools(as_json: bool, **cluster: str | None) -> None:
+@client_command
+async def pools(client: AsyncClient, as_json: bool) -> None:
     """List the pools, their free capacity and weights, and what their autoscalers do.
 
     WEIGHT, out of 1000, is a pool's part of a job with `--pools auto`. GPU WEIGHT is for a job with GPUs.
@@ -29,7 +20,7 @@ def pools(as_json: bool, **cluster: str | None) -> None:
     Example:
       bidwire pools
     """
-    found = with_client(cluster, lambda client: client.pools())
+    found = await client.pools()
     if as_json:
         print_json(found)
     elif found:

@@ -7,16 +7,13 @@ import click
 from msgspec.structs import replace
 
 from bidwire.cli.flags.cluster import cluster_flags
-from bidwire.cli.flags.daemon import config_flag, log_format_flag, metrics_host_flag, metrics_port_flag
+from bidwire.cli.flags.daemon import requester_flags
 from bidwire_shared.runtime.daemon_log import LogFormat, configure_logging, get_logger
 from bidwire_shared.version import VERSION
 
 
 @click.command()
-@config_flag
-@metrics_port_flag
-@metrics_host_flag
-@log_format_flag
+@requester_flags
 @cluster_flags
 def requester(
     config: Path | None,
@@ -49,9 +46,6 @@ def requester(
     configure_logging(log_format)
     log = get_logger()
     ready = partial(log.info, "requester ready", url=str(address), prefix=address.prefix, version=VERSION)
-    run_daemon(
-        partial(
-            serve, address, settings, ready, issuer, (metrics_host, metrics_port) if metrics_port else None
-        )
-    )
+    metrics = (metrics_host, metrics_port) if metrics_port else None
+    run_daemon(partial(serve, address, settings, ready, issuer, metrics))
     log.info("requester stopped")

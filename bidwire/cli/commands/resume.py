@@ -2,24 +2,20 @@
 
 import click
 
-from bidwire.cli.display.output import json_flag, print_json, print_lines
-from bidwire.cli.flags.cluster import cluster_flags
-from bidwire.cli.session import with_client
+from bidwire.cli.display.output import print_result
+from bidwire.cli.session import client_command
+from bidwire.client.async_client import AsyncClient
 
 
 @click.command()
 @click.argument("node")
-@json_flag
-@cluster_flags
-def resume(node: str, as_json: bool, **cluster: str | None) -> None:
+@client_command
+async def resume(client: AsyncClient, node: str, as_json: bool) -> None:
     """Give a drained or suspended node tasks again.
 
     \b
     Example:
       bidwire resume gpu-7
     """
-    view = with_client(cluster, lambda client: client.resume(node))
-    if as_json:
-        print_json(view)
-    else:
-        print_lines(f"{view.name} is {view.state}")
+    view = await client.resume(node)
+    print_result(as_json, view, f"{view.name} is {view.state}")

@@ -4,9 +4,9 @@ import re
 
 import click
 
-from bidwire.cli.display.output import json_flag, print_json, print_lines
-from bidwire.cli.flags.cluster import cluster_flags
-from bidwire.cli.session import with_client
+from bidwire.cli.display.output import print_result
+from bidwire.cli.session import client_command
+from bidwire.client.async_client import AsyncClient
 from bidwire_shared.model.job import MAX_TASKS
 from bidwire_shared.model.units import plural
 
@@ -26,9 +26,8 @@ class _TotalOnly(click.Command):
 @click.command(cls=_TotalOnly)
 @click.argument("job")
 @click.argument("count", metavar="N", type=click.IntRange(0, MAX_TASKS))
-@json_flag
-@cluster_flags
-def scale(job: str, count: int, as_json: bool, **cluster: str | None) -> None:
+@client_command
+async def scale(client: AsyncClient, job: str, count: int, as_json: bool) -> None:
     """Change how many tasks a service keeps running.
 
     The tasks that stay are not disturbed. It returns without waiting for the others to start or stop.
@@ -37,9 +36,6 @@ def scale(job: str, count: int, as_json: bool, **cluster: str | None) -> None:
     Example:
       bidwire scale web 20
     """
-    change = with_client(cluster, lambda client: client.scale(job, count))
-    if as_json:
-        print_json(change)
-    else:
-        moved = f"{change.changed:,} to start or stop" if change.changed else "as before"
-        print_lines(f"{change.job.id}: keeps {plural(count, 'task')} running ({moved})")
+    change = await client.scale(job, count)
+    moved = f"{change.changed:,} to start or stop" if change.changed else "as before"
+    print_result(as_json, change, f"{change.job.id}: keeps {plural(count, 'task')} running ({moved})")

@@ -9,15 +9,14 @@ import click
 from bidwire.cli.display.job_messages import describe_gpus
 from bidwire.cli.display.output import (
     describe_counts,
-    json_flag,
     print_fields,
     print_json,
     print_lines,
     print_table,
     say,
 )
-from bidwire.cli.flags.cluster import cluster_flags
-from bidwire.cli.session import tasks_flag, with_client
+from bidwire.cli.session import client_command, tasks_flag
+from bidwire.client.async_client import AsyncClient
 from bidwire_shared.model.units import describe_need, format_duration
 from bidwire_shared.protocol.views import JobStatus, TaskView
 
@@ -31,9 +30,8 @@ _GPU_ID_SHOWN = 12
 @click.command()
 @click.argument("job")
 @tasks_flag
-@json_flag
-@cluster_flags
-def status(job: str, tasks: str | None, as_json: bool, **cluster: str | None) -> None:
+@client_command
+async def status(client: AsyncClient, job: str, tasks: str | None, as_json: bool) -> None:
     """Show a job, its tasks and their attempts.
 
     JOB is an id, the name of your newest job of that name, or a unique prefix of an id.
@@ -42,7 +40,7 @@ def status(job: str, tasks: str | None, as_json: bool, **cluster: str | None) ->
     Example:
       bidwire status sweep --task 3,10-20
     """
-    found = with_client(cluster, lambda client: client.status(job, tasks=tasks))
+    found = await client.status(job, tasks=tasks)
     (print_json if as_json else print_status)(found)
     if tasks is None and len(found.tasks) < (total := sum(found.counts.values())):
         say(f"these are the first {len(found.tasks):,} of {total:,} tasks: --task picks others")

@@ -2,9 +2,9 @@
 
 import click
 
-from bidwire.cli.display.output import json_flag, print_fields, print_json, print_lines, print_table
-from bidwire.cli.flags.cluster import cluster_flags
-from bidwire.cli.session import with_client
+from bidwire.cli.display.output import print_fields, print_json, print_lines, print_table
+from bidwire.cli.session import client_command
+from bidwire.client.async_client import AsyncClient
 from bidwire_shared.model.units import format_size
 from bidwire_shared.protocol.views import JobStorage, OwnerStorage
 
@@ -12,9 +12,8 @@ _SIZES = ("UNFETCHED", "FETCHED", "UPLOADS", "LOGS")
 
 
 @click.command()
-@json_flag
-@cluster_flags
-def storage(as_json: bool, **cluster: str | None) -> None:
+@client_command
+async def storage(client: AsyncClient, as_json: bool) -> None:
     """Show how much of the store each owner holds, and the largest jobs.
 
     UNFETCHED results stay until their owner runs `bidwire get` or `bidwire rm`. FETCHED ones, and uploads
@@ -24,7 +23,7 @@ def storage(as_json: bool, **cluster: str | None) -> None:
     Example:
       bidwire storage
     """
-    found = with_client(cluster, lambda client: client.storage())
+    found = await client.storage()
     if as_json:
         print_json(found)
         return

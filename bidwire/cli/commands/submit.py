@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from bidwire.cli.display.output import json_flag, print_json, print_lines, say, write_bytes
+from bidwire.cli.display.output import json_flag, print_result, say, write_bytes
 from bidwire.cli.flags.cluster import cluster_flags
 from bidwire.cli.flags.job import job_flags, job_from_flags
 from bidwire.cli.session import with_client
@@ -29,17 +29,13 @@ def submit(dry_run: bool, as_json: bool, **flags: Any) -> None:
       bidwire submit --each-line files.txt --max-running 4 -- gzip {{item}}
       bidwire submit -f job.yaml --dry-run
     """
-    cluster = {name: flags.pop(name) for name in ("url", "credentials", "prefix")}
     spec = job_from_flags(flags)
     if dry_run:
         # A job file is UTF-8 in any locale.
         write_bytes(sys.stdout, f"{_as_file(spec, indent=None if as_json else 2)}\n".encode())
         return
-    job = with_client(cluster, lambda client: client.submit(spec))
-    if as_json:
-        print_json({"id": job.id, "never_fits": job.never_fits, "no_room": job.no_room})
-    else:
-        print_lines(job.id)
+    job = with_client(flags, lambda client: client.submit(spec))
+    print_result(as_json, {"id": job.id, "never_fits": job.never_fits, "no_room": job.no_room}, job.id)
     if job.no_room:
         say(job.no_room)
     if job.never_fits:

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from bidwire.cli.display.output import say
-from bidwire.cli.flags.daemon import config_flag, log_format_flag, metrics_host_flag, metrics_port_flag
+from bidwire.cli.flags.daemon import requester_flags
 from bidwire.cli.flags.node import NODE_FLAGS, node_arguments, node_flags, node_parameters
-from bidwire.cli.flags.remembering import Recall, forgetting_flags
+from bidwire.cli.flags.remembered import MergedFlags, reset_flags
 from bidwire.up.detach import fork_to_background
 from bidwire.up.last_flags import NO_FLAGS, last_up_flags
 from bidwire.up.supervisor import become_supervisor, hold_signals
@@ -38,12 +38,9 @@ if TYPE_CHECKING:
     metavar="HOST",
     help="Listen here, with TLS, for other machines to join; 0.0.0.0 is everywhere. Default: loopback.",
 )
-@config_flag
-@metrics_port_flag
-@metrics_host_flag
-@log_format_flag
+@requester_flags
 @node_flags
-@forgetting_flags
+@reset_flags
 def up(detach: bool, reset: bool, **_: Any) -> None:
     """Start NATS, a requester and a node on this machine, and restart any that dies.
 
@@ -58,16 +55,16 @@ def up(detach: bool, reset: bool, **_: Any) -> None:
       bidwire up --cpu 8 --gpus 2xT4:16GiB
       bidwire up --detach --listen 0.0.0.0
     """
-    recall = Recall(click.get_current_context(), NO_FLAGS if reset else last_up_flags())
-    given, log_format = recall.parameters, recall.parameters["log_format"]
-    if given["no_node"] and (flag := next((one for one in recall.typed if one in NODE_FLAGS), None)):
-        advice = ". It is remembered: add --forget no-node" if "--no-node" in recall.remembered else ""
+    merged = MergedFlags(click.get_current_context(), NO_FLAGS if reset else last_up_flags())
+    given, log_format = merged.parameters, merged.parameters["log_format"]
+    if given["no_node"] and (flag := next((one for one in merged.typed if one in NODE_FLAGS), None)):
+        advice = ". It is remembered: add --forget no-node" if "--no-node" in merged.remembered else ""
         raise InputError(f"{flag} describes the node, and --no-node starts none{advice}")
     fill_standard_streams()
     # Both come before the imports, since a library may start threads.
     let_go = fork_to_background() if detach else None
     stops = hold_signals()
-    recall.announce(as_json=log_format == "json" and not detach)
+    merged.announce(as_json=log_format == "json" and not detach)
 
     from bidwire.home.folder import home
     from bidwire.up.start import UpOptions, start_cluster
@@ -90,7 +87,7 @@ def up(detach: bool, reset: bool, **_: Any) -> None:
         log_format=log_format,
         node=node,
         node_arguments=node_arguments(given),
-        flags=recall.record(),
+        flags=merged.record(),
         reset=reset,
     )
     started = start_cluster(options, stops)
@@ -102,11 +99,9 @@ def up(detach: bool, reset: bool, **_: Any) -> None:
 
 def _announce(started: "Started", log_format: LogFormat) -> None:
     if started.log:
-        for line in (
-            *started.warnings,
-            f"the cluster is up at {started.public_url}, and logs to {started.log}",
-        ):
-            say(line)
+        for warning in started.warnings:
+            say(warning)
+        say(f"the cluster is up at {started.public_url}, and logs to {started.log}")
         return
     configure_logging(log_format)
     for warning in started.warnings:

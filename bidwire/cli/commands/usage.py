@@ -5,9 +5,8 @@ from typing import get_args
 
 import click
 
-from bidwire.cli.display.output import json_flag, print_json, print_table, say
-from bidwire.cli.flags.cluster import cluster_flags
-from bidwire.cli.session import check_pool, with_client
+from bidwire.cli.display.output import print_json, print_table, say
+from bidwire.cli.session import check_pool, client_command
 from bidwire.client.async_client import AsyncClient, Period
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.units import parse_duration, quoted
@@ -40,15 +39,14 @@ def _moment(_context: click.Context, flag: click.Parameter, text: str | None) ->
     help="A row for each such period. Default: one for all the time.",
 )
 @click.option("--pool", metavar="POOL", help="Only this pool.")
-@json_flag
-@cluster_flags
-def usage(
+@client_command
+async def usage(
+    client: AsyncClient,
     since: datetime | None,
     until: datetime | None,
     by: Period,
     pool: str | None,
     as_json: bool,
-    **cluster: str | None,
 ) -> None:
     """Report the node, CPU and GPU hours of autoscaled pools.
 
@@ -59,14 +57,9 @@ def usage(
       bidwire usage --since 7d --by day
       bidwire usage --since 2026-03-01 --until 2026-04-01 --pool gpu
     """
-
-    async def report(client: AsyncClient) -> list[UsageView]:
-        rows = await client.usage(since=since, until=until, by=by, pool=pool)
-        if not rows:  # A pool that is gone may still have rows.
-            await check_pool(client, pool)
-        return rows
-
-    found = with_client(cluster, report)
+    found = await client.usage(since=since, until=until, by=by, pool=pool)
+    if not found:  # A pool that is gone may still have rows.
+        await check_pool(client, pool)
     if as_json:
         print_json(found)
     elif found:

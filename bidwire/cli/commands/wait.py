@@ -6,11 +6,11 @@ import time
 import click
 
 from bidwire.cli.display.job_messages import task_progress
-from bidwire.cli.display.output import describe_counts, json_flag, print_json, print_table, say
+from bidwire.cli.display.output import describe_counts, print_json, print_table, say
 from bidwire.cli.display.progress import progress_bar
 from bidwire.cli.display.terminal import can_draw
-from bidwire.cli.flags.cluster import cluster_flags
-from bidwire.cli.session import tasks_flag, with_client
+from bidwire.cli.session import client_command, tasks_flag
+from bidwire.client.async_client import AsyncClient
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.units import parse_duration
 from bidwire_shared.protocol.views import JobSummary
@@ -18,14 +18,25 @@ from bidwire_shared.protocol.views import JobSummary
 TIMED_OUT = 124
 
 
+def _seconds(_context: click.Context, _flag: click.Parameter, text: str | None) -> float | None:
+    try:
+        return None if text is None else parse_duration(text)
+    except InputError as error:
+        raise InputError(f"--timeout: {error}") from None
+
+
 @click.command()
 @click.argument("jobs", metavar="JOB...", nargs=-1, required=True)
-@click.option("--timeout", metavar="DURATION", help="Give up after this long, such as 90s. Cancels nothing.")
+@click.option(
+    "--timeout",
+    metavar="DURATION",
+    callback=_seconds,
+    help="Give up after this long, such as 90s. Cancels nothing.",
+)
 @tasks_flag
-@json_flag
-@cluster_flags
-def wait(
-    jobs: tuple[str, ...], timeout: str | None, tasks: str | None, as_json: bool, **cluster: str | None
+@client_command
+async def wait(
+    client: AsyncClient, jobs: tuple[str, ...], timeout: float | None, tasks: str | None, as_json: bool
 ) -> None:
     """Wait until jobs have ended.
 
@@ -35,10 +46,6 @@ def wait(
     Example:
       bidwire wait prepare sweep --timeout 2h
     """
-    try:
-        seconds = None if timeout is None else parse_duration(timeout)
-    except InputError as error:
-        raise InputError(f"--timeout: {error}") from None
     started = time.monotonic()
 
     def show_bar(latest: list[JobSummary]) -> None:
@@ -47,7 +54,7 @@ def wait(
     try:
         with progress_bar:
             show = show_bar if can_draw(sys.stderr) else None
-            ended = with_client(cluster, lambda c: c.wait_many(jobs, seconds, tasks=tasks, on_progress=show))
+            ended = await client.wait_many(jobs, timeout, tasks=tasks, on_progress=show)
     except TimeoutError as error:
         if as_json:
             print_json({"error": {"code": "timeout", "message": str(error)}})

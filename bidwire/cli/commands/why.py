@@ -3,7 +3,6 @@
 import click
 
 from bidwire.cli.display.output import (
-    json_flag,
     local_time,
     print_json,
     print_lines,
@@ -11,8 +10,8 @@ from bidwire.cli.display.output import (
     say,
     time_between,
 )
-from bidwire.cli.flags.cluster import cluster_flags
-from bidwire.cli.session import with_client
+from bidwire.cli.session import client_command
+from bidwire.client.async_client import AsyncClient
 from bidwire_shared.model.units import plural
 from bidwire_shared.protocol.bid_line import bid_line
 from bidwire_shared.protocol.views import Explanation, NodeVerdict, VerdictGroup
@@ -23,9 +22,8 @@ _MAX_NODES_LISTED = 20
 @click.command()
 @click.argument("job")
 @click.option("--node", metavar="NODE", help="Show each ranker's reason for this node.")
-@json_flag
-@cluster_flags
-def why(job: str, node: str | None, as_json: bool, **cluster: str | None) -> None:
+@client_command
+async def why(client: AsyncClient, job: str, node: str | None, as_json: bool) -> None:
     """Explain why a job waits, or runs where it does.
 
     Shows who is ahead, when it should start, each ranker's verdict on each node (-1 excludes it), and the
@@ -35,7 +33,7 @@ def why(job: str, node: str | None, as_json: bool, **cluster: str | None) -> Non
     Example:
       bidwire why sweep --node gpu-7
     """
-    explanation = with_client(cluster, lambda client: client.why(job, node=node))
+    explanation = await client.why(job, node=node)
     if as_json:
         print_json(explanation)
         if len(explanation.nodes) < sum(group.count for group in explanation.groups):

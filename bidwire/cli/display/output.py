@@ -67,6 +67,13 @@ def print_json(document: object) -> None:
     _write_json(msgspec.json.format(data) if sys.stdout.isatty() else data)
 
 
+def print_result(as_json: bool, document: object, *lines: str) -> None:
+    if as_json:
+        print_json(document)
+    else:
+        print_lines(*lines)
+
+
 def print_json_line(item: object) -> None:
     _write_json(msgspec.json.encode(item))
 

@@ -17,7 +17,7 @@ _REDRAW_S = 0.05
 _BAR_WIDTH = 20
 
 
-class _ProgressBar:
+class _ProgressBar(contextlib.AbstractContextManager["_ProgressBar"]):
     """A `with` block removes it at its end. Whatever else goes to the terminal is written inside `hidden`."""
 
     def __init__(self) -> None:
@@ -25,9 +25,6 @@ class _ProgressBar:
         self._line = b""
         self._shown_at = 0.0
         self._on_screen = self._below_open_line = False
-
-    def __enter__(self) -> None:
-        pass
 
     def __exit__(self, *_: object) -> None:
         with self._lock:

@@ -1,13 +1,11 @@
 """The flags that say which cluster a command talks to."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
-
 import click
 
-Command = TypeVar("Command", bound=Callable[..., Any])
+from bidwire.cli.flags import combined
 
-_FLAGS = (
+# The parameters `url`, `credentials` and `prefix`, each None unless given.
+cluster_flags = combined(
     click.option(
         "--url",
         metavar="URL",
@@ -23,10 +21,3 @@ _FLAGS = (
         "--prefix", metavar="NAME", help="Tells apart clusters that share a NATS. Default: $BIDWIRE_PREFIX."
     ),
 )
-
-
-def cluster_flags(command: Command) -> Command:
-    """Add the parameters `url`, `credentials` and `prefix`, each None unless given."""
-    for flag in reversed(_FLAGS):
-        command = flag(command)
-    return command

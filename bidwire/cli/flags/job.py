@@ -2,12 +2,13 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import click
 
 from bidwire.cli.display.output import say
+from bidwire.cli.flags import Decorator, combined
 from bidwire.jobfile.fields import FIELDS, Field, Section, Settings, add_field
 from bidwire.jobfile.formats import PARSERS
 from bidwire.jobfile.job import job_from_settings, load_job
@@ -16,8 +17,6 @@ from bidwire_shared.errors import InputError
 from bidwire_shared.files.text_file import STDIN
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.units import quoted
-
-Command = TypeVar("Command", bound=Callable[..., Any])
 
 
 class _TrailingCommand(click.Argument):
@@ -39,29 +38,11 @@ class _TrailingCommand(click.Argument):
         return words
 
 
-def job_flags(command: Command) -> Command:
-    """Add `file`, `shell` and a parameter for each field of a job. Pass them all to `job_from_flags`."""
-    flags = [
-        click.option(
-            "-f",
-            "--file",
-            metavar="FILE",
-            multiple=True,
-            callback=_last_one,
-            help="A job file: Bidwire's, Bacalhau's or Kubernetes'; - is stdin.",
-        ),
-        click.option("--shell", is_flag=True, help="Run the command through sh -c."),
-        *_flags_of(FIELDS),
-    ]
-    for flag in reversed(flags):
-        command = flag(command)
-    return command
-
-
 def job_from_flags(params: dict[str, Any]) -> JobSpec:
     """The checked job. Flags override the file. Parameters that `job_flags` did not add are ignored."""
     words: tuple[str, ...] = params["command"]
-    if params.get("shell") and not words:
+    shell = params.get("shell")
+    if shell and not words:
         raise InputError("--shell needs a command after it; in a file, write the command as one string")
     # With these, the word is a script, or may be an argument for an image or a module.
     is_program = not any(map(params.get, ("shell", "file", "image", "module")))
@@ -69,16 +50,12 @@ def job_from_flags(params: dict[str, Any]) -> JobSpec:
         raise InputError(f"{quoted(words[0])} is not a program: to run it as a job file, put -f before it")
     if params.get("file") == params.get("each_line") == STDIN:
         raise InputError("-f and --each-line cannot both read standard input: put one of them in a file")
-    if (
-        params.get("shell")
-        and words[1:]
-        and (spaced := next((word for word in words if _has_lost_quotes(word)), None))
-    ):
+    if shell and words[1:] and (spaced := next(filter(_has_lost_quotes, words), None)):
         _warn(
             f"--shell joins the words, so the shell splits {quoted(spaced)}: quote the whole command as one"
         )
     given = params | {
-        "command": " ".join(words) if params.get("shell") else words,
+        "command": " ".join(words) if shell else words,
         "env": dict(map(_variable, params.get("env") or ())) or None,
     }
     settings = _settings_of(FIELDS, given)
@@ -103,7 +80,7 @@ def _flag_name(key: str, field: Field) -> str:
     return "--" + (field.flag or key).replace("_", "-")
 
 
-def _flags_of(fields: Mapping[str, Field | Section]) -> Iterator[Callable[[Any], Any]]:
+def _flags_of(fields: Mapping[str, Field | Section]) -> Iterator[Decorator]:
     for key, field in fields.items():
         if isinstance(field, Section):
             yield from _flags_of(field.fields)
@@ -121,6 +98,21 @@ def _flags_of(fields: Mapping[str, Field | Section]) -> Iterator[Callable[[Any],
                 multiple=True,
                 callback=None if field.repeatable else _last_one,
             )
+
+
+# `file`, `shell` and a parameter for each field of a job. Pass them all to `job_from_flags`.
+job_flags = combined(
+    click.option(
+        "-f",
+        "--file",
+        metavar="FILE",
+        multiple=True,
+        callback=_last_one,
+        help="A job file: Bidwire's, Bacalhau's or Kubernetes'; - is stdin.",
+    ),
+    click.option("--shell", is_flag=True, help="Run the command through sh -c."),
+    *_flags_of(FIELDS),
+)
 
 
 def _settings_of(fields: Mapping[str, Field | Section], given: dict[str, Any]) -> Settings:

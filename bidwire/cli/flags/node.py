@@ -1,11 +1,11 @@
 """The flags that describe a compute node, named as `node_settings` takes them."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import click
 
-Command = TypeVar("Command", bound=Callable[..., Any])
+from bidwire.cli.flags import Decorator, combined
 
 
 class _Unsplit(click.types.StringParamType):
@@ -79,21 +79,22 @@ _FLAGS = {
 NODE_FLAGS = {flag.flag for flag in _FLAGS.values()}
 
 
-def node_flags(command: Command) -> Command:
-    """Add a parameter for each flag: None unless given, or a tuple if the flag repeats."""
-    for name, flag in reversed(_FLAGS.items()):
-        # --label answers to BIDWIRE_NODE_LABEL and to BIDWIRE_NODE_LABELS.
-        words = dict.fromkeys([flag.flag.removeprefix("--").replace("-", "_"), name])
-        command = click.option(
-            flag.flag,
-            name,
-            metavar=flag.metavar,
-            help=flag.help,
-            type=flag.repeats,
-            multiple=flag.repeats is not None,
-            envvar=[f"BIDWIRE_NODE_{word.upper()}" for word in words],
-        )(command)
-    return command
+def _option(name: str, flag: _Flag) -> Decorator:
+    # --label answers to BIDWIRE_NODE_LABEL and to BIDWIRE_NODE_LABELS.
+    words = dict.fromkeys([flag.flag.removeprefix("--").replace("-", "_"), name])
+    return click.option(
+        flag.flag,
+        name,
+        metavar=flag.metavar,
+        help=flag.help,
+        type=flag.repeats,
+        multiple=flag.repeats is not None,
+        envvar=[f"BIDWIRE_NODE_{word.upper()}" for word in words],
+    )
+
+
+# A parameter for each flag: None unless given, or a tuple if the flag repeats.
+node_flags = combined(*(_option(name, flag) for name, flag in _FLAGS.items()))
 
 
 def node_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:

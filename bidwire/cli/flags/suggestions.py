@@ -14,7 +14,7 @@ from bidwire_shared.errors import BidwireError
 
 Names = Callable[[AsyncClient, str], Awaitable[list[str]]]
 
-_PATIENCE_S = 2.0
+_TIMEOUT_S = 2.0
 _NEWEST_JOBS = 200
 # A shell pastes a suggestion into the command line as it is, and others choose some of these names.
 _PLAIN_WORD = re.compile(r"\w[\w.+-]*")
@@ -36,9 +36,8 @@ async def _pools(client: AsyncClient, _: str) -> list[str]:
 
 
 def _from_cluster(names: Names, ctx: click.Context, typed: str) -> list[CompletionItem]:
-    cluster = {flag: ctx.params.get(flag) for flag in ("url", "credentials", "prefix")}
     try:
-        found = with_client(cluster, lambda client: asyncio.wait_for(names(client, typed), _PATIENCE_S))
+        found = with_client(ctx.params, lambda client: asyncio.wait_for(names(client, typed), _TIMEOUT_S))
     except (BidwireError, OSError):  # A timeout is an OSError too.
         return []
     return [

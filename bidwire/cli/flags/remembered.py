@@ -3,19 +3,16 @@
 import os
 import re
 import shlex
-from collections.abc import Callable
-from typing import Any, TypeVar
 
 import click
 from click.core import ParameterSource
 
 from bidwire.cli.display.output import say
+from bidwire.cli.flags import combined
 from bidwire.up.last_flags import VERSION, Flags, LastFlags
 from bidwire_shared.errors import InputError
 from bidwire_shared.runtime.daemon_log import configure_logging, flush_logs, get_logger
 from bidwire_shared.transport.address import Address
-
-Command = TypeVar("Command", bound=Callable[..., Any])
 
 # These are about one start. The token of --join is kept in a file of its own.
 _NOT_REMEMBERED = {"--detach", "--join", "--reset", "--forget", "--managed"}
@@ -25,23 +22,21 @@ _VARIABLES = {"--url": "BIDWIRE_URL", "--credentials": "BIDWIRE_CREDENTIALS", "-
 # A quoted string, or else a plain word of a command.
 _COMMAND_PART = re.compile(r"""'[^']*'|"[^"]*"|(?<!\S)[\w.][\w./+-]*(?!\S)""")
 
-
-def forgetting_flags(command: Command) -> Command:
-    """Add the parameters `reset` and `forget`."""
-    reset = click.option("--reset", is_flag=True, help="Forget the flags of last time.")
-    forget = click.option(
+reset_flags = combined(
+    click.option("--reset", is_flag=True, help="Forget the flags of last time."),
+    click.option(
         "--forget", metavar="FLAG", multiple=True, help="Forget one of them: --forget label. Repeatable."
-    )
-    return reset(forget(command))
+    ),
+)
 
 
-class Recall:
+class MergedFlags:
     """A flag comes from the command line, else a variable that has changed, else `last`, else a variable."""
 
     def __init__(self, context: click.Context, last: LastFlags) -> None:
         self._context = context
-        self.typed = given_flags(context, ParameterSource.COMMANDLINE)
-        self._variables = given_flags(_parse(context, {}), ParameterSource.ENVIRONMENT) | {
+        self.typed = _given_flags(context, ParameterSource.COMMANDLINE)
+        self._variables = _given_flags(_parse(context, {}), ParameterSource.ENVIRONMENT) | {
             flag: [value]
             for flag, name in _VARIABLES.items()
             if flag in _options(context) and (value := os.environ.get(name))
@@ -52,11 +47,11 @@ class Recall:
         for flag, values in self.remembered.items():
             if flag in _PATHS and not all(one.startswith(("/", "~")) for one in values if one.strip()):
                 raise InputError(
-                    f"last time had {shlex.join(as_words({flag: values}))}, and its folder was not recorded:"
-                    f" give {flag} again, or use --forget {flag[2:]}"
+                    f"last time had {shlex.join(_as_arguments({flag: values}))}, and its folder was not"
+                    f" recorded: give {flag} again, or use --forget {flag[2:]}"
                 )
         self.flags = {
-            flag: [_anchored(flag, value) for value in values]
+            flag: [_absolute(flag, value) for value in values]
             for flag, values in (self._variables | self.typed).items()
         } | self.remembered
         self.parameters = _parse(context, self.flags).params
@@ -72,7 +67,7 @@ class Recall:
         }
         if not shown:
             return
-        line = f"using the remembered flags {shlex.join(as_words(shown))} (--reset forgets them)"
+        line = f"using the remembered flags {shlex.join(_as_arguments(shown))} (--reset forgets them)"
         if as_json:
             configure_logging("json")
             get_logger().info(line)
@@ -89,7 +84,7 @@ class Recall:
         return flag
 
 
-def given_flags(context: click.Context, source: ParameterSource) -> Flags:
+def _given_flags(context: click.Context, source: ParameterSource) -> Flags:
     flags: Flags = {}
     for flag, name in _options(context).items():
         if context.get_parameter_source(name) == source:
@@ -99,7 +94,7 @@ def given_flags(context: click.Context, source: ParameterSource) -> Flags:
     return flags
 
 
-def as_words(flags: Flags) -> list[str]:
+def _as_arguments(flags: Flags) -> list[str]:
     return [word for flag, values in flags.items() for word in [f"{flag}={one}" for one in values] or [flag]]
 
 
@@ -111,13 +106,13 @@ def _options(context: click.Context) -> dict[str, str]:
 
 
 def _parse(context: click.Context, flags: Flags) -> click.Context:
-    return context.command.make_context(context.info_name, as_words(flags), context.parent)
+    return context.command.make_context(context.info_name, _as_arguments(flags), context.parent)
 
 
-def _anchored(flag: str, value: str) -> str:
+def _absolute(flag: str, value: str) -> str:
     """The value as it means the same in any working folder."""
     if flag == "--bid-hook":
-        return _COMMAND_PART.sub(_anchored_word, value)
+        return _COMMAND_PART.sub(_absolute_word, value)
     is_path = flag in _PATHS or (flag == "--container-runtime" and "/" in value)
     # What was given for credentials may be the secret itself, which is refused later without being shown.
     if not (is_path and value.strip()) or (flag == "--credentials" and not os.path.exists(value)):
@@ -125,7 +120,7 @@ def _anchored(flag: str, value: str) -> str:
     return os.path.abspath(os.path.expanduser(value))
 
 
-def _anchored_word(match: re.Match[str]) -> str:
+def _absolute_word(match: re.Match[str]) -> str:
     word = match[0]
     is_from_path = match.start() == 0 and "/" not in word
     return shlex.quote(os.path.abspath(word)) if os.path.isfile(word) and not is_from_path else word
