@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+import sys
 from importlib import import_module
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 
 from bidwire.cli import COMMANDS
 from tests.cluster import BIDWIRE
+from tests.e2e.scene import start
 from tests.places import ROOT
 
 PAGES = sorted([ROOT / "README.md", ROOT / "examples" / "README.md", *(ROOT / "docs").rglob("*.md")])
@@ -27,11 +29,11 @@ def blocks(page, language="sh"):
 @pytest.mark.parametrize(
     ("page", "expected"),
     [
-        ("README.md", ["hello", "training with 0.01", "awarded", "best-fit"]),
-        (
-            "docs/quickstart.md",
-            ["on head with ", '"lr": 0.1, "seed": 1', "needs 4 GPUs but the node has 2"],
-        ),
+        ("README.md", ["hello", "training with 0.01", "awarded"]),
+        ("docs/quickstart.md", ["on head with ", "the sum is 42", "needs 4 GPUs but the node has 2"]),
+        ("docs/guides/training.md", ['{"epoch": 3}', "starting after epoch 3", "epoch 5: loss"]),
+        ("docs/guides/sweeps.md", ['"lr": 0.01, "seed": 3', " train.py\n"]),
+        ("docs/guides/moving.md", ["element 3", "pytorch/pytorch", "/srv/datasets"]),
     ],
 )
 def test_a_newcomers_commands_run_as_written(cluster, page, expected):
@@ -45,6 +47,18 @@ def test_a_newcomers_commands_run_as_written(cluster, page, expected):
     assert ran.returncode == 0, ran.stderr
     assert [words for words in expected if words not in ran.stdout] == []
     cluster.until(lambda: not cluster.processes(), "every process to end")
+
+
+def test_the_python_guides_programs_run_as_written(cluster):
+    start(cluster, a="--cpu 2")
+    shutil.copytree(ROOT / "examples", cluster.work / "examples")
+    # The first has a cluster of its own, and the client's tests run it.
+    programs = blocks(ROOT / "docs/guides/python.md", "python")[1:]
+    printed = subprocess.check_output(
+        [sys.executable, "-c", "".join(programs)], cwd=cluster.work, env=cluster.env, text=True
+    )
+    assert "best: {'lr': " in printed
+    assert "task 1: lr=0.01 seed=1" in printed
 
 
 def flags_of(command):

@@ -160,7 +160,7 @@ async def test_a_temporary_cluster_runs_in_the_callers_loop_and_lets_its_error_t
 
 
 def test_the_manuals_first_example_prints_what_the_manual_says(tmp_path):
-    page = (ROOT / "docs" / "reference" / "python.md").read_text()
+    page = (ROOT / "docs" / "guides" / "python.md").read_text()
     code, printed = re.findall(r"```\w*\n(.*?)```", page, re.DOTALL)[:2]
     assert subprocess.check_output([sys.executable, "-P", "-c", code], cwd=tmp_path, text=True) == printed
 
