@@ -10,12 +10,11 @@ import click
 from bidwire.cli.display.output import print_lines, print_table
 from bidwire.client.async_client import AsyncClient, AsyncJob
 from bidwire.local.temporary.cluster import temporary_cluster
-from bidwire_shared.errors import ClusterError
+from bidwire_shared.errors import ClusterError, bare_errors
 from bidwire_shared.model.resources import WHOLE_GPU
 from bidwire_shared.model.units import format_milli, format_size
 from bidwire_shared.protocol.bid_line import bid_line
 from bidwire_shared.protocol.views import JobStatus
-from bidwire_shared.runtime.daemon import bare_errors
 
 _NODES: list[dict[str, Any]] = [
     {"name": "cpu-eu", "cpu": "8", "memory": "32GiB", "gpus": "none", "labels": "zone=eu,disk=ssd"},

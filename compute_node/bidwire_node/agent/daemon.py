@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 import anyio
@@ -38,8 +39,9 @@ from bidwire_shared.runtime.host_id import boot_id
 from bidwire_shared.runtime.stepper import Stepper
 from bidwire_shared.transport.address import Address
 from bidwire_shared.transport.connection import Connection
+from bidwire_shared.transport.incoming import decoded
 from bidwire_shared.transport.sender import Sender
-from bidwire_shared.wire import MALFORMED, clip
+from bidwire_shared.wire import clip
 
 if TYPE_CHECKING:
     from bidwire_node.agent.gpu_watch import GpuWatch
@@ -93,7 +95,7 @@ class _Agent:
             address, settings.name, settings.state_dir, lambda seqs: self._stepper.put(Shipped(seqs))
         )
         self._connection = Connection(
-            address, self._subjects.node_inbox(self._subject_id), self._on_connect, _trouble
+            address, self._subjects.node_inbox(self._subject_id), self._on_connect, _log.warning
         )
         self._sender = Sender(self._connection)
         self._gpus: GpuWatch | None = None
@@ -119,8 +121,9 @@ class _Agent:
             staged = [kept.identity.staged for kept in inventory.attempts if kept.identity.staged]
             self._tasks.start_soon(self._check_engines, staged)
             await self._engines.await_named()
-            await self._connection.subscribe(self._subjects.down(self._subject_id), self._on_down)
-            await self._connection.subscribe(self._subjects.leader_announcement, self._on_announcement)
+            down, announced = partial(self._receive, _decode_down), partial(self._receive, _decode_leader)
+            await self._connection.subscribe(self._subjects.down(self._subject_id), down)
+            await self._connection.subscribe(self._subjects.leader_announcement, announced)
             # The first heartbeat must list what the keeper holds, and not withhold those tasks' GPUs.
             running = (kept for kept in inventory.attempts if not kept.exited)
             in_use = frozenset(device for kept in running for device, _ in kept.identity.shares)
@@ -246,18 +249,6 @@ class _Agent:
         if self._started:
             self._stepper.put(Reconnected())
 
-    async def _on_down(self, message: Msg) -> None:
-        self._receive(_decode_down, message)
-
-    async def _on_announcement(self, message: Msg) -> None:
-        self._receive(_decode_leader, message)
-
-    def _receive(self, decode: Callable[[bytes], Event], message: Msg) -> None:
-        try:
-            self._stepper.put(decode(message.data))
-        except MALFORMED as error:
-            _log.warning("dropped a malformed message", subject=message.subject, error=clip(str(error)))
-
-
-def _trouble(message: str) -> None:
-    _log.warning(message)
+    async def _receive(self, decode: Callable[[bytes], Event], message: Msg) -> None:
+        if event := decoded(message, decode):
+            self._stepper.put(event)

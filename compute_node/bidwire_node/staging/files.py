@@ -26,7 +26,7 @@ from bidwire_shared.files.transfer_link import TransferLink
 from bidwire_shared.model.file_check import parts_of, shown_address
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.protocol.subjects import Subjects, subject_id
-from bidwire_shared.protocol.transfer import Result, location
+from bidwire_shared.protocol.transfer import NO_ROOM, Result, location
 from bidwire_shared.runtime.daemon_log import get_logger
 from bidwire_shared.runtime.threads import in_thread
 from bidwire_shared.transport.address import Address
@@ -34,8 +34,6 @@ from bidwire_shared.wire import clip
 
 FIRST_PAUSE_S = 1.0
 LONGEST_PAUSE_S = 30.0
-# The cluster's owner can make room, or raise its limit.
-_NO_ROOM = ("store_full", "too_large")
 # Each holds a few megabytes of memory.
 _MAX_PUBLISHING = 4
 # A cache must not undo a placement that the job chose, nor gather a service on one node.
@@ -49,7 +47,7 @@ class TaskFailure(Exception):
         super().__init__(message)
         code = error.code if isinstance(error, BidwireError) else None
         disk_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-        self.store_full = code in _NO_ROOM
+        self.store_full = code in NO_ROOM
         self.may_pass = self.store_full or disk_full or code == "unavailable"
         self.job_removed = code == "removed"
 

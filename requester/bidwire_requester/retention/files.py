@@ -1,13 +1,13 @@
 """Decides which stored files may go, and in which order. Only a setting lets an unfetched result go."""
 
-import heapq
 import math
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from bidwire_requester.config.settings import Config
 from bidwire_requester.kinds import kind_of
+from bidwire_requester.retention.fairness import from_largest_owners
 from bidwire_requester.state.durable import State
 from bidwire_requester.state.entities import Job
 from bidwire_shared.model.units import format_duration, format_size
@@ -97,27 +97,18 @@ class FileRules:
 
     def to_free(self, files: Iterable[StoredFile], wanted_bytes: int) -> list[StoredFile]:
         """Enough to free so much, or all that may go: each time the oldest of the owner who holds most."""
-        held: Counter[str] = Counter()
-        spare: defaultdict[str, deque[StoredFile]] = defaultdict(deque)
-        chosen = []
+        staying: Counter[str] = Counter()
+        garbage, spare = [], []
         for file in sorted(files, key=lambda file: file.at):
             standing = self.standing(file)
             if standing.kind == "garbage":
-                chosen.append(file)
+                garbage.append(file)
                 wanted_bytes -= file.size_bytes
-                continue
-            held[standing.owner] += file.size_bytes
-            if standing.may_go:
-                spare[standing.owner].append(file)
-        owners = [(-held[owner], owner) for owner in spare]
-        heapq.heapify(owners)
-        while wanted_bytes > 0 and owners:
-            less, owner = heapq.heappop(owners)
-            chosen.append(file := spare[owner].popleft())
-            wanted_bytes -= file.size_bytes
-            if spare[owner]:
-                heapq.heappush(owners, (less + file.size_bytes, owner))
-        return chosen
+            elif standing.may_go:
+                spare.append((standing.owner, file.size_bytes, file))
+            else:
+                staying[standing.owner] += file.size_bytes
+        return [*garbage, *from_largest_owners(spare, wanted_bytes, staying)]
 
     def holders(self, files: Iterable[StoredFile]) -> str:
         """Who has most of what cannot go, in words. Empty if nobody has any."""

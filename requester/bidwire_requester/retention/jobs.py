@@ -1,10 +1,10 @@
 """Forgets ended jobs, for the retention settings or at their owner's word."""
 
-import heapq
-from collections import Counter, defaultdict, deque
+from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import islice
 
+from bidwire_requester.retention.fairness import from_largest_owners
 from bidwire_requester.scheduler_state import SchedulerState
 from bidwire_requester.state import records
 from bidwire_requester.state.durable import State
@@ -102,15 +102,6 @@ def _ended_at(job: Job) -> float:
 
 def _surplus(jobs: list[Job], limit: int, weight: Callable[[Job], int]) -> Iterator[Job]:
     """Enough of them to meet the limit, each time the oldest of the owner who has most."""
-    if (excess := sum(map(weight, jobs)) - limit) <= 0:
-        return
-    by_owner: defaultdict[str, deque[Job]] = defaultdict(deque)
-    for job in filter(weight, jobs):
-        by_owner[job.owner].append(job)
-    owners = [(-sum(map(weight, own)), owner) for owner, own in by_owner.items()]
-    heapq.heapify(owners)
-    while excess > 0:
-        less, owner = owners[0]
-        yield (job := by_owner[owner].popleft())
-        excess -= weight(job)
-        heapq.heapreplace(owners, (less + weight(job), owner))
+    return from_largest_owners(
+        ((job.owner, weight(job), job) for job in jobs), sum(map(weight, jobs)) - limit
+    )

@@ -21,7 +21,7 @@ from bidwire_requester.server.watchers import Watchers, until
 from bidwire_requester.state.entities import Job
 from bidwire_requester.state.lookup import chosen_tasks
 from bidwire_requester.store.bids import BidStream
-from bidwire_requester.store.space import Space
+from bidwire_requester.store.context import StoreContext
 from bidwire_shared.errors import BidwireError, ClusterError, InputError
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.units import format_size
@@ -41,28 +41,25 @@ class ApiServer:
     """`reply` takes a subject and an answer, and sends it once all that it could show is in the journal.
 
     `call` has the machine reply, and `run` returns its answer.
-    `confirm` returns if this requester still leads, and raises if not.
     """
 
     def __init__(
         self,
         machine: Requester,
+        context: StoreContext,
         logs: LogService,
         files: Transfers,
-        space: Space,
         bids: BidStream,
         watchers: Watchers,
         call: Callable[[Call], None],
         run: Callable[[Call], Awaitable[object]],
         reply: Callable[[str, object], None],
-        confirm: Callable[[], Awaitable[None]],
     ) -> None:
         self._cluster, self._lookup = machine.cluster, machine.cluster.lookup
         self._explainer, self._autoscaler = machine.explainer, machine.autoscaler
-        self._logs, self._files, self._space, self._bids = logs, files, space, bids
-        self._run = run
-        self._call, self._reply, self._confirm = call, reply, confirm
-        self._watchers = watchers
+        self._logs, self._files, self._space, self._bids = logs, files, context.space, bids
+        self._call, self._run, self._reply = call, run, reply
+        self._watchers, self._confirm = watchers, context.confirm
         self._open_requests = 0
         self._pieces = Pieces()
 
@@ -137,7 +134,11 @@ class ApiServer:
                 return None
             case api.GetStorage():
                 retention = self._files.retention
-                sizes = await retention.files(), await self._logs.sizes(), await retention.free_bytes()
+                sizes = (
+                    await retention.files(),
+                    await self._logs.retention.sizes(),
+                    await retention.free_bytes(),
+                )
                 return storage_view(cluster.state, retention.rules(), *sizes)
             case api.Wait():
                 return await self._wait([lookup.job(client, name) for name in request.jobs], request)

@@ -25,17 +25,19 @@ from bidwire_requester.state.durable import State
 from bidwire_requester.state.outbox import Outbox
 from bidwire_requester.state.records import StoreRecord
 from bidwire_requester.store.bids import BidStream
+from bidwire_requester.store.context import StoreContext
 from bidwire_requester.store.space import Space
 from bidwire_requester.store.term import Term
 from bidwire_shared.errors import BidwireError, ClusterError, InputError
 from bidwire_shared.protocol.messages import Down, Up, encode_in_parts
-from bidwire_shared.protocol.subjects import Subjects, sender_of
+from bidwire_shared.protocol.subjects import Subjects, sender_of, subject_id
 from bidwire_shared.runtime.daemon_log import get_logger, log_bid
 from bidwire_shared.runtime.stepper import Stepper
 from bidwire_shared.transport.address import Address
 from bidwire_shared.transport.connection import Connection
+from bidwire_shared.transport.incoming import decoded, drop, replies_to
 from bidwire_shared.transport.sender import Sender
-from bidwire_shared.wire import MALFORMED, clip, encode
+from bidwire_shared.wire import encode
 
 if TYPE_CHECKING:
     from bidwire_requester.server.metrics import Metrics
@@ -71,43 +73,17 @@ class Leadership:
         self._stepper = Stepper(self._step)
         self._outbox: Outbox[Output] = Outbox()
         self._unwritten = asyncio.Event()
-        self._watchers, space = Watchers(), Space(self._archive, subjects, config)
-        self._logs = LogService(
-            self._archive,
-            self._bulk,
-            subjects,
-            self._machine,
-            space,
-            self._watchers,
-            term.confirm,
-            self._journal,
+        self._watchers, self._space = Watchers(), Space(self._archive, subjects, config)
+        context = StoreContext(
+            self._archive, subjects, config, state, self._space, term.confirm, self._journal
         )
-        self._bids = BidStream(self._archive, subjects, config)
-        self._transfers = Transfers(
-            self._archive,
-            self._bulk,
-            subjects,
-            config,
-            state,
-            space,
-            machine.ran,
-            term.confirm,
-            self._journal,
-        )
+        self._logs = logs = LogService(context, self._bulk, machine, self._watchers)
+        self._bids = bids = BidStream(self._archive, subjects, config)
+        self._transfers = files = Transfers(context, self._bulk, machine.ran)
         self._driver = Driver(config, address, issuer, self._stepper.put)
         self._api_server = ApiServer(
-            machine,
-            self._logs,
-            self._transfers,
-            space,
-            self._bids,
-            self._watchers,
-            self._stepper.put,
-            self._run,
-            self._reply,
-            term.confirm,
+            machine, context, logs, files, bids, self._watchers, self._stepper.put, self._run, self._reply
         )
-        self._space = space
         self._echo_subject = subjects.store(f"echo-{term.leader.epoch}")
         self._forgotten: asyncio.Queue[list[str]] = asyncio.Queue()
 
@@ -120,7 +96,7 @@ class Leadership:
                 for loop in (self._term.keep, self._stepper.run, self._write, self._sender.run):
                     self._tasks.start_soon(loop)
                 await self._archive.open(patient=True)
-                await self._logs.open()
+                await self._logs.store.open()
                 await self._bids.open()
                 self._tasks.start_soon(self._transfers.run)
                 self._tasks.start_soon(self._logs.run)
@@ -169,7 +145,6 @@ class Leadership:
         return answer
 
     async def _journal(self, record: StoreRecord) -> None:
-        """Return once the record is stored, which also proves that this requester still leads."""
         stored = asyncio.Event()
         self._stepper.put(StoreChanged(record, stored.set))
         await stored.wait()
@@ -243,7 +218,9 @@ class Leadership:
     async def _forget_output(self) -> NoReturn:
         while True:
             jobs = await self._forgotten.get()
-            await self._logs.forget(jobs)
+            # After a failure, retention finds what is left.
+            with contextlib.suppress(ClusterError):
+                await self._logs.store.forget([subject_id(job) for job in jobs])
             # What an outage leaves behind is the first to go when room is needed.
             with contextlib.suppress(ClusterError):
                 await self._transfers.retention.forget(jobs)
@@ -252,21 +229,15 @@ class Leadership:
         self._stepper.put(Echo())
 
     async def _on_up(self, message: Msg) -> None:
-        try:
-            self._stepper.put(FromNode(sender_of(message.subject), _decode_up(message.data)))
-        except MALFORMED as error:
-            _dropped(message, str(error))
+        if up := decoded(message, _decode_up):
+            self._stepper.put(FromNode(sender_of(message.subject), up))
 
     async def _on_request(self, admin: bool, message: Msg) -> None:
         client = sender_of(message.subject)
-        if not message.reply.startswith(f"{self._subjects.client_inbox(client)}."):
-            _dropped(message, "its reply subject is not in its sender's inbox")
-        elif refusal := self._term.refusal:
+        if not replies_to(message, self._subjects.client_inbox(client)):
+            return
+        if refusal := self._term.refusal:
             # Every other answer waits for the journal.
             self._send_answer(message.reply, ClusterError(self._space.explain(refusal), "unavailable"))
         elif error := self._api_server.receive(client, admin, message.reply, message.data, self._tasks):
-            _dropped(message, error)
-
-
-def _dropped(message: Msg, why: str) -> None:
-    _log.warning("dropped a malformed message", subject=message.subject, error=clip(why))
+            drop(message, error)

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
+from functools import partial
 from typing import NamedTuple
 
 import prometheus_client as prometheus
@@ -53,25 +54,17 @@ class Metrics(Collector):
         registry = prometheus.CollectorRegistry()
         registry.register(self)
         prometheus.ProcessCollector(registry=registry)
-        events = prometheus.Counter(
-            "bidwire_bid_events", "Events of the bid stream.", ["event"], registry=registry
-        )
-        declines = prometheus.Counter(
-            "bidwire_declines", "Asks that a node declined.", ["reason"], registry=registry
-        )
+        counter = partial(prometheus.Counter, registry=registry)
+        events = counter("bidwire_bid_events", "Events of the bid stream.", ["event"])
+        declines = counter("bidwire_declines", "Asks that a node declined.", ["reason"])
         self._events = {event: events.labels(event) for event in _EVENTS}
         self._declines = {cause: declines.labels(cause) for cause in _CAUSES}
-        self._waits = prometheus.Histogram(
-            "bidwire_queue_wait_seconds",
-            "Time in the queue before a first award.",
-            buckets=_WAIT_BUCKETS,
-            registry=registry,
+        histogram = partial(prometheus.Histogram, registry=registry)
+        self._waits = histogram(
+            "bidwire_queue_wait_seconds", "Time in the queue before a first award.", buckets=_WAIT_BUCKETS
         )
-        self._auctions = prometheus.Histogram(
-            "bidwire_auction_seconds",
-            "Time from an auction's asks to its close.",
-            buckets=_AUCTION_BUCKETS,
-            registry=registry,
+        self._auctions = histogram(
+            "bidwire_auction_seconds", "Time from an auction's asks to its close.", buckets=_AUCTION_BUCKETS
         )
         try:
             self._server, _ = prometheus.start_http_server(port, host, registry)
@@ -84,7 +77,7 @@ class Metrics(Collector):
         self.port = self._server.server_port
 
     def watch(self, cluster: SchedulerState | None) -> None:
-        """Call with the books when this requester takes the lead, and with None when it loses it."""
+        """Call with the state when this requester takes the lead, and with None when it loses it."""
         self._cluster = cluster
 
     def observe(self, output: Output) -> None:
@@ -149,8 +142,7 @@ def _read(cluster: SchedulerState) -> _Reading:
                 if key < 0:  # What an open auction holds is not in use yet.
                     room = room.give(need, shares)
                 else:
-                    for _, milli in shares:
-                        allocated += milli
+                    allocated += sum(milli for _, milli in shares)
             gpu_nodes.append((node.info.hardware, room))
     return _Reading(
         tasks, len(queued) - queued.count(0), nodes, gpu_nodes, allocated, cluster.market.pricer.mix
@@ -179,9 +171,8 @@ class _IdleGpus:
         self._mix, self._known = mix, {}
         for state in counts:
             self._known[state] = known.get(state) or classifier.classes(*state)
-            time.sleep(
-                0
-            )  # Hands the interpreter to the event loop, which would else wait 5 ms for each turn.
+            # Hands the interpreter to the event loop, which would else wait 5 ms for each turn.
+            time.sleep(0)
         found = list(zip(counts.values(), self._known.values(), strict=True))
         return {name: round(sum(n * its[name] for n, its in found) / WHOLE_GPU, 6) for name in CLASSES}
 

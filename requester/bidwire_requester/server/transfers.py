@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
 from typing import NoReturn
 
@@ -11,17 +11,16 @@ import msgspec
 from anyio.abc import TaskGroup
 from nats.aio.msg import Msg
 
-from bidwire_requester.config.settings import Config
 from bidwire_requester.retention.jobs import was_removed_by_hand
-from bidwire_requester.state.durable import State
-from bidwire_requester.state.records import ResultPublished, StoreRecord
+from bidwire_requester.state.records import ResultPublished
+from bidwire_requester.store.context import StoreContext
 from bidwire_requester.store.file_intake import IDLE_S, Intake
 from bidwire_requester.store.files import FileStore, footprint, result_key, upload_key
-from bidwire_requester.store.space import Space
 from bidwire_requester.store.term import Deposed
 from bidwire_shared.errors import ClusterError
-from bidwire_shared.protocol.subjects import Subjects, sender_of, subject_id
+from bidwire_shared.protocol.subjects import sender_of, subject_id
 from bidwire_shared.protocol.transfer import (
+    NO_ROOM,
     Answer,
     CheckSize,
     FileRequest,
@@ -35,39 +34,27 @@ from bidwire_shared.protocol.transfer import (
 )
 from bidwire_shared.runtime.daemon_log import get_logger
 from bidwire_shared.transport.connection import Connection
-from bidwire_shared.wire import MALFORMED, clip, encode
+from bidwire_shared.transport.incoming import decoded, drop, replies_to
+from bidwire_shared.wire import clip, encode
 
 # Each request in hand may hold a chunk, so these bound the memory that files take here.
 _MAX_REQUESTS = 96
 _MAX_REQUESTS_EACH = 32
 _BUSY = encode(Answer(code="busy", message="the requester is busy with other files"))
-_NO_ROOM = ("store_full", "too_large")
 _decode = msgspec.msgpack.Decoder(FileRequest).decode
 _log = get_logger()
 
 
 class Transfers:
-    """`ran` says whether an attempt was a sender's. `confirm` proves that this requester still leads.
-
-    `journal` returns once its record is stored.
-    """
+    """`ran` says whether an attempt was a sender's."""
 
     def __init__(
-        self,
-        store: Connection,
-        public: Connection,
-        subjects: Subjects,
-        config: Config,
-        state: State,
-        space: Space,
-        ran: Callable[[str, str, int, int], bool],
-        confirm: Callable[[], Awaitable[None]],
-        journal: Callable[[StoreRecord], Awaitable[None]],
+        self, context: StoreContext, public: Connection, ran: Callable[[str, str, int, int], bool]
     ) -> None:
-        self._public, self._subjects, self._config = public, subjects, config
-        self._state, self._ran, self._confirm, self._journal = state, ran, confirm, journal
-        self._store = FileStore(store, subjects, config, space)
-        self._intake = Intake(self._store, space, state, config, confirm, journal)
+        self._context, self._public, self._ran = context, public, ran
+        self._subjects, self._config, self._state = context.subjects, context.config, context.state
+        self._store = FileStore(context)
+        self._intake = Intake(self._store, context)
         self.retention = self._intake.retention
         self._in_hand: Counter[str] = Counter()
         self._node_names: dict[str, str] = {}
@@ -111,37 +98,34 @@ class Transfers:
             if (lacking := await self._intake.lacking_bytes(footprint(size))) > 0:
                 await self.retention.choose(lacking)
         except ClusterError as error:
-            return error.message if error.code in _NO_ROOM else None
+            return error.message if error.code in NO_ROOM else None
         return None
 
     async def _receive(self, tasks: TaskGroup, from_node: bool, message: Msg) -> None:
         sender = sender_of(message.subject)
         inbox = self._subjects.node_inbox(sender) if from_node else self._subjects.client_inbox(sender)
-        if not message.reply.startswith(f"{inbox}."):
-            return _dropped(message, "its reply subject is not in its sender's inbox")
+        if not replies_to(message, inbox):
+            return
         if self._in_hand.total() >= _MAX_REQUESTS or self._in_hand[inbox] >= _MAX_REQUESTS_EACH:
-            return await self._public.publish(message.reply, _BUSY)
-        try:
-            request = _decode(message.data)
-        except MALFORMED as error:
-            return _dropped(message, str(error))
+            await self._public.publish(message.reply, _BUSY)
+            return
+        request = decoded(message, _decode)
         if isinstance(request, Put) and len(request.data) not in (0, chunk_size(request.size, request.chunk)):
-            return _dropped(message, "its chunk has the wrong length")
-        self._in_hand[inbox] += 1
-        tasks.start_soon(self._serve, inbox, sender, from_node, request, message.reply)
-        return None
+            drop(message, "its chunk has the wrong length")
+        elif request:
+            self._in_hand[inbox] += 1
+            tasks.start_soon(self._serve, inbox, sender, from_node, request, message.reply)
 
     async def _serve(
         self, inbox: str, sender: str, from_node: bool, request: FileRequest, reply: str
     ) -> None:
         try:
-            try:
-                answer = await self._answer(sender, sender if from_node else None, request)
-            except Deposed:
-                return
-            except ClusterError as error:
-                answer = Answer(code=error.code, message=clip(error.message))
+            answer = await self._answer(sender, sender if from_node else None, request)
             await self._public.publish(reply, encode(answer))
+        except Deposed:
+            return
+        except ClusterError as error:
+            await self._public.publish(reply, encode(Answer(code=error.code, message=clip(error.message))))
         finally:
             self._in_hand -= Counter([inbox])
 
@@ -151,7 +135,7 @@ class Transfers:
             return Answer()
         if refusal := self._refusal(node, request):
             # A successor may have awarded the attempt.
-            await self._confirm()
+            await self._context.confirm()
             raise refusal
         if isinstance(request, Get):
             return await self._get(request)
@@ -166,7 +150,7 @@ class Transfers:
         try:
             stored = await self._intake.put(sender, put)
         except ClusterError as error:
-            if error.code in _NO_ROOM:
+            if error.code in NO_ROOM:
                 self._held.setdefault(result.job, {})[result] = error.message
             raise
         self._held.get(result.job, {}).pop(result, None)
@@ -176,7 +160,7 @@ class Transfers:
 
     async def _note_published(self, result: Result) -> None:
         """The node may remove its copy on our answer, or die before it reports the attempt's end."""
-        await self._journal(ResultPublished(result.job, result.index, result.number))
+        await self._context.journal(ResultPublished(result.job, result.index, result.number))
         if result.job not in self._state.jobs:
             raise self._not_its_own(result)
 
@@ -211,11 +195,7 @@ class Transfers:
 
     async def _get(self, request: Get) -> Answer:
         file = request.file
-        key = (
-            upload_key(file.sha256)
-            if isinstance(file, Upload)
-            else result_key(file.job, file.index, file.number)
-        )
+        key = upload_key(file.sha256) if isinstance(file, Upload) else result_key(file)
         if filed := await self._store.find(key):
             record = filed.record
             if not record.draft:
@@ -232,7 +212,3 @@ class Transfers:
             return attempt.result_removed
         forgotten = self._state.forgotten.get(file.job)
         return forgotten.reason if forgotten else "it expired under an earlier version of Bidwire"
-
-
-def _dropped(message: Msg, why: str) -> None:
-    _log.warning("dropped a malformed message", subject=message.subject, error=clip(why))

@@ -2,18 +2,14 @@
 
 import hashlib
 import time
-from collections.abc import Awaitable, Callable
 
 import anyio
 from msgspec.structs import replace
 
-from bidwire_requester.config.settings import Config
-from bidwire_requester.state.durable import State
-from bidwire_requester.state.records import StoreRecord
+from bidwire_requester.store.context import StoreContext
 from bidwire_requester.store.envelopes import FORMAT, FileRecord
 from bidwire_requester.store.file_retention import Retention
 from bidwire_requester.store.files import FileStore, footprint, result_key, upload_key
-from bidwire_requester.store.space import Space
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.protocol.transfer import CHUNK_BYTES, Put, chunk_count
 
@@ -40,16 +36,8 @@ class _Arrival:
 
 
 class Intake:
-    def __init__(
-        self,
-        store: FileStore,
-        space: Space,
-        state: State,
-        config: Config,
-        confirm: Callable[[], Awaitable[None]],
-        journal: Callable[[StoreRecord], Awaitable[None]],
-    ) -> None:
-        self.retention = Retention(store, space, state, config, self._arriving, confirm, journal)
+    def __init__(self, store: FileStore, context: StoreContext) -> None:
+        self.retention = Retention(store, context, self._arriving)
         self._store = store
         self._arrivals: dict[str, _Arrival] = {}
         self._admitting = anyio.Lock()
@@ -63,22 +51,15 @@ class Intake:
     async def put(self, sender: str, put: Put) -> int:
         """How many of the file's chunks are stored. A chunk that is not the next one is passed over."""
         result = put.result
-        key = result_key(result.job, result.index, result.number) if result else upload_key(put.sha256)
+        key = result_key(result) if result else upload_key(put.sha256)
         draft = hashlib.sha256(f"{sender} {key} {put.size} {put.sha256}".encode()).hexdigest()[:32]
         while True:
             if draft not in self._arrivals:
+                job, drafted = result.job if result else "", draft if put.size > CHUNK_BYTES else ""
                 record = FileRecord(
-                    FORMAT,
-                    key,
-                    put.size,
-                    put.sha256,
-                    time.time(),
-                    result.job if result else "",
-                    sender=sender,
+                    FORMAT, key, put.size, put.sha256, time.time(), job, drafted, sender=sender
                 )
-                self._arrivals[draft] = _Arrival(
-                    replace(record, draft=draft) if put.size > CHUNK_BYTES else record
-                )
+                self._arrivals[draft] = _Arrival(record)
             arrival = self._arrivals[draft]
             arrival.requests += 1
             try:

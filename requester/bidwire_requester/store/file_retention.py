@@ -3,19 +3,17 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import anyio
 from msgspec.structs import replace
 
-from bidwire_requester.config.settings import Config
 from bidwire_requester.retention.files import FOR_ROOM, GRACE_S, FileRules, StoredFile
-from bidwire_requester.state.durable import State
 from bidwire_requester.state.entities import Job
-from bidwire_requester.state.records import ResultsRemoved, StoreRecord
+from bidwire_requester.state.records import ResultsRemoved
+from bidwire_requester.store.context import StoreContext
 from bidwire_requester.store.files import Filed, FileStore, footprint, result_of, upload_key
-from bidwire_requester.store.space import Space
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.model.units import format_size
 
@@ -36,18 +34,11 @@ class Retention:
     """`arriving` gives the keys of the transfers under way. Whoever renews a file holds `lock`."""
 
     def __init__(
-        self,
-        store: FileStore,
-        space: Space,
-        state: State,
-        config: Config,
-        arriving: Callable[[], Collection[str]],
-        confirm: Callable[[], Awaitable[None]],
-        journal: Callable[[StoreRecord], Awaitable[None]],
+        self, store: FileStore, context: StoreContext, arriving: Callable[[], Collection[str]]
     ) -> None:
         self.lock = anyio.Lock()
-        self._store, self._space, self._state, self._config = store, space, state, config
-        self._arriving, self._confirm, self._journal = arriving, confirm, journal
+        self._store, self._context, self._arriving = store, context, arriving
+        self._space, self._config = context.space, context.config
         # Read from the stream only when something has to go, and from then on only what is new.
         self._listed: dict[str, tuple[StoredFile, Filed]] = {}
         self._listed_through = 0
@@ -66,7 +57,7 @@ class Retention:
         return [file for file, _ in self._listed.values()]
 
     def rules(self) -> FileRules:
-        return FileRules(self._state, time.time())
+        return FileRules(self._context.state, time.time())
 
     async def free_bytes(self) -> int:
         """Below zero if the files take more than a setting allows."""
@@ -168,10 +159,10 @@ class Retention:
             if (result := file.result) and reason:
                 removals[result.job, reason].append((result.index, result.number))
         # A deposed leader does not know the jobs that need a file now.
-        await self._confirm()
+        await self._context.confirm()
         await asyncio.gather(
             *(
-                self._journal(ResultsRemoved(job, attempts[at : at + _REMOVALS_PER_RECORD], reason))
+                self._context.journal(ResultsRemoved(job, attempts[at : at + _REMOVALS_PER_RECORD], reason))
                 for (job, reason), attempts in removals.items()
                 for at in range(0, len(attempts), _REMOVALS_PER_RECORD)
             )

@@ -14,15 +14,12 @@ from typing import NamedTuple
 import anyio
 from msgspec.structs import replace
 
-from bidwire_requester.config.settings import Config
+from bidwire_requester.store.context import StoreContext
 from bidwire_requester.store.envelopes import FORMAT, FileChunk, FileRecord, unpack
-from bidwire_requester.store.jetstream import NO_STREAM, JetStreamError, Stored, Stream
+from bidwire_requester.store.jetstream import NO_STREAM, JetStreamError, Stored, Stream, unless
 from bidwire_requester.store.provision import patiently, provide_unbounded
-from bidwire_requester.store.space import Space
 from bidwire_shared.errors import ClusterError
-from bidwire_shared.protocol.subjects import Subjects
 from bidwire_shared.protocol.transfer import CHUNK_BYTES, Result, chunk_count
-from bidwire_shared.transport.connection import Connection
 from bidwire_shared.wire import encode
 
 # At most what a message's subject, header and envelope add to its data.
@@ -51,8 +48,8 @@ def upload_key(sha256: str) -> str:
     return f"upload.{sha256}"
 
 
-def result_key(job: str, index: int, number: int) -> str:
-    return f"job-{job}.{index}-{number}"
+def result_key(result: Result) -> str:
+    return f"job-{result.job}.{result.index}-{result.number}"
 
 
 def result_of(key: str) -> Result | None:
@@ -68,10 +65,10 @@ def footprint(size: int) -> int:
 class FileStore:
     """Every method raises `ClusterError` if JetStream fails it."""
 
-    def __init__(self, connection: Connection, subjects: Subjects, config: Config, space: Space) -> None:
-        self._root = subjects.store("files")
-        self._stream = Stream(connection, subjects.stream("files"), f"{self._root}.>")
-        self._config, self._space = config, space
+    def __init__(self, context: StoreContext) -> None:
+        self._root = context.subjects.store("files")
+        self._stream = Stream(context.connection, context.subjects.stream("files"), f"{self._root}.>")
+        self._config, self._space = context.config, context.space
         self._calls = anyio.Semaphore(_CALLS)
         self._providing = anyio.Lock()
         self._provided = False
@@ -152,15 +149,9 @@ class FileStore:
     async def _read(self, subject: str, after: int | None = None) -> Stored | None:
         """The next message after a sequence, or else the last."""
         subject = f"{self._root}.{subject}"
-        try:
-            async with self._calls:
-                if after is None:
-                    return await self._stream.last_on(subject)
-                return await self._stream.next_on(subject, after)
-        except JetStreamError as error:
-            if error.number == NO_STREAM:
-                return None
-            raise
+        async with self._calls:
+            read = self._stream.last_on(subject) if after is None else self._stream.next_on(subject, after)
+            return await unless(read, NO_STREAM)
 
     async def _write(self, subject: str, data: bytes, headers: dict[str, str] | None = None) -> bool:
         try:

@@ -12,7 +12,7 @@ import msgspec
 from nats.errors import Error as NatsError
 from nats.errors import NoRespondersError
 
-from bidwire_shared.errors import ClusterError
+from bidwire_shared.errors import ClusterError, bare_errors
 from bidwire_shared.transport.connection import Connection
 
 _T = TypeVar("_T")
@@ -104,27 +104,31 @@ async def request(
     return reply
 
 
+async def unless(call: Awaitable[_R], *numbers: int) -> _R | None:
+    """The call's result, or None if JetStream refuses it with one of these numbers."""
+    try:
+        return await call
+    except JetStreamError as error:
+        if error.number in numbers:
+            return None
+        raise
+
+
 async def concurrently(call: Callable[[_T], Awaitable[_R]], items: Sequence[_T]) -> list[_R]:
     """Call for each item, `WINDOW` at a time. The first failure is raised by itself, not in a group."""
     if len(items) == 1:
         return [await call(items[0])]
     results: dict[int, _R] = {}
-    failures: list[ClusterError] = []
     waiting = enumerate(items)
 
     async def work() -> None:
-        try:
-            for position, item in waiting:
-                results[position] = await call(item)
-        except ClusterError as error:
-            failures.append(error)
-            group.cancel_scope.cancel()
+        for position, item in waiting:
+            results[position] = await call(item)
 
-    async with anyio.create_task_group() as group:
-        for _ in range(min(WINDOW, len(items))):
-            group.start_soon(work)
-    if failures:
-        raise failures[0]
+    with bare_errors():
+        async with anyio.create_task_group() as group:
+            for _ in range(min(WINDOW, len(items))):
+                group.start_soon(work)
     return [results[position] for position in range(len(items))]
 
 
@@ -142,13 +146,9 @@ class Stream:
 
     async def info(self, with_subjects: bool = False) -> Reply | None:
         """None if there is no such stream."""
-        try:
-            reply = await self.call("INFO", {"subjects_filter": self.subject} if with_subjects else {})
-        except JetStreamError as error:
-            if error.number == NO_STREAM:
-                return None
-            raise
-        if reply.cluster and not reply.cluster.leader:
+        query = {"subjects_filter": self.subject} if with_subjects else {}
+        reply = await unless(self.call("INFO", query), NO_STREAM)
+        if reply and reply.cluster and not reply.cluster.leader:
             # A replica answers when there is no leader, and its figures may be old.
             raise JetStreamError(f"the stream {self.name} has no leader", NO_ANSWER)
         return reply
@@ -187,9 +187,5 @@ class Stream:
             await self.call("PURGE", {"seq": through + 1})
 
     async def _find(self, query: dict[str, Any]) -> Stored | None:
-        try:
-            return (await self.call("MSG.GET", query)).message
-        except JetStreamError as error:
-            if error.number == NO_MESSAGE:
-                return None
-            raise
+        reply = await unless(self.call("MSG.GET", query), NO_MESSAGE)
+        return reply.message if reply else None

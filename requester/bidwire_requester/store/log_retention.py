@@ -1,22 +1,18 @@
 """Keeps the tasks' output within its bounds, by shortening the largest logs. The journal gets the reason."""
 
 import contextlib
-import heapq
 import math
 import time
-from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable
 from typing import NamedTuple, NoReturn
 
 import anyio
 
-from bidwire_requester.config.settings import Config
-from bidwire_requester.state.durable import State
+from bidwire_requester.retention.fairness import from_largest_owners
 from bidwire_requester.state.entities import Job
 from bidwire_requester.state.records import LogsRemoved
+from bidwire_requester.store.context import StoreContext
 from bidwire_requester.store.jetstream import concurrently
 from bidwire_requester.store.logs import JobLogs, LogStore
-from bidwire_requester.store.space import Space
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.model.units import format_duration, format_size
 from bidwire_shared.protocol.subjects import subject_id
@@ -49,21 +45,13 @@ class _Held(NamedTuple):
 
 
 class LogRetention:
-    def __init__(
-        self,
-        store: LogStore,
-        state: State,
-        config: Config,
-        space: Space,
-        journal: Callable[[LogsRemoved], Awaitable[None]],
-    ) -> None:
-        self._store, self._state, self._config = store, state, config
-        self._space, self._journal = space, journal
+    def __init__(self, store: LogStore, context: StoreContext) -> None:
+        self._store, self._context, self._config = store, context, context.config
         self._checking = anyio.Lock()
         self._measured = False
         self._unchecked_bytes = 0
         # Measuring the disk can be slow, and is of no use to a cluster whose tasks print little.
-        self._check_bytes = min(_FIRST_CHECK_BYTES, (config.keep_logs_bytes or 2**62) // 8)
+        self._check_bytes = min(_FIRST_CHECK_BYTES, (self._config.keep_logs_bytes or 2**62) // 8)
         # What the output took when the disk ran out of spare room, while that lasts.
         self._size_when_full: int | None = None
         self._margin_bytes = _MOST_MARGIN_BYTES
@@ -106,11 +94,12 @@ class LogRetention:
                         await self._make_room()
 
     async def sizes(self) -> dict[str, int]:
+        """How many bytes each job's output takes in the store, by the job's id."""
         await self._store.measure()
         return {job.id: size for job, logs in self._held() if (size := logs.size)}
 
     def _held(self) -> list[_Held]:
-        jobs, stored = self._state.jobs, self._store.jobs
+        jobs, stored = self._context.state.jobs, self._store.jobs
         if not stored.keys() <= jobs.keys():
             jobs = {subject_id(job.id): job for job in jobs.values()}
         return [_Held(jobs[key], logs) for key, logs in stored.items() if key in jobs]
@@ -119,7 +108,7 @@ class LogRetention:
         """Their output goes with them, unless an outage or a crash came between."""
         if keys := list(self._store.jobs.keys() - {subject_id(job.id) for job, _ in self._held()}):
             # It changes nothing, but once it is stored so is the forgetting, and this requester leads.
-            await self._journal(LogsRemoved(keys[0], "the job was forgotten"))
+            await self._context.journal(LogsRemoved(keys[0], "the job was forgotten"))
             await self._store.forget(keys)
 
     async def _remove_old(self) -> None:
@@ -148,7 +137,7 @@ class LogRetention:
             await self._shorten(held, size - budget.all_bytes + budget.margin_bytes // 4, budget.why)
 
     async def _budget(self, held: list[_Held], size: int) -> _Budget:
-        room, setting = await self._space.measure(), self._config.keep_logs_bytes
+        room, setting = await self._context.space.measure(), self._config.keep_logs_bytes
         wanted = setting or room.total_bytes // _DISK_SHARE
         margin = min(wanted // 8, room.total_bytes // 64, _MOST_MARGIN_BYTES)
         # A disk that something else has filled stops the growth, and is no reason to remove what is there.
@@ -174,19 +163,12 @@ class LogRetention:
 
     async def _remove_whole(self, held: list[_Held], excess: int, why: str) -> None:
         """Remove the largest job of whoever holds most, and so on. Of equal jobs the oldest goes."""
-        by_owner: defaultdict[str, list[_Held]] = defaultdict(list)
-        shares: Counter[str] = Counter()
-        for one in sorted(held, key=lambda one: (_head_bytes(one.logs), -one.job.order)):
-            by_owner[one.job.owner].append(one)
-            shares[one.job.owner] += _head_bytes(one.logs)
-        owners = sorted((-share, owner) for owner, share in shares.items())
-        chosen: list[_Held] = []
-        while excess > 0 and owners[0][0] < 0:
-            share, owner = owners[0]
-            chosen.append(by_owner[owner].pop())
-            freed = _head_bytes(chosen[-1].logs)
-            heapq.heapreplace(owners, (share + freed, owner))
-            excess -= freed
+        largest_first = sorted(held, key=lambda one: (-_head_bytes(one.logs), one.job.order))
+        chosen = list(
+            from_largest_owners(
+                ((one.job.owner, _head_bytes(one.logs), one) for one in largest_first), excess
+            )
+        )
         await self._announce([job for job, _ in chosen], f"the job's output was removed: {why}")
         for _, logs in chosen:
             for subject in logs.subjects:
@@ -195,7 +177,7 @@ class LogRetention:
     async def _announce(self, jobs: list[Job], reason: str) -> None:
         """Before the removal, so that no reader finds output gone without a reason."""
         untold = {job.id for job in jobs if job.logs_removed != reason}
-        await concurrently(self._journal, [LogsRemoved(job, reason) for job in untold])
+        await concurrently(self._context.journal, [LogsRemoved(job, reason) for job in untold])
 
 
 def _head_bytes(logs: JobLogs) -> int:

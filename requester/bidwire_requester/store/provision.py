@@ -13,6 +13,7 @@ from bidwire_requester.store.jetstream import (
     JetStreamError,
     Stream,
     request,
+    unless,
 )
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.runtime.daemon_log import get_logger
@@ -101,12 +102,9 @@ async def provide(stream: Stream, replicas: int, **settings: int | str) -> dict[
             raise JetStreamError("the NATS server is not part of a cluster", _NOT_CLUSTERED)
         return await _change(stream, info.config, num_replicas=replicas, **settings)
     config = {"name": stream.name, "subjects": [stream.subject], "storage": "file", "num_replicas": replicas}
-    try:
-        return (await stream.call("CREATE", config, _CHANGE_S)).config
-    except JetStreamError as error:
-        if error.number == _NAME_TAKEN:
-            raise JetStreamError(f"another requester is making {stream.name}", NO_ANSWER) from None
-        raise
+    if made := await unless(stream.call("CREATE", config, _CHANGE_S), _NAME_TAKEN):
+        return made.config
+    raise JetStreamError(f"another requester is making {stream.name}", NO_ANSWER)
 
 
 async def provide_unbounded(stream: Stream, replicas: int) -> None:
@@ -130,13 +128,10 @@ async def _limit(stream: Stream, config: dict[str, Any], keep_bytes: int) -> Non
         return
     # A client cannot ask a server how much storage it has, only whether it would reserve an amount.
     while size > _SMALLEST_BYTES:
-        try:
-            config = await _change(stream, config, max_bytes=size * _SHARE)
+        if changed := await unless(_change(stream, config, max_bytes=size * _SHARE), *NO_STORAGE):
+            config = changed
             break
-        except JetStreamError as error:
-            if error.number not in NO_STORAGE:
-                raise
-            size = max(size // 2, _SMALLEST_BYTES)
+        size = max(size // 2, _SMALLEST_BYTES)
     await _change(stream, config, max_bytes=size)
     if size < wanted:
         get_logger().warning(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import anyio
 
 from bidwire_requester.config.settings import Config
-from bidwire_requester.store.jetstream import NO_STORAGE, NO_STREAM, JetStreamError, Stream, request
+from bidwire_requester.store.jetstream import NO_STORAGE, NO_STREAM, JetStreamError, Stream, request, unless
 from bidwire_requester.store.provision import patiently
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.protocol.subjects import Subjects
@@ -86,19 +86,7 @@ class Space:
     async def _would_reserve(self, size: int) -> bool:
         probe = self._probe
         config = {"name": probe.name, "subjects": [probe.subject], "storage": "file", "max_bytes": size}
-        await self._drop_probe()
-        try:
-            await probe.call("CREATE", config)
-        except JetStreamError as error:
-            if error.number in NO_STORAGE:
-                return False
-            raise
-        await self._drop_probe()
-        return True
-
-    async def _drop_probe(self) -> None:
-        try:
-            await self._probe.call("DELETE", {})
-        except JetStreamError as error:
-            if error.number != NO_STREAM:
-                raise
+        await unless(probe.call("DELETE", {}), NO_STREAM)
+        if made := await unless(probe.call("CREATE", config), *NO_STORAGE):
+            await unless(probe.call("DELETE", {}), NO_STREAM)
+        return made is not None

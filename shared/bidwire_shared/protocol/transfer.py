@@ -16,6 +16,8 @@ from bidwire_shared.wire import Amount, Id, Reason, Wire
 CHUNK_BYTES = 512 * 1024
 # Failures after which the same request may succeed.
 PASSING = ("busy", "unavailable")
+# Failures that last until the cluster's owner makes room, or raises its limit.
+NO_ROOM = ("store_full", "too_large")
 COMPLETION = ".complete"
 
 Sha256 = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 
 import anyio
 
-from bidwire_shared.errors import BidwireError
+from bidwire_shared.errors import bare_errors
 
 _LOOK_S = 5.0
 _STUCK_LOOKS = 60
@@ -25,21 +25,6 @@ def run_daemon(main: Callable[[], Awaitable[None]]) -> None:
     gc.set_threshold(20_000, 10, 50)
     with bare_errors():
         anyio.run(_until_signalled, main, backend_options={"use_uvloop": True})
-
-
-@contextmanager
-def bare_errors() -> Iterator[None]:
-    """Take a `BidwireError` out of the groups that task groups wrap it in, unless a bug came with it."""
-    try:
-        yield
-    except BaseExceptionGroup as group:
-        ours, others = group.split(BidwireError)
-        if ours is None or others is not None:
-            raise
-        error: BaseException = ours
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        raise error from None
 
 
 async def _until_signalled(main: Callable[[], Awaitable[None]]) -> None:

@@ -18,6 +18,7 @@ from bidwire_requester.server.transfers import Transfers
 from bidwire_requester.state.durable import State
 from bidwire_requester.state.entities import Attempt, Job, Task
 from bidwire_requester.state.records import ResultsFetched
+from bidwire_requester.store.context import StoreContext
 from bidwire_requester.store.jetstream import Stream
 from bidwire_requester.store.provision import provide
 from bidwire_requester.store.space import Space
@@ -72,9 +73,8 @@ class Rig:
             await connection.open(patient=True)
             settings = Config(store_folder=self.folder, **config)
             space = Space(connection, SUBJECTS, settings)
-            self.transfers = Transfers(
-                connection, connection, SUBJECTS, settings, self.state, space, self._ran, confirm, journal
-            )
+            context = StoreContext(connection, SUBJECTS, settings, self.state, space, confirm, journal)
+            self.transfers = Transfers(context, connection, self._ran)
             try:
                 await self.transfers.run()
             finally:

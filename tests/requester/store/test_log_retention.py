@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from bidwire_requester.config.settings import Config
+from bidwire_requester.store.context import StoreContext
 from bidwire_requester.store.log_retention import LogRetention
 from bidwire_requester.store.logs import HEAD_BYTES, LogStore
 from bidwire_requester.store.provision import provide
@@ -31,7 +32,8 @@ class Rig:
         config = Config(**settings)
         self.store = LogStore(self.link, SUBJECTS, config)
         await self.store.open()
-        self.retention = LogRetention(self.store, self, config, self, self._journal)
+        context = StoreContext(self.link, SUBJECTS, config, self, self, None, self._journal)
+        self.retention = LogRetention(self.store, context)
         await self.retention.check()
 
     async def _journal(self, record):

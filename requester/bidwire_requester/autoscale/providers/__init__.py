@@ -1,5 +1,6 @@
 """The providers, which list, launch and terminate a pool's instances. Each is imported when it is named."""
 
+import os
 from importlib import import_module
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -53,3 +54,12 @@ class Provider(Protocol):
 def provider_class(name: str) -> type[Provider]:
     found: type[Provider] = getattr(import_module(f"{__name__}.{name}"), PROVIDERS[name])
     return found
+
+
+def without_cluster_variables() -> dict[str, str]:
+    """For a child that must not inherit this process's way into the cluster."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name == "BIDWIRE_HOME" or not name.startswith("BIDWIRE_")
+    }

@@ -12,8 +12,7 @@ from typing import IO, Annotated, Any, ClassVar, TypeVar
 import msgspec
 from msgspec import Meta
 
-from bidwire_requester.autoscale.providers import Order
-from bidwire_requester.autoscale.providers.environment import without_cluster_variables
+from bidwire_requester.autoscale.providers import Order, without_cluster_variables
 from bidwire_requester.config.autoscale import Autoscale
 from bidwire_requester.config.table import BadKey, Reader, text
 from bidwire_requester.provider_calls import Phase, Sighting

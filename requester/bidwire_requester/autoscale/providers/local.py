@@ -16,8 +16,7 @@ from typing import Any, ClassVar
 
 import platformdirs
 
-from bidwire_requester.autoscale.providers import Order
-from bidwire_requester.autoscale.providers.environment import without_cluster_variables
+from bidwire_requester.autoscale.providers import Order, without_cluster_variables
 from bidwire_requester.config.autoscale import Autoscale
 from bidwire_requester.config.table import Reader
 from bidwire_requester.provider_calls import Sighting
