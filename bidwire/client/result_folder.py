@@ -53,9 +53,8 @@ def put_in_place(root: Path, draft: Path, record: ResultRecord) -> Path | None:
 
     They are not deleted, since the cluster lets go of a result once it has been fetched.
     """
-    # The outputs may have a link of this name, which must not be written through.
-    safe_paths.remove_tree(draft / RECORD)
-    (draft / RECORD).unlink(missing_ok=True)
+    if os.path.lexists(draft / RECORD):  # The task's own, which may be a link.
+        (draft / RECORD).rename(draft / f"{RECORD}.{os.urandom(4).hex()}")
     (draft / RECORD).write_bytes(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
     folder, aside = root / str(record.task), None
     if (earlier := read_record(folder)) and not earlier.is_of_same_attempt(record):

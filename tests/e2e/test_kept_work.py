@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -41,7 +43,7 @@ def kill_everything(site, node):
         process.send_signal(signal.SIGKILL)
 
 
-def shelf(site, node):
+def unpublished(site, node):
     return os.listdir(site.state(node) / "unpublished")
 
 
@@ -100,7 +102,7 @@ def test_work_outlives_the_keepers_record_of_it_as_after_a_power_cut(site):
     (site.state("a") / "keeper/ledger").unlink()
     agent.start()
     assert fetched(site, job, 1) == "1\n"
-    until(lambda: not shelf(site, "a"), "the kept folder to go")
+    until(lambda: not unpublished(site, "a"), "the kept folder to go")
 
 
 def test_a_full_store_holds_results_and_a_cancel_keeps_them_for_later(site, tmp_path):
@@ -114,7 +116,7 @@ def test_a_full_store_holds_results_and_a_cancel_keeps_them_for_later(site, tmp_
         job.cancel()
         assert job.wait(PATIENCE_S).state == "cancelled"
     assert site.end(site.submit("echo next > model", workdir=str(tmp_path))).state == "succeeded"
-    until(lambda: len(shelf(site, "a")) == 3, "the cancelled ones to be kept")
+    until(lambda: len(unpublished(site, "a")) == 3, "the cancelled ones to be kept")
     assert held.status().state == "running"
     site.cluster.cli("rm", removed.id)
     agent.kill()
@@ -122,7 +124,7 @@ def test_a_full_store_holds_results_and_a_cancel_keeps_them_for_later(site, tmp_
     site.cluster.start_requester()
     agent.start()
     assert site.end(held).state == "succeeded"
-    until(lambda: not shelf(site, "a"), "the kept folders to go")
+    until(lambda: not unpublished(site, "a"), "the kept folders to go")
     for job in held, fresh, shared:
         assert site.results(job) == {"0/model": "y\n" * 1_500_000}
 
@@ -139,7 +141,7 @@ def test_a_result_that_could_not_be_published_follows_once_it_can(site, tmp_path
     until(lambda: "for later" in agent.log, "a later try to fail too")
     (tmp_path / "results").unlink()
     assert fetched(site, job, 1) == "1\n"
-    until(lambda: not shelf(site, "a"), "the kept folder to go")
+    until(lambda: not unpublished(site, "a"), "the kept folder to go")
 
 
 def test_an_autoscaled_machine_stays_until_its_result_is_delivered(site):
@@ -178,3 +180,56 @@ def test_a_temporary_cluster_whose_command_is_killed_leaves_the_tasks_outputs(cl
     run.kill()
     [model] = until(lambda: list(cluster.tmp.glob("bidwire-unpublished-*/*/task/model")))
     assert model.read_text() == "1\n"
+
+
+ONE_TASK_RUNS_ON = "echo {{index}} > model; [ {{index}} = 0 ] || sleep 600"
+
+
+def test_a_temporary_cluster_writes_each_result_as_its_task_ends(cluster):
+    flags = ("--upload", ".", "--count", "2", "--cpu", "0.1", "--output", "model")
+    cluster.popen("run", *flags, "--shell", ONE_TASK_RUNS_ON)
+    [model] = until(lambda: list(cluster.work.glob("results/*/0/model")))
+    assert model.read_text() == "0\n"
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_program_that_is_killed_leaves_its_temporary_clusters_results(cluster, number):
+    program = f"""
+import os, bidwire
+with bidwire.TemporaryCluster() as cluster, bidwire.Client(cluster) as client:
+    client.submit("echo 1 > model", inputs=["seed=data:,x"], outputs=["model"]).wait()
+    os.kill(os.getpid(), {number:d})
+"""
+    assert subprocess.run([sys.executable, "-c", program], env=cluster.env, check=False).returncode == -number
+    [model] = until(lambda: list(cluster.tmp.glob("bidwire-results-*/*/0/model")))
+    assert model.read_text() == "1\n"
+    until(lambda: [path.name for path in cluster.tmp.glob("bidwire-*")] == [model.parents[2].name])
+    until(lambda: not cluster.processes(), "every process to end")
+
+
+GETS_LESS_FAR = "mkdir out; [ $BIDWIRE_ATTEMPT = 2 ] || echo best > out/model; exit 1"
+
+
+def test_a_temporary_cluster_keeps_an_earlier_attempts_outputs(cluster):
+    ran = cluster.cli("run", "--upload=.", "--retries=1", "--output=out", "--shell", GETS_LESS_FAR, code=1)
+    [model] = cluster.work.glob("results/*/attempt-1/0/out/model")
+    assert model.read_text() == "best\n" and "attempt-N/" in ran.stderr
+
+
+def test_get_names_the_other_attempts_that_have_outputs(site):
+    site.cluster.start_requester()
+    site.add_node("a")
+    job = site.submit(GETS_LESS_FAR, outputs=("out",), retries=1)
+    job.wait()
+    assert "attempt 2 (failed); --attempt gives those of 1" in site.cluster.cli("get", job.id).stderr
+
+
+@pytest.mark.parametrize("how", ["hang-up", "closed pipe"])
+def test_a_trainer_can_save_when_the_user_of_a_temporary_cluster_goes(cluster, how):
+    trainer = "trap 'sleep 0.3; echo saved > model; exit' TERM; while :; do echo step; sleep 0.1; done"
+    run = cluster.popen("run", "--upload=.", "--output=model", "--shell", trainer)
+    assert run.stdout.readline() == "step\n"
+    run.send_signal(signal.SIGHUP) if how == "hang-up" else run.stdout.close()
+    run.wait(PATIENCE_S)
+    [model] = cluster.work.glob("results/*/0/model")
+    assert model.read_text() == "saved\n"

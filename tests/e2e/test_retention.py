@@ -138,3 +138,10 @@ def test_a_temporary_cluster_leaves_behind_the_results_that_were_not_fetched(tmp
         raise ZeroDivisionError
     (saved,) = tmp_path.glob(f"bidwire-results-*/{job.id}/*/out")
     assert saved.read_text() == "1\n" and str(saved.parents[2]) in caplog.text
+
+
+def test_run_says_that_its_results_wait_for_room_while_other_tasks_are_queued(cluster):
+    start(cluster, 'keep_files_size = "4MiB"', a="")
+    flags = "--count=3", "--max-running=1", "--input=seed=data:,x", "--output=out"
+    run = cluster.popen("run", *flags, "--shell", f"head -c {3 * MIB} /dev/urandom > out")
+    assert any("a result waits on its node" in line and "store is full" in line for line in run.stderr)

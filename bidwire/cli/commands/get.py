@@ -7,7 +7,7 @@ import click
 from bidwire.cli.display.output import describe_counts, json_flag, print_json, print_lines, say
 from bidwire.cli.flags.cluster import cluster_flags
 from bidwire.cli.session import tasks_flag, with_client
-from bidwire.client.async_client import RESULTS, AsyncClient
+from bidwire.client.async_client import RESULTS, AsyncClient, AsyncJob
 from bidwire.client.result_folder import ResultRecord, read_record
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.units import plural
@@ -67,8 +67,7 @@ def get(
             print_json({"id": handle.id, "tasks": found})
         else:
             print_lines(*map(str, written))
-        for line in _which_attempts(list(records.values())):
-            say(line)
+        await _say_which_attempts(handle, list(records.values()))
         if not tasks and (lacking := sum(status.counts.values()) - len(written)) > 0:
             say(f"no result for {plural(lacking, 'task')} ({counts})")
 
@@ -80,13 +79,16 @@ def _entry(path: Path, record: ResultRecord) -> dict[str, object]:
     return {"index": record.task, "path": click.format_filename(path)} | told
 
 
-def _which_attempts(records: list[ResultRecord]) -> list[str]:
+async def _say_which_attempts(job: AsyncJob, records: list[ResultRecord]) -> None:
     """Nothing needs saying of a task that succeeded at its first attempt."""
     odd = [r for r in records if not (r.accepted and r.attempt == 1 and r.state == "succeeded")]
-    lines = [
-        f"task {r.task}: these are the outputs of attempt {r.attempt}"
-        f" ({r.state}, {'accepted' if r.accepted else 'not accepted'})"
-        for r in sorted(odd, key=lambda r: r.accepted)[:_TASKS_SHOWN]
-    ]
-    more = len(odd) - len(lines)
-    return lines + [f"and {more:,} more: --json lists every task's attempt"] * (more > 0)
+    shown = sorted(odd, key=lambda r: (r.state == "succeeded", r.accepted))[:_TASKS_SHOWN]
+    tasks = {t.index: t for t in (await job.status(tasks=[r.task for r in shown])).tasks} if shown else {}
+    for record in shown:
+        state = record.state + ("" if record.accepted else ", not accepted")
+        kept = [a.number for a in tasks[record.task].attempts if a.result and not a.result_removed]
+        others = ", ".join(str(number) for number in kept if number != record.attempt)
+        also = f"; --attempt gives those of {others}" if others else ""
+        say(f"task {record.task}: these are the outputs of attempt {record.attempt} ({state}){also}")
+    if more := len(odd) - len(shown):
+        say(f"and {more:,} more: --json lists every task's attempt")

@@ -25,9 +25,9 @@ from bidwire.cli.display.task_output import Gaps, TaskPrinter, goes_to_one_place
 from bidwire.cli.flags.cluster import cluster_flags
 from bidwire.cli.flags.job import job_flags, job_from_flags
 from bidwire.cli.session import say_outage
-from bidwire.client.async_client import RESULTS, AsyncClient, AsyncJob
+from bidwire.client.async_client import AsyncClient, AsyncJob
 from bidwire.home.discovery import find_cluster, require_cluster
-from bidwire_shared.errors import BidwireError, ClusterError, InputError
+from bidwire_shared.errors import ClusterError, InputError
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.protocol.views import JobStatus
 from bidwire_shared.transport.address import Address
@@ -106,7 +106,9 @@ async def _run(spec: JobSpec, address: Address | None) -> int:
         for line in start_messages(job.id, spec, temporary):
             say(line)
         if temporary and spec.outputs and spec.publisher == "cluster":
-            stack.push_async_callback(_keep_outputs, job)
+            from bidwire.cli.saving import saving_outputs
+
+            await stack.enter_async_context(saving_outputs(job, address))
         return await _follow_until_signal(job, spec, signals, temporary)
 
 
@@ -118,22 +120,6 @@ async def _first(*tasks: asyncio.Task[Any]) -> None:
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
-
-
-async def _keep_outputs(job: AsyncJob) -> None:
-    """Save them from the end of a temporary cluster. Nothing of the user's can be in the way."""
-    folder = os.path.join(RESULTS, job.id)
-    with progress_bar:
-        try:
-            written = await job.get(folder)
-        except (BidwireError, OSError) as error:
-            import tempfile
-
-            say(f"cannot write the outputs here: {error}")
-            folder = tempfile.mkdtemp(prefix=f"bidwire-results-{job.id}-")
-            written = await job.get(folder)
-    if written:
-        say(f"the outputs are in {folder}/, with a folder for each task")
 
 
 def _catch_signals() -> asyncio.Queue[int]:
@@ -157,10 +143,11 @@ async def _follow_until_signal(
         await _first(following, signalled)
         if not following.cancelled():
             return following.result()
-        _say_left(job, temporary)
+        if signalled.result() - 128 in _LEAVING_SIGNALS or not temporary:
+            await _leave(job, signals, temporary)
         return signalled.result()
     except OSError as error:  # The output cannot be written, which is no reason to lose the work.
-        _say_left(job, temporary)
+        await _leave(job, signals, temporary)
         if isinstance(error, BrokenPipeError):
             raise
         discard_stdout()
@@ -168,9 +155,18 @@ async def _follow_until_signal(
         raise ClusterError(f"cannot write the job's output ({error.strerror}){again}", "system") from None
 
 
-def _say_left(job: AsyncJob, temporary: bool) -> None:
+async def _leave(job: AsyncJob, signals: asyncio.Queue[int], temporary: bool) -> None:
     if not temporary:
-        say(f"leaving job {job.id} to the cluster: see `bidwire status {job.id}`")
+        return say(f"leaving job {job.id} to the cluster: see `bidwire status {job.id}`")
+    # The cluster is about to go, so the tasks get their stop signal and their grace now.
+    await job.cancel()
+    return await _first(asyncio.create_task(job.wait()), asyncio.create_task(_next_signal_of_user(signals)))
+
+
+async def _next_signal_of_user(signals: asyncio.Queue[int]) -> None:
+    """A terminal that closes may hang up more than once."""
+    while await signals.get() == signal.SIGHUP:
+        pass
 
 
 async def _follow(job: AsyncJob, spec: JobSpec) -> int:

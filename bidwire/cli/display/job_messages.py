@@ -38,6 +38,8 @@ class JobReporter:
                 f"{fresh.node} does not share {folder}, so the task starts in a fresh "
                 "folder: add `--upload .` to send your files, or name a folder on the node with --workdir"
             )
+        if status.held_up:
+            lines["held up"] = status.held_up
         lines.pop(f"end {printing}", None)
         new = [line for key, line in lines.items() if key not in self._said]
         self._said.update(lines)
@@ -45,7 +47,12 @@ class JobReporter:
 
     def _waiting(self, status: JobStatus, elapsed_s: float) -> list[str]:
         working_through_queue = status.counts["running"] and status.counts["queued"]
-        if status.state in ENDED_STATES or working_through_queue or elapsed_s < _SHORT_WAIT_S:
+        if (
+            status.state in ENDED_STATES
+            or working_through_queue
+            or status.held_up
+            or elapsed_s < _SHORT_WAIT_S
+        ):
             return []
         said, self._reason = self._reason, _without_numbers(status.reason or "")
         return (

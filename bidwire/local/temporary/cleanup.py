@@ -1,7 +1,6 @@
 """Remove a temporary cluster, also after the command that made it was killed."""
 
 import contextlib
-import os
 import shutil
 import subprocess
 import sys
@@ -13,11 +12,11 @@ from bidwire_node.keeper.link import stop_keeper
 
 @contextlib.contextmanager
 def removed_if_killed(folder: Path) -> Iterator[None]:
-    """A shell waits on a pipe that only this process holds, and runs this module if the pipe closes.
+    """A shell waits on a pipe that only this process holds, and runs `abandoned` if the pipe closes.
 
     Waiting costs a shell next to nothing, where a second interpreter would slow every start.
     """
-    remove = [sys.executable, "-P", "-m", __name__, str(folder)]
+    remove = [sys.executable, "-P", "-m", f"{__package__}.abandoned", str(folder)]
     with subprocess.Popen(
         ["/bin/sh", "-c", 'read -r done || exec "$@"', "bidwire-cleanup", *remove],
         stdin=subprocess.PIPE,
@@ -41,23 +40,3 @@ def remove_cluster(folder: Path) -> None:
         # A task may leave folders that even their owner cannot write to, as Go's module cache does.
         subprocess.run(["chmod", "-R", "u+rwX", folder], stderr=subprocess.DEVNULL, check=False)
         shutil.rmtree(folder, ignore_errors=True)
-
-
-def _remove_abandoned(folder: Path) -> None:
-    import psutil
-
-    from bidwire.local.nats.nats_server import serves_from
-    from bidwire.up.ownership import end_process
-    from bidwire_node.staging.area import rescue
-
-    for process in psutil.process_iter(["cmdline"]):
-        if serves_from(folder / "nats", process.info["cmdline"] or []):
-            end_process(process, grace_s=0)
-    for state_dir in folder.glob("nodes/*"):
-        stop_keeper(state_dir)
-        rescue(state_dir, folder.with_name(f"bidwire-unpublished-{os.urandom(6).hex()}"))
-    remove_cluster(folder)
-
-
-if __name__ == "__main__":
-    _remove_abandoned(Path(sys.argv[1]))

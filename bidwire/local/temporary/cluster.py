@@ -58,6 +58,22 @@ async def temporary_cluster(nodes: Sequence[Mapping[str, Any]] = ({},)) -> Async
                 yield address_for(builtin.owner)
 
 
+@contextlib.asynccontextmanager
+async def reopened(folder: Path) -> AsyncIterator[Address]:
+    """The store of a cluster that is dead, served with no nodes."""
+    builtin = new_builtin_users(user_name())
+    server = NatsServer(folder / "nats", durable=False, access=folder / "accounts.conf")
+    (folder / "accounts.conf").write_text(accounts_config(DEFAULT_PREFIX, builtin, []))
+    try:
+        server.start()
+        address_for = partial(Address, server.url, DEFAULT_PREFIX)
+        async with anyio.create_task_group() as tasks, contextlib.AsyncExitStack() as running:
+            await _start(tasks, running, [partial(_serve, address_for(builtin.requester), server.folder)])
+            yield address_for(builtin.owner)
+    finally:
+        server.kill()
+
+
 async def _serve(address: Address, store_folder: Path, ready: Callable[[], None]) -> None:
     # Imported only now, while the keepers that the agents have launched are starting.
     from bidwire_requester.config.settings import Config

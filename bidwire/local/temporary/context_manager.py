@@ -1,20 +1,12 @@
 """A cluster on this machine that lasts as long as a `with` block."""
 
 import contextlib
-import logging
-import os
-import tempfile
 from collections.abc import Mapping
 from typing import Any, Self
 
-from bidwire.client.async_client import AsyncClient
-from bidwire_shared.errors import BidwireError, ClusterError, InputError
-from bidwire_shared.model.job import MAX_TASKS
-from bidwire_shared.protocol.views import TaskView
+from bidwire.local.temporary.results import save_all
+from bidwire_shared.errors import ClusterError, InputError
 from bidwire_shared.transport.address import Address
-
-# One request can choose so many separate tasks.
-_MAX_CHOSEN = 10_000
 
 
 class TemporaryCluster:
@@ -63,33 +55,10 @@ class TemporaryCluster:
         address, self._address = self.address, None
         try:
             with anyio.CancelScope(shield=True):
-                await _save_unfetched(address)
+                await save_all(address)
         finally:
             swallowed = await self._running.__aexit__(*error)
         return swallowed
-
-
-async def _save_unfetched(address: Address) -> None:
-    log, folder = logging.getLogger("bidwire"), ""
-    try:
-        async with AsyncClient(address) as client:
-            if not any(owner.unfetched_bytes for owner in (await client.storage()).owners):
-                return
-            for job in await client.jobs():
-                tasks = (await client.status(job, limit=MAX_TASKS)).tasks
-                if wanted := [task.index for task in tasks if _is_unfetched(task)]:
-                    folder = folder or tempfile.mkdtemp(prefix="bidwire-results-")
-                    whole = len(wanted) > _MAX_CHOSEN
-                    await client.get(job, os.path.join(folder, job.id), tasks=None if whole else wanted)
-    except (BidwireError, OSError) as error:
-        log.warning("bidwire: cannot save the results that were not fetched: %s", error)
-    if folder:
-        log.warning("bidwire: the results that were not fetched are now in %s", folder)
-
-
-def _is_unfetched(task: TaskView) -> bool:
-    stored = [attempt for attempt in task.attempts if (attempt.result or "").startswith("cluster:")]
-    return bool(stored) and not any(attempt.fetched for attempt in stored)
 
 
 def _flags(node: Mapping[str, Any], name: str) -> dict[str, Any]:

@@ -151,7 +151,8 @@ class ApiServer:
                     await self._wait([job], api.Wait([job.id], request.wait_s, request.tasks))
                     chosen = chosen_tasks(job, request.tasks)
                 trusted = admin or client == job.owner
-                return views.job_status(job, trusted, self._reason(job), chosen, request.limit)
+                status = views.job_status(job, trusted, self._reason(job), chosen, request.limit)
+                return replace(status, held_up=self._held_up(job))
             case api.ListJobs():
                 return views.job_page(cluster, request)
             case api.ListNodes():

@@ -96,13 +96,15 @@ class JobStatus(JobSummary):
     """`reason` says why the job waits or how it failed.
 
     Only the owner and admins see `env` values. `spec.matrix` has only names: each task has its `parameters`.
-    `logs_removed` says why some of the job's output is no longer kept.
+    `logs_removed` says why some of the job's output is no longer kept, and `held_up` why some of it cannot
+    be stored yet.
     """
 
     reason: str | None
     spec: JobSpec
     tasks: list[TaskView]
     logs_removed: str | None = None
+    held_up: str | None = None
 
 
 class NodeVerdict(View):

@@ -264,4 +264,6 @@ def _explain(error: Exception, address: Address) -> ClusterError:
         )
         doubt = f"has a certificate that is not trusted ({error.verify_message.rstrip('.')})"
         return ClusterError(f"{cluster} {doubt}, so nothing was sent to it: {advice}", "untrusted")
+    if isinstance(error, ConnectionRefusedError):
+        cause = "nothing listens there. Check the address, or start it with `bidwire up` on its machine"
     return ClusterError(f"cannot reach {cluster}: {cause}", "unreachable")

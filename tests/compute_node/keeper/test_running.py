@@ -67,6 +67,8 @@ async def test_a_task_that_cannot_start_says_why(agent, tmp_path, way):
     for argv, fields, code, words in [
         (["no-such-tool"], {}, 127, "command not found: 'no-such-tool'"),
         (["./absent"], {}, 127, "does not exist"),
+        (["/bin/sh", "-c", "A=1 no-such-tool --lr $A > log\n"], {}, 127, "command not found: 'no-such-tool'"),
+        (["/bin/sh", "-c", "./absent"], {}, 127, "does not exist"),
         ([], {}, 127, "empty"),
         (["./crlf"], {}, 127, "CRLF"),
         (["./plain"], {}, 126, "Permission denied"),
@@ -79,6 +81,13 @@ async def test_a_task_that_cannot_start_says_why(agent, tmp_path, way):
     ]:
         ended = await agent.run(argv, **({"cwd": str(tmp_path)} | way | fields))
         assert (ended.exit_code, words in ended.error) == (code, True), ended
+
+
+@both_ways
+async def test_a_shell_starts_unless_its_only_command_is_missing(agent, way):
+    for script in "exit 0", "umask", "no-such-tool || true", "no-such-tool\ntrue", "PATH=/bin:/usr/bin ls":
+        ended = await agent.run(["/bin/sh", "-c", script], **(way | {"env": {"PATH": "/nowhere"}}))
+        assert (ended.exit_code, ended.error) == (0, None), script
 
 
 async def test_a_repeated_order_runs_once(agent, tmp_path):

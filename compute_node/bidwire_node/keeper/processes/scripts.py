@@ -39,14 +39,33 @@ def resolve(argv: Sequence[str], path: str) -> tuple[str, Sequence[str]]:
     """The file to execute and its arguments. Call it in the task's folder, with the task's rights."""
     name = argv[0]
     if name == SHELL and len(argv) == 3 and argv[1] == "-c":
+        _check_lone_command(argv[2], path)
         return SHELL, (SHELL, "-c", _with_first_command_runnable(argv[2], path))
     file = _find(name, path)
     if file is None:
-        hint = f": write ./{name}, or give it a #! line" if os.path.isfile(name) else ""
-        raise StartError(NOT_FOUND, f"command not found: {name!r} is not on the task's PATH{hint}")
+        raise _not_on_path(name)
     if not (interpreter := _interpreter_needed(name, file)):
         return file, argv
     return interpreter[0], (*interpreter, file, *argv[1:])
+
+
+def _not_on_path(name: str) -> StartError:
+    hint = f": write ./{name}, or give it a #! line" if os.path.isfile(name) else ""
+    return StartError(NOT_FOUND, f"command not found: {name!r} is not on the task's PATH{hint}")
+
+
+def _check_lone_command(script: str, path: str) -> None:
+    """A script of one missing command would do nothing, so it counts as not started and may run elsewhere."""
+    found = FIRST_COMMAND.match(script)
+    if not found or "PATH=" in found[0] or re.search(r"[;|&(`\n]", script[found.end() :].rstrip()):
+        return
+    if "/" in (name := found[1]):
+        if not os.path.lexists(name):
+            raise StartError(NOT_FOUND, f"command not found: {name!r} does not exist")
+    elif not _find(name, path):
+        is_builtin = (SHELL, "-c", 'command -v -- "$1" >/dev/null', SHELL, name)
+        if os.waitpid(os.posix_spawn(SHELL, is_builtin, {"PATH": path}), 0)[1]:
+            raise _not_on_path(name)
 
 
 def _find(name: str, path: str) -> str | None:

@@ -1,0 +1,41 @@
+"""`python -P -m bidwire.local.temporary.abandoned FOLDER` ends a temporary cluster whose command was killed.
+
+Its results and unpublished outputs are left in TMPDIR.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+import anyio
+import psutil
+
+from bidwire.local.nats.nats_server import serves_from
+from bidwire.local.temporary.cleanup import remove_cluster
+from bidwire.local.temporary.cluster import reopened
+from bidwire.local.temporary.results import save_all
+from bidwire.up.ownership import end_process
+from bidwire_node.keeper.link import stop_keeper
+from bidwire_node.staging.area import rescue
+
+
+async def _save_results(folder: Path) -> None:
+    async with reopened(folder) as address:
+        await save_all(address)
+
+
+def _end(folder: Path) -> None:
+    for process in psutil.process_iter(["cmdline"]):
+        if serves_from(folder / "nats", process.info["cmdline"] or []):
+            end_process(process, grace_s=0)
+    for state_dir in folder.glob("nodes/*"):
+        stop_keeper(state_dir)
+        rescue(state_dir, folder.with_name(f"bidwire-unpublished-{os.urandom(6).hex()}"))
+    # Only a node that has staged a task can have published a result.
+    if any(folder.glob("nodes/*/staged")):
+        anyio.run(_save_results, folder)
+    remove_cluster(folder)
+
+
+if __name__ == "__main__":
+    _end(Path(sys.argv[1]))
