@@ -3,6 +3,7 @@
 Its results and unpublished outputs are left in TMPDIR.
 """
 
+import contextlib
 import os
 import sys
 from pathlib import Path
@@ -14,7 +15,6 @@ from bidwire.local.nats.nats_server import serves_from
 from bidwire.local.temporary.cleanup import remove_cluster
 from bidwire.local.temporary.cluster import reopened
 from bidwire.local.temporary.results import save_all
-from bidwire.up.ownership import end_process
 from bidwire_node.keeper.link import stop_keeper
 from bidwire_node.staging.area import rescue
 
@@ -25,9 +25,11 @@ async def _save_results(folder: Path) -> None:
 
 
 def _end(folder: Path) -> None:
-    for process in psutil.process_iter(["cmdline"]):
-        if serves_from(folder / "nats", process.info["cmdline"] or []):
-            end_process(process, grace_s=0)
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            # A process that has ended has no command line, even if nobody collects it.
+            while serves_from(folder / "nats", process.cmdline()):
+                process.kill()
     for state_dir in folder.glob("nodes/*"):
         stop_keeper(state_dir)
         rescue(state_dir, folder.with_name(f"bidwire-unpublished-{os.urandom(6).hex()}"))
