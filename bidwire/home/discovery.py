@@ -7,10 +7,11 @@ import msgspec
 
 from bidwire.home import tokens
 from bidwire.home.folder import home, private_folder
-from bidwire.home.stored import Versioned, read_stored, write_whole
+from bidwire.home.stored import Versioned, read_stored
 from bidwire.home.tokens import Token, is_token, parse_token
 from bidwire_shared.errors import ClusterError, InputError
 from bidwire_shared.protocol.subjects import Subjects, subject_id
+from bidwire_shared.runtime.durable import write_whole
 from bidwire_shared.transport.address import Address
 from bidwire_shared.transport.credentials import (
     VARIABLE,

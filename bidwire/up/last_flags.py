@@ -7,12 +7,13 @@ from urllib.parse import urlsplit
 import msgspec
 
 from bidwire.home.folder import home, private_folder, up_folder
-from bidwire.home.stored import Versioned, read_stored, write_whole
+from bidwire.home.stored import Versioned, read_stored
 from bidwire.local.access.access_list import AccessList
 from bidwire.local.access.credential_issuer import LocalIssuer
 from bidwire.local.nats.nats_server import HOST
 from bidwire.up.plan import read_plan
 from bidwire_node.settings import folder_name
+from bidwire_shared.runtime.durable import write_whole
 
 VERSION = 1
 

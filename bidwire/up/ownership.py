@@ -1,7 +1,6 @@
 """Which process runs the cluster of a BIDWIRE_HOME, and what an earlier one left running."""
 
 import contextlib
-import fcntl
 import os
 import time
 from pathlib import Path
@@ -10,6 +9,7 @@ import psutil
 
 from bidwire.up.plan import MARK, Plan
 from bidwire.up.supervisor import STOP_S
+from bidwire_shared.runtime.locks import try_lock
 
 
 class Lock:
@@ -19,12 +19,9 @@ class Lock:
         self.fd = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
 
     def take(self) -> bool:
-        try:
-            fcntl.flock(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        os.ftruncate(self.fd, 0)
-        return True
+        if taken := try_lock(self.fd):
+            os.ftruncate(self.fd, 0)
+        return taken
 
     def sign(self) -> None:
         os.pwrite(self.fd, b"%d\n" % os.getpid(), 0)

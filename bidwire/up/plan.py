@@ -4,8 +4,9 @@ from pathlib import Path
 
 import msgspec
 
-from bidwire.home.stored import Versioned, read_stored, write_whole
+from bidwire.home.stored import Versioned, read_stored
 from bidwire_shared.runtime.daemon_log import LogFormat
+from bidwire_shared.runtime.durable import write_whole
 
 VERSION = 1
 _FILE = "plan.json"

@@ -4,12 +4,11 @@ With it the cluster can start, and can record a `cancel` or an `rm`, on a disk t
 """
 
 import contextlib
-import errno
 import os
 import shutil
 from pathlib import Path
 
-from bidwire_shared.runtime.disk import reserve_bytes
+from bidwire_shared.runtime.disk import is_disk_full, reserve_bytes
 
 _BLOCK_BYTES = 2**16
 _LEAST_BYTES, _MOST_BYTES = 2 * 2**20, 8 * 2**20
@@ -44,7 +43,7 @@ def _has_room(folder: Path) -> bool:
         _write(path, _NEEDED_BYTES)
         path.unlink()
     except OSError as error:
-        return error.errno not in (errno.ENOSPC, errno.EDQUOT)
+        return not is_disk_full(error)
     return True
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import time
 from pathlib import Path
 
@@ -23,6 +22,7 @@ from bidwire_node.keeper.link import stop_keeper
 from bidwire_requester.autoscale.providers.local import state_folders, stop_all
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.model.units import plural
+from bidwire_shared.runtime.locks import is_locked
 
 _PATIENCE_S = 2.0
 
@@ -72,16 +72,8 @@ def _busy(running: int, advice: str) -> ClusterError:
 def _tasks_here(plan: Plan) -> int:
     """What the keepers of `up`'s node and of launched ones run, even when the cluster does not answer."""
     own = [Path(plan.node_state_dir)] if plan.node_state_dir else []
-    return sum(_kept_running(Layout(folder)) for folder in (*own, *state_folders(home())))
-
-
-def _kept_running(layout: Layout) -> int:
-    if not os.path.exists(layout.lock):
-        return 0
-    if (no_keeper := layout.try_lock()) is not None:
-        os.close(no_keeper)
-        return 0
-    return sum(not entry.exited for entry in read_ledger(layout.ledger).values())
+    kept = [layout for layout in map(Layout, (*own, *state_folders(home()))) if is_locked(layout.lock)]
+    return sum(not entry.exited for layout in kept for entry in read_ledger(layout.ledger).values())
 
 
 async def _tasks_anywhere(folder: Path) -> int:

@@ -18,9 +18,9 @@ class Checked(NamedTuple):
 
 
 class Shipped(NamedTuple):
-    """The cluster has all of these attempts' output."""
+    """The cluster has all of this attempt's output."""
 
-    seqs: list[int]
+    seq: int
 
 
 class Prepared(NamedTuple):

@@ -1,6 +1,5 @@
 """Runs the programs that help an attempt along, such as a container runtime's client."""
 
-import contextlib
 import os
 import re
 import signal
@@ -14,6 +13,7 @@ from anyio.abc import ByteReceiveStream
 
 from bidwire_node.keeper.disk.folders import REMOVE_SCRIPT
 from bidwire_node.keeper.processes.spawn import cause
+from bidwire_node.keeper.processes.tree import send_signal
 from bidwire_shared.runtime.daemon_log import get_logger
 from bidwire_shared.text import printable
 
@@ -50,8 +50,7 @@ async def ask(argv: Sequence[str], timeout_s: float | None = None) -> Answer:
                 await process.wait()
     finally:
         if process.returncode is None:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
+            send_signal([-process.pid], signal.SIGKILL)
         with anyio.CancelScope(shield=True):
             await process.aclose()
     if deadline.cancelled_caught:

@@ -170,7 +170,7 @@ class Agent(Stepped):
             )
         for growth in output.growths:
             if growth.final:
-                world.after(world.latency(), self.put, Shipped([growth.seq]))
+                world.after(world.latency(), self.put, Shipped(growth.seq))
         for ask in output.consult:
             world.after(world.latency(), self.put, Checked(ask, host.consult(ask)))
         if self.machine.refusal:

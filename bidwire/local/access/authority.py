@@ -8,8 +8,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from bidwire.home.stored import write_whole
 from bidwire.home.tokens import TLS_NAME
+from bidwire_shared.runtime.durable import write_whole
 
 # Nothing renews a token on another machine, so an expiry would only be an outage that is years away.
 _LIFE = timedelta(days=30 * 365)

@@ -14,11 +14,11 @@ from msgspec.structs import replace
 
 from bidwire.home import tokens
 from bidwire.home.folder import home
-from bidwire.home.stored import write_whole
 from bidwire.local.access.access_list import VERSION, AccessList, read_access_list
 from bidwire.local.nats import nats_server
 from bidwire.local.nats.accounts import Member, accounts_config, new_builtin_users, new_password, quoted
 from bidwire_shared.errors import ClusterError, InputError
+from bidwire_shared.runtime.durable import write_whole
 from bidwire_shared.transport.address import Address
 from bidwire_shared.transport.connection import try_entering
 

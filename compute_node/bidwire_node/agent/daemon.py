@@ -92,7 +92,7 @@ class _Agent:
         )
         self._keeper = KeeperLink(settings.state_dir, self._on_notices, self._on_keeper_lost)
         self._shipper = LogShipper(
-            address, settings.name, settings.state_dir, lambda seqs: self._stepper.put(Shipped(seqs))
+            address, settings.name, settings.state_dir, lambda seq: self._stepper.put(Shipped(seq))
         )
         self._connection = Connection(
             address, self._subjects.node_inbox(self._subject_id), self._on_connect, _log.warning

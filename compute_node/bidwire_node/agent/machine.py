@@ -149,11 +149,10 @@ class ComputeNode:
                     Growth(held.seq, held.identity, event.stdout_bytes, event.stderr_bytes, False)
                 )
         elif isinstance(event, Shipped):
-            for seq in event.seqs:
-                held = self.table.attempts.get(seq)
-                if held and held.phase == "shipping" and held.report:
-                    self.table.move(held, "reported")
-                    self._report(held, held.report)
+            held = self.table.attempts.get(event.seq)
+            if held and held.phase == "shipping" and held.report:
+                self.table.move(held, "reported")
+                self._report(held, held.report)
         elif isinstance(event, Checked):
             self._answer(event.ask, event.checked)
         elif isinstance(event, Progress):

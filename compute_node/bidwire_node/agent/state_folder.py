@@ -1,7 +1,6 @@
 """A node's locked state folder, and the record in it of who the node is and how far it got."""
 
 import contextlib
-import fcntl
 import os
 import re
 import secrets
@@ -10,6 +9,8 @@ from pathlib import Path
 from typing import Self
 
 from bidwire_shared.errors import ClusterError
+from bidwire_shared.runtime.durable import write_whole
+from bidwire_shared.runtime.locks import try_lock
 
 VERSION = 1
 # One line of fixed length within one sector, so that it is rewritten in place, whole or not at all:
@@ -34,9 +35,14 @@ class StateFolder:
         with contextlib.ExitStack() as opened:
             try:
                 self._make_folder()
-                self._lock(self._open(opened, self.path / "lock", os.O_CREAT))
+                if not try_lock(self._open(opened, self.path / "lock", os.O_CREAT)):
+                    raise ClusterError(
+                        f"another node is already running with the state folder {self.path}:"
+                        " stop it, or give this one its own --name and folder",
+                        "state_locked",
+                    )
                 if not self._record_path.exists():
-                    self._create_record()
+                    write_whole(self._record_path, _record(secrets.token_hex(16), 0, 0))
                 self._record = self._open(opened, self._record_path)
                 self._load()
                 self.incarnation += 1
@@ -73,28 +79,6 @@ class StateFolder:
         descriptor = os.open(path, os.O_RDWR | os.O_CLOEXEC | os.O_NOFOLLOW | flags, 0o600)
         opened.callback(os.close, descriptor)
         return descriptor
-
-    def _lock(self, descriptor: int) -> None:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ClusterError(
-                f"another node is already running with the state folder {self.path}:"
-                " stop it, or give this one its own --name and folder",
-                "state_locked",
-            ) from None
-
-    def _create_record(self) -> None:
-        draft = self.path / "node.new"
-        with contextlib.ExitStack() as opened:
-            with open(self._open(opened, draft, os.O_CREAT | os.O_TRUNC), "wb", closefd=False) as file:
-                file.write(_record(secrets.token_hex(16), 0, 0))
-                file.flush()
-                os.fsync(file)
-            draft.replace(self._record_path)
-            folder = os.open(self.path, os.O_RDONLY)
-            opened.callback(os.close, folder)
-            os.fsync(folder)
 
     def _load(self) -> None:
         data = os.pread(self._record, _SECTOR, 0)

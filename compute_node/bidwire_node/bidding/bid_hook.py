@@ -1,7 +1,6 @@
 """Runs the owner's bid hook for one job, and reads its answer."""
 
 import contextlib
-import os
 import signal
 from typing import Annotated
 
@@ -11,6 +10,7 @@ from anyio.abc import ByteReceiveStream, ByteSendStream
 from msgspec.structs import asdict
 
 from bidwire_node.check_result import CheckResult
+from bidwire_node.keeper.processes.tree import send_signal
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.units import format_duration, format_size
 from bidwire_shared.runtime.daemon_log import get_logger
@@ -70,8 +70,7 @@ async def _output(command: str, stdin: bytes, stderr: bytearray) -> bytearray:
                 group.start_soon(_collect, process.stderr, stderr, group.cancel_scope)
                 await process.wait()
     finally:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
+        send_signal([-process.pid], signal.SIGKILL)
         with anyio.CancelScope(shield=True):
             await process.aclose()
     if max(len(stdout), len(stderr)) > MAX_OUTPUT_BYTES:

@@ -4,26 +4,18 @@ import importlib
 import pwd
 from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
-from bidwire_node.check_result import CheckResult
+from bidwire_node.check_result import ACCEPTED, CheckResult
 from bidwire_node.keeper.disk.usage import folder_bytes
-from bidwire_node.keeper.protocol import NODE_FAILED, Exited, Spawn, Staged
+from bidwire_node.keeper.protocol import Exited, Spawn, Staged
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.runtime.threads import in_thread
 
 if TYPE_CHECKING:
     from bidwire_node.settings import NodeSettings
-
-
-class CannotStart(Exception):
-    """The message is for the job's owner."""
-
-    def __init__(self, message: str, exit_code: int = NODE_FAILED) -> None:
-        super().__init__(message)
-        self.exit_code = exit_code
 
 
 class Site(NamedTuple):
@@ -38,30 +30,31 @@ class Site(NamedTuple):
     devices: tuple[str, ...]
 
 
-class Engine(Protocol):
-    def __init__(self, settings: "NodeSettings", node_id: str) -> None: ...
+class Engine:
+    """An engine overrides `prepare`, and whatever else it needs to."""
+
+    def __init__(self, settings: "NodeSettings", node_id: str) -> None:
+        self._settings, self._node_id = settings, node_id
 
     async def check(self, held: Collection[Staged]) -> str | None:
         """Why it cannot work here, if so. Else it has removed what earlier agents left, apart from `held`."""
 
+    async def watch_gpus(self, devices: tuple[str, ...]) -> None:
+        """For one that must pass GPUs to its tasks. May run for ever. `devices` are the real GPUs' ids."""
+
     def check_job(self, spec: JobSpec) -> CheckResult | None:
         """None if `look_up` has to run first."""
+        return ACCEPTED
 
-    async def look_up(self, spec: JobSpec) -> None: ...
+    async def look_up(self, spec: JobSpec) -> None:
+        """Find out what `check_job` lacks."""
 
     async def prepare(self, spec: JobSpec, order: Spawn, site: Site) -> Spawn:
-        """Adapt the order for a plain process, whose `env` is all the task's own. Raises CannotStart."""
+        """Adapt the order for a plain process, whose `env` is all the task's own. Raises StartError."""
+        raise NotImplementedError
 
     async def clear(self, staged: Staged, exited: Exited, private: Path) -> str | None:
         """Return once nothing of the task is left, with the cause of its failure if the engine knows one."""
-
-
-@runtime_checkable
-class PassesGpus(Protocol):
-    """An engine whose tasks see a GPU only if it is passed to them, which may not work."""
-
-    async def watch_gpus(self, devices: tuple[str, ...]) -> None:
-        """Runs for as long as the engine is on offer. `devices` are the ids of the node's real GPUs."""
 
 
 async def with_task_folder(spec: JobSpec, order: Spawn, site: Site) -> Spawn:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection
 import anyio
 
 from bidwire_node.check_result import CheckResult
-from bidwire_node.engines import CannotStart, Engine, PassesGpus, load_engine
-from bidwire_node.keeper.protocol import Staged
+from bidwire_node.engines import Engine, load_engine
+from bidwire_node.keeper.protocol import NODE_FAILED, Staged, StartError
 from bidwire_node.settings import NodeSettings
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.model.job import ENGINES, JobSpec
@@ -60,8 +60,8 @@ class EngineSet:
         self._working.add(name)
         self._first_checks[name].set()
         on_change()
-        if devices and isinstance(engine := self[name], PassesGpus):
-            await engine.watch_gpus(devices)
+        if devices:
+            await self[name].watch_gpus(devices)
 
     async def await_named(self) -> None:
         """Wait for the first checks of the named engines. Raises ClusterError if none of those works."""
@@ -93,7 +93,7 @@ class EngineSet:
         """An award may be for the previous agent's offer, and come before this one's check has ended."""
         await self._checked(name)
         if name not in self._working:
-            raise CannotStart(self._refusal(name))
+            raise StartError(NODE_FAILED, self._refusal(name))
         return self[name]
 
     def _refusal(self, name: str) -> str:

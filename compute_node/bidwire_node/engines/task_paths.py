@@ -3,7 +3,7 @@
 import os
 from pathlib import Path, PurePosixPath
 
-from bidwire_node.engines import CannotStart
+from bidwire_node.keeper.protocol import NODE_FAILED, StartError
 from bidwire_shared.model.units import quoted
 
 
@@ -11,7 +11,9 @@ def within(folder: Path, path: str) -> Path:
     """`path`, absolute or not, below `folder` and with its links resolved. Inputs may hold any link."""
     real = Path(os.path.realpath(folder / path.lstrip("/")))
     if not real.is_relative_to(folder):
-        raise CannotStart(f"{quoted(path, 200)} leads out of the task's folder: remove the link on its way")
+        raise StartError(
+            NODE_FAILED, f"{quoted(path, 200)} leads out of the task's folder: remove the link on its way"
+        )
     return real
 
 

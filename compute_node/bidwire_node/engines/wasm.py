@@ -8,12 +8,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from bidwire_node.check_result import ACCEPTED, CheckResult
-from bidwire_node.engines import CannotStart, Site, wasm_host, with_task_folder
+from bidwire_node.engines import Engine, Site, wasm_host, with_task_folder
 from bidwire_node.engines.task_paths import names_a_file, within
-from bidwire_node.keeper.protocol import NOT_FOUND, Exited, Spawn, Staged
+from bidwire_node.keeper.protocol import NOT_FOUND, Exited, Spawn, Staged, StartError
 from bidwire_node.programs import ask
-from bidwire_node.settings import NodeSettings
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.units import quoted
 
@@ -21,27 +19,18 @@ _HOST = (sys.executable, "-P", "-m", wasm_host.__name__)
 _CHECK_S = 60.0
 
 
-class Runner:
-    def __init__(self, settings: NodeSettings, node_id: str) -> None:
-        pass
-
+class Runner(Engine):
     async def check(self, held: Collection[Staged]) -> str | None:
         if importlib.util.find_spec("wasmtime") is None:
             return "wasmtime is not installed: run `pip install 'bidwire[wasm]'`"
         return (await ask(_HOST, _CHECK_S)).complaint or None
 
-    def check_job(self, spec: JobSpec) -> CheckResult:
-        return ACCEPTED
-
-    async def look_up(self, spec: JobSpec) -> None:
-        pass
-
     async def prepare(self, spec: JobSpec, order: Spawn, site: Site) -> Spawn:
         module = within(site.folder, spec.module)
         if not module.is_file():
-            raise CannotStart(
-                f"the module {quoted(spec.module, 200)} is not in the task's folder: make it an input",
+            raise StartError(
                 NOT_FOUND,
+                f"the module {quoted(spec.module, 200)} is not in the task's folder: make it an input",
             )
         for output in spec.outputs:
             if output.startswith("/"):

@@ -6,28 +6,22 @@ import signal
 import sys
 from typing import TYPE_CHECKING
 
+from bidwire_node.keeper.processes.spawn import become
+from bidwire_node.keeper.protocol import CANNOT_RUN, OUT_OF_MEMORY, StartError
+from bidwire_shared.model.units import format_size
+
 if TYPE_CHECKING:
     import wasmtime
 
 ENV_PREFIX = "WASI_"
 # In the folder where the host starts: why the module failed, if that was not its own decision.
 CAUSE_FILE = "cause"
-_CANNOT_RUN = 126
 _TRAPPED = 134
-_OUT_OF_MEMORY = 137
 _TABLE_ELEMENTS = 10_000_000
-
-
-class _Failure(Exception):
-    def __init__(self, exit_code: int, cause: str) -> None:
-        super().__init__(cause)
-        self.exit_code = exit_code
 
 
 def main(arguments: list[str]) -> int:
     import wasmtime
-
-    from bidwire_shared.model.units import format_size
 
     # Python would act on these only once the module returns.
     for number in signal.SIGINT, signal.SIGPIPE:
@@ -43,10 +37,11 @@ def main(arguments: list[str]) -> int:
         if limit:
             store.set_limits(int(memory_bytes), table_elements=_TABLE_ELEMENTS, tables=8, memories=1)
         if user:
-            _become(pwd.getpwnam(user))
+            # Only now, because that user may be unable to read the interpreter and wasmtime.
+            become(pwd.getpwnam(user))
         try:
             return _run(store, code.read(), limit)
-        except _Failure as failure:
+        except StartError as failure:
             cause.write(str(failure))
             return failure.exit_code
 
@@ -69,13 +64,6 @@ def _wasi(folder: str, argv: list[str]) -> "wasmtime.WasiConfig":
     return wasi
 
 
-def _become(user: pwd.struct_passwd) -> None:
-    """Only now, because that user may be unable to read the interpreter and wasmtime."""
-    os.initgroups(user.pw_name, user.pw_gid)
-    os.setgid(user.pw_gid)
-    os.setuid(user.pw_uid)
-
-
 def _run(store: "wasmtime.Store", code: bytes, limit: str) -> int:
     import wasmtime
 
@@ -88,10 +76,10 @@ def _run(store: "wasmtime.Store", code: bytes, limit: str) -> int:
         return int(ended.code)
     except (wasmtime.WasmtimeError, wasmtime.Trap) as error:
         if limit and "exceeds memory limits" in str(error):
-            raise _Failure(_OUT_OF_MEMORY, f"out of memory: {advice}") from None
-        raise _Failure(_CANNOT_RUN, f"cannot load the module: {_words(error)}") from None
+            raise StartError(OUT_OF_MEMORY, f"out of memory: {advice}") from None
+        raise StartError(CANNOT_RUN, f"cannot load the module: {_words(error)}") from None
     if not isinstance(start, wasmtime.Func) or start.type(store).params:
-        raise _Failure(_CANNOT_RUN, "the module has no _start function: build it as a WASI command")
+        raise StartError(CANNOT_RUN, "the module has no _start function: build it as a WASI command")
     try:
         start(store)
     except wasmtime.ExitTrap as ended:
@@ -101,7 +89,7 @@ def _run(store: "wasmtime.Store", code: bytes, limit: str) -> int:
         # A module that is refused memory is only told so, and most then abort.
         hint = f". If it ran out of memory, {advice}" if limit else ""
         last_line = str(error).strip().rpartition("\n")[2].strip()
-        raise _Failure(_TRAPPED, f"the module trapped ({last_line}){hint}") from None
+        raise StartError(_TRAPPED, f"the module trapped ({last_line}){hint}") from None
     return 0
 
 

@@ -1,8 +1,9 @@
 """Where the keeper's files lie in a node's state folder."""
 
-import fcntl
 import os
 from pathlib import Path
+
+from bidwire_shared.runtime.locks import try_lock
 
 # The folder of fetched inputs, which is the first to go on a full disk.
 CACHE = "cache-1"
@@ -43,9 +44,7 @@ class Layout:
     def try_lock(self) -> int | None:
         """A descriptor that holds the folder until it is closed, or None if a keeper has it."""
         fd = os.open(self.lock, os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(fd)
-            return None
-        return fd
+        if try_lock(fd):
+            return fd
+        os.close(fd)
+        return None

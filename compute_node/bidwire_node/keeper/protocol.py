@@ -17,6 +17,14 @@ OUT_OF_MEMORY = 137
 OUT_OF_DISK = 137
 
 
+class StartError(Exception):
+    """The task cannot run. The message is for its owner."""
+
+    def __init__(self, exit_code: int, message: str) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
+
+
 class Container(Wire):
     """`client` is the full path of the program that made it. `store` is the folder with its layers."""
 

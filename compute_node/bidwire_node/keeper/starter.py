@@ -4,20 +4,20 @@ import contextlib
 import os
 import resource
 import time
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from bidwire_node.keeper.attempt import NEVER, Attempt
-from bidwire_node.keeper.disk.folders import Folders, host_temp, temp_name
+from bidwire_node.keeper.disk.folders import Folders, closed_folder, host_temp, outside_name, temp_name
 from bidwire_node.keeper.layout import Layout
 from bidwire_node.keeper.ledger import Intent, Ledger
 from bidwire_node.keeper.output.log_file import Log
 from bidwire_node.keeper.processes import memory, tree
 from bidwire_node.keeper.processes.io_counts import ended_tasks_wrote
 from bidwire_node.keeper.processes.oom import OomScore
-from bidwire_node.keeper.processes.scripts import StartError
 from bidwire_node.keeper.processes.spawn import cause, find_user, start_process
-from bidwire_node.keeper.protocol import NODE_FAILED, Spawn
+from bidwire_node.keeper.protocol import NODE_FAILED, Spawn, StartError
 
 _SETTLE_S = 0.01
 
@@ -37,7 +37,8 @@ class Starter:
         user = outside = refusal = None
         try:
             if (user := find_user(order.user)) and order.cwd is None:
-                outside = self._folders.outside_path(user)
+                # Somewhere else, if the user could not reach the folder by its path in the state folder.
+                outside = outside_name() if closed_folder(Path(self._layout.state), user) else None
         except (StartError, OSError) as error:
             refusal = StartError(NODE_FAILED, cause(error))
         cgroup = self._cgroups.path_for(self._mark) if order.memory_bytes else None

@@ -30,9 +30,18 @@ from bidwire_node.keeper.processes import memory, tree
 from bidwire_node.keeper.processes.io_counts import ended_tasks_wrote
 from bidwire_node.keeper.processes.oom import OomKills
 from bidwire_node.keeper.processes.process_table import describe
-from bidwire_node.keeper.processes.scripts import StartError
 from bidwire_node.keeper.processes.stop_rule import Stopping
-from bidwire_node.keeper.protocol import Exited, Forget, Inventory, Kept, LogGrew, Notice, Running, Spawn
+from bidwire_node.keeper.protocol import (
+    Exited,
+    Forget,
+    Inventory,
+    Kept,
+    LogGrew,
+    Notice,
+    Running,
+    Spawn,
+    StartError,
+)
 from bidwire_node.keeper.starter import Starter
 from bidwire_shared.wire import clip
 

@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import anyio
 import anyio.to_thread
@@ -14,7 +15,6 @@ from msgspec.structs import replace
 from nats.aio.msg import Msg
 
 from bidwire_node.keeper.layout import Layout
-from bidwire_node.keeper.link import log_path
 from bidwire_node.keeper.output.interleaving import ORDERED_BYTES, read_switches
 from bidwire_node.keeper.protocol import Identity
 from bidwire_node.logs.cursor import LogCursor
@@ -26,6 +26,7 @@ from bidwire_shared.wire import MAX_MESSAGE_BYTES, encode
 
 REPLY_S = 5.0
 RETRY_S = 0.25
+_STREAMS: tuple[Literal["stdout", "stderr"], ...] = ("stdout", "stderr")
 # Enough for a chunk's other fields.
 _CHUNK_OVERHEAD_BYTES = 256
 # A batch takes no more attempts than can each have this much of it.
@@ -35,7 +36,7 @@ _SMALLEST_BATCH_BYTES = 32 * 1024
 
 @dataclass(slots=True)
 class _Attempt:
-    cursors: tuple[LogCursor, LogCursor]
+    cursors: list[LogCursor]
     switches: str
     final: bool = False
 
@@ -53,63 +54,48 @@ class _Piece:
 
 
 class LogShipper:
-    """`on_shipped` is called from `run`, with the attempts whose final output the cluster has stored."""
+    """`on_shipped` is called with each attempt whose final output the cluster has stored."""
 
     def __init__(
-        self, address: Address, node: str, state_dir: Path, on_shipped: Callable[[list[int]], None]
+        self, address: Address, node: str, state_dir: Path, on_shipped: Callable[[int], None]
     ) -> None:
         subjects, sender = Subjects(address.prefix), subject_id(node)
         self._subject = subjects.up_logs(sender)
         self._inbox = f"{subjects.node_inbox(sender)}.logs-{secrets.token_hex(8)}"
         self._connection = Connection(address, subjects.node_inbox(sender), on_connect=self._on_connect)
-        self._state_dir = state_dir
+        self._layout = Layout(state_dir)
         self._on_shipped = on_shipped
         self._attempts: dict[int, _Attempt] = {}
         self._waiting: OrderedDict[int, _Attempt] = OrderedDict()
-        self._shipped: dict[int, None] = {}
-        self._more_waiting, self._more_shipped, self._answered = (
-            asyncio.Event(),
-            asyncio.Event(),
-            asyncio.Event(),
-        )
+        self._more_waiting, self._answered = asyncio.Event(), asyncio.Event()
         self._batch_bytes = MAX_MESSAGE_BYTES
         self._requests = itertools.count()
         self._reply_subject = ""
         self._stored = False
 
     def grew(self, seq: int, identity: Identity, stdout_bytes: int, stderr_bytes: int, final: bool) -> None:
-        attempt = self._attempts.get(seq)
-        if attempt is None:
-            if not stdout_bytes and not stderr_bytes:
-                if final:
-                    self._finish(seq)
-                return
-            attempt = self._attempts[seq] = _Attempt(
-                (
-                    LogCursor(identity, "stdout", log_path(self._state_dir, seq, "stdout")),
-                    LogCursor(identity, "stderr", log_path(self._state_dir, seq, "stderr")),
-                ),
-                Layout(self._state_dir).switches(seq),
-            )
+        if not (attempt := self._attempts.get(seq)):
+            cursors = [
+                LogCursor(identity, stream, Path(self._layout.log(seq, stream))) for stream in _STREAMS
+            ]
+            attempt = self._attempts[seq] = _Attempt(cursors, self._layout.switches(seq))
         if attempt.final:
             return
         attempt.final = final
         attempt.cursors[0].size, attempt.cursors[1].size = stdout_bytes, stderr_bytes
         self._route(seq, attempt)
 
-    def drop(self, seq: int) -> None:
-        """Send no more of this attempt, and do not report it."""
-        self._shipped.pop(seq, None)
-        self._waiting.pop(seq, None)
-        self._attempts.pop(seq, None)
-
     async def run(self) -> None:
         """Ship until cancelled."""
         try:
-            async with anyio.create_task_group() as group:
-                # Apart, so that an attempt with nothing left to send waits for no connection or batch.
-                group.start_soon(self._report)
-                group.start_soon(self._ship)
+            await self._connection.subscribe(f"{self._inbox}.*", self._on_reply)
+            await self._connection.open(patient=True)
+            while True:
+                while not self._waiting:
+                    self._more_waiting.clear()
+                    await self._more_waiting.wait()
+                if not self._connection.client.is_connected or not await self._ship_batch():
+                    await anyio.sleep(RETRY_S)
         finally:
             with anyio.CancelScope(shield=True):
                 await self._connection.close()
@@ -118,33 +104,11 @@ class LogShipper:
         if any(cursor.sent < cursor.size for cursor in attempt.cursors):
             self._waiting[seq] = attempt
             self._more_waiting.set()
-        elif attempt.final:
-            self.drop(seq)
-            self._finish(seq)
-        else:
-            self._waiting.pop(seq, None)
-
-    def _finish(self, seq: int) -> None:
-        self._shipped[seq] = None
-        self._more_shipped.set()
-
-    async def _report(self) -> None:
-        while True:
-            await self._more_shipped.wait()
-            self._more_shipped.clear()
-            if seqs := list(self._shipped):
-                self._shipped.clear()
-                self._on_shipped(seqs)
-
-    async def _ship(self) -> None:
-        await self._connection.subscribe(f"{self._inbox}.*", self._on_reply)
-        await self._connection.open(patient=True)
-        while True:
-            while not self._waiting:
-                self._more_waiting.clear()
-                await self._more_waiting.wait()
-            if not self._connection.client.is_connected or not await self._ship_batch():
-                await anyio.sleep(RETRY_S)
+            return
+        self._waiting.pop(seq, None)
+        if attempt.final:
+            del self._attempts[seq]
+            self._on_shipped(seq)
 
     async def _ship_batch(self) -> bool:
         """Send a fair share for the attempts that have waited longest. True if that got anywhere."""

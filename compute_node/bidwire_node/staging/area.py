@@ -2,6 +2,8 @@
 
 Each has `staged/SEQ` in the state folder, with the task's fresh folder and a private one inside. Where the
 tasks' user could not reach that, it is a link to a folder elsewhere. It ends up removed, or in `unpublished`.
+It is moved there and never copied, because the disk may have no room for a second checkpoint, and nothing
+leaves there for its age or its size.
 """
 
 import contextlib
@@ -15,7 +17,6 @@ from bidwire_node.programs import remove_path
 from bidwire_node.staging.attempt_folder import AttemptFolder
 from bidwire_node.staging.claims import drop_claim
 from bidwire_node.staging.outputs import find_outputs
-from bidwire_node.staging.unpublished import Unpublished
 from bidwire_shared.errors import InputError
 from bidwire_shared.runtime.threads import checkpoint
 
@@ -24,22 +25,20 @@ class StagingArea:
     def __init__(self, state_dir: Path, user: pwd.struct_passwd | None) -> None:
         self._root = state_dir.resolve() / "staged"
         self._user = user
-        self.unpublished = Unpublished(state_dir)
+        self.unpublished = self._root.with_name("unpublished")
 
     def folder(self, seq: int) -> AttemptFolder:
         return AttemptFolder(self._root / str(seq))
 
     def folders(self) -> list[AttemptFolder]:
         """With those that an earlier agent was removing."""
-        try:
-            return [AttemptFolder(path) for path in self._root.iterdir()]
-        except FileNotFoundError:
-            return []
+        return _folders_in(self._root)
+
+    def kept(self) -> list[AttemptFolder]:
+        return _folders_in(self.unpublished)
 
     def make(self, seq: int) -> AttemptFolder:
-        self._root.mkdir(exist_ok=True)
-        self._root.chmod(0o711)
-        self.unpublished.make()
+        self._make_roots()
         folder = self.folder(seq)
         place = folder.path
         if self._user and closed_folder(self._root, self._user):
@@ -50,6 +49,20 @@ class StagingArea:
         place.mkdir(0o700)
         folder.make()
         return folder
+
+    def _make_roots(self) -> None:
+        """`unpublished` ahead of need, while the disk has room. The tasks' user passes through both."""
+        for root in self._root, self.unpublished:
+            root.mkdir(exist_ok=True)
+            root.chmod(0o711)
+
+    def keep(self, folder: AttemptFolder, name: str) -> AttemptFolder:
+        """Move it to `unpublished`."""
+        self._make_roots()
+        folder.path.chmod(0o700)
+        if os.path.lexists(self.unpublished / name):
+            name += f"-{os.urandom(4).hex()}"
+        return AttemptFolder(folder.path.rename(self.unpublished / name))
 
     def hand_over(self, folder: AttemptFolder) -> None:
         """Give the task's folder to its user, who cannot reach it by its path before `let_in`. Blocks."""
@@ -68,6 +81,13 @@ class StagingArea:
         await remove_path(path)
 
 
+def _folders_in(root: Path) -> list[AttemptFolder]:
+    try:
+        return [AttemptFolder(path) for path in sorted(root.iterdir())]
+    except FileNotFoundError:
+        return []
+
+
 def is_wanted(folder: AttemptFolder) -> bool:
     """Whether a folder of the area, left by an earlier agent, may hold outputs that were not published."""
     return folder.path.name.isdecimal() and folder.must_stay()
@@ -82,7 +102,7 @@ def rescue(state_dir: Path, target: Path) -> bool:
     for folder in area.folders():
         drop_claim(folder.private)
     named = [(folder, folder.unpublished_name()) for folder in area.folders() if is_wanted(folder)]
-    named += [(folder, folder.path.name) for folder in area.unpublished.folders()]
+    named += [(folder, folder.path.name) for folder in area.kept()]
     named = [(folder, name) for folder, name in named if _holds_work(folder)]
     for folder, name in named:
         target.mkdir(0o700, parents=True, exist_ok=True)

@@ -23,6 +23,7 @@ import anyio
 import msgspec
 
 from bidwire_node.keeper.layout import Layout
+from bidwire_node.keeper.processes.tree import send_signal
 from bidwire_node.keeper.protocol import Identity
 from bidwire_shared.files import safe_paths
 from bidwire_shared.model.units import format_duration, quoted
@@ -134,8 +135,7 @@ class Claims:
 
     async def release(self, private: Path) -> None:
         if (renewer := self._renewers.pop(private, None)) and renewer.returncode is None:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(renewer.pid, signal.SIGKILL)
+            send_signal([-renewer.pid], signal.SIGKILL)
         if _files_of(private):
             await in_thread(drop_claim, private)
 

@@ -1,6 +1,5 @@
 """Brings a task's inputs into its folder and publishes its outputs, by the storages and publishers."""
 
-import errno
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -9,8 +8,8 @@ import anyio
 from msgspec.structs import replace
 
 from bidwire_node.check_result import ACCEPTED, CheckResult
-from bidwire_node.engines import CannotStart
 from bidwire_node.keeper.processes.spawn import cause
+from bidwire_node.keeper.protocol import StartError
 from bidwire_node.settings import NodeSettings
 from bidwire_node.staging.access_rules import AccessRules
 from bidwire_node.staging.cache import InputCache
@@ -28,6 +27,7 @@ from bidwire_shared.model.job import JobSpec
 from bidwire_shared.protocol.subjects import Subjects, subject_id
 from bidwire_shared.protocol.transfer import NO_ROOM, Result, location
 from bidwire_shared.runtime.daemon_log import get_logger
+from bidwire_shared.runtime.disk import is_disk_full
 from bidwire_shared.runtime.threads import in_thread
 from bidwire_shared.transport.address import Address
 from bidwire_shared.wire import clip
@@ -46,9 +46,8 @@ class TaskFailure(Exception):
     def __init__(self, message: str, error: BidwireError | OSError | None = None) -> None:
         super().__init__(message)
         code = error.code if isinstance(error, BidwireError) else None
-        disk_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
         self.store_full = code in NO_ROOM
-        self.may_pass = self.store_full or disk_full or code == "unavailable"
+        self.may_pass = self.store_full or is_disk_full(error) or code == "unavailable"
         self.job_removed = code == "removed"
 
 
@@ -75,15 +74,10 @@ class Files:
             InputCache(settings.state_dir, settings.cache_bytes),
             TransferLink(address, subjects.up_files(node), subjects.node_inbox(node)),
         )
+        self.close, self.watch_disk = rules.link.aclose, rules.cache.watch_disk
         self._publishing = anyio.Semaphore(_MAX_PUBLISHING)
         self.storages = tuple(name for name, storage in STORAGES.items() if storage.is_offered(rules))
         self.publishers = tuple(name for name, publisher in PUBLISHERS.items() if publisher.is_offered(rules))
-
-    async def close(self) -> None:
-        await self._rules.link.aclose()
-
-    async def watch_disk(self) -> None:
-        await self._rules.cache.watch_disk()
 
     def check_job(self, spec: JobSpec) -> CheckResult:
         if not spec.inputs and not spec.outputs:
@@ -170,7 +164,7 @@ class Files:
 
 def explain(step: str, error: Exception) -> str:
     """No job may stop the agent, so even a fault of ours fails only its attempt."""
-    if isinstance(error, CannotStart | TaskFailure | BidwireError):
+    if isinstance(error, StartError | TaskFailure | BidwireError):
         return str(error)
     if not isinstance(error, OSError):
         import traceback

@@ -34,7 +34,7 @@ class LateDelivery:
 
     def __init__(self, area: StagingArea, files: Files, changed: Callable[[], None]) -> None:
         self._area, self._files, self._changed = area, files, changed
-        self._tries = {folder.path: _Try() for folder in area.unpublished.folders() if folder.identity()}
+        self._tries = {folder.path: _Try() for folder in area.kept() if folder.identity()}
         self._added = anyio.Event()
 
     @property

@@ -13,7 +13,7 @@ import anyio
 from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
-from bidwire_node.engines import CannotStart, Site
+from bidwire_node.engines import Site
 from bidwire_node.engines.engine_set import EngineSet
 from bidwire_node.engines.launch import Launcher
 from bidwire_node.events import (
@@ -29,7 +29,16 @@ from bidwire_node.events import (
     Unprepared,
 )
 from bidwire_node.keeper.link import log_path
-from bidwire_node.keeper.protocol import NODE_FAILED, TIMED_OUT, Exited, Identity, Inventory, Spawn, Staged
+from bidwire_node.keeper.protocol import (
+    NODE_FAILED,
+    TIMED_OUT,
+    Exited,
+    Identity,
+    Inventory,
+    Spawn,
+    Staged,
+    StartError,
+)
 from bidwire_node.settings import NodeSettings
 from bidwire_node.staging import collecting
 from bidwire_node.staging.area import StagingArea, is_wanted
@@ -37,14 +46,13 @@ from bidwire_node.staging.attempt_folder import AttemptFolder, Receipt, name_of
 from bidwire_node.staging.claims import Claimed, Claims
 from bidwire_node.staging.files import Files, Published, TaskFailure, explain
 from bidwire_node.staging.late_delivery import LateDelivery
+from bidwire_shared.model.job import LEAST_PREPARING_S
 from bidwire_shared.model.units import format_duration
 from bidwire_shared.runtime.daemon_log import get_logger
 from bidwire_shared.runtime.host_id import boot_id
 from bidwire_shared.runtime.threads import in_thread
 
 _TIDY_ON_LEAVING_S = 3.0
-# A job's timeout bounds its preparing too, but a short one must leave time to fetch an image.
-LEAST_PREPARING_S = 600.0
 # S3 or a folder that is down or full is tried for as long as the task ran, up to this.
 _MAX_PATIENCE_S = 3600.0
 _LONG_RUN_S = 60.0
@@ -165,9 +173,7 @@ class Stager:
         await self._claims.release(folder.private)
         if keep:
             try:
-                folder = self._area.unpublished.put(
-                    folder, name_of(identity) if identity else folder.unpublished_name()
-                )
+                folder = self._area.keep(folder, name_of(identity) if identity else folder.unpublished_name())
             except OSError as error:
                 get_logger().warning(
                     "a task's folder stays where it is", folder=str(path), error=error.strerror
@@ -200,12 +206,12 @@ class Stager:
             with anyio.move_on_after(limit_s):
                 return self._put(Prepared(launch.seq, await self._order(launch)))
             limit = format_duration(limit_s or 0)
-            raise CannotStart(f"timed out after {limit} of fetching its inputs or its image", TIMED_OUT)
+            raise StartError(TIMED_OUT, f"timed out after {limit} of fetching its inputs or its image")
         except Claimed as claimed:
             self._put(Postponed(launch.seq, str(claimed)))
         except Exception as error:
             await self._claims.release(self._area.folder(launch.seq).private)
-            code = error.exit_code if isinstance(error, CannotStart) else NODE_FAILED
+            code = error.exit_code if isinstance(error, StartError) else NODE_FAILED
             self._put(Unprepared(launch.seq, time.time(), code, explain("prepare the task", error)))
 
     async def _order(self, launch: Launch) -> Spawn:
@@ -281,7 +287,7 @@ class Stager:
             return Published(error="the node lost the task's folder before its outputs were published"), False
         if await self._claims.was_taken(folder.private):
             return Published(error=_OVERTAKEN), False
-        where = self._area.unpublished.path / name_of(identity) / "task" if fresh else identity.staged.folder
+        where = self._area.unpublished / name_of(identity) / "task" if fresh else identity.staged.folder
         try:
             published = await self._publish(seq, identity, patience_s)
         except Exception as error:

@@ -36,22 +36,15 @@ _writer: LogWriter | None = None
 class Logger:
     """An event is a few fixed words, and the fields carry the particulars. It may be made at import."""
 
-    def __init__(self, fields: dict[str, object]) -> None:
-        self._fields = fields
-
-    def bind(self, **fields: object) -> "Logger":
-        return Logger(self._fields | fields)
-
     def info(self, event: str, /, **fields: object) -> None:
         if _structlog:
-            _structlog.info(event, **self._fields | fields)
+            _structlog.info(event, **fields)
 
     def warning(self, event: str, /, **fields: object) -> None:
         if _structlog:
-            _structlog.warning(event, **self._fields | fields)
+            _structlog.warning(event, **fields)
 
     def error(self, event: str, /, **fields: object) -> None:
-        fields = self._fields | fields
         if _structlog:
             _structlog.error(event, **fields)
         else:
@@ -64,7 +57,7 @@ class Logger:
 
 
 def get_logger() -> Logger:
-    return Logger({})
+    return Logger()
 
 
 def log_bid(event: BidEvent) -> None:

@@ -92,7 +92,7 @@ def test_an_end_waits_for_the_log_as_well():
     assert [growth.final for growth in node.first.growths] == [False]
     assert [growth.final for growth in node.step(Delivered(1, "there")).growths] == [True]
     assert node.last(Ended) is None
-    node.step(Shipped([1]))
+    node.step(Shipped(1))
     assert node.last(Ended).result == "there"
 
 

@@ -14,11 +14,11 @@ import anyio
 import pytest
 from msgspec.structs import replace
 
-from bidwire_node.engines import CannotStart, Site
+from bidwire_node.engines import Site
 from bidwire_node.engines.container import runner
 from bidwire_node.engines.container.runtime import Runtime
 from bidwire_node.engines.engine_set import EngineSet
-from bidwire_node.keeper.protocol import Exited, Identity, Spawn, Staged
+from bidwire_node.keeper.protocol import Exited, Identity, Spawn, Staged, StartError
 from bidwire_node.settings import NodeSettings
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.model.job import Input, JobSpec, Mount
@@ -158,7 +158,7 @@ async def test_clearing_lasts_until_the_container_is_gone(tmp_path, daemon, monk
 async def test_what_a_runtime_would_misread_is_refused(tmp_path, daemon, fields, env, words):
     (tmp_path / "task").mkdir()
     (tmp_path / "task/link").symlink_to(tmp_path)
-    with pytest.raises(CannotStart, match=words):
+    with pytest.raises(StartError, match=words):
         await prepare(tmp_path, replace(SPEC, **fields), env)
     assert not os.path.exists(tmp_path / "out")
 

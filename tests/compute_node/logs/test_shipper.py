@@ -45,7 +45,7 @@ class Rig:
 
     @contextlib.asynccontextmanager
     async def shipping(self):
-        self.shipper = LogShipper(self.address, NODE, self.folder, self.shipped.extend)
+        self.shipper = LogShipper(self.address, NODE, self.folder, self.shipped.append)
         async with anyio.create_task_group() as group:
             group.start_soon(self.shipper.run)
             yield
@@ -152,17 +152,6 @@ async def test_a_missing_short_or_unreadable_log_ends_where_it_is_lost(rig, monk
         rig.wrote(3, told=8)
         await until(lambda: len(rig.shipped) == 3)
     assert [rig.stored[seq, "stdout"] for seq in (1, 2, 3)] == [b"half", b"", b""]
-
-
-async def test_an_attempt_dropped_in_flight_is_not_reported(rig):
-    rig.answer = lambda: rig.shipper.drop(1) or b""
-    async with rig.shipping():
-        rig.wrote(1, bytes(3 * MIB))
-        await until(lambda: rig.batches)
-        rig.wrote(2, b"later")
-        await until(lambda: rig.shipped)
-    assert rig.shipped == [2]
-    assert len(rig.stored[1, "stdout"]) < MIB
 
 
 async def test_what_is_stored_is_freed_and_a_restarted_agent_goes_on_after_it(rig):

@@ -151,7 +151,7 @@ async def test_a_local_agent_is_launched_once_and_stop_all_ends_it(tmp_path, bid
             assert (await ask(LIST)).sightings == (first,)
             [state] = local.state_folders(bidwire_home)
             until((state / "keeper" / "lock").exists, "its keeper")
-            assert local.stop_all(bidwire_home) == 1
+            local.stop_all(bidwire_home)
             until(lambda: not processes_under(state), "its processes to end")
             [stopped] = (await ask(LIST)).sightings
             assert stopped.detail == "its cluster was taken down"

@@ -10,7 +10,7 @@ import logging, os, sys
 from datetime import UTC, datetime
 from bidwire_shared.protocol.views import BidEvent
 from bidwire_shared.runtime.daemon_log import configure_logging, get_logger, log_bid
-log = get_logger().bind(node="a")
+log = get_logger()
 """
 HOSTILE = 'x"\n\x1b[2J\u202e\udc80 level=error'
 
@@ -26,7 +26,7 @@ def logged(code):
 def test_json_lines_carry_fields_bids_and_what_libraries_log():
     lines = logged(f"""
 configure_logging("json")
-log.warning("said", text={HOSTILE!r})
+log.warning("said", node="a", text={HOSTILE!r})
 log_bid(BidEvent(datetime.now(UTC), "awarded", "j1", "b", price=0.25))
 logging.getLogger("asyncio").error("task failed")
 try:
@@ -43,12 +43,14 @@ except ZeroDivisionError:
 
 
 def test_users_text_stays_one_quoted_field_of_a_text_line():
-    (line,) = logged(f"configure_logging('text'); log.info('said', text={HOSTILE!r})").splitlines()
+    (line,) = logged(f"configure_logging('text'); log.info('said', node='a', text={HOSTILE!r})").splitlines()
     assert line.endswith(r'info     said  node=a  text="x\"\n\u001b[2J\u202e\udc80 level=error"')
 
 
 def test_only_errors_are_written_until_logging_is_configured():
-    said = logged("log.info('a'); log.warning('b'); log.error('c'); assert 'structlog' not in sys.modules")
+    said = logged(
+        "log.info('a'); log.warning('b'); log.error('c', node='a'); assert 'structlog' not in sys.modules"
+    )
     assert said == "bidwire: c  node=a\n"
 
 

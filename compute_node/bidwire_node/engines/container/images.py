@@ -11,9 +11,8 @@ import anyio
 import msgspec
 
 from bidwire_node.check_result import ACCEPTED, CheckResult
-from bidwire_node.engines import CannotStart
 from bidwire_node.engines.container.runtime import Runtime
-from bidwire_node.keeper.protocol import CANNOT_RUN, NOT_FOUND
+from bidwire_node.keeper.protocol import CANNOT_RUN, NOT_FOUND, StartError
 from bidwire_shared.model.units import quoted
 from bidwire_shared.runtime.daemon_log import get_logger
 from bidwire_shared.wire import clip
@@ -103,9 +102,9 @@ class Images:
         _keep_newest(self._checks, (runtime, name))
 
     async def have(self, runtime: Runtime, name: str) -> Image:
-        """Pulls it if need be. Raises CannotStart."""
+        """Pulls it if need be. Raises StartError."""
         if not _IMAGE.fullmatch(name):
-            raise CannotStart(f"{quoted(name, 200)} is not the name of an image", NOT_FOUND)
+            raise StartError(NOT_FOUND, f"{quoted(name, 200)} is not the name of an image")
         found = await runtime.inspect_image(name)
         if found.complaint:
             async with self._locks.setdefault(("pull", name), asyncio.Lock()):
@@ -113,9 +112,9 @@ class Images:
                     pulled = await runtime.pull(name)
                     found = pulled if pulled.complaint else await runtime.inspect_image(name)
         if found.complaint:
-            raise CannotStart(
-                f"the node lacks the image {quoted(name, 200)}, and cannot pull it: {found.complaint}",
+            raise StartError(
                 NOT_FOUND,
+                f"the node lacks the image {quoted(name, 200)}, and cannot pull it: {found.complaint}",
             )
         self._note(runtime, name, ACCEPTED)
         inspection = msgspec.json.decode(found.stdout, type=list[_Inspection])[0]

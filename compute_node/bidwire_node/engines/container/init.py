@@ -12,11 +12,10 @@ import shlex
 from pathlib import Path
 from typing import NamedTuple
 
-from bidwire_node.engines import CannotStart
 from bidwire_node.engines.container.images import Image
 from bidwire_node.engines.container.stop import STOPPING_SIGNAL
 from bidwire_node.keeper.processes.scripts import FIRST_COMMAND
-from bidwire_node.keeper.protocol import NOT_FOUND
+from bidwire_node.keeper.protocol import NODE_FAILED, NOT_FOUND, StartError
 from bidwire_shared.model.job import JobSpec
 
 FOLDER = "/.bidwire"
@@ -86,7 +85,7 @@ def make_start(
     else:
         command = image.entrypoint + (argv or image.command)
     if not command:
-        raise CannotStart("the image has no command of its own: give the job one", NOT_FOUND)
+        raise StartError(NOT_FOUND, "the image has no command of its own: give the job one")
     # Others could read a command line, and in the client's own environment a value could act on it.
     plain = {name: value for name, value in env.items() if _fits_a_line(name, value)}
     awkward = {name: value for name, value in env.items() if name not in plain}
@@ -101,9 +100,10 @@ def make_start(
         files |= {"init": exports + init, "run": _RUN}
         command = ("/bin/sh", f"{FOLDER}/init", *command)
     elif awkward:
-        raise CannotStart(
+        raise StartError(
+            NODE_FAILED,
             f"the variable {min(awkward)} has a line break or is very long, which takes an image with"
-            " /bin/sh: encode it, or pass it as an input"
+            " /bin/sh: encode it, or pass it as an input",
         )
     flags = [f"--env-file={env_file}", f"--entrypoint={command[0]}"]
     return Start(flags, command[1:], {FOLDER: _write(private / "start", files)} if files else {}, has_init)

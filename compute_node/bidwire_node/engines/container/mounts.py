@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from bidwire_node.check_result import CheckResult
-from bidwire_node.engines import CannotStart
 from bidwire_node.engines.task_paths import names_a_file, within
+from bidwire_node.keeper.protocol import NODE_FAILED, StartError
 from bidwire_shared.model.job import JobSpec, Mount
 from bidwire_shared.model.units import quoted
 from bidwire_shared.runtime.threads import checkpoint
@@ -60,11 +60,12 @@ def volume_flags(spec: JobSpec, own: dict[str, Path], allowed: Sequence[Path]) -
     for mount in spec.mounts:
         source, target = find_source(mount, allowed), PurePosixPath(mount.target)
         if isinstance(source, CheckResult):
-            raise CannotStart(str(source.decline))
+            raise StartError(NODE_FAILED, str(source.decline))
         if str(target) in own:
-            raise CannotStart(
+            raise StartError(
+                NODE_FAILED,
                 f"the mount's target {quoted(mount.target, 200)} is where the task's own files go:"
-                " choose another target, or another workdir"
+                " choose another target, or another workdir",
             )
         for above in filter(target.is_relative_to, own):
             # The runtime would make it as root, and the agent might then be unable to remove it.
@@ -77,7 +78,9 @@ def volume_flags(spec: JobSpec, own: dict[str, Path], allowed: Sequence[Path]) -
 
 def _volume(source: Path, target: str, options: str) -> str:
     if ":" in target + str(source):
-        raise CannotStart(f"cannot mount {quoted(target, 200)}: its path has a colon. Choose another")
+        raise StartError(
+            NODE_FAILED, f"cannot mount {quoted(target, 200)}: its path has a colon. Choose another"
+        )
     return f"--volume={source}:{target}:{options}"
 
 

@@ -9,7 +9,7 @@ import anyio
 from msgspec.structs import replace
 
 from bidwire_node.check_result import CheckResult
-from bidwire_node.engines import CannotStart, Site, with_task_folder
+from bidwire_node.engines import Engine, Site, with_task_folder
 from bidwire_node.engines.container import stop
 from bidwire_node.engines.container.gpus import GpuRuntime
 from bidwire_node.engines.container.images import Image, Images
@@ -34,6 +34,7 @@ from bidwire_node.keeper.protocol import (
     Exited,
     Spawn,
     Staged,
+    StartError,
 )
 from bidwire_node.programs import remove_path
 from bidwire_node.settings import NodeSettings
@@ -47,11 +48,12 @@ _REMOVE_AGAIN_S = 5.0
 _STOPPER = (sys.executable, "-P", "-m", stop.__name__)
 
 
-class Runner:
+class Runner(Engine):
     _runtime: Runtime
 
     def __init__(self, settings: NodeSettings, node_id: str) -> None:
-        self._settings, self._node = settings, node_id[:12]
+        super().__init__(settings, node_id)
+        self._node = node_id[:12]
         self._images, self._gpus = Images(), GpuRuntime()
         self._has_gpus = False
         self._stores: dict[Runtime, str] = {}
@@ -101,7 +103,7 @@ class Runner:
         identity = order.identity
         assert identity.staged
         if isinstance(runtime := await self._await_runtime(spec), str):
-            raise CannotStart(runtime)
+            raise StartError(NODE_FAILED, runtime)
         name = f"bidwire-{identity.job}-{identity.index}-{identity.number}-{self._node}"
         image = await self._images.have(runtime, spec.image)
         start = await in_thread(self._lay_out, runtime, image, spec, order, site)

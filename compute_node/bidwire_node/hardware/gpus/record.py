@@ -1,6 +1,5 @@
 """What an agent has learnt about its GPUs that the driver will not tell the next agent."""
 
-import os
 from pathlib import Path
 
 import msgspec
@@ -8,6 +7,7 @@ import msgspec
 from bidwire_node.events import ExitOverride
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.runtime.daemon_log import get_logger
+from bidwire_shared.runtime.durable import write_whole
 from bidwire_shared.runtime.host_id import boot_id
 from bidwire_shared.wire import MALFORMED
 
@@ -53,12 +53,8 @@ def read_record(state_dir: Path) -> GpuRecord:
 
 def write_record(state_dir: Path, record: GpuRecord) -> None:
     """A full disk must not keep a bad card's tasks from being stopped, so this only warns."""
-    draft = state_dir / "gpus.json.new"
+    path = state_dir / "gpus.json"
     try:
-        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(msgspec.json.encode(record))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(state_dir / "gpus.json")
+        write_whole(path, msgspec.json.encode(record))
     except OSError as error:
-        get_logger().warning("the GPUs' errors cannot be stored", path=str(draft), error=error.strerror)
+        get_logger().warning("the GPUs' errors cannot be stored", path=str(path), error=error.strerror)

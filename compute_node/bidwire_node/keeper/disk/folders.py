@@ -68,10 +68,6 @@ class Folders:
     def untidy(self) -> bool:
         return bool(self._spare or self._doomed)
 
-    def outside_path(self, user: pwd.struct_passwd) -> str | None:
-        """Somewhere else for the folder, if `user` could not reach it by its path in the state folder."""
-        return outside_name() if closed_folder(Path(self._layout.state), user) else None
-
     def make(self, intent: Intent, user: pwd.struct_passwd | None) -> str:
         path = intent.outside_folder or self._layout.folder(intent.seq)
         if self._spare and not user:

@@ -8,7 +8,7 @@ import os
 import re
 
 from bidwire_shared.model.units import format_size
-from bidwire_shared.runtime.disk import reserve_bytes
+from bidwire_shared.runtime.disk import is_disk_full, reserve_bytes
 
 # The agent frees a file in steps of this size, so a smaller one has no note.
 FREEING_STEP_BYTES = 1 << 20
@@ -18,7 +18,6 @@ _MAX_TAIL_BYTES = 1 << 20
 # More than a pipe holds. The bound is for a process outside the task that was handed the pipe.
 _LAST_READS = 64
 _LEAST_BACKLOG_BYTES, _MOST_BACKLOG_BYTES = 2 * FREEING_STEP_BYTES, 1 << 30
-_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _SHIPPED_NOTE = re.compile(rb"\0bidwire 1 shipped (\d{20})\n")
 
 
@@ -38,23 +37,6 @@ class Log:
     `failure` is why the file could not be written, after which none is. While it is `blocked`, by a full
     disk or by too much that waits to be shipped, the pipe is not read: call `pump` again after a while.
     """
-
-    __slots__ = (
-        "_check_at",
-        "_file",
-        "_hash",
-        "_last_reads",
-        "_limit",
-        "_past_limit",
-        "_path",
-        "_tail",
-        "_unwritten",
-        "blocked",
-        "failure",
-        "lost",
-        "pipe",
-        "size",
-    )
 
     def __init__(self, pipe: int, path: str, limit_bytes: int, hashed: bool = False) -> None:
         self.pipe = pipe
@@ -150,7 +132,7 @@ class Log:
                 self.size += written
                 self._unwritten = self._unwritten[written:]
         except OSError as error:
-            if error.errno in _DISK_FULL:
+            if is_disk_full(error):
                 return False
             self.failure = error
         self.lost += len(self._unwritten)

@@ -5,7 +5,7 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from bidwire_node.keeper.protocol import CANNOT_RUN, NOT_FOUND
+from bidwire_node.keeper.protocol import CANNOT_RUN, NOT_FOUND, StartError
 
 SHELL = "/bin/sh"
 # As much of a #! line as Linux reads.
@@ -14,14 +14,6 @@ _HEAD_BYTES = 256
 FIRST_COMMAND = re.compile(
     r"""\s*+(?:\w++=(?:'[^']*+'|\\.|[\w./:,+-])*+[;\s]++)*+(?:exec\s++)?([\w./+-]++)(?![^\s;|&<>])"""
 )
-
-
-class StartError(Exception):
-    """The task did not start. The message is for its owner."""
-
-    def __init__(self, exit_code: int, message: str) -> None:
-        super().__init__(message)
-        self.exit_code = exit_code
 
 
 def interpreter_of(name: str, head: bytes) -> list[str]:

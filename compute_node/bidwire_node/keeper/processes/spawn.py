@@ -5,9 +5,10 @@ import os
 import pwd
 from typing import NoReturn
 
-from bidwire_node.keeper.processes.scripts import StartError, resolve
+from bidwire_node.keeper.processes.scripts import resolve
 from bidwire_node.keeper.processes.tree import LINUX
-from bidwire_node.keeper.protocol import CANNOT_RUN, NODE_FAILED, NOT_FOUND, Spawn
+from bidwire_node.keeper.protocol import CANNOT_RUN, NODE_FAILED, NOT_FOUND, Spawn, StartError
+from bidwire_shared.runtime.disk import is_disk_full
 
 _NODE_ERRNOS = frozenset({errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE})
 
@@ -25,6 +26,12 @@ def find_user(name: str | None) -> pwd.struct_passwd | None:
     if os.geteuid() != 0:
         raise StartError(NODE_FAILED, f"this node must run as root to run tasks as {name!r}")
     return user
+
+
+def become(user: pwd.struct_passwd) -> None:
+    os.initgroups(user.pw_name, user.pw_gid)
+    os.setgid(user.pw_gid)
+    os.setuid(user.pw_uid)
 
 
 def start_process(
@@ -70,7 +77,7 @@ def _explain(order: Spawn, error: OSError | ValueError) -> StartError:
 
 def cause(error: Exception) -> str:
     """An error in a few words."""
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+    if isinstance(error, OSError) and is_disk_full(error):
         return f"the node's disk is full ({error.strerror})"
     return getattr(error, "strerror", None) or str(error)
 
@@ -112,9 +119,7 @@ def _become_task(
                 if LINUX:
                     os.fchown(1, user.pw_uid, user.pw_gid)
                     os.fchown(2, user.pw_uid, user.pw_gid)
-                os.initgroups(user.pw_name, user.pw_gid)
-                os.setgid(user.pw_gid)
-                os.setuid(user.pw_uid)
+                become(user)
         except OSError as error:
             raise StartError(NODE_FAILED, f"cannot set the task's user or cgroup: {cause(error)}") from None
         _enter(cwd)

@@ -4,7 +4,6 @@ Each has a folder. Its processes hold a lock there, so that no stale pid is ever
 """
 
 import contextlib
-import fcntl
 import os
 import shutil
 import signal
@@ -22,6 +21,7 @@ from bidwire_requester.config.table import Reader
 from bidwire_requester.provider_calls import Sighting
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.protocol.subjects import subject_id
+from bidwire_shared.runtime.locks import is_locked, try_lock
 from bidwire_shared.runtime.threads import checkpoint, in_thread
 
 # The lock comes as standard input. A shell waits for the agent, to note when it ends with no requester there.
@@ -69,8 +69,8 @@ def state_folders(home: Path) -> list[Path]:
     return [folder / "state" for folder in _folders(home)]
 
 
-def stop_all(home: Path) -> int:
-    """End those agents and their tasks, and count those that ran. The folders stay, for their usage."""
+def stop_all(home: Path) -> None:
+    """End those agents and their tasks. The folders stay, for their usage."""
     running = [folder for folder in _folders(home) if _runs(folder)]
     for folder in running:
         _signal(folder, signal.SIGTERM)
@@ -79,7 +79,6 @@ def stop_all(home: Path) -> int:
     for folder in running:
         with (folder / "agent.log").open("a") as log:
             print("its cluster was taken down", file=log)
-    return len(running)
 
 
 def _folders(home: Path) -> list[Path]:
@@ -91,21 +90,12 @@ def _launch(folder: Path, order: Order) -> Sighting:
     for each in (*reversed(folder.parents[:3]), folder):
         each.mkdir(0o711, parents=True, exist_ok=True)
     with (folder / "lock").open("a+b") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not try_lock(lock.fileno()):
             return Sighting(order.node, order.node)  # An earlier call has started it, or is doing so.
         if not (folder / "group").exists():
             (folder / "agent.log").touch(0o600)
             (folder / "alive").touch()
-            agent = [
-                sys.executable,
-                "-P",
-                "-m",
-                "bidwire",
-                *order.arguments,
-                f"--state-dir={folder / 'state'}",
-            ]
+            agent = [sys.executable, "-P", "-m", "bidwire", *order.arguments, f"--state-dir={folder}/state"]
             subprocess.run(
                 ["/bin/sh", "-c", _START, "sh", *agent],
                 stdin=lock,
@@ -132,14 +122,7 @@ def _sighting(folder: Path) -> Sighting:
 
 
 def _runs(folder: Path) -> bool:
-    try:
-        with (folder / "lock").open("rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except FileNotFoundError:
-        return False
-    except BlockingIOError:
-        return True
-    return False
+    return is_locked(folder / "lock")
 
 
 def _signal(folder: Path, number: signal.Signals) -> None:
