@@ -44,9 +44,8 @@ def compose(text: str, most_levels: int, any_tag: bool) -> Iterator[yaml.Node]:
             raise too_deep(most_levels) from None
         line, column = (mark.line + 1, mark.column + 1) if (mark := error.problem_mark) else (1, 1)
         problem = f"not valid YAML ({', '.join(filter(None, (error.context, error.problem)))})"
-        raise syntax_error(
-            text, line, column, problem, f"indent with spaces, not tabs, and {QUOTE_IT}"
-        ) from None
+        advice = f"use plain spaces, not tabs or no-break spaces, and {QUOTE_IT}"
+        raise syntax_error(text, line, column, problem, advice) from None
     except yaml.reader.ReaderError as error:
         raise InputError(f"not valid YAML ({error.reason}): save it as plain UTF-8 text") from None
 

@@ -182,6 +182,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n
         ("yaml", "command: [echo, a: b]", "command: .* in quotes"),
         ("yaml", "env: [A=1]", "env: expected a map"),
         ("yaml", "resources:\n\tcpu: 1", "line 2.*not tabs"),
+        ("yaml", "name:\xa0a\ncommand: ls", "line 2.*no-break spaces"),
         ("yaml", "command: a\n---\ncommand: b", "line 3: a second job"),
         ("yaml", "command: *nothing", "undefined alias"),
         ("yaml", "command: &a [*a]", "limit of 16 levels"),
