@@ -11,7 +11,7 @@ import click
 from measuring import cpu_seconds, describe_machine, note, prepare, print_table
 from rig import Rig, open_rig, processes_flag
 
-from bidwire.simulator import trace_csv
+from bidwire.simulator.inputs import trace_csv
 from bidwire.simulator.replay import replay
 from bidwire.simulator.trace import TraceJob, TraceNode, gpu_capacity, inflate
 from bidwire_shared.errors import InputError

@@ -19,7 +19,7 @@ import click
 from msgspec.structs import replace
 
 from bidwire.cli.display.output import print_lines, print_table
-from bidwire.simulator.floor import Timing
+from bidwire.simulator.cluster import Timing
 from bidwire.simulator.inputs import read_jobs, read_nodes
 from bidwire.simulator.replay import Summary, Waits, replay
 from bidwire.simulator.trace import TraceJob, TraceNode, gpu_capacity, inflate

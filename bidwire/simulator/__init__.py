@@ -1,1 +1,1 @@
-"""Replays a trace of jobs on a described cluster, with the ranking and pricing that the requester runs."""
+"""Replays a trace of jobs on a described cluster, through the requester's own state machine."""

@@ -1,37 +1,60 @@
-"""The simulated cluster: the requester's own market, with nodes that bid exactly as it estimates."""
+"""The simulated cluster: the requester's state machine, with nodes that answer at once."""
 
+import heapq
+import math
 import random
-from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from bidwire.simulator.policies import PLACEMENTS, RIVALS
+from bidwire.simulator.policies.fgd import typical_demand
+from bidwire.simulator.policies.market import RivalPricer, SimulatedMarket
 from bidwire.simulator.trace import TraceJob, TraceNode
-from bidwire_requester.nodes.market import Market, PlacementRequest
+from bidwire_node.bidding.offers import answer
+from bidwire_node.check_result import CheckResult
+from bidwire_requester.api.commands import Command
+from bidwire_requester.clock import Now
+from bidwire_requester.config.settings import Config
+from bidwire_requester.machine import Call, Echo, Event, FromNode, Requester
 from bidwire_requester.nodes.node_state import NodeState
-from bidwire_requester.planning.shortlist import Shortlist
-from bidwire_requester.ranking.chain import demand_of
+from bidwire_requester.state.durable import State
+from bidwire_shared.errors import InputError
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.node_info import NodeInfo
-from bidwire_shared.model.resources import Resources, Shares, fits, whole_room
-from bidwire_shared.pricing.fgd import typical_demand
-from bidwire_shared.pricing.mix import MixLearner, mix_of
-from bidwire_shared.pricing.quote import device_choices, device_shares, gpu_part
+from bidwire_shared.model.resources import Shares, usable_devices
+from bidwire_shared.pricing.mix import mix_of
+from bidwire_shared.pricing.quote import free_gpu
+from bidwire_shared.protocol import api
+from bidwire_shared.protocol.messages import Ask, Award, Bid, Ended, Heartbeat, Leader, Started, Up, UpItem
+
+# The requester's clock has a date, and dates end with the year 9999.
+_MAX_YEARS = 7000
+
+
+class Timing(NamedTuple):
+    """The rules of a timed run. With `timeouts`, each job's duration is known beforehand as its timeout."""
+
+    reserve_after_s: float = Config().reserve_after_s
+    timeouts: bool = False
 
 
 class Place(NamedTuple):
     node: str
     shares: Shares
 
-
-class Request(NamedTuple):
-    """What a job asks of the market. `only` is the one node that it is bound to, if any."""
-
-    terms: PlacementRequest
-    only: NodeState | None
+    @property
+    def gpu_milli(self) -> int:
+        return sum(milli for _, milli in self.shares)
 
 
 class Cluster:
-    """With `bidders`, a job goes to the cheapest of so many random nodes with room, not of them all."""
+    """Jobs are known by their place in `jobs`. Without `timing`, the clock stands still and none waits.
+
+    `allocated_s` and `reserved_s` sum, over time, the GPU that jobs hold and that idles on reserved nodes.
+    """
 
     def __init__(
         self,
@@ -39,124 +62,160 @@ class Cluster:
         jobs: Sequence[TraceJob],
         policy: str,
         seed: int,
+        timing: Timing | None,
         bidders: int | None,
     ) -> None:
-        self._rng = random.Random(seed)
+        self._jobs, self._policy, self._timing = jobs, policy, timing
+        self._rng, self._now = random.Random(seed), 0.0
         # The market keeps a node's random rank until its room changes, which packs better than chance does.
-        self._at_random = policy == "random"
-        self._bidders = 1 if self._at_random else bidders
-        self._market = market = Market(self._rng, policy, fixed_order=policy == "fgd")
-        # Each set of allowed nodes becomes a label, which the job selects.
+        self.market = market = SimulatedMarket(self._rng, policy, 1 if policy == "random" else bidders)
+        # These nodes send no heartbeats. They bid as estimated, so no runner-up could win.
+        config = Config(
+            lost_after_s=math.inf,
+            over_ask=1,
+            keep_jobs=0,
+            reserve_after_s=(timing or Timing()).reserve_after_s,
+        )
+        self._requester = Requester(State(), config, Leader("simulated", 1), self._rng, self._time(), market)
+        self._state = self._requester.cluster
+        self.places: dict[int, Place] = {}
+        self.waits: dict[int, float] = {}
+        self.demand = self.allocated = 0
+        self.allocated_s = self.reserved_s = 0.0
+        # Heaps: each running job's end, number, node and seq; and when a reservation may become due.
+        self._ends: list[tuple[float, int, str, int]] = []
+        self._reviews: list[float] = []
+        self._siblings: defaultdict[str, dict[NodeState, int]] = defaultdict(dict)
+
+        # A trace's names may be any text, so nodes join under ids. Each set of allowed nodes is a label.
+        self._nodes = {f"n{n}": node for n, node in enumerate(self._rng.sample(nodes, len(nodes)))}
+        self._applied = dict.fromkeys(self._nodes, 0)
         sets = dict.fromkeys(job.nodes for job in jobs if job.nodes is not None and len(job.nodes) != 1)
-        self._labels = {names: f"set{number}" for number, names in enumerate(sets)}
-        self.peers: dict[str, NodeState] = {}
-        for node in self._rng.sample(nodes, len(nodes)):
-            labels = {label: "yes" for names, label in self._labels.items() if node.name in names}
-            info = NodeInfo(node.name, node.hardware, ("",) * len(node.hardware.gpus), labels=labels)
-            peer = self.peers[node.name] = NodeState(info)
-            market.enter(peer)
-            market.offer(peer)
-        self._pool = list(self.peers.values())
-        self._requests: dict[tuple[Resources, frozenset[str] | None], Request] = {}
-        self._suitable: dict[Request, dict[NodeState, None]] = {}
-        self._siblings: defaultdict[str, Counter[NodeState]] = defaultdict(Counter)
-        # Like one auction, tasks of a group that arrive in a row share a shortlist.
-        self._kept: tuple[tuple[str, Request], Shortlist] | None = None
-        # The other policies know the whole trace beforehand, as in the paper.
-        self._learner = MixLearner() if policy == "auto" else None
-        if not self._learner:
-            market.use_mix(mix_of(typical_demand(job.need for job in jobs), market.supply))
-
-    def submit(self, job: TraceJob, now: float) -> Request:
-        market = self._market
-        if self._learner:
-            self._learner.observe(job.need, 1)
-            if mix := self._learner.renew(market.supply, now):
-                market.use_mix(mix)
-                self._kept = None
-        if (key := (job.need, job.nodes)) not in self._requests:
-            select = "" if job.nodes is None else self._labels.get(job.nodes, "")
-            only = self.peers[min(job.nodes)] if job.nodes and len(job.nodes) == 1 else None
-            demand = demand_of(JobSpec(resources=job.need, select=select), "")
-            self._requests[key] = Request(market.request(demand, "auto"), only)
-        return self._requests[key]
-
-    def suitable(self, request: Request) -> dict[NodeState, None]:
-        """The nodes that could take the job if they were empty."""
-        if request not in self._suitable:
-            peers = [request.only] if request.only else self._market.suitable(request.terms)
-            self._suitable[request] = dict.fromkeys(
-                p for p in peers if fits(p.info.hardware, whole_room(p.info.hardware), request.terms.need)
+        self._selectors = {names: f"set{number}" for number, names in enumerate(sets)}
+        joins = []
+        for name, node in self._nodes.items():
+            labels = {self._selectors[names]: "yes" for names in sets if node.name in names} | {"name": name}
+            self._selectors[frozenset({node.name})] = f"name={name}"
+            info = NodeInfo(
+                name, node.hardware, tuple(map(str, range(len(node.hardware.gpus)))), labels=labels
             )
-        return self._suitable[request]
+            joins.append(self._from(name, [Heartbeat(1, [], info=info)]))
+        self._settle(joins)
+        if policy in RIVALS:
+            market.pricer = RivalPricer(
+                mix_of(typical_demand(job.need for job in jobs), market.supply), policy
+            )
 
-    def start(
-        self,
-        number: int,
-        job: TraceJob,
-        request: Request,
-        among: list[NodeState] | None,
-        barred: Collection[NodeState],
-    ) -> Place | None:
-        """Give the job the best node with room, if there is one."""
-        terms = request.terms
-        kept, self._kept = self._kept, None
-        if request.only:
-            among = [request.only]
-        elif self._bidders:
-            pool = self._pool if among is None else among.copy()
-            among = self._random_bidders(terms, pool, barred, self._bidders)
-        key = (job.group, request) if job.group and among is None and not barred else None
-        if kept and kept[0] == key:
-            shortlist = kept[1]
-        else:
-            shortlist = Shortlist(self._market, terms, among, self._siblings[job.group], barred)
-        self._kept = key and (key, shortlist)
-        if not (best := shortlist.pop()):
-            return None
-        peer = best.entry.node
-        shares = self._random_devices(peer, terms.need) if self._at_random else best.quote.shares
-        peer.claim(number, terms.need, shares)
-        self._market.moved(peer)
-        if job.group:
-            self._siblings[job.group][peer] += 1
-        if key:
-            shortlist.add(peer)
-        return Place(peer.name, shares)
+    def submit(self, first: int, count: int) -> bool:
+        """Submit so many equal tasks as one job. False if a timed run turns it away, as it fits no node."""
+        job, timing = self._jobs[first], self._timing
+        timeout_s = max(job.runs_s, 1e-6) if timing and timing.timeouts and job.runs_s is not None else None
+        spec = JobSpec(
+            ("true",),
+            type="service" if timing and job.runs_s is None else "batch",
+            count=count,
+            resources=job.need,
+            select="" if job.nodes is None else self._selectors[job.nodes],
+            placement=PLACEMENTS.get(self._policy, "auto"),
+            timeout_s=timeout_s,
+            kill_grace_s=0,
+        )
+        self._settle(self._submission(api.NewJob(str(first), spec), job.group))
+        queued = self._state.queue.jobs.get(str(first))
+        may_run = bool(queued and any(self.market.suitable(queued.request)))
+        if queued and queued.wanted and not (timing and may_run):
+            self._settle([_call(api.Cancel(queued.job.id, tuple(queued.job.unstarted)))])
+        if timing and not may_run:
+            return False
+        self.demand += count * job.gpu_demand
+        self._review_soon()
+        return True
 
-    def end(self, number: int, job: TraceJob, place: Place) -> NodeState:
-        peer = self.peers[place.node]
-        peer.release(number)
-        self._market.moved(peer)
-        self._kept = None
-        if job.group:
-            siblings = self._siblings[job.group]
-            siblings[peer] -= 1
-            if not siblings[peer]:
-                del siblings[peer]
-        return peer
+    def _submission(self, new: api.NewJob, group: str) -> Iterator[Event]:
+        yield _call(api.Submit([new]))
+        # Unlike a real job's, a group's tasks may differ. So they are several jobs, which share one count.
+        if group and (queued := self._state.queue.jobs.get(new.id)):
+            queued.placed = self._siblings[group]
 
-    def _random_bidders(
-        self, terms: PlacementRequest, pool: list[NodeState], barred: Collection[NodeState], wanted: int
-    ) -> list[NodeState]:
-        """Shuffles the pool only as far as it has to look."""
-        found: list[NodeState] = []
-        for place in range(len(pool)):
-            drawn = place + int(self._rng.random() * (len(pool) - place))
-            peer = pool[drawn]
-            pool[drawn], pool[place] = pool[place], peer
-            if has_room(peer, terms.need) and peer not in barred and self._market.rank(terms, peer) >= 0:
-                found.append(peer)
-                if len(found) == wanted:
-                    break
-        return found
+    def run_until(self, time: float) -> None:
+        """Jump from one event to the next. Between them, a cluster's periodic reviews would find nothing."""
+        ends, reviews = self._ends, self._reviews
+        while (now := min([self._requester.wake_at(), *reviews[:1], *(end[0] for end in ends[:1])])) <= time:
+            if now == math.inf:
+                return
+            self._advance(now)
+            events: list[Event] = []
+            while ends and ends[0][0] == now:
+                _, number, node, seq = heapq.heappop(ends)
+                self.demand -= self._jobs[number].gpu_demand
+                self.allocated -= self.places[number].gpu_milli
+                events.append(self._from(node, [Ended(seq, self._time().wall, exit_code=0, started_at=0.0)]))
+            if events:
+                self._review_soon()
+            elif now in reviews[:1]:
+                while now in reviews[:1]:
+                    heapq.heappop(reviews)
+                events.append(Echo())
+            self._settle(events)
+        self._advance(time)
 
-    def _random_devices(self, peer: NodeState, need: Resources) -> Shares:
-        shares, free = device_shares(peer.info.hardware, gpu_part(need)), peer.room.gpu_milli
-        usable = [(index, share) for index, share in enumerate(shares) if 0 < share <= free[index]]
-        return tuple(sorted(self._rng.sample(usable, need.gpu_count)))
+    def _review_soon(self) -> None:
+        """After a change: now, and when a shape that has waited since now would count as starved."""
+        if self._timing and self._timing.reserve_after_s < math.inf and self._state.queue.order:
+            heapq.heappush(self._reviews, self._now)
+            heapq.heappush(self._reviews, self._now + self._timing.reserve_after_s)
+
+    def _advance(self, now: float) -> None:
+        if now > _MAX_YEARS * 365 * 86400:
+            raise InputError(f"the jobs would run for over {_MAX_YEARS:,} years: give their times in seconds")
+        self.allocated_s += self.allocated * (now - self._now)
+        self.reserved_s += sum(free_gpu(node.room) for node in self._state.reserved) * (now - self._now)
+        self._now = now
+
+    def _time(self) -> Now:
+        # A wall time of 0 would read as none.
+        return Now(self._now, self._now + 1)
+
+    def _settle(self, events: Iterable[Event]) -> None:
+        """Pass messages to and fro until neither side has any more to say."""
+        while True:
+            downs, events = self._requester.step(events, self._time()).downs, []
+            for node, down in downs:
+                items: list[UpItem] = []
+                for item in down.items:
+                    if isinstance(item, Ask):
+                        items.append(self._bid(node, item))
+                    elif isinstance(item, Award):
+                        items += self._start(node, item)
+                events += [self._from(node, items)] if items else []
+            if not events and self._requester.wake_at() > self._now:
+                return
+
+    def _from(self, node: str, items: list[UpItem]) -> FromNode:
+        return FromNode(node, Up(node, 1, self._applied[node], items))
+
+    def _bid(self, node: str, ask: Ask) -> UpItem:
+        info = self._state.nodes[node].info
+        bid = answer(ask, CheckResult(), info, ask.room, self.market.pricer, can_follow=0)
+        if self._policy == "random" and isinstance(bid, Bid):
+            need = ask.spec.resources
+            shares = self._rng.sample(usable_devices(info.hardware, ask.room, need), need.gpu_count)
+            return replace(bid, offers=[replace(bid.offers[0], shares=tuple(sorted(shares)))])
+        return bid
+
+    def _start(self, node: str, award: Award) -> Iterator[Started]:
+        for seq, grant in enumerate(award.grants, award.first_seq):
+            job = self._jobs[number := int(award.job) + grant.index]
+            self._applied[node] = seq
+            self.places[number] = Place(self._nodes[node].name, grant.shares)
+            self.allocated += self.places[number].gpu_milli
+            if self._timing:
+                self.waits[number] = self._now - (job.arrives_s or 0)
+                if job.runs_s is not None:
+                    heapq.heappush(self._ends, (self._now + job.runs_s, number, node, seq))
+            yield Started(seq, self._time().wall)
+        self._review_soon()
 
 
-def has_room(peer: NodeState, need: Resources) -> bool:
-    room = peer.room
-    return room.covers(need) and bool(device_choices(peer.info.hardware, room.gpu_milli, gpu_part(need)))
+def _call(command: Command) -> Call:
+    return Call(None, "trace", command)

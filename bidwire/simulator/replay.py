@@ -2,13 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from bidwire.simulator.cluster import Cluster, Place
-from bidwire.simulator.floor import Floor, Timing
+from bidwire.simulator.cluster import Cluster, Place, Timing
 from bidwire.simulator.trace import TraceJob, TraceNode, gpu_capacity
 from bidwire_shared.pricing.fragmentation import CLASSES, Classifier
 from bidwire_shared.pricing.mix import mix_of
@@ -63,44 +63,56 @@ def replay(
     """Without `timing`, jobs arrive in order and stay, and one that finds no room is rejected."""
     if timing:
         jobs = sorted(jobs, key=lambda job: job.arrives_s or 0)
-    cluster = Cluster(nodes, jobs, policy, seed, bidders)
-    floor = Floor(cluster, jobs, timing)
+    cluster = Cluster(nodes, jobs, policy, seed, timing, bidders)
     capacity = gpu_capacity(nodes) or math.inf
     curve = []
     at_100 = 0.0
-    for number in range(len(jobs)):
-        floor.arrive(number)
-        curve.append((100 * floor.demand / capacity, 100 * floor.allocated / capacity))
-        if floor.demand <= capacity:
-            at_100 = curve[-1][1]
-        arrived()
+    # With random bidders, each task is to have a draw of its own.
+    for numbers in _submissions(jobs, together=not cluster.market.bidders):
+        if timing:
+            cluster.run_until(jobs[numbers[0]].arrives_s or 0)
+        demand, allocated = cluster.demand, cluster.allocated
+        accepted = cluster.submit(numbers[0], len(numbers))
+        for number in numbers:
+            demand += accepted * jobs[number].gpu_demand
+            allocated += place.gpu_milli if (place := cluster.places.get(number)) else 0
+            curve.append((100 * demand / capacity, 100 * allocated / capacity))
+            if demand <= capacity:
+                at_100 = curve[-1][1]
+            arrived()
     fragmentation = _classes(cluster, jobs)
     span_s = (jobs[-1].arrives_s or 0) - (jobs[0].arrives_s or 0)
-    if span_s:
-        allocated, reserved = floor.allocated_s / span_s, floor.reserved_s / span_s
-    else:
-        allocated, reserved = floor.allocated, 0
-    floor.run_until(math.inf)
-    placed = len(floor.places)
+    held, reserved = (cluster.allocated_s / span_s, cluster.reserved_s / span_s) if span_s else (allocated, 0)
+    cluster.run_until(math.inf)
+    placed = len(cluster.places)
     summary = Summary(
         policy, round(at_100, 4), round(curve[-1][1], 4), placed, len(jobs) - placed, fragmentation
     )
     if timing:
-        most = max((jobs[number].gpu_demand for number in floor.waits), default=0)
+        most = max((jobs[number].gpu_demand for number in cluster.waits), default=0)
         summary = replace(
             summary,
-            waits=_waits(floor.waits.values()),
-            waits_of_largest=_waits(s for n, s in floor.waits.items() if jobs[n].gpu_demand == most),
-            allocation_mean=round(100 * allocated / capacity, 4),
+            waits=_waits(cluster.waits.values()),
+            waits_of_largest=_waits(s for n, s in cluster.waits.items() if jobs[n].gpu_demand == most),
+            allocation_mean=round(100 * held / capacity, 4),
             reserved_idle=round(100 * reserved / capacity, 4),
         )
-    return Run(summary, [(job, floor.places.get(number)) for number, job in enumerate(jobs)], curve)
+    return Run(summary, [(job, cluster.places.get(number)) for number, job in enumerate(jobs)], curve)
+
+
+def _submissions(jobs: Sequence[TraceJob], together: bool) -> Iterator[list[int]]:
+    """The jobs' numbers. Equal tasks of a group that arrive in a row are one job, as in a cluster."""
+
+    def key(number: int) -> object:
+        return replace(jobs[number], name="") if together and jobs[number].group else number
+
+    return (list(numbers) for _, numbers in groupby(range(len(jobs)), key))
 
 
 def _classes(cluster: Cluster, jobs: Sequence[TraceJob]) -> dict[str, float]:
     """Against the whole trace's mix, so that all policies are measured alike."""
     classifier = Classifier(mix_of(Counter(job.need for job in jobs), {}).shapes)
-    found = [classifier.classes(peer.info.hardware, peer.room) for peer in cluster.peers.values()]
+    found = [classifier.classes(node.info.hardware, node.room) for node in cluster.market.offered]
     return {name: round(sum(classes[name] for classes in found), 3) for name in CLASSES}
 
 

@@ -63,7 +63,7 @@ Event = FromNode | Call | StoreChanged | Echo | ProviderEvent
 
 
 class Requester:
-    """Leads from a replayed `state`. `policy` and `fixed_order` are the market's."""
+    """Leads from a replayed `state`. The simulator brings its own `market`."""
 
     def __init__(
         self,
@@ -72,10 +72,9 @@ class Requester:
         leader: Leader,
         rng: random.Random,
         now: Now,
-        policy: str = "auto",
-        fixed_order: bool = False,
+        market: Market | None = None,
     ) -> None:
-        self.cluster = cluster = SchedulerState(state, config, leader, Market(rng, policy, fixed_order), now)
+        self.cluster = cluster = SchedulerState(state, config, leader, market or Market(rng), now)
         Reindexer(cluster)
         self._delivery, failures = Delivery(cluster), Failures(cluster)
         self.auctions = Auctions(cluster)

@@ -11,9 +11,9 @@ import click
 
 from bidwire.cli.display.output import json_flag, print_json, print_table, say
 from bidwire.cli.display.progress import progress_bar
+from bidwire.simulator.policies import POLICIES
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.units import parse_duration, plural
-from bidwire_shared.pricing.pricer import POLICIES
 
 _INPUT = click.Path(path_type=Path)
 _OUTPUT = click.Path(path_type=Path, dir_okay=False)
@@ -92,7 +92,7 @@ def simulate(
     plot: Path | None,
     as_json: bool,
 ) -> None:
-    """Compare placement policies on a trace, with the ranking and pricing that a cluster runs.
+    """Compare placement policies on a trace, with the scheduler that a cluster runs.
 
     \b
     Examples:
@@ -100,10 +100,11 @@ def simulate(
       bidwire simulate --nodes nodes.csv --jobs jobs.csv --timed
       bidwire simulate --nodes nodes.yaml --jobs manifests/ --placements out.csv
     """
-    from bidwire.simulator import inputs, report
-    from bidwire.simulator.floor import Timing
-    from bidwire.simulator.plot import check_plot, write_plot
+    from bidwire.simulator import inputs
+    from bidwire.simulator.cluster import Timing
     from bidwire.simulator.replay import replay
+    from bidwire.simulator.report import tables
+    from bidwire.simulator.report.plot import check_plot, write_plot
     from bidwire.simulator.trace import gpu_capacity, inflate
 
     if sample:
@@ -145,11 +146,11 @@ def simulate(
         load = f", which ask for {demand / capacity:.0%} of the GPUs" if capacity and not timed else ""
         cluster = f"{plural(len(nodes), 'node')}, {plural(capacity // 1000, 'GPU')}"
         say(f"{cluster} and {plural(len(jobs), 'job')}{load}")
-        print_table(*report.table(summaries))
-    if misfits := report.misfits(nodes, runs[0]):
+        print_table(*tables.table(summaries))
+    if misfits := tables.misfits(nodes, runs[0]):
         say(misfits)
     for path, run in zip(files, runs, strict=False):
-        report.write_placements(path, run)
+        tables.write_placements(path, run)
     if len(files) > 1:
         say(f"wrote {', '.join(map(str, files))}")
     if plot:

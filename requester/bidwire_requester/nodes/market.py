@@ -41,7 +41,10 @@ class PlacementRequest:
         self.demand = demand
         self.need = demand.resources
         self.placement = placement
-        self.by_name = any(selector.key == "name" for selector in parse_selectors(demand.select))
+        by_name = [selector for selector in parse_selectors(demand.select) if selector.key == "name"]
+        self.by_name = bool(by_name)
+        # The only nodes that it could use, if it lists them.
+        self.names = next((s.values for s in by_name if s.operator == "in" and not s.favoured), None)
         self.lead: Lead = "cpu"
         self.lead_as_of = -1
 
@@ -78,13 +81,9 @@ class NodeGroup:
 
 
 class Market:
-    """With `fixed_order` there is no random rank, and ties go to the node that joined first."""
-
-    def __init__(self, rng: random.Random, policy: str = "auto", fixed_order: bool = False) -> None:
+    def __init__(self, rng: random.Random) -> None:
         self._rng = rng
-        self._policy = policy
-        self._fixed_order = fixed_order
-        self.pricer = Pricer(Mix(), policy)
+        self.pricer = Pricer(Mix())
         self._learner = MixLearner()
         self.supply: Counter[Hardware] = Counter()
         self.node_classes: dict[NodeClass, None] = {}
@@ -95,7 +94,8 @@ class Market:
         # Nodes that may take something that they could not at the last scheduling pass.
         self.opened: dict[NodeState, None] = {}
         self._known_classes: WeakValueDictionary[bytes, NodeClass] = WeakValueDictionary()
-        self._members: dict[NodeState, tuple[NodeClass, NodeClass, int]] = {}
+        self._members: dict[NodeState, tuple[NodeClass, NodeClass]] = {}
+        self._named: dict[str, NodeState] = {}
         self._requests: dict[tuple[Demand, Placement], PlacementRequest] = {}
         self._turns = count()
         # It grows whenever a node enters or leaves.
@@ -122,7 +122,7 @@ class Market:
             self.use_mix(replace(mix, version=first_version + mix.version))
 
     def use_mix(self, mix: Mix) -> None:
-        self.pricer = Pricer(mix, self._policy)
+        self.pricer = Pricer(mix)
         self._listings.clear()
         for group in self.groups.values():
             group.quotes.clear()
@@ -135,7 +135,8 @@ class Market:
         nameless = replace(info, name="-", labels=labels, gpu_ids=("",) * len(info.gpu_ids), withheld_gpus={})
         node_class = self._known_classes.setdefault(encode(nameless), NodeClass(nameless))
         node_class.members[node] = self.node_classes[node_class] = None
-        self._members[node] = (node_class, NodeClass(info), next(self._turns))
+        self._members[node] = (node_class, NodeClass(info))
+        self._named[node.name] = node
         self.supply[info.hardware] += 1
         self.membership += 1
 
@@ -143,7 +144,7 @@ class Market:
         if node in self._members:
             self.withdraw(node)
             node_class = self._members.pop(node)[0]
-            del node_class.members[node]
+            del node_class.members[node], self._named[node.name]
             if not node_class.members:
                 del self.node_classes[node_class]
             self.supply[node_class.info.hardware] -= 1
@@ -170,19 +171,18 @@ class Market:
             self.opened[node] = None
 
     def _add_entry(self, node: NodeState) -> None:
-        node_class, _, joined = self._members[node]
+        node_class = self.class_of(node)
         group = self.groups.get((node_class, node.room))
         if group is None:
             group = self.groups[node_class, node.room] = NodeGroup(node_class, node.room)
             self._by_cpu.setdefault(node.room.cpu_milli.bit_length(), {})[group] = None
-        entry = (
-            GroupEntry(0, joined, node)
-            if self._fixed_order
-            else GroupEntry(-draw_tiebreak(self._rng), next(self._turns), node)
-        )
+        entry = GroupEntry(-self._draw_tiebreak(node), next(self._turns), node)
         insort(group.offered, entry)
         self.offered[node] = (group, entry)
         self._note_change(group)
+
+    def _draw_tiebreak(self, node: NodeState) -> int:
+        return draw_tiebreak(self._rng)
 
     def _remove_entry(self, node: NodeState) -> None:
         group, entry = self.offered.pop(node)
@@ -206,16 +206,17 @@ class Market:
 
     def rank(self, request: PlacementRequest, node: NodeState) -> int:
         """The chain's total without the random rank, for a task with no history there."""
-        node_class, its_own, _ = self._members[node]
+        node_class, its_own = self._members[node]
         return (its_own if request.by_name else node_class).rank(request)
 
     def suitable(self, request: PlacementRequest) -> Iterator[NodeState]:
         """The nodes that could take such a task if they were empty, on offer now or not."""
-        for node_class in self.node_classes:
-            if request.by_name:
-                yield from (node for node in node_class.members if self.rank(request, node) >= 0)
-            elif node_class.rank(request) >= 0:
-                yield from node_class.members
+        if request.by_name:
+            names = self._named if request.names is None else dict.fromkeys(request.names)
+            return (
+                node for node in filter(None, map(self._named.get, names)) if self.rank(request, node) >= 0
+            )
+        return chain.from_iterable(its.members for its in self.node_classes if its.rank(request) >= 0)
 
     def lead(self, request: PlacementRequest) -> Lead:
         if request.lead_as_of != self.membership:
@@ -300,7 +301,7 @@ class Market:
 
         On nodes of one kind without GPUs, the price follows the free amount of the lead resource.
         """
-        if len(groups) < _LAZY_GROUPS or self._policy != "auto":
+        if len(groups) < _LAZY_GROUPS:
             return None
         by_class: defaultdict[NodeClass, list[NodeGroup]] = defaultdict(list)
         for group in groups:

@@ -58,7 +58,7 @@ class Shortlist:
             crowded = filter(self._counts_siblings, siblings)
             among = dict.fromkeys([*crowded, *barred, *self._closed, *self._what_if.rooms])
             self._heap = market.listing(request)
-        for node in market.offered if among is None else among:
+        for node in market.suitable(request) if among is None else among:
             self.add(node)
 
     @property

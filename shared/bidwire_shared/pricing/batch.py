@@ -67,10 +67,6 @@ class BatchPolicy(ABC):
     def prices(self, moves: Moves) -> Floats:
         """What each move costs. A node's cheapest wins, and of equal ones the tightest."""
 
-    def posted(self, prices: Floats) -> Floats:
-        """The prices as they are bid."""
-        return prices
-
     def quotes(self, need: Resources, states: Sequence[State]) -> list[Quote | None]:
         known = self._rows.get
         rows = [known(state) or self._row(state) for state in states]
@@ -149,7 +145,7 @@ class BatchPolicy(ABC):
             picks = [tuple((index, WHOLE_GPU) for index in row) for row in indices]
         else:
             picks = [()] * len(best)
-        found = map(Quote, self.posted(prices[best]).tolist(), picks)
+        found = map(Quote, prices[best].tolist(), picks)
         for place, quote in zip(fitting.tolist(), found, strict=True):
             quotes[place] = quote
         return quotes

@@ -1,42 +1,27 @@
-"""The one way to a price: a mix and a policy go in, quotes come out."""
+"""The one way to a price: a mix goes in, and quotes come out."""
 
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
-from pkgutil import resolve_name
+from typing import TYPE_CHECKING
 
 from bidwire_shared.model.job import Placement
 from bidwire_shared.model.resources import WHOLE_GPU, Hardware, Resources, Room
 from bidwire_shared.pricing.fragmentation import Classifier
 from bidwire_shared.pricing.mix import Mix
 from bidwire_shared.pricing.placement import Lead, placement_price
-from bidwire_shared.pricing.quote import Policy, Quote, State, each_choice
+from bidwire_shared.pricing.quote import Quote, State, each_choice
 
-__all__ = ["POLICIES", "Pricer", "Quote"]
+if TYPE_CHECKING:
+    from bidwire_shared.pricing.auto import Auto
 
-# Each is called with the mix. They are imported on first use, since some need numpy.
-_POLICY_TYPES = {
-    "auto": "bidwire_shared.pricing.auto:Auto",
-    "fgd": "bidwire_shared.pricing.fgd:Fgd",
-    "best-fit": "bidwire_shared.pricing.classic:BestFit",
-    "dot-product": "bidwire_shared.pricing.classic:DotProduct",
-    "cosine": "bidwire_shared.pricing.classic:Cosine",
-    "gpu-packing": "bidwire_shared.pricing.classic:GpuPacking",
-    "skyline": "bidwire_shared.pricing.measures:Skyline",
-    "lookahead": "bidwire_shared.pricing.measures:Lookahead",
-    "random": "bidwire_shared.pricing.classic:Unpriced",
-}
-_PLACEMENTS: dict[str, Placement] = {"spread": "spread", "binpack": "binpack", "balanced": "balanced"}
-POLICIES = (*_POLICY_TYPES, *_PLACEMENTS)
+__all__ = ["Pricer", "Quote"]
 
 
 class Pricer:
     """Prices depend on the arguments alone, so the requester's estimate is the node's bid."""
 
-    def __init__(self, mix: Mix, policy: str = "auto") -> None:
-        if policy not in POLICIES:
-            raise ValueError(f"policy must be one of {', '.join(POLICIES)}, not {policy!r}")
+    def __init__(self, mix: Mix) -> None:
         self.mix = mix
-        self.policy = policy
         self._classifier = Classifier(mix.shapes)
         self._one = lru_cache(maxsize=4096)(self._quote_one)
         self._fragmentation = lru_cache(maxsize=4096)(self._classifier.fragmentation)
@@ -50,12 +35,8 @@ class Pricer:
         siblings: int = 0,
     ) -> list[Quote | None]:
         """A quote for one task in each state, or None where it does not fit."""
-        if placement == "auto":
-            placement = _PLACEMENTS.get(self.policy, "auto")
         if placement != "auto":
             return _by_idleness(placement, lead, states, need, siblings)
-        if self.policy != "auto":
-            return self._by_policy(need, states)
         with_gpus = [state for state in states if state[0].gpus]
         priced = self._by_policy(need, with_gpus) if with_gpus else []
         if not need.gpu_count:
@@ -69,9 +50,7 @@ class Pricer:
 
     def counts_siblings(self, placement: Placement, hardware: Hardware) -> bool:
         """Whether a price on such a node depends on `siblings` and `lead`."""
-        if placement != "auto" or self.policy in _PLACEMENTS:
-            return True
-        return self.policy == "auto" and not hardware.gpus
+        return placement != "auto" or not hardware.gpus
 
     def fragmentation(self, hardware: Hardware, room: Room) -> float:
         """The thousandths of a GPU that are free, but of no use to a task drawn from the mix."""
@@ -89,9 +68,11 @@ class Pricer:
         return self._policy.quotes(need, [state])[0]
 
     @cached_property
-    def _policy(self) -> Policy:
-        policy: Policy = resolve_name(_POLICY_TYPES[self.policy])(self.mix)
-        return policy
+    def _policy(self) -> "Auto":
+        # It needs numpy, which a cluster without GPUs never has to load.
+        from bidwire_shared.pricing.auto import Auto
+
+        return Auto(self.mix)
 
 
 def _by_idleness(

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import groupby
-from typing import Protocol
 
 from bidwire_shared.model.resources import Hardware, Resources, Room, Shares, share_of
 from bidwire_shared.wire import Wire
@@ -16,11 +15,6 @@ class Quote(Wire):
 
     price: float
     shares: Shares = ()
-
-
-class Policy(Protocol):
-    def quotes(self, need: Resources, states: Sequence[State]) -> list[Quote | None]:
-        """A quote for each state, or None where the task does not fit. No state affects another's."""
 
 
 @lru_cache(maxsize=1 << 12)

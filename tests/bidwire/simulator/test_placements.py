@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 
 from bidwire.simulator import inputs
-from bidwire.simulator.floor import Timing
+from bidwire.simulator.cluster import Timing
 from bidwire.simulator.replay import replay
 from bidwire.simulator.trace import TraceJob, TraceNode
 from bidwire_shared.model.resources import Device, Hardware, Resources

@@ -3,11 +3,11 @@ from collections import Counter
 import pytest
 
 from bidwire.simulator import inputs
-from bidwire.simulator.floor import Timing
+from bidwire.simulator.cluster import Timing
+from bidwire.simulator.policies import POLICIES
 from bidwire.simulator.replay import Waits, replay
 from bidwire.simulator.trace import TraceJob, TraceNode, gpu_capacity, inflate
 from bidwire_shared.model.resources import Device, Hardware, Resources, share_of, whole_room
-from bidwire_shared.pricing.pricer import POLICIES
 
 NODES = inputs.read_nodes(inputs.SAMPLE_NODES)
 JOBS = inputs.read_jobs(inputs.SAMPLE_JOBS, NODES, timed=True)

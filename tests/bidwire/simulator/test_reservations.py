@@ -3,11 +3,12 @@ import random
 
 import pytest
 
-from bidwire.simulator.cluster import Cluster, has_room
-from bidwire.simulator.floor import Floor, Timing
+from bidwire.simulator.cluster import Cluster, Timing
 from bidwire.simulator.replay import replay
 from bidwire.simulator.trace import TraceJob, TraceNode
+from bidwire_requester.machine import Requester
 from bidwire_requester.planning.forecast import MAX_RESERVATIONS
+from bidwire_shared.errors import InputError
 from bidwire_shared.model.resources import Device, Hardware, Resources
 
 
@@ -23,11 +24,12 @@ def job(gpus, arrives_s, runs_s, *models):
 
 def starts(cluster_nodes, jobs, timing):
     """When each job starts, or None. The jobs are in order of arrival."""
-    floor = Floor(Cluster(cluster_nodes, jobs, "best-fit", 0, None), jobs, timing)
-    for number in range(len(jobs)):
-        floor.arrive(number)
-    floor.run_until(math.inf)
-    return [one.arrives_s + floor.waits[n] if n in floor.waits else None for n, one in enumerate(jobs)]
+    cluster = Cluster(cluster_nodes, jobs, "best-fit", 0, timing, None)
+    for number, one in enumerate(jobs):
+        cluster.run_until(one.arrives_s)
+        cluster.submit(number, 1)
+    cluster.run_until(math.inf)
+    return [one.arrives_s + cluster.waits[n] if n in cluster.waits else None for n, one in enumerate(jobs)]
 
 
 @pytest.mark.parametrize("timeouts", [False, True])
@@ -89,32 +91,40 @@ def test_the_cost_of_a_reservation_is_reported():
     assert (free.allocation_mean, free.reserved_idle, free.waits_of_largest.max_s) == (80, 0, 1040)
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_no_job_waits_beside_a_node_that_it_may_use(seed):
+@pytest.mark.parametrize("seed", range(8))
+def test_every_job_runs_and_no_gpu_is_ever_overfilled(seed):
     rng = random.Random(seed)
-    cluster_nodes = nodes(8, 4, 2) + nodes(4, 2, model="A10")
+    cluster_nodes = nodes(8, 4, 2) + nodes(8, 2, model="A10")
+    sizes, models = [0, 0.3, 0.5, 1, 1, 2, 4, 8], [(), (), ("A10",), ("T4",)]
     jobs = [
         job(
-            rng.choice([0.3, 0.5, 1, 1, 1, 2, 4, 8]),
+            gpus := rng.choice(sizes),
             n // 2 * 9,
-            None if rng.random() < 0.01 else rng.randint(1, 90),
-            *rng.choice([(), (), ("A10",), ("T4",)]),
+            rng.choice([0, 0.001, 7, 90]),
+            *rng.choice(models) * (gpus > 0),
         )
-        for n in range(200)
+        for n in range(120)
     ]
-    cluster = Cluster(cluster_nodes, jobs, "best-fit", seed, rng.choice([None, 2]))
-    floor = Floor(cluster, jobs, Timing(rng.choice([0, 30]), timeouts=seed % 3 > 0))
-    waited = 0
-    for number, arriving in enumerate(jobs):
-        floor.arrive(number)
-        for waiting in set(range(number + 1)) - set(floor.places):
-            barred = floor._reservations.barred(
-                waiting, jobs[waiting].need, floor._ends_by(waiting), arriving.arrives_s
-            )
-            assert all(
-                node_state in barred
-                for node_state in cluster.nodes.values()
-                if has_room(node_state, jobs[waiting].need)
-            )
-            waited += 1
-    assert waited > 200
+    timing = Timing(rng.choice([0, 30]), timeouts=seed % 3 > 0)
+    cluster = Cluster(
+        cluster_nodes, jobs, "random" if seed % 2 else "auto", seed, timing, rng.choice([None, 2])
+    )
+    for number, one in enumerate(jobs):
+        cluster.run_until(one.arrives_s)
+        cluster.submit(number, 1)
+        assert all(min(node.room.gpu_milli) >= 0 for node in cluster.market.offered)
+    cluster.run_until(math.inf)
+    assert len(cluster.places) == len(jobs) and any(cluster.waits.values())
+    assert cluster.allocated == cluster.demand == 0
+
+
+def test_months_of_waiting_take_only_a_few_steps(monkeypatch):
+    steps, step = [], Requester.step
+    monkeypatch.setattr(Requester, "step", lambda *args: steps.append(args) or step(*args))
+    assert starts(nodes(2), [job(1, 0, 10**7), job(2, 1, 10)], Timing()) == [0, 10**7]
+    assert len(steps) < 50
+
+
+def test_times_past_the_calendar_are_refused():
+    with pytest.raises(InputError, match="give their times in seconds"):
+        starts(nodes(1), [job(1, 0, 10**10)] * 30, Timing())

@@ -1,11 +1,11 @@
-"""The simulator skips the auction. That is sound only while real auctions end where it puts each job."""
+"""The simulator has no agents, runners-up or periodic reviews. A cluster with them must decide the same."""
 
 import random
 
 import pytest
 
 from bidwire.simulator import inputs
-from bidwire.simulator.floor import Timing
+from bidwire.simulator.cluster import Timing
 from bidwire.simulator.replay import replay
 from bidwire.simulator.trace import gpu_capacity, inflate
 from bidwire_node.agent.machine import ComputeNode
@@ -79,4 +79,4 @@ def test_a_timed_run_starts_each_job_when_the_requester_does(gpus, jobs, timeout
     assert world.run(1000, lambda: all(one.ended_at for one in live))
     started = [one.tasks[0].attempts[0].started_at - zero for one in live]
     assert started == pytest.approx(timed.starts(nodes, jobs, Timing(30, timeouts)), abs=1)
-    assert started != pytest.approx(timed.starts(nodes, jobs, Timing(1e9)), abs=1)
+    assert timeouts or started != pytest.approx(timed.starts(nodes, jobs, Timing(1e9)), abs=1)

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from bidwire.simulator.policies.measures import Lookahead, Skyline
 from bidwire_shared.model.resources import Device, Hardware, Resources, Room
-from bidwire_shared.pricing.measures import Lookahead, Skyline
 from bidwire_shared.pricing.mix import Mix, Shape, mix_of
 from bidwire_shared.pricing.pricer import Pricer
 from tests.places import DATA

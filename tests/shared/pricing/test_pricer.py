@@ -3,10 +3,12 @@ import random
 
 import pytest
 
+from bidwire.simulator.policies import PLACEMENTS, POLICIES, RIVALS
+from bidwire.simulator.policies.fgd import typical_demand
+from bidwire.simulator.policies.market import RivalPricer
 from bidwire_shared.model.resources import Device, Hardware, Resources, Room, fits, whole_room
-from bidwire_shared.pricing.fgd import typical_demand
 from bidwire_shared.pricing.mix import Mix, mix_of
-from bidwire_shared.pricing.pricer import POLICIES, Pricer
+from bidwire_shared.pricing.pricer import Pricer
 from bidwire_shared.pricing.quote import device_choices, gpu_part
 from bidwire_shared.wire import MAX_AMOUNT
 
@@ -47,6 +49,10 @@ def random_states(count, sizes):
     ]
 
 
+def pricer_for(mix, policy):
+    return RivalPricer(mix, policy) if policy in RIVALS else Pricer(mix)
+
+
 def winner(pricer, need, states, **options):
     quotes = pricer.quotes(need, states, **options)
     return min((quote.price, place) for place, quote in enumerate(quotes) if quote)[1]
@@ -60,10 +66,11 @@ def test_a_quote_is_valid_and_the_same_alone_as_in_any_batch(policy, learned):
         random_states(30, [0, 1, 2, 4]) if policy == "lookahead" else random_states(90, [0, 1, 4, 8, 9, 40])
     )
     mix = mix_of(dict.fromkeys(NEEDS, 1), {hardware: 1 for hardware, _ in states}) if learned else Mix()
-    together, alone = Pricer(mix, policy), Pricer(mix, policy)
+    together, alone = pricer_for(mix, policy), pricer_for(mix, policy)
+    placement = PLACEMENTS.get(policy, "auto")
     for need in NEEDS:
-        quotes = together.quotes(need, states)
-        assert quotes[::-1] == [alone.quotes(need, [one])[0] for one in states[::-1]]
+        quotes = together.quotes(need, states, placement)
+        assert quotes[::-1] == [alone.quotes(need, [one], placement)[0] for one in states[::-1]]
         for (hardware, room), quote in zip(states, quotes, strict=True):
             assert (quote is not None) == fits(hardware, room, need)
             if quote:
@@ -79,7 +86,7 @@ def test_the_largest_and_smallest_amounts_have_prices_that_can_be_sent(policy):
     huge = Hardware(MAX_AMOUNT, MAX_AMOUNT, MAX_AMOUNT, (Device("x", MAX_AMOUNT),) * 256)
     needs = [Resources(0, gpu_milli=1), Resources(1, 1, 1, 256_000), Resources(*[MAX_AMOUNT] * 3, 1000)]
     for count in (1, 2, 3):
-        pricer = Pricer(mix_of(dict.fromkeys(needs[:count], 1), {huge: 1, node(T4): 10**6}), policy)
+        pricer = pricer_for(mix_of(dict.fromkeys(needs[:count], 1), {huge: 1, node(T4): 10**6}), policy)
         assert all(abs(pricer.quotes(need, [state(huge)])[0].price) < 1e15 for need in needs)
 
 
@@ -153,7 +160,9 @@ def test_gpu_memory_takes_a_different_share_of_each_card():
 @pytest.mark.parametrize("policy", ["auto", "best-fit"])
 def test_several_gpus_are_of_one_kind_where_the_node_allows(policy):
     mixed = state(node(T4, A100, A100))
-    shares = [Pricer(Mix(), policy).quotes(Resources(gpu_milli=n), [mixed])[0].shares for n in (2000, 3000)]
+    shares = [
+        pricer_for(Mix(), policy).quotes(Resources(gpu_milli=n), [mixed])[0].shares for n in (2000, 3000)
+    ]
     assert [list(dict(one)) for one in shares] == [[1, 2], [0, 1, 2]]
 
 
@@ -168,7 +177,7 @@ def test_a_jobs_placement_picks_the_node_and_the_device(placement, place, device
 
 def test_fgd_bids_the_papers_score_of_the_least_rise_in_fragmentation():
     states = random_states(60, [1, 4, 8])
-    pricer = Pricer(mix_of(dict(zip(NEEDS[2:], (3, 5, 7, 11, 13, 17, 19), strict=True)), {}), "fgd")
+    pricer = pricer_for(mix_of(dict(zip(NEEDS[2:], (3, 5, 7, 11, 13, 17, 19), strict=True)), {}), "fgd")
     for (hardware, room), quote in zip(states, pricer.quotes(HALF, states), strict=True):
         if quote:
             choices = device_choices(hardware, room.gpu_milli, gpu_part(HALF))
@@ -192,12 +201,12 @@ def test_the_papers_mix_ignores_memory_and_the_rarest_shapes():
     ],
 )
 def test_the_classic_rules_scale_by_the_largest_node(policy, price):
-    pricer = Pricer(mix_of({}, {node(T4, T4, T4, T4): 1}), policy)
+    pricer = pricer_for(mix_of({}, {node(T4, T4, T4, T4): 1}), policy)
     [quote] = pricer.quotes(HALF, [state(node(T4, T4, cpus=8), 500, 1000, cpus=8)])
     assert quote.price == pytest.approx(price, abs=1e-3)
 
 
 def test_gpu_packing_takes_a_shared_gpu_then_a_used_node_then_an_unused_one():
     states = [state(node(T4, T4), 900, 1000), state(node(*[T4] * 8), 0, *[1000] * 7), state(node(T4))]
-    first, second, third = (quote.price for quote in Pricer(Mix(), "gpu-packing").quotes(HALF, states))
+    first, second, third = (quote.price for quote in pricer_for(Mix(), "gpu-packing").quotes(HALF, states))
     assert first < second < third

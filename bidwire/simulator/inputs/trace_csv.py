@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from bidwire.manifests.kubernetes import model_list
-from bidwire.simulator.table_file import Row, read_rows
+from bidwire.simulator.inputs.table_file import Row, read_rows
 from bidwire.simulator.trace import MAX_JOBS, MAX_NODES, TraceJob, TraceNode
 from bidwire_shared.model.resources import MAX_GPUS, WHOLE_GPU, Device, Hardware, Resources
 from bidwire_shared.model.units import quoted

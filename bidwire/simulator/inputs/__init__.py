@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from bidwire.simulator import kubernetes, trace_csv
-from bidwire.simulator.manifest_file import SUFFIXES
+from bidwire.simulator.inputs import kubernetes, trace_csv
+from bidwire.simulator.inputs.manifest_file import SUFFIXES
 from bidwire.simulator.trace import TraceJob, TraceNode
 from bidwire_shared.errors import InputError
 
-SAMPLE_NODES = Path(__file__).parent / "sample" / "nodes.csv"
-SAMPLE_JOBS = Path(__file__).parent / "sample" / "jobs.csv"
+SAMPLE_NODES = Path(__file__).parents[1] / "sample" / "nodes.csv"
+SAMPLE_JOBS = Path(__file__).parents[1] / "sample" / "jobs.csv"
 
 
 def _has_manifests(path: Path) -> bool:

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from bidwire.manifests.field import Field
 from bidwire.manifests.gpus import MODEL_LABELS, devices_of
 from bidwire.manifests.kubernetes import need_of
-from bidwire.simulator.affinity import UNSCHEDULABLE, Affinity, affinity_of
-from bidwire.simulator.manifest_file import read_objects
+from bidwire.simulator.inputs.affinity import UNSCHEDULABLE, Affinity, affinity_of
+from bidwire.simulator.inputs.manifest_file import read_objects
 from bidwire.simulator.trace import MAX_JOBS, MAX_NODES, Taint, TraceJob, TraceNode
 from bidwire_shared.model.resources import WHOLE_GPU, Hardware, Resources, share_of
 from bidwire_shared.model.units import quoted

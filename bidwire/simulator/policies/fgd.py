@@ -1,7 +1,8 @@
 """Fragmentation gradient descent, as in Weng et al., "Beware of Fragmentation" (USENIX ATC 2023)."""
 
+import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from bidwire_shared.model.resources import Device, Resources
 from bidwire_shared.pricing.batch import BatchPolicy, Floats, Moves, Nodes
 from bidwire_shared.pricing.mix import Mix
 from bidwire_shared.pricing.prospects import Prospects
+from bidwire_shared.pricing.quote import Quote, State
 
 COVERED = 0.95
 
@@ -46,7 +48,9 @@ class Fgd(BatchPolicy):
     def prices(self, moves: Moves) -> Floats:
         return moves.loss
 
-    def posted(self, prices: Floats) -> Floats:
+    def quotes(self, need: Resources, states: Sequence[State]) -> list[Quote | None]:
         """The paper's score, from 0 to 99. Its coarse steps make ties, which pack the first nodes."""
-        posted: Floats = 0 - np.floor(100 / (1 + np.exp(prices / 1000)))
-        return posted
+        return [
+            quote and Quote(-(100 // (1 + math.exp(quote.price / 1000))), quote.shares)
+            for quote in super().quotes(need, states)
+        ]
