@@ -28,10 +28,12 @@ def review_reservations(cluster: SchedulerState, period_s: float) -> None:
             break
         if cluster.clock.mono < max(shape.awarded_at + patience_s, shape.review_at):
             continue
+        if _is_behind_a_reservation(cluster, shape):
+            continue
         starved = [
             queued for queued in shape.front() if cluster.clock.wall >= queued.job.ready_at + patience_s
         ]
-        if starved and not _is_behind_a_reservation(cluster, shape):
+        if starved:
             work += _reserve(cluster, starved)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 from bidwire_shared.model.resources import Hardware, Resources, Room, Shares, fits
@@ -36,6 +37,16 @@ def forecast(
     hardware: Hardware, room: Room, need: Resources, occupants: Iterable[Occupant], now: float
 ) -> Forecast | None:
     """None if the task would not fit even after all of the occupants."""
+    if (awaited := _awaited(hardware, room, need, tuple(occupants))) is None:
+        return None
+    return Forecast(max([now, *(occupant.ends_by for occupant in awaited)]), list(awaited))
+
+
+# Every review and every plan asks again about nodes that have not changed.
+@lru_cache(maxsize=1024)
+def _awaited(
+    hardware: Hardware, room: Room, need: Resources, occupants: tuple[Occupant, ...]
+) -> tuple[Occupant, ...] | None:
     ended = []
     for occupant in sorted(occupants, key=lambda occupant: occupant.ends_by):
         if fits(hardware, room, need):
@@ -50,7 +61,7 @@ def forecast(
             room = without
         else:
             awaited.append(occupant)
-    return Forecast(max([now, *(occupant.ends_by for occupant in awaited)]), awaited)
+    return tuple(awaited)
 
 
 def fits_after(hardware: Hardware, need: Resources, awaited: list[Occupant], room: Room) -> bool:
