@@ -19,7 +19,7 @@ from bidwire.simulator.trace import TraceNode
 from bidwire_node.agent.machine import ComputeNode
 from bidwire_node.check_result import CheckResult
 from bidwire_node.events import Event
-from bidwire_node.hardware.gpus.declared import declared_ids
+from bidwire_node.hardware.inventory import declared_ids
 from bidwire_node.keeper.protocol import Exited, Inventory, Running
 from bidwire_shared.model.node_info import Features, JobLimits, NodeInfo
 from bidwire_shared.model.resources import WHOLE_GPU

@@ -16,8 +16,8 @@ import pytest
 
 from bidwire.home.discovery import record_cluster
 from bidwire.local.access.credential_issuer import LocalIssuer
-from bidwire.local.nats.nats_server import NatsServer
 from bidwire_shared.protocol.subjects import DEFAULT_PREFIX
+from tests.nats_server import NatsServer
 
 BIDWIRE = str(Path(sys.executable).with_name("bidwire"))
 PATIENCE_S = 60

@@ -5,8 +5,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from bidwire.local.nats.nats_server import NatsServer
 from tests.cluster import cluster, module_cluster  # noqa: F401
+from tests.nats_server import NatsServer
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]

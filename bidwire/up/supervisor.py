@@ -6,6 +6,7 @@ and frees the memory of everything that starting needed, so this module must imp
 
 import contextlib
 import os
+import shutil
 import signal
 import sys
 import time
@@ -53,8 +54,7 @@ def rotate(path: str, limit: int = MAX_LOG_BYTES) -> None:
             try:
                 log.seek(max(size - 2 * limit, 0))
                 with open(f"{path}.1", "wb") as older:
-                    while block := log.read(2**16):
-                        older.write(block)
+                    shutil.copyfileobj(log, older)
             finally:
                 log.truncate(0)
 

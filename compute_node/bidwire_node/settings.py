@@ -12,8 +12,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from bidwire_shared.errors import InputError
-from bidwire_shared.model.job import ENGINES
-from bidwire_shared.model.node_description import parse_gpus, parse_labels, parse_name
+from bidwire_shared.model.node_description import parse_engines, parse_gpus, parse_labels, parse_name
 from bidwire_shared.model.resources import Device
 from bidwire_shared.model.units import parse_cpu, parse_gpu, parse_size, quoted
 from bidwire_shared.protocol.subjects import subject_id
@@ -105,7 +104,7 @@ def node_settings(
         max_job_memory_bytes=_flag("--max-job-memory", parse_size, max_job_memory),
         max_job_disk_bytes=_flag("--max-job-disk", parse_size, max_job_disk),
         max_job_gpu_milli=_flag("--max-job-gpu", parse_gpu, max_job_gpu),
-        engines=_flag("--engine", _engines, engines) or (),
+        engines=_flag("--engine", parse_engines, _several(engines)) or (),
         container_runtime=container_runtime or None,
         container_flags=_flag("--container-flag", _container_flags, container_flags) or (),
         shared_paths=_flag("--shared-path", _folders, shared_paths) or (),
@@ -140,14 +139,6 @@ def folder_name(name: str) -> str:
     # A Mac's host name follows its network. A container's machine id changes when it restarts.
     host = machine_id() if sys.platform == "darwin" else os.uname().nodename
     return f"{subject_id(name)[:24]}-{hashlib.sha256(os.fsencode(f'{host}/{name}')).hexdigest()[:10]}"
-
-
-def _engines(texts: Texts) -> tuple[str, ...]:
-    names = dict.fromkeys(name for text in _several(texts) for name in text.lower().replace(",", " ").split())
-    for name in names:
-        if name not in ENGINES:
-            raise InputError(f"{quoted(name)} is not an engine: choose from {', '.join(ENGINES)}")
-    return tuple(names)
 
 
 def _container_flags(texts: Texts) -> tuple[str, ...]:

@@ -91,3 +91,20 @@ def test_a_store_tokens_flags_and_a_running_task_survive_the_upgrade(cluster):
         (target := work / job).mkdir()
         cluster.cli("get", job, env=ada, cwd=target)
         assert [path.read_bytes() == data for path in target.rglob("model")] == [True]
+
+
+def test_down_counts_and_stops_the_tasks_of_the_last_releases_keeper(cluster):
+    today = cluster.env
+    cluster.env = today | old_code(cluster.folder / "old")
+    cluster.cli("up", "--detach", "--port=0")
+    job = cluster.cli("submit", "--shell", "echo $$; exec sleep 600").stdout.strip()
+    task = psutil.Process(int(until(lambda: cluster.cli("logs", job).stdout, "the task to run")))
+    keeper = task.parent()
+    assert "compute_node.keeper" in keeper.cmdline()
+    stop_up(cluster)
+
+    cluster.env = today
+    assert "1 task still running" in cluster.cli("down", code=125).stderr
+    cluster.cli("down", "--force")
+    assert not task.is_running()
+    assert keeper not in cluster.processes()

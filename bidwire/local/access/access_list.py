@@ -1,10 +1,8 @@
 """Who may enter the cluster of `bidwire up`, and at which address, as it is stored."""
 
-from pathlib import Path
-
 import msgspec
 
-from bidwire.home.stored import Versioned, read_stored
+from bidwire.home.stored import Versioned
 from bidwire.home.tokens import Token, trusting
 from bidwire.local.nats.accounts import BuiltinUsers, Member
 from bidwire_shared.transport.address import Address
@@ -38,8 +36,3 @@ class AccessList(Versioned, frozen=True):
     @property
     def _authority(self) -> bytes:
         return self.authority if self.has_tls else b""
-
-
-def read_access_list(path: Path) -> AccessList | None:
-    if_damaged = "restore it, or remove it, run `bidwire up` and invite everyone again"
-    return read_stored(path, AccessList, VERSION, if_damaged)

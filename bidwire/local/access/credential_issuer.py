@@ -14,7 +14,8 @@ from msgspec.structs import replace
 
 from bidwire.home import tokens
 from bidwire.home.folder import home
-from bidwire.local.access.access_list import VERSION, AccessList, read_access_list
+from bidwire.home.stored import read_stored
+from bidwire.local.access.access_list import VERSION, AccessList
 from bidwire.local.nats import nats_server
 from bidwire.local.nats.accounts import Member, accounts_config, new_builtin_users, new_password, quoted
 from bidwire_shared.errors import ClusterError, InputError
@@ -27,7 +28,7 @@ _SIGNAL_AGAIN_S = 2.0
 
 
 class LocalIssuer:
-    """`folder` is the cluster's, with the server's in `nats`. It is its requester's `LocalIssuer`.
+    """`folder` is the cluster's, with the server's in `nats`.
 
     A change is in force when its call returns, or from the server's start if none runs.
     """
@@ -35,17 +36,19 @@ class LocalIssuer:
     def __init__(self, folder: Path) -> None:
         self.server_folder, self._folder = folder / "nats", folder / "access"
         self._list_path = self._folder / "roster.json"
+        self._certificate = self._folder / "server.pem"
         self.config_path = self._folder / "accounts.conf"
 
     def is_at(self, url: str) -> bool:
-        access = read_access_list(self._list_path)
+        access = self.stored_access_list()
         return access is not None and Address(access.url).is_at(url)
 
     def stored_access_list(self) -> AccessList | None:
-        return read_access_list(self._list_path)
+        if_damaged = "restore it, or remove it, run `bidwire up` and invite everyone again"
+        return read_stored(self._list_path, AccessList, VERSION, if_damaged)
 
     def access_list(self) -> AccessList:
-        if access := read_access_list(self._list_path):
+        if access := self.stored_access_list():
             return access
         raise ClusterError(
             f"`bidwire up` has started no cluster for {home()}: do this as the user and on the machine that"
@@ -121,10 +124,6 @@ class LocalIssuer:
 
     def revoke(self, node: str) -> None:
         self.remove_member(node, "node")
-
-    @property
-    def _certificate(self) -> Path:
-        return self._folder / "server.pem"
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from bidwire.local.nats.accounts import quoted
-from bidwire.local.nats.programs import find_server, lasting_server
+from bidwire.local.nats.programs import find_server
 from bidwire_shared.errors import ClusterError
 
 HOST = "127.0.0.1"
@@ -93,19 +93,13 @@ def url_of(port: int) -> str:
 
 
 class NatsServer:
-    """A server as a child of this process. It starts again on the same port and store.
+    """A temporary cluster's server, as a child of this process. `access` says who may connect."""
 
-    A `durable` one syncs each write. Without `access`, anyone on this machine may connect.
-    """
-
-    def __init__(self, folder: Path, port: int = 0, durable: bool = True, access: Path | None = None) -> None:
-        self.folder = folder
-        self._access = access
-        self.port = port
+    def __init__(self, folder: Path, access: Path | None) -> None:
+        self.folder, self.access, self.port = folder, access, 0
         self.log_path = folder / "server.log"
         self.process: subprocess.Popen[bytes] | None = None
-        self._program = lasting_server(on_network=False) if durable else find_server()
-        self._sync = durable
+        self.program = find_server()
 
     @property
     def url(self) -> str:
@@ -115,9 +109,9 @@ class NatsServer:
         self.launch()
         self.wait_ready()
 
-    def launch(self) -> None:
+    def launch(self, sync: bool = False) -> None:
         """Return at once, so that the caller can do other work before `wait_ready`."""
-        command = server_command(self._program, self.folder, self.port, self._sync, self._access)
+        command = server_command(self.program, self.folder, self.port, sync, self.access)
         try:
             with self.log_path.open("ab") as log:
                 # In its own session, Ctrl-C does not take it away from those who are still stopping.
@@ -125,7 +119,7 @@ class NatsServer:
                     command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
                 )
         except OSError as error:
-            raise ClusterError(f"cannot run {self._program}: {error}", "no_nats_server") from None
+            raise ClusterError(f"cannot run {self.program}: {error}", "no_nats_server") from None
 
     def wait_ready(self) -> None:
         deadline = time.monotonic() + START_S
@@ -133,7 +127,7 @@ class NatsServer:
             if self.process is None or self.process.poll() is not None or time.monotonic() > deadline:
                 self.kill()
                 said = self.log_path.read_text(errors="replace").strip().rpartition("\n")[2]
-                raise ClusterError(f"{self._program} did not start: {said or 'it said nothing'}")
+                raise ClusterError(f"{self.program} did not start: {said or 'it said nothing'}")
             time.sleep(0.002)
         self.port = port
 

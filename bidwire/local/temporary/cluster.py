@@ -62,7 +62,7 @@ async def temporary_cluster(nodes: Sequence[Mapping[str, Any]] = ({},)) -> Async
 async def reopened(folder: Path) -> AsyncIterator[Address]:
     """The store of a cluster that is dead, served with no nodes."""
     builtin = new_builtin_users(user_name())
-    server = NatsServer(folder / "nats", durable=False, access=folder / "accounts.conf")
+    server = NatsServer(folder / "nats", folder / "accounts.conf")
     (folder / "accounts.conf").write_text(accounts_config(DEFAULT_PREFIX, builtin, []))
     try:
         server.start()
@@ -88,7 +88,7 @@ async def _serve(address: Address, store_folder: Path, ready: Callable[[], None]
 def _launched_server(accounts: str) -> Iterator[NatsServer]:
     # The name comes first, so that the folder never exists without its cleanup.
     folder = Path(tempfile.gettempdir(), f"bidwire-{os.urandom(6).hex()}")
-    server = NatsServer(folder / "nats", durable=False, access=folder / "accounts.conf")
+    server = NatsServer(folder / "nats", folder / "accounts.conf")
     with removed_if_killed(folder):
         folder.mkdir(0o700)
         try:

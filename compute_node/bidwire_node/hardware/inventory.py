@@ -1,5 +1,6 @@
 """Builds what a node says about itself, and keeps it current as its GPUs are used or break."""
 
+import hashlib
 import os
 import time
 from collections.abc import Callable, Collection
@@ -8,7 +9,6 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from bidwire_node.hardware.capacity import detect_cpu_milli, detect_disk_bytes, detect_memory_bytes
-from bidwire_node.hardware.gpus.declared import declared_ids
 from bidwire_node.hardware.gpus.health import Health
 from bidwire_node.hardware.gpus.outside import why_in_use
 from bidwire_node.hardware.gpus.reading import Fault, Reading
@@ -130,6 +130,12 @@ def _offered(found: "list[Gpu]") -> "list[Gpu]":
     from bidwire_node.hardware.gpus.visible import visible_gpus
 
     return visible_gpus(found, os.environ)[:MAX_GPUS]
+
+
+def declared_ids(node: str, count: int) -> tuple[str, ...]:
+    """Ids in the form of real ones, the same at every start and different on every node."""
+    digests = (hashlib.sha256(f"{node}/{index}".encode()).hexdigest() for index in range(count))
+    return tuple(f"GPU-{d[:8]}-{d[8:12]}-{d[12:16]}-{d[16:20]}-{d[20:32]}" for d in digests)
 
 
 def _declared_indices(count: int) -> dict[int, int]:

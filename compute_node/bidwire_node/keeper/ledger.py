@@ -15,6 +15,7 @@ import msgspec
 
 from bidwire_node.keeper.protocol import Exited, Forget, Identity
 from bidwire_shared.errors import ClusterError
+from bidwire_shared.runtime.durable import sync_folder
 from bidwire_shared.wire import MALFORMED, Wire
 
 VERSION = 1
@@ -192,8 +193,4 @@ class Ledger:
         self._fd, self._end, self._size = fd, len(data), len(data) + room
         self._compact_at = _COMPACT_ABOVE_BYTES + 2 * len(data)
         self.behind = self._unsynced = False
-        folder = os.open(os.path.dirname(self._path), os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        sync_folder(os.path.dirname(self._path))

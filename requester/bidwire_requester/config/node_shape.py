@@ -8,8 +8,7 @@ from typing import Any
 
 from bidwire_requester.config.table import Reader, boolean, read_table, text, text_table, texts
 from bidwire_shared.errors import InputError
-from bidwire_shared.model.job import ENGINES
-from bidwire_shared.model.node_description import ARCHES, parse_gpus, parse_labels, parse_name
+from bidwire_shared.model.node_description import ARCHES, parse_engines, parse_gpus, parse_labels, parse_name
 from bidwire_shared.model.node_info import Features, NodeInfo
 from bidwire_shared.model.resources import Device, Hardware
 from bidwire_shared.model.units import exact_size, format_milli, parse_cpu, parse_size, quoted
@@ -35,7 +34,7 @@ def read_node(value: object, pool: str, here: Path | None) -> tuple[NodeInfo, tu
         "labels": _labels,
         "os": _word,
         "arch": _word,
-        "engines": _engines,
+        "engines": lambda value: parse_engines(texts(value)),
         "allow_paths": partial(_folders, here),
         "allow_urls": texts,
         "shared_paths": partial(_folders, here),
@@ -125,14 +124,6 @@ def _labels(value: object) -> dict[str, str]:
                 f"a node would read {quoted(its_value)} as several labels: give each its own key"
             )
     return labels
-
-
-def _engines(value: object) -> tuple[str, ...]:
-    names = dict.fromkeys(name for item in texts(value) for name in item.lower().replace(",", " ").split())
-    for name in names:
-        if name not in ENGINES:
-            raise InputError(f"{quoted(name)} is not an engine: choose from {', '.join(ENGINES)}")
-    return tuple(names)
 
 
 def _folders(here: Path | None, value: object) -> tuple[str, ...]:

@@ -1,9 +1,10 @@
-"""A node's name, labels and GPUs as its owner types them, in flags or in a pool's configuration."""
+"""A node's name, labels, engines and GPUs as its owner types them, in flags or in a pool's table."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from bidwire_shared.errors import InputError
+from bidwire_shared.model.job import ENGINES
 from bidwire_shared.model.resources import MAX_GPUS, Device
 from bidwire_shared.model.units import parse_size, quoted
 
@@ -88,3 +89,11 @@ def _parse_group(group: str) -> tuple[int, Device]:
         raise InputError(f"{quoted(group)} does not describe GPUs: {_FORM}")
     memory_bytes = 0 if match["memory"] is None else parse_size(match["memory"])
     return int(match["count"] or 1), Device(match["model"], memory_bytes)
+
+
+def parse_engines(texts: Iterable[str]) -> tuple[str, ...]:
+    names = dict.fromkeys(name for text in texts for name in text.lower().replace(",", " ").split())
+    for name in names:
+        if name not in ENGINES:
+            raise InputError(f"{quoted(name)} is not an engine: choose from {', '.join(ENGINES)}")
+    return tuple(names)

@@ -62,7 +62,9 @@ def test_a_task_sees_the_ids_of_its_own_gpus(tmp_path):
     settings = NodeSettings(name="n", state_dir=tmp_path, gpus=(Device("T4"),) * 3)
     info = HardwareInventory(settings).info
     spawn = order(Launcher(settings, info), ((0, 1000), (2, 1000)))
-    assert spawn.env["CUDA_VISIBLE_DEVICES"] == f"{info.gpu_ids[0]},{info.gpu_ids[2]}"
+    assert spawn.env["BIDWIRE_GPU_IDS"] == (ids := f"{info.gpu_ids[0]},{info.gpu_ids[2]}")
+    # On a machine with a real card, a number could lead to that.
+    assert spawn.env["CUDA_VISIBLE_DEVICES"] == ("0,2" if info.cuda_indices else ids)
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,8 @@ import shutil
 import nats
 import pytest
 
-from bidwire.local.nats.nats_server import NatsServer
 from bidwire_shared.errors import ClusterError
+from tests.nats_server import NatsServer
 
 
 @pytest.mark.anyio

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from bidwire.local.nats.nats_server import NatsServer
 from bidwire.local.nats.programs import find_server, lasting_server
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.transport.server_version import parse_version, why_unfit
 from tests.last_release import old_server
+from tests.nats_server import NatsServer
 
 
 def server(folder, version):
