@@ -80,7 +80,7 @@ class LazyGroup(click.Group):
             importlib.import_module(f"bidwire.cli.commands.{cmd_name}"), cmd_name
         )
         if ctx.resilient_parsing:
-            from bidwire.cli.flags.suggestions import add_suggestions
+            from bidwire.cli.suggestions import add_suggestions
 
             add_suggestions(command)
         return command

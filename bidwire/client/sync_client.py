@@ -82,9 +82,15 @@ class Client:
         prefix: str | None = None,
         patience_s: float = PATIENCE_S,
         on_outage: Callable[[str], None] = lambda _: None,
+        on_transfer: Callable[[int, int, str], None] = lambda *_: None,
     ) -> None:
         self._twin = AsyncClient(
-            url, credentials=credentials, prefix=prefix, patience_s=patience_s, on_outage=on_outage
+            url,
+            credentials=credentials,
+            prefix=prefix,
+            patience_s=patience_s,
+            on_outage=on_outage,
+            on_transfer=on_transfer,
         )
         # `start_blocking_portal` waits for its thread when it is collected, which would hang in a fork.
         loop, stop, portal = uvloop.new_event_loop(), asyncio.Event(), Future[BlockingPortal]()

@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from bidwire.cli.display.output import describe_counts, json_flag, print_json, print_lines, say
+from bidwire.cli.display.progress import progress_bar
 from bidwire.cli.flags.cluster import cluster_flags
 from bidwire.cli.session import tasks_flag, with_client
 from bidwire.client.async_client import RESULTS, AsyncClient, AsyncJob
@@ -53,7 +54,8 @@ def get(
                 f" `bidwire logs {handle.id}` gives what it printed",
                 "no_outputs",
             )
-        written = await handle.get(folder, tasks=tasks, attempt=attempt, force=force)
+        with progress_bar:
+            written = await handle.get(folder, tasks=tasks, attempt=attempt, force=force)
         counts = f"its tasks: {describe_counts(status.counts)}; see `bidwire status {handle.id}`"
         if not written:
             which = "for these tasks " if tasks else ""

@@ -52,7 +52,7 @@ def test_a_plain_up_after_a_reboot_is_the_same_cluster(cluster):
     reboot(cluster)
 
     config.rename(moved := cluster.work / "moved.toml")
-    assert f"{config}: cannot read it" in cluster.cli("up", "-d", code=2).stderr
+    assert f"{config}: cannot read the configuration" in cluster.cli("up", "-d", code=2).stderr
     moved.rename(config)
     cluster.cli("up", "-d", "--label=zone=us", "--memory=8", code=2)
 
