@@ -149,7 +149,8 @@ class Cluster:
                 _, number, node, seq = heapq.heappop(ends)
                 self.demand -= self._jobs[number].gpu_demand
                 self.allocated -= self.places[number].gpu_milli
-                events.append(self._from(node, [Ended(seq, self._time().wall, exit_code=0, started_at=0.0)]))
+                # With no start time, no task counts as so short that work is sent ahead or gathered.
+                events.append(self._from(node, [Ended(seq, self._time().wall, exit_code=0)]))
             if events:
                 self._review_soon()
             elif now in reviews[:1]:

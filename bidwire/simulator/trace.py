@@ -7,6 +7,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from bidwire_shared.errors import InputError
+from bidwire_shared.files import text_file
 from bidwire_shared.model.resources import WHOLE_GPU, Hardware, Resources
 
 MAX_NODES = 100_000
@@ -51,17 +52,9 @@ class TraceJob(Struct, frozen=True, gc=False):
 
 def read_text(path: Path) -> str:
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise InputError(f"{path} is above the limit of {MAX_FILE_BYTES // 2**20} MiB for one file")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8") from None
+        return text_file.read_text(str(path.absolute()), "file", MAX_FILE_BYTES)
+    except InputError as error:
+        raise InputError(f"{path}: {error.message}") from None
 
 
 def gpu_capacity(nodes: Sequence[TraceNode]) -> int:

@@ -69,7 +69,7 @@ def test_a_terminal_shows_progress():
     ("arguments", "message"),
     [
         (["--nodes", "nodes.csv"], "give both --nodes and --jobs"),
-        (["--nodes", "gone.csv", "--jobs", "jobs.csv"], "cannot read gone.csv"),
+        (["--nodes", "gone.csv", "--jobs", "jobs.csv"], "gone.csv: cannot read"),
         ([*FILES, "--policy", "tight"], "'best-fit'"),
         ([*FILES, "--inflate", "nan"], "give a ratio above 0"),
         ([*FILES, "--inflate", "1e9"], "limit of 1,000,000 jobs"),

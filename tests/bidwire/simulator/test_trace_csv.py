@@ -69,7 +69,7 @@ def test_a_bad_row_is_named_by_file_line_and_column(tmp_path, row, message):
     [
         ("", "no column name"),
         (HEADER, "has no jobs"),
-        (JOBS.encode("utf-16"), "Save the file as UTF-8"),
+        (JOBS.encode("utf-16"), "save the file as UTF-8"),
         (JOBS.replace("gpu_spec", "name"), "name is there twice"),
         (JOBS.replace("creation_time", "created"), "no column creation_time"),
         (JOBS.replace("a,4000", '"a,4000'), "line 2: .* Check the quotes"),

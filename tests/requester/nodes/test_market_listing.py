@@ -42,3 +42,19 @@ def test_a_kept_listing_always_equals_one_made_afresh(monkeypatch):
         (market.withdraw if rng.random() < 0.1 else market.offer)(node_state)
         if key % 70 == 0:
             market.use_mix(mix_of({need: rng.random() for need in needs}, market.supply))
+
+
+def test_a_job_that_lists_its_nodes_ranks_no_others(monkeypatch):
+    market, ranked, rank = Market(random.Random(1)), set(), Market.rank
+    for name in "abcd":
+        market.enter(node := NodeState(NodeInfo(name, Hardware(8000, 0, 0), labels={"name": name})))
+    market.leave(node)
+    monkeypatch.setattr(Market, "rank", lambda *args: ranked.add(args[2].name) or rank(*args))
+
+    def suitable(select):
+        request = market.request(demand_of(JobSpec(select=select), ""), "auto")
+        return [node.name for node in market.suitable(request)]
+
+    assert suitable("name in (b, b, d, gone)") == ["b"] and ranked == {"b"}
+    assert suitable("name!=b") == ["a", "c"]
+    assert suitable("favour_name=b") == ["a", "b", "c"]
