@@ -38,7 +38,7 @@ def test_equal_nodes_all_get_work_in_time():
 def test_a_surcharge_sends_tasks_to_a_cheaper_bidder():
     world = cluster(node("small", 2), node("big", 8))
     assert nodes_of(submit(world, job(0.02))) == ["small"]
-    world.machines[0].agent.machine._appraise = lambda job, spec: CheckResult(surcharge=100.0)
+    world.machines[0].agent.machine._check_job = lambda job, spec: CheckResult(surcharge=100.0)
     array = submit(world, job(FOREVER, count=3))
     assert [task.attempts[0].node for task in array.tasks.values()] == ["big"] * 3
 
@@ -63,13 +63,13 @@ def test_a_silent_favourite_is_passed_over_until_it_speaks():
 def test_a_declined_job_is_asked_again_with_backoff_and_blocks_no_other():
     world = cluster(node("a"))
     picky = world.machines[0].agent.machine
-    picky._appraise = lambda job, spec: CheckResult("not you" if spec.name == "odd" else None)
+    picky._check_job = lambda job, spec: CheckResult("not you" if spec.name == "odd" else None)
     odd = submit(world, job(0.02, name="odd"))
     assert submit(world, job(0.02)).state == "succeeded"
     world.run(60)
     assert 5 <= sum(event.event == "declined" for event in world.bids) <= 12
     assert "declined: not you" in why(world, odd).summary
-    picky._appraise = lambda job, spec: CheckResult()
+    picky._check_job = lambda job, spec: CheckResult()
     finish(world, odd)
 
 
@@ -241,7 +241,7 @@ def test_finished_jobs_are_forgotten_by_count_and_by_age():
 def test_only_the_owner_and_the_winner_see_env_values():
     world = cluster(node("a"))
     seen = []
-    world.machines[0].agent.machine._appraise = lambda job, spec: seen.append(spec.env) or CheckResult()
+    world.machines[0].agent.machine._check_job = lambda job, spec: seen.append(spec.env) or CheckResult()
     secret = submit(world, job(1, env={"TOKEN": "hunter2"}))
     assert seen == [{"TOKEN": ""}]
     for trusted in (True, False):
@@ -310,14 +310,14 @@ def test_room_that_an_auction_held_for_nothing_goes_to_the_next_job():
 def test_hundreds_of_declined_jobs_do_not_starve_the_one_behind_them(monkeypatch):
     monkeypatch.setattr(promises, "check_books", lambda requester, thoroughly: None)
     world = cluster(node("a", 16))
-    world.machines[0].agent.machine._appraise = lambda job, spec: CheckResult(spec.name or None)
+    world.machines[0].agent.machine._check_job = lambda job, spec: CheckResult(spec.name or None)
     call(world, api.Submit([api.NewJob(f"d{number}", job(1, name="no")) for number in range(400)]))
     assert submit(world, job(0.02), wait=15).state == "succeeded"
 
 
 def test_retries_start_afresh_on_the_only_node_that_will_take_the_job():
     world = cluster(node("a"), node("b"))
-    world.machines[1].agent.machine._appraise = lambda job, spec: CheckResult("no such folder")
+    world.machines[1].agent.machine._check_job = lambda job, spec: CheckResult("no such folder")
     failing = submit(world, job(0.02, 3, retries=5))
     finish(world, failing)
     assert nodes_of(failing) == ["a"] * 6
