@@ -9,11 +9,11 @@ from bidwire.simulator.policies import RIVALS
 from bidwire_requester.nodes.market import Candidate, Market, NodeGroup, PlacementRequest
 from bidwire_requester.nodes.node_state import NodeState
 from bidwire_shared.model.job import JobSpec, Placement
-from bidwire_shared.model.resources import Hardware, Resources, fits
+from bidwire_shared.model.resources import Hardware, Resources
 from bidwire_shared.pricing.mix import Mix
 from bidwire_shared.pricing.placement import Lead
 from bidwire_shared.pricing.pricer import Pricer
-from bidwire_shared.pricing.quote import Quote, State
+from bidwire_shared.pricing.quote import Quote, State, device_choices, gpu_part
 
 
 class RivalPricer(Pricer):
@@ -79,9 +79,13 @@ class SimulatedMarket(Market):
 
     def _shuffled(self, request: PlacementRequest) -> Iterator[NodeState]:
         """The nodes with room. It shuffles the pool only as far as it has to look."""
-        pool = self._pool
+        pool, need, part = self._pool, request.need, gpu_part(request.need)
         for place in range(len(pool)):
-            drawn = self._rng.randrange(place, len(pool))
+            drawn = place + int(self._rng.random() * (len(pool) - place))
             pool[drawn], pool[place] = pool[place], (node := pool[drawn])
-            if fits(node.info.hardware, node.room, request.need) and self.rank(request, node) >= 0:
+            if (
+                node.room.covers(need)
+                and device_choices(node.info.hardware, node.room.gpu_milli, part)
+                and self.rank(request, node) >= 0
+            ):
                 yield node
