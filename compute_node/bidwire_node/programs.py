@@ -1,15 +1,16 @@
 """Runs the programs that help an attempt along, such as a container runtime's client."""
 
+import contextlib
 import os
 import re
 import signal
 import subprocess
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import anyio
-from anyio.abc import ByteReceiveStream
+from anyio.abc import ByteReceiveStream, Process
 
 from bidwire_node.keeper.disk.folders import REMOVE_SCRIPT
 from bidwire_node.keeper.processes.spawn import cause
@@ -30,29 +31,37 @@ class Answer(NamedTuple):
     exit_code: int | None = None
 
 
-async def ask(argv: Sequence[str], timeout_s: float | None = None) -> Answer:
-    """Cancelling kills the program. It has its own session, so a Ctrl-C for the agent is not its failure."""
-    name = os.path.basename(argv[0])
+@contextlib.asynccontextmanager
+async def running(argv: Sequence[str], kill_strays: bool = False, **options: Any) -> AsyncIterator[Process]:
+    """Leaving kills a program that still runs, and with `kill_strays` also what one that ended has left.
+
+    It has its own session, so a Ctrl-C for the agent is not its failure.
+    """
+    # Cancelled halfway, this would kill the program but not its children.
+    with anyio.CancelScope(shield=True):
+        process = await anyio.open_process(argv, start_new_session=True, **options)
     try:
-        # Cancelled halfway, this would kill the program but not its children.
-        with anyio.CancelScope(shield=True):
-            process = await anyio.open_process(
-                argv, stdin=subprocess.DEVNULL, cwd="/", start_new_session=True
-            )
-    except (OSError, ValueError) as error:
-        return Answer("", f"cannot run {name}: {cause(error)}")
-    stdout, stderr = bytearray(), bytearray()
-    try:
-        with anyio.move_on_after(timeout_s) as deadline:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(_collect, process.stdout, stdout)
-                tasks.start_soon(_collect, process.stderr, stderr)
-                await process.wait()
+        yield process
     finally:
-        if process.returncode is None:
+        if kill_strays or process.returncode is None:
             send_signal([-process.pid], signal.SIGKILL)
         with anyio.CancelScope(shield=True):
             await process.aclose()
+
+
+async def ask(argv: Sequence[str], timeout_s: float | None = None) -> Answer:
+    """Cancelling kills the program."""
+    name = os.path.basename(argv[0])
+    stdout, stderr = bytearray(), bytearray()
+    try:
+        async with running(argv, stdin=subprocess.DEVNULL, cwd="/") as process:
+            with anyio.move_on_after(timeout_s) as deadline:
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(_collect, process.stdout, stdout)
+                    tasks.start_soon(_collect, process.stderr, stderr)
+                    await process.wait()
+    except (OSError, ValueError) as error:
+        return Answer("", f"cannot run {name}: {cause(error)}")
     if deadline.cancelled_caught:
         return Answer("", f"{name} did not answer within {timeout_s:g}s")
     if process.returncode:

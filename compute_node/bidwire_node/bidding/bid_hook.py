@@ -1,7 +1,6 @@
 """Runs the owner's bid hook for one job, and reads its answer."""
 
 import contextlib
-import signal
 from typing import Annotated
 
 import anyio
@@ -10,7 +9,7 @@ from anyio.abc import ByteReceiveStream, ByteSendStream
 from msgspec.structs import asdict
 
 from bidwire_node.check_result import CheckResult
-from bidwire_node.keeper.processes.tree import send_signal
+from bidwire_node.programs import running
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.units import format_duration, format_size
 from bidwire_shared.runtime.daemon_log import get_logger
@@ -56,23 +55,16 @@ def _job_json(job: str, spec: JobSpec) -> bytes:
 async def _output(command: str, stdin: bytes, stderr: bytearray) -> bytearray:
     stdout = bytearray()
     try:
-        # Cancelled halfway, this would kill the shell but not its children.
-        with anyio.CancelScope(shield=True):
-            process = await anyio.open_process(["/bin/sh", "-c", command], start_new_session=True)
+        async with running(["/bin/sh", "-c", command], kill_strays=True) as process:
+            assert process.stdin and process.stdout and process.stderr
+            with anyio.move_on_after(TIMEOUT_S) as deadline:
+                async with anyio.create_task_group() as group:
+                    group.start_soon(_feed, process.stdin, stdin)
+                    group.start_soon(_collect, process.stdout, stdout, group.cancel_scope)
+                    group.start_soon(_collect, process.stderr, stderr, group.cancel_scope)
+                    await process.wait()
     except OSError as error:
         raise _Failure(f"could not start: {error.strerror}") from None
-    assert process.stdin and process.stdout and process.stderr
-    try:
-        with anyio.move_on_after(TIMEOUT_S) as deadline:
-            async with anyio.create_task_group() as group:
-                group.start_soon(_feed, process.stdin, stdin)
-                group.start_soon(_collect, process.stdout, stdout, group.cancel_scope)
-                group.start_soon(_collect, process.stderr, stderr, group.cancel_scope)
-                await process.wait()
-    finally:
-        send_signal([-process.pid], signal.SIGKILL)
-        with anyio.CancelScope(shield=True):
-            await process.aclose()
     if max(len(stdout), len(stderr)) > MAX_OUTPUT_BYTES:
         raise _Failure(f"printed more than {format_size(MAX_OUTPUT_BYTES)}")
     if deadline.cancelled_caught:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from bidwire_node.keeper.processes import memory
+from bidwire_node.keeper.processes.own_cgroups import own_cgroups
 from bidwire_node.keeper.protocol import Forget, Kill
 
 pytestmark = [pytest.mark.anyio, pytest.mark.skipif(sys.platform != "linux", reason="needs a subreaper")]
@@ -96,13 +97,18 @@ async def test_a_limit_too_small_to_start_in_is_out_of_memory(limited):
     assert "out of memory" in (await limited.run(["sleep", "60"], memory_bytes=4096)).error
 
 
-def test_the_own_cgroup_is_found_in_either_version():
+def test_the_own_cgroup_is_found_in_either_version(tmp_path):
+    def find(memberships, mounts):
+        (tmp_path / "cgroup").write_text(memberships)
+        (tmp_path / "mountinfo").write_text(mounts)
+        return next(iter(own_cgroups("memory", tmp_path)), None)
+
     v1 = "40 36 0:36 /docker/a /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory\n"
     v2 = "46 36 0:42 / /sys/fs/cgroup rw shared:9 - cgroup2 cgroup2 rw\n"
-    assert memory.find_own_cgroup("4:memory:/docker/a/b\n0::/\n", v2 + v1) == Path("/sys/fs/cgroup/memory/b")
-    assert memory.find_own_cgroup("0::/a.slice/b\n", v2) == Path("/sys/fs/cgroup/a.slice/b")
-    assert memory.find_own_cgroup("0::/../outside\n", v2) is None
-    assert memory.find_own_cgroup("0::/\n", "") is None
+    assert find("4:memory:/docker/a/b\n0::/\n", v2 + v1) == Path("/sys/fs/cgroup/memory/b")
+    assert find("0::/a.slice/b\n", v2) == Path("/sys/fs/cgroup/a.slice/b")
+    assert find("0::/../outside\n", v2) is None
+    assert find("0::/\n", "") is None
 
 
 def imitate_v2(folder):

@@ -8,29 +8,12 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from bidwire_node.keeper.processes import scope
+from bidwire_node.keeper.processes.own_cgroups import own_cgroups
 
 # In cgroups v2, a group that limits its children may hold no process itself: they move to this leaf.
 DAEMONS_LEAF = "bidwire-daemons"
 EVERY_S = 0.25
 _LARGEST_CHARGE_BYTES = 2 * 2**20
-
-
-def find_own_cgroup(memberships: str, mounts: str) -> Path | None:
-    """The memory cgroup's folder, from the texts of /proc/self/cgroup and /proc/self/mountinfo."""
-    paths: dict[str, str] = {}
-    for line in memberships.splitlines():
-        _, controllers, path = line.split(":", 2)
-        paths |= dict.fromkeys(controllers.split(","), path)
-    v1 = "memory" in paths
-    own = Path(paths.get("memory" if v1 else "", ""))
-    for line in mounts.splitlines():
-        mount, _, filesystem = line.partition(" - ")
-        root, point = mount.split()[3:5]
-        kind, *_, options = filesystem.split()
-        wanted = (kind == "cgroup" and "memory" in options.split(",")) if v1 else kind == "cgroup2"
-        if wanted and own.is_relative_to(root) and ".." not in own.parts:
-            return point / own.relative_to(root)
-    return None
 
 
 def claim_cgroup(own: Path) -> Path | None:
@@ -60,11 +43,8 @@ class Cgroups:
 
     def __init__(self, state_dir: str) -> None:
         self._prefix = f"bidwire-{zlib.crc32(os.fsencode(state_dir)):08x}-"
-        self._own: Path | None = None
-        if os.environ.get("BIDWIRE_NODE_CGROUPS", "").lower() != "off":
-            with contextlib.suppress(OSError):
-                texts = (os.fsdecode(Path("/proc/self", n).read_bytes()) for n in ("cgroup", "mountinfo"))
-                self._own = find_own_cgroup(*texts)
+        is_off = os.environ.get("BIDWIRE_NODE_CGROUPS", "").lower() == "off"
+        self._own = None if is_off else next(iter(own_cgroups("memory")), None)
 
     @functools.cached_property
     def _parent(self) -> Path | None:
