@@ -235,7 +235,7 @@ class Driver:
             "import sys\n"
             "if 'node' in sys.orig_argv:\n"
             f"    sys.path.append({str(ROOT)!r})\n"
-            "    from tests.compute_node.fake_nvml import install\n"
+            "    from tests.compute_node.hardware.fake_nvml import install\n"
             f"    install({str(folder / 'cards')!r})\n"
         )
         self.env = {"PYTHONPATH": str(folder)}
