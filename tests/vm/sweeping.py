@@ -14,12 +14,17 @@ import psutil
 
 import bidwire
 
-TASKS = 4
-# Over one chunk of a transfer, and different for each attempt.
-LINES = 40_000
-COMMAND = f"mkdir out; yes $BIDWIRE_JOB_ID $BIDWIRE_TASK_INDEX $BIDWIRE_ATTEMPT | head -n {LINES} >out/data"
-# The input gives each task a folder of its own.
-FIELDS = {"count": TASKS, "cpu": 0.25, "inputs": [{"data": "x", "target": "x"}], "outputs": ["out"]}
+# The first result is over one chunk of a transfer.
+LINES = (30_000, 500)
+PUBLISHERS = ("cluster", "file:///results")
+COMMAND = "mkdir out; yes $BIDWIRE_JOB_ID $BIDWIRE_TASK_INDEX $BIDWIRE_ATTEMPT | head -n {{lines}} >out/data"
+FIELDS = {
+    "matrix": {"lines": list(LINES)},
+    "cpu": 0.5,
+    # This gives each task a folder of its own.
+    "inputs": [{"data": "x", "target": "x"}],
+    "outputs": ["out"],
+}
 
 
 def say(*event):
@@ -30,7 +35,7 @@ def check(client, job, index, number):
     with tempfile.TemporaryDirectory() as scratch:
         (folder,) = client.get(job, scratch, tasks=index, attempt=number)
         found = Path(folder, "out/data").read_text()
-    whole = found == f"{job} {index} {number}\n" * LINES
+    whole = found == f"{job} {index} {number}\n" * LINES[index]
     assert whole, f"the result of {job}/{index}/{number} is wrong, and has {len(found)} bytes"
 
 
@@ -43,27 +48,32 @@ def stored(status):
                 yield status.id, task.index, attempt.number
 
 
-def sweep(client):
-    jobs = []
-    for publish in "cluster", "file:///results":
-        jobs.append(client.submit(COMMAND, publish=publish, **FIELDS))
-        say("acknowledged", jobs[-1].id)
-    told = set()
-    while len(told) < 2 * TASKS:
-        for job in jobs:
-            status = job.status()
-            assert status.state != "failed", status
-            for result in sorted(set(stored(status)) - told):
-                told.add(result)
-                say("stored", *result)
-        time.sleep(0.2)
+def sweep(client, seen):
+    """Add a sweep, and tell of the new results of all until they have ended."""
+    added = client.submit(COMMAND, publish=PUBLISHERS[len(seen["jobs"]) % 2], **FIELDS).id
+    say("acknowledged", added)
+    told, jobs = set(map(tuple, seen["results"])), [*seen["jobs"], added]
+    while jobs:
+        # They run in order, and asking about each would slow the machine.
+        status = client.status(jobs[0])
+        for result in sorted(set(stored(status)) - told):
+            told.add(result)
+            say("stored", *result)
+        if status.ended_at:
+            jobs.pop(0)
+        else:
+            time.sleep(0.1)
 
 
 def finish(client, jobs):
     for job in jobs:
+        if client.wait(job).state == "failed":
+            # The cuts are so close together that one task can be lost more often than is allowed.
+            client.retry(job)
         status = client.wait(job)
         assert status.state == "succeeded", status
         for task in status.tasks:
+            assert [each.state for each in task.attempts[:-1]] == ["lost"] * (len(task.attempts) - 1), task
             check(client, job, task.index, task.accepted)
         say("finished", job, [len(task.attempts) for task in status.tasks])
 
@@ -76,11 +86,11 @@ def main(action, seen):
                 break
             time.sleep(2)
         for job in seen["jobs"]:
-            assert len(client.status(job).tasks) == TASKS
+            assert len(client.status(job).tasks) == len(LINES)
         for result in seen["results"]:
             check(client, *result)
         say("intact")
-        sweep(client) if action == "sweep" else finish(client, seen["jobs"])
+        sweep(client, seen) if action == "sweep" else finish(client, seen["jobs"])
 
 
 if __name__ == "__main__":

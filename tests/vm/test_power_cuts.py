@@ -49,7 +49,7 @@ def test_every_acknowledged_job_and_stored_result_outlasts_cuts_in_a_sweep(vm):
     chance, seen = random.Random(SEED), {"jobs": [], "results": []}
     for cut in range(1, CUTS + 1):
         # Half of the cuts come the moment that something is promised, and the others a little later.
-        left, delay_s = chance.randint(1, 8), chance.choice([0, chance.uniform(0, 2)])
+        left, delay_s = chance.randint(1, 4), chance.choice([0, chance.uniform(0, 2)])
         for kind, *what in events(vm, "sweep", seen):
             if kind == "acknowledged":
                 seen["jobs"] += what
