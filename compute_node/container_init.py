@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from compute_node.container_images import Image
-from compute_node.container_stop import STOPPING_SIGNAL
+from compute_node.container_stop import INITS_UMASK, STOPPING_SIGNAL
 from compute_node.engines import CannotStart
 from compute_node.keeper.scripts import FIRST_COMMAND
 from compute_node.keeper_protocol import NOT_FOUND
@@ -53,6 +53,7 @@ done
 trap 'woken=1 bidwire_stopping=1' %(stopping)s
 %(run)s
 if [ "$bidwire_sent" = TERM ] && [ ! "$bidwire_stopping" ]; then bidwire_stopping=1; kill -TERM -1; fi
+umask %(umask)s
 while [ "$bidwire_stopping" ] && kill -0 -1; do /bin/sleep 0.1 || /bin/sleep 1; done
 exit $code
 """
@@ -97,7 +98,8 @@ def make_start(
         exports = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in awkward.items())
         # The streams are merged here, since a runtime keeps no order between them.
         stderr = 1 if spec.merge_output else 3
-        init = _INIT % {"stopping": STOPPING_SIGNAL, "run": run, "stderr": stderr, "folder": FOLDER}
+        marks = {"stopping": STOPPING_SIGNAL, "umask": INITS_UMASK}
+        init = _INIT % {"run": run, "stderr": stderr, "folder": FOLDER, **marks}
         files |= {"init": exports + init, "run": _RUN}
         command = ("/bin/sh", f"{FOLDER}/init", *command)
     elif awkward:

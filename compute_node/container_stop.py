@@ -17,6 +17,9 @@ from compute_node.keeper.stop_rule import Process, Stopping
 
 # Tells the init that the task is being stopped. No runtime passes it on by accident.
 STOPPING_SIGNAL = "URG"
+# Marks, from their birth, the sleeps with which the init waits for the others. Were they taken for the
+# task's, this program and the init could wait for each other until the grace is over.
+INITS_UMASK = "0776"
 _EVERY_S = 0.1
 # For a container that was stopped while its client was still starting it.
 _START_S = 30.0
@@ -31,7 +34,7 @@ _PREAMBLE = f"export PATH=/usr/bin:/bin LC_ALL=C QUOTING_STYLE=literal; kill -{S
 
 
 def parse_table(text: str) -> list[Process]:
-    """The live processes, without the init and the shell that printed `text`."""
+    """The live processes, without the init, its sleeps and the shell that printed `text`."""
     links, *parts = re.split(r"\n==> /proc/(\d+)/(\S+) <==\n", text)
     files: dict[str, dict[str, str]] = defaultdict(dict)
     for pid, name, content in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
@@ -43,6 +46,8 @@ def parse_table(text: str) -> list[Process]:
         status = dict(re.findall(r"^(\w+):\s*(\S*)", own.get("status", ""), re.MULTILINE))
         # One whose first thread has exited looks like a zombie while the others run on.
         if pid in others or "SigCgt" not in status or (status["State"], status["Threads"]) == ("Z", "1"):
+            continue
+        if status.get("Umask") == INITS_UMASK:
             continue
         argv = tuple(own.get("cmdline", "").split("\0")[:-1] or [status["Name"]])
         stdin, stdout, stderr, script = (own.get(f"fd/{number}", "") for number in (0, 1, 2, 255))
