@@ -5,7 +5,6 @@ import hashlib
 import os
 import shutil
 import subprocess
-import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,9 +33,8 @@ def build(scratch):
 
     cache = platformdirs.user_cache_path("bidwire-vm", ensure_exists=True)
     system = cache / f"system-{_digest(HERE / 'make-system')}"
-    project = tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]
-    requirements = repr((project["dependencies"], project["optional-dependencies"]))
-    disk = system / f"{_digest(HERE / 'make-image', *sorted(HERE.glob('guest/*')), text=requirements)}.img"
+    recipe = (HERE / "make-image", PROJECT / "pyproject.toml", *sorted(HERE.glob("guest/*")))
+    disk = system / f"{_digest(*recipe)}.img"
     with open(cache / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not disk.exists() and os.geteuid() != 0:
@@ -66,8 +64,8 @@ def _copy_working_tree(target):
     return target
 
 
-def _digest(*paths, text=""):
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths) + text.encode()).hexdigest()[:12]
+def _digest(*paths):
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:12]
 
 
 def _run(*command):
