@@ -7,8 +7,9 @@ import subprocess
 import time
 from pathlib import Path
 
-# Only a hang should fail a wait: emulation is ten to fifty times slower than the host.
-PATIENCE_S = 900
+# Only a hang should fail a wait. On a busy host, a second of an emulated guest can take a minute.
+_HOST_PATIENCE_S = 7200
+_GUEST_PATIENCE_S = 300
 
 _KVM = ("-accel", "kvm", "-cpu", "host")
 # The guest's clock counts a nanosecond an instruction, so its timeouts hold however slow or busy the host is.
@@ -80,7 +81,7 @@ class Machine:
             self._qemu = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
             )
-            ours.settimeout(PATIENCE_S)
+            ours.settimeout(_HOST_PATIENCE_S)
             self._port = ours.makefile("rwb")
         assert self._receive() == "ready"
         print(f"booted in {time.monotonic() - started:.0f} s")
@@ -97,7 +98,7 @@ class Machine:
 
     def reboot(self):
         self._send("systemctl reboot")
-        self._qemu.wait(PATIENCE_S)
+        self._qemu.wait(_HOST_PATIENCE_S)
         self.boot()
 
     def lines(self, script):
@@ -123,7 +124,7 @@ class Machine:
 
     def until(self, condition):
         """Wait until a command succeeds."""
-        self.run(f"until ({condition}) &>/dev/null; do ((SECONDS < {PATIENCE_S // 2})); sleep 2; done")
+        self.run(f"until ({condition}) &>/dev/null; do ((SECONDS < {_GUEST_PATIENCE_S})); sleep 2; done")
 
     def _send(self, script):
         self._port.write(json.dumps(script).encode() + b"\n")

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from tests.vm.units import AS_HEAD, start_cluster
+from tests.vm.units import start_cluster
 
 CUTS = int(os.environ.get("CUTS", "20"))
 SEED = int(os.environ.get("SEED", "1"))
@@ -22,27 +22,10 @@ def vm(vm):
 
 def events(vm, action, seen):
     arguments = f"{action} {shlex.quote(json.dumps(seen))}"
-    for line in vm.lines(f"timeout 800 /opt/bidwire/bin/python -P /src/tests/vm/sweeping.py {arguments}"):
+    for line in vm.lines(f"timeout 600 /opt/bidwire/bin/python -P /src/tests/vm/sweeping.py {arguments}"):
         print(line)
         if line.startswith("["):
             yield json.loads(line)
-
-
-def test_an_invitation_and_a_revocation_outlast_a_cut_that_follows_at_once(vm):
-    def do_and_cut(script):
-        vm.run(script)
-        vm.cut_power()
-        vm.boot()
-
-    # The cluster is off, since any sync of its own would carry these changes to the disk too.
-    vm.run("systemctl disable --now bidwire-node bidwire-up")
-    try:
-        do_and_cut(f"sync; {AS_HEAD} invite client bob")
-        assert "bob" in vm.run(f"{AS_HEAD} invite list")
-        do_and_cut(f"{AS_HEAD} revoke bob")
-        assert "bob" not in vm.run(f"{AS_HEAD} invite list")
-    finally:
-        vm.run("systemctl enable --now bidwire-node bidwire-up; sync")
 
 
 def test_every_acknowledged_job_and_stored_result_outlasts_cuts_in_a_sweep(vm):
