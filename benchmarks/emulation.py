@@ -16,7 +16,7 @@ from measuring import note
 from nats.aio.msg import Msg
 
 from bidwire.simulator.trace import TraceNode
-from bidwire_node.agent.machine import ComputeNode
+from bidwire_node.agent.state_machine import ComputeNode
 from bidwire_node.check_result import CheckResult
 from bidwire_node.events import Event
 from bidwire_node.hardware.inventory import declared_ids

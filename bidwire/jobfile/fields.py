@@ -6,7 +6,7 @@ from typing import Any, get_args
 import msgspec
 
 from bidwire.jobfile import inputs, mounts, spreading, sweeps, value_schemas, values, variables
-from bidwire.jobfile.value_schemas import Shape
+from bidwire.jobfile.value_schemas import Schema
 from bidwire.jobfile.values import is_unset, kind_of, one_of, or_none, parsed_by, suggestion, whole_number
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.job import ENGINES, MAX_RETRIES, MAX_TASKS, JobType, Placement
@@ -37,7 +37,7 @@ class Field(msgspec.Struct, frozen=True):
 
     target: str
     read: Callable[..., Any]
-    shape: Shape
+    shape: Schema
     metavar: str
     help: str
     write: Callable[[Any], object] | None = lambda value: value

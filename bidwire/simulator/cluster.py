@@ -11,16 +11,16 @@ from msgspec.structs import replace
 
 from bidwire.simulator.policies import PLACEMENTS, RIVALS
 from bidwire.simulator.policies.fgd import typical_demand
-from bidwire.simulator.policies.market import RivalPricer, SimulatedMarket
+from bidwire.simulator.policies.node_index import RivalPricer, SimulatedNodeIndex
 from bidwire.simulator.trace import TraceJob, TraceNode
 from bidwire_node.bidding.offers import answer
 from bidwire_node.check_result import CheckResult
 from bidwire_requester.api.commands import Command
 from bidwire_requester.clock import Now
 from bidwire_requester.config.settings import Config
-from bidwire_requester.machine import Call, Echo, Event, FromNode, Requester
 from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.state.durable import State
+from bidwire_requester.state_machine import Call, Echo, Event, FromNode, Requester
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.node_info import NodeInfo
@@ -67,8 +67,10 @@ class Cluster:
     ) -> None:
         self._jobs, self._policy, self._timing = jobs, policy, timing
         self._rng, self._now = random.Random(seed), 0.0
-        # The market keeps a node's random rank until its room changes, which packs better than chance does.
-        self.market = market = SimulatedMarket(self._rng, policy, 1 if policy == "random" else bidders)
+        # The index keeps a node's random rank until its room changes, which packs better than chance does.
+        self.node_index = node_index = SimulatedNodeIndex(
+            self._rng, policy, 1 if policy == "random" else bidders
+        )
         # These nodes send no heartbeats. They bid as estimated, so no runner-up could win.
         config = Config(
             lost_after_s=math.inf,
@@ -76,7 +78,9 @@ class Cluster:
             keep_jobs=0,
             reserve_after_s=(timing or Timing()).reserve_after_s,
         )
-        self._requester = Requester(State(), config, Leader("simulated", 1), self._rng, self._time(), market)
+        self._requester = Requester(
+            State(), config, Leader("simulated", 1), self._rng, self._time(), node_index
+        )
         self._state = self._requester.cluster
         self.places: dict[int, Place] = {}
         self.waits: dict[int, float] = {}
@@ -102,8 +106,8 @@ class Cluster:
             joins.append(self._from(name, [Heartbeat(1, [], info=info)]))
         self._settle(joins)
         if policy in RIVALS:
-            market.pricer = RivalPricer(
-                mix_of(typical_demand(job.need for job in jobs), market.supply), policy
+            node_index.pricer = RivalPricer(
+                mix_of(typical_demand(job.need for job in jobs), node_index.supply), policy
             )
 
     def submit(self, first: int, count: int) -> bool:
@@ -122,7 +126,7 @@ class Cluster:
         )
         self._settle(self._submission(api.NewJob(str(first), spec), job.group))
         queued = self._state.queue.jobs.get(str(first))
-        may_run = bool(queued and any(self.market.suitable(queued.request)))
+        may_run = bool(queued and any(self.node_index.suitable(queued.request)))
         if queued and queued.wanted and not (timing and may_run):
             self._settle([_call(api.Cancel(queued.job.id, tuple(queued.job.unstarted)))])
         if timing and not may_run:
@@ -197,7 +201,7 @@ class Cluster:
 
     def _bid(self, node: str, ask: Ask) -> UpItem:
         info = self._state.nodes[node].info
-        bid = answer(ask, CheckResult(), info, ask.room, self.market.pricer, can_follow=0)
+        bid = answer(ask, CheckResult(), info, ask.room, self.node_index.pricer, can_follow=0)
         if self._policy == "random" and isinstance(bid, Bid):
             need = ask.spec.resources
             shares = self._rng.sample(usable_devices(info.hardware, ask.room, need), need.gpu_count)

@@ -68,7 +68,7 @@ def replay(
     curve = []
     at_100 = 0.0
     # With random bidders, each task is to have a draw of its own.
-    for numbers in _submissions(jobs, together=not cluster.market.bidders):
+    for numbers in _submissions(jobs, together=not cluster.node_index.bidders):
         if timing:
             cluster.run_until(jobs[numbers[0]].arrives_s or 0)
         demand, allocated = cluster.demand, cluster.allocated
@@ -112,7 +112,7 @@ def _submissions(jobs: Sequence[TraceJob], together: bool) -> Iterator[list[int]
 def _classes(cluster: Cluster, jobs: Sequence[TraceJob]) -> dict[str, float]:
     """Against the whole trace's mix, so that all policies are measured alike."""
     classifier = Classifier(mix_of(Counter(job.need for job in jobs), {}).shapes)
-    found = [classifier.classes(node.info.hardware, node.room) for node in cluster.market.offered]
+    found = [classifier.classes(node.info.hardware, node.room) for node in cluster.node_index.offered]
     return {name: round(sum(classes[name] for classes in found), 3) for name in CLASSES}
 
 

@@ -1,6 +1,5 @@
 """What only the node knows about a job, as the bidding decisions take it."""
 
-from bidwire_shared.model.job import JobSpec
 from bidwire_shared.wire import Wire
 
 
@@ -18,15 +17,3 @@ class CheckResult(Wire):
 
 
 ACCEPTED = CheckResult()
-
-
-def has_own_interpreter(spec: JobSpec) -> bool:
-    """Whether the command is a script with a #! line, which has to be written to a file."""
-    return spec.shell and spec.command[0].startswith("#!")
-
-
-def is_staged(spec: JobSpec) -> bool:
-    """Whether its tasks need work of the agent's before or after they run. A plain task needs none."""
-    return bool(
-        spec.inputs or spec.outputs or spec.verify or spec.engine != "process" or has_own_interpreter(spec)
-    )

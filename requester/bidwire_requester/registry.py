@@ -205,7 +205,9 @@ class Registry:
         quiet = [p for p in cluster.nodes.values() if p.heard < cut and cluster.stored(p).lost_at is None]
         silent = sum(not cluster.stored(node).stopped for node in quiet)
         # So many at once points at the network or at this requester, and their tasks are likely running.
-        paused = silent >= _MANY_SILENT and 2 * silent > cluster.market.supply.total() - (len(quiet) - silent)
+        paused = silent >= _MANY_SILENT and 2 * silent > cluster.node_index.supply.total() - (
+            len(quiet) - silent
+        )
         if paused and not self._paused:
             cluster.note(
                 "warning", "many nodes fell silent together, so their tasks stay for now", nodes=silent

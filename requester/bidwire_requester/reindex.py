@@ -23,18 +23,18 @@ class Reindexer:
 
     def __init__(self, cluster: SchedulerState) -> None:
         self._cluster = cluster
-        self._state, self._queue, self._market = cluster.state, cluster.queue, cluster.market
+        self._state, self._queue, self._node_index = cluster.state, cluster.queue, cluster.node_index
         self._arrivals = Arrivals(cluster.queue, cluster.clock)
         cluster.on_record = self._follow
         for job in self._state.jobs.values():
             if job.ended_at is None:
                 self._job_changed(job)
         for job in reversed(list(islice(reversed(self._state.jobs.values()), WINDOW))):
-            self._market.observe(job.spec)
+            self._node_index.observe(job.spec)
         for name, stored in self._state.nodes.items():
             node = self._add_node(stored.info)
             if stored.lost_at is None:
-                self._market.enter(node)
+                self._node_index.enter(node)
             for attempt in self._state.live[name].values():
                 self._count_attempt(node, attempt)
 
@@ -65,7 +65,7 @@ class Reindexer:
         job = self._state.jobs[record.job]
         self._arrivals.add(self._open(job))
         self._cluster.lookup.add(job)
-        self._market.observe(job.spec)
+        self._node_index.observe(job.spec)
 
     def _tasks_added(self, record: records.Extended | records.Pinned) -> None:
         self._job_changed(self._state.jobs[record.job])
@@ -107,7 +107,7 @@ class Reindexer:
             queued.count_placed(node, len(award.grants))
             queued.shape.awarded_at = cluster.clock.mono
             node.awards += queued.kind.keeps_node_busy
-            self._market.moved(node)
+            self._node_index.moved(node)
             cluster.output.changed_jobs.add(job.id)
             for kept in [kept for kept, holder in cluster.reserved.items() if holder.shape is queued.shape]:
                 cluster.release_reservation(kept)
@@ -115,7 +115,7 @@ class Reindexer:
     def _started(self, record: records.AttemptStarted) -> None:
         node, job = self._cluster.nodes[record.node], self._state.live[record.node][record.seq].job
         node.note_running(record.seq, self._state.jobs[job].spec.resources)
-        self._market.moved(node)
+        self._node_index.moved(node)
         self._cluster.output.changed_jobs.add(job)
 
     def _adopted(self, record: records.AttemptAdopted) -> None:
@@ -137,14 +137,14 @@ class Reindexer:
         shares = tuple((ids.index(gpu), milli) for gpu, (_, milli) in held if gpu in ids)
         need = self._state.jobs[attempt.job].spec.resources
         node.add_attempt(attempt.seq, need, shares, attempt.follow_on and attempt.started_at is None)
-        self._market.moved(node)
+        self._node_index.moved(node)
 
     def _attempt_over(self, attempt: Attempt) -> None:
         """It has ended, or was handed back."""
         node, queued = self._cluster.nodes[attempt.node], self._queue.jobs[attempt.job]
         job, index = queued.job, attempt.index
         node.remove_attempt(attempt.seq, job.spec.resources)
-        self._market.moved(node, gained=True)
+        self._node_index.moved(node, gained=True)
         queued.count_placed(node, -1)
         if index not in job.again:
             queued.due.pop(index, None)
@@ -173,7 +173,7 @@ class Reindexer:
     def _node_joined(self, record: records.NodeJoined) -> None:
         info = record.info
         node = self._cluster.nodes.get(info.name) or self._add_node(info)
-        self._market.leave(node)
+        self._node_index.leave(node)
         for queued in self._queue.jobs.values() if info.pool != node.info.pool else ():
             if node in queued.placed:
                 queued.change_pool(node, info.pool)
@@ -181,7 +181,7 @@ class Reindexer:
         node.describe(info)
         for attempt in self._state.live[node.name].values():
             self._claim_room(node, attempt)
-        self._market.enter(node)
+        self._node_index.enter(node)
         node.connected = False
 
     def _node_stopped(self, record: records.NodeStopped) -> None:
@@ -194,7 +194,7 @@ class Reindexer:
     def _node_lost(self, record: records.NodeLost) -> None:
         node = self._cluster.nodes[record.node]
         node.connected = False
-        self._market.leave(node)
+        self._node_index.leave(node)
         self._cluster.reserved.pop(node, None)
 
     def _node_forgotten(self, record: records.NodeForgotten) -> None:

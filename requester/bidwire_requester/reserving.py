@@ -19,7 +19,7 @@ def review_reservations(cluster: SchedulerState, period_s: float) -> None:
             and forecast_on(cluster, node, holder.request.need)
         ):
             # What may backfill it changes with the time.
-            cluster.market.moved(node, gained=True)
+            cluster.node_index.moved(node, gained=True)
         else:
             cluster.release_reservation(node)
     patience_s, work = cluster.config.reserve_after_s - period_s, 0
@@ -39,11 +39,11 @@ def review_reservations(cluster: SchedulerState, period_s: float) -> None:
 
 def _is_behind_a_reservation(cluster: SchedulerState, shape: Shape) -> bool:
     """Whether it has a node, or competes for one with an earlier shape, which must then start first."""
-    assert shape.listed_at
+    assert shape.listed_under
     return any(
-        holder.shape.listed_at
-        and holder.shape.listed_at <= shape.listed_at
-        and cluster.market.rank(shape.request, node) >= 0
+        holder.shape.listed_under
+        and holder.shape.listed_under <= shape.listed_under
+        and cluster.node_index.rank(shape.request, node) >= 0
         for node, holder in cluster.reserved.items()
     )
 
@@ -67,4 +67,4 @@ def _reserve(cluster: SchedulerState, starved: list[QueuedJob]) -> int:
         cluster.note("info", "node reserved", node=found[1].name, job=queued.job.id)
     else:
         queued.shape.review_at = cluster.clock.mono + looked_at / _NODES_PER_S
-    return looked_at + len(cluster.market.node_classes)
+    return looked_at + len(cluster.node_index.node_classes)

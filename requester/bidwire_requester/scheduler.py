@@ -18,12 +18,12 @@ class Scheduler:
 
     def run(self) -> None:
         cluster, auctions = self._cluster, self._auctions
-        cluster.market.renew_mix(cluster.clock.mono, cluster.first_number)
-        for bound in cluster.queue.to_bind(cluster.market.membership):
+        cluster.node_index.renew_mix(cluster.clock.mono, cluster.first_number)
+        for bound in cluster.queue.to_bind(cluster.node_index.membership):
             self._bind(bound)
         if self.has_work:
             # 1. Order: who is next, and on which nodes anything has changed for it.
-            order = Order(cluster.queue, cluster.market, cluster.clock)
+            order = Order(cluster.queue, cluster.node_index, cluster.clock)
             while auctions.may_open and (queued := order.next_job()):
                 # 2. Plan: where its tasks would go. This changes nothing.
                 plan = plan_job(cluster, queued, order.among, order.budget)
@@ -33,7 +33,7 @@ class Scheduler:
                 order.served(queued, plan.no_room, plan.skipped, plan.work)
             order.finish()
         if not cluster.queue.order:
-            cluster.market.opened.clear()
+            cluster.node_index.opened.clear()
         if cluster.queue.prefetching and not self.has_work:
             offer_prefetch(cluster, auctions)
 
@@ -49,12 +49,14 @@ class Scheduler:
     @property
     def has_work(self) -> bool:
         queue = self._cluster.queue
-        return bool(queue.fresh or (self._cluster.market.opened and queue.order)) and self._auctions.may_open
+        return (
+            bool(queue.fresh or (self._cluster.node_index.opened and queue.order)) and self._auctions.may_open
+        )
 
     def _bind(self, queued: QueuedJob) -> None:
         """Have a job whose tasks are bound to nodes follow those that came and went."""
         cluster, nodes = self._cluster, self._cluster.state.nodes
-        suitable = [node.name for node in cluster.market.suitable(queued.request)]
+        suitable = [node.name for node in cluster.node_index.suitable(queued.request)]
         for record in queued.kind.bind(queued.job, suitable, nodes, cluster.clock.wall):
             cluster.record(record)
         if not queued.closed:

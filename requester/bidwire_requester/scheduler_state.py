@@ -6,7 +6,7 @@ from typing import Literal
 from bidwire_requester.clock import Clock, Now
 from bidwire_requester.config.settings import Config
 from bidwire_requester.health.suspensions import Suspensions
-from bidwire_requester.nodes.market import Market, PlacementRequest
+from bidwire_requester.nodes.node_index import NodeIndex, PlacementRequest
 from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.output import Note, Output
 from bidwire_requester.queue.waiting import Queue, QueuedJob
@@ -25,15 +25,15 @@ class SchedulerState:
     # Set by the `Reindexer`. It also gets the attempt, if the record took one out of `state.live`.
     on_record: Callable[[Record, Attempt | None], None]
 
-    def __init__(self, state: State, config: Config, leader: Leader, market: Market, now: Now) -> None:
+    def __init__(self, state: State, config: Config, leader: Leader, node_index: NodeIndex, now: Now) -> None:
         self.state, self.config, self.leader = state, config, leader
         # Of auctions and mixes. Each epoch has its own, since an answer to an earlier leader may still come.
         self.first_number = leader.epoch % 2**16 << 40
         self.clock = Clock(now)
-        self.market = market
+        self.node_index = node_index
         self.queue = Queue(self.clock)
         self.lookup = Lookup(state)
-        self.suspensions = Suspensions(state, market, self.clock)
+        self.suspensions = Suspensions(state, node_index, self.clock)
         # By name, and by the id in their subjects.
         self.nodes: dict[str, NodeState] = {}
         self.nodes_by_subject: dict[str, NodeState] = {}
@@ -59,7 +59,7 @@ class SchedulerState:
         return self.state.nodes[node.name]
 
     def request(self, spec: JobSpec) -> PlacementRequest:
-        return self.market.request(demand_of(spec, self.config.min_version), spec.placement)
+        return self.node_index.request(demand_of(spec, self.config.min_version), spec.placement)
 
     def set_connected(self, node: NodeState, connected: bool) -> None:
         node.connected = connected
@@ -69,10 +69,10 @@ class SchedulerState:
         stored = self.stored(node)
         is_out = node.resting or stored.draining or stored.stopped or stored.lost_at is not None
         if node.connected and not is_out:
-            self.market.offer(node)
+            self.node_index.offer(node)
         else:
-            self.market.withdraw(node)
+            self.node_index.withdraw(node)
 
     def release_reservation(self, node: NodeState) -> None:
         del self.reserved[node]
-        self.market.moved(node, gained=True)
+        self.node_index.moved(node, gained=True)

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from bidwire_node.staging.claims import SHARED_CLAIMS
+from bidwire_node.staging.output_locks import SHARED_CLAIMS
 from tests.cluster import PATIENCE_S, until
 from tests.e2e.errands import errands, inline  # noqa: F401
 from tests.e2e.scene import is_gone, lines, look

@@ -23,7 +23,7 @@ def _never_ends(world, job, since):
     if job.awaits:
         return any(state.jobs[other].ended_at is not None for other in job.awaits)
     view = world.leader.machine.cluster
-    nodes = [node_state.name for node_state in view.market.suitable(view.request(job.spec))]
+    nodes = [node_state.name for node_state in view.node_index.suitable(view.request(job.spec))]
     if job.spec.verify:
         stuck = [
             index

@@ -5,13 +5,13 @@ import random
 
 from msgspec.structs import replace
 
-from bidwire_node.agent.machine import ComputeNode
+from bidwire_node.agent.state_machine import ComputeNode
 from bidwire_node.check_result import CheckResult
 from bidwire_node.events import Checked, Cleared, Delivered, Leaving, Prepared, Reconnected, Shipped
 from bidwire_node.keeper.protocol import Exited, Identity, Inventory, Kept, Running, Spawn, Staged
-from bidwire_requester.machine import Call, Echo, FromNode, Requester, StoreChanged
 from bidwire_requester.state.outbox import Outbox
 from bidwire_requester.state.records import ResultPublished
+from bidwire_requester.state_machine import Call, Echo, FromNode, Requester, StoreChanged
 from bidwire_shared.protocol.messages import Leader
 from bidwire_shared.protocol.subjects import subject_id
 from bidwire_shared.protocol.transfer import Result, location

@@ -151,8 +151,8 @@ def check_books(requester, thoroughly):
     for name, node_state in view.nodes.items():
         assert node_state.room == node_state.counted_room()
         assert (
-            node_state not in view.market.offered
-            or view.market.offered[node_state][0].room == node_state.room
+            node_state not in view.node_index.offered
+            or view.node_index.offered[node_state][0].room == node_state.room
         )
         placed.update(
             (view.queue.jobs[attempt.job], node_state) for attempt in view.state.live[name].values()
@@ -172,7 +172,9 @@ def check_books(requester, thoroughly):
         ):
             terms, full = queued.request, full_pools(queued)
             offered = (
-                node_state for node_state in view.market.suitable(terms) if node_state in view.market.offered
+                node_state
+                for node_state in view.node_index.suitable(terms)
+                if node_state in view.node_index.offered
             )
             allowed = (
                 node_state
@@ -236,6 +238,6 @@ def check_all_free(world):
     for machine in world.machines:
         if machine.on:
             assert machine.agent.machine.table.room == offered_room(machine.info)
-            assert view.nodes[machine.info.name] in view.market.offered, (
+            assert view.nodes[machine.info.name] in view.node_index.offered, (
                 f"{machine.info.name} is not on offer"
             )

@@ -1,8 +1,8 @@
 """The store of results, as a model that the real rules of retention empty, and an owner who fetches some."""
 
-from bidwire_requester.machine import StoreChanged
 from bidwire_requester.retention.files import FOR_ROOM, FileRules, StoredFile
 from bidwire_requester.state.records import ResultsRemoved
+from bidwire_requester.state_machine import StoreChanged
 from bidwire_shared.protocol import api
 from bidwire_shared.protocol.transfer import Result
 

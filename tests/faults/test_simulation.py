@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from bidwire_node.agent.machine import ComputeNode
+from bidwire_node.agent.state_machine import ComputeNode
 from bidwire_requester.state.outbox import Outbox
 from bidwire_shared.errors import ClusterError
 from tests.faults.scenario import run_seed

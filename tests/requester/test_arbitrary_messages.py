@@ -7,17 +7,17 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from bidwire_node.agent.machine import ComputeNode
+from bidwire_node.agent.state_machine import ComputeNode
 from bidwire_node.check_result import CheckResult
 from bidwire_node.keeper.protocol import Inventory
 from bidwire_requester.api import views
 from bidwire_requester.api.pools import pool_views
 from bidwire_requester.clock import Now
-from bidwire_requester.machine import Call, Echo, FromNode, Requester
 from bidwire_requester.output import Output
 from bidwire_requester.provider_calls import ListInstances, ProviderEvent, Sighting
 from bidwire_requester.state.durable import State
 from bidwire_requester.state.outbox import Outbox
+from bidwire_requester.state_machine import Call, Echo, FromNode, Requester
 from bidwire_shared.model.job import PoolShare, Verify
 from bidwire_shared.model.node_info import NodeInfo
 from bidwire_shared.model.resources import Resources

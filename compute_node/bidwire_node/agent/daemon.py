@@ -13,8 +13,8 @@ from anyio.abc import TaskGroup
 from msgspec.structs import replace
 from nats.aio.msg import Msg
 
-from bidwire_node.agent.machine import ComputeNode
 from bidwire_node.agent.state_folder import StateFolder
+from bidwire_node.agent.state_machine import ComputeNode
 from bidwire_node.bidding.local_checks import LocalChecks
 from bidwire_node.check_result import CheckResult
 from bidwire_node.engines.engine_set import EngineSet
@@ -25,8 +25,8 @@ from bidwire_node.keeper.link import KeeperLink, stop_keeper
 from bidwire_node.keeper.protocol import Forget, Kill, Notice, Order, Staged
 from bidwire_node.logs.shipper import LogShipper
 from bidwire_node.settings import NodeSettings
-from bidwire_node.staging.files import Files
 from bidwire_node.staging.stager import Stager
+from bidwire_node.staging.transfers import Files
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.node_info import Features, NodeInfo

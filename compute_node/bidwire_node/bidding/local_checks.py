@@ -14,7 +14,7 @@ from bidwire_node.check_result import ACCEPTED, CheckResult
 from bidwire_node.engines.engine_set import EngineSet
 from bidwire_node.hardware.capacity import file_system_of
 from bidwire_node.settings import NodeSettings
-from bidwire_node.staging.files import Files
+from bidwire_node.staging.transfers import Files
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.units import format_size, quoted
 from bidwire_shared.runtime.disk import reserve_bytes

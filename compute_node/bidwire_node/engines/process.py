@@ -4,7 +4,7 @@ import os
 
 from msgspec.structs import replace
 
-from bidwire_node.check_result import ACCEPTED, CheckResult, has_own_interpreter
+from bidwire_node.check_result import ACCEPTED, CheckResult
 from bidwire_node.engines import Engine, Site, with_task_folder
 from bidwire_node.keeper.layout import Layout
 from bidwire_node.keeper.processes.scripts import interpreter_of
@@ -23,7 +23,7 @@ class Runner(Engine):
 
     async def prepare(self, spec: JobSpec, order: Spawn, site: Site) -> Spawn:
         order = await with_task_folder(spec, order, site)
-        return _with_script_file(spec.command[0], order, site) if has_own_interpreter(spec) else order
+        return _with_script_file(spec.command[0], order, site) if spec.has_own_interpreter else order
 
 
 def _with_script_file(script: str, order: Spawn, site: Site) -> Spawn:

@@ -15,8 +15,8 @@ from pathlib import Path
 from bidwire_node.keeper.disk.folders import closed_folder, outside_name
 from bidwire_node.programs import remove_path
 from bidwire_node.staging.attempt_folder import AttemptFolder
-from bidwire_node.staging.claims import drop_claim
-from bidwire_node.staging.outputs import find_outputs
+from bidwire_node.staging.find_outputs import find_outputs
+from bidwire_node.staging.output_locks import drop_claim
 from bidwire_shared.errors import InputError
 from bidwire_shared.runtime.threads import checkpoint
 

@@ -10,10 +10,10 @@ from typing import NamedTuple, NoReturn
 import anyio
 
 from bidwire_node.keeper.protocol import Identity
-from bidwire_node.staging import collecting
+from bidwire_node.staging import read_as_user
 from bidwire_node.staging.area import StagingArea
 from bidwire_node.staging.attempt_folder import AttemptFolder
-from bidwire_node.staging.files import FIRST_PAUSE_S, LONGEST_PAUSE_S, Files, TaskFailure, explain
+from bidwire_node.staging.transfers import FIRST_PAUSE_S, LONGEST_PAUSE_S, Files, TaskFailure, explain
 from bidwire_shared.protocol.transfer import Result
 from bidwire_shared.runtime.daemon_log import get_logger
 from bidwire_shared.runtime.threads import checkpoint, in_thread
@@ -65,7 +65,7 @@ class LateDelivery:
                 _log.warning("keeping a task's outputs for later", folder=str(folder.path), cause=failure)
             passing = isinstance(error, TaskFailure) and error.may_pass
             pause_s = min(last.pause_s, LONGEST_PAUSE_S if passing else _LONGEST_LASTING_PAUSE_S)
-            await collecting.drop_copies(folder)
+            await read_as_user.drop_copies(folder)
             self._tries[folder.path] = _Try(anyio.current_time() + pause_s, pause_s * 2, failure)
         else:
             del self._tries[folder.path]
@@ -86,14 +86,14 @@ class LateDelivery:
                 raise
             fault = None
         if fault and identity.fresh_folder and receipt and receipt.ran_well:
-            await collecting.drop_copies(folder)
+            await read_as_user.drop_copies(folder)
             folder.stop_publishing()
         else:
             await self._area.remove(folder)
 
     async def _publish(self, folder: AttemptFolder, identity: Identity) -> str | None:
         """Returns what is wrong with the outputs."""
-        published = await collecting.publish(self._files, folder, identity)
+        published = await read_as_user.publish(self._files, folder, identity)
         if published.result:
             await self._files.report(Result(identity.job, identity.index, identity.number))
             _log.info("published a kept result", job=identity.job, task=identity.index)

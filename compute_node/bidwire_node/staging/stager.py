@@ -40,12 +40,12 @@ from bidwire_node.keeper.protocol import (
     StartError,
 )
 from bidwire_node.settings import NodeSettings
-from bidwire_node.staging import collecting
+from bidwire_node.staging import read_as_user
 from bidwire_node.staging.area import StagingArea, is_wanted
 from bidwire_node.staging.attempt_folder import AttemptFolder, Receipt, name_of
-from bidwire_node.staging.claims import Claimed, Claims
-from bidwire_node.staging.files import Files, Published, TaskFailure, explain
 from bidwire_node.staging.late_delivery import LateDelivery
+from bidwire_node.staging.output_locks import Claimed, Claims
+from bidwire_node.staging.transfers import Files, Published, TaskFailure, explain
 from bidwire_shared.model.job import LEAST_PREPARING_S
 from bidwire_shared.model.units import format_duration
 from bidwire_shared.runtime.daemon_log import get_logger
@@ -167,7 +167,7 @@ class Stager:
         path = folder.path
         keep = path in self._to_keep and os.path.exists(path)
         if keep:
-            await collecting.drop_copies(folder)
+            await read_as_user.drop_copies(folder)
         if keep and identity and identity.staged and not identity.fresh_folder:
             keep = await self._save(folder, identity.staged)
         await self._claims.release(folder.private)
@@ -192,7 +192,7 @@ class Stager:
         """Whether the folder now has a copy of the outputs."""
         try:
             if not folder.saved.exists() and not await self._claims.was_taken(folder.private):
-                await collecting.save(folder, staged)
+                await read_as_user.save(folder, staged)
         except Exception as error:
             cause = explain("copy the outputs", error)
             get_logger().warning(
@@ -233,7 +233,7 @@ class Stager:
             await in_thread(area.hand_over, folder)
         if spec.outputs:
             # Last, since a change of a file's owner or mode would pass for a write.
-            await collecting.stamp(folder, staged, order.identity.fresh_folder)
+            await read_as_user.stamp(folder, staged, order.identity.fresh_folder)
             folder.expect_outputs(order.identity)
         # An engine that opens the folder as root keeps it closed, so that no other task can swap a mount.
         if order.user:
@@ -304,7 +304,7 @@ class Stager:
         folder, stalled = self._area.folder(seq), partial(self._put, Stalled(seq))
         if not identity.fresh_folder:
             try:
-                return await collecting.publish(self._files, folder, identity)
+                return await read_as_user.publish(self._files, folder, identity)
             except TaskFailure as failure:
                 if not failure.may_pass:
                     raise
@@ -312,7 +312,7 @@ class Stager:
             stalled()
             if await self._save(folder, identity.staged):
                 await self._claims.release(folder.private)
-        return await collecting.publish(self._files, folder, identity, patience_s, stalled)
+        return await read_as_user.publish(self._files, folder, identity, patience_s, stalled)
 
     def _add_to_stderr(self, exited: Exited, note: str) -> int:
         """Returns the log's new size. A restarted agent writes the same bytes to the same place."""

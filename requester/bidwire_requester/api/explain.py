@@ -8,7 +8,7 @@ from itertools import islice
 
 from bidwire_requester.autoscale.scaler import Autoscaler
 from bidwire_requester.kinds import kind_of
-from bidwire_requester.nodes.market import Market, PlacementRequest
+from bidwire_requester.nodes.node_index import NodeIndex, PlacementRequest
 from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.planning.history import histories, next_task
 from bidwire_requester.planning.obstacles import DRAINING, HAS_ROOM, LOST, Obstacles, absence
@@ -35,19 +35,19 @@ class Explainer:
 
     def never_fits(self, queued: QueuedJob) -> str | None:
         """Why no node that the cluster has or can launch could take a task even when empty, if that is so."""
-        market, request, may_launch = self._cluster.market, queued.request, not queued.kind.is_bound
+        node_index, request, may_launch = self._cluster.node_index, queued.request, not queued.kind.is_bound
         needed = queued.kind.nodes_needed(queued.job.spec)
-        found = sum(1 for _ in islice(market.suitable(request), needed))
+        found = sum(1 for _ in islice(node_index.suitable(request), needed))
         if found == needed or (may_launch and self._autoscaler.could_launch(request)):
             return None
         if found:
             return f"verify needs {needed} different nodes, and only {found} could take it, until more join"
         unlaunchable = self._autoscaler.why_not(request) if may_launch else None
-        if not market.node_classes:
+        if not node_index.node_classes:
             pools = f", and {unlaunchable}. Change the job or the pool, or" if unlaunchable else ":"
             return f"the cluster has no node{pools} start one with `bidwire node`"
         return _kept(
-            queued.shape, "misfit", market.membership, partial(_misfit, market, request, unlaunchable)
+            queued.shape, "misfit", node_index.membership, partial(_misfit, node_index, request, unlaunchable)
         )
 
     def reason(self, job: Job) -> str | None:
@@ -72,7 +72,7 @@ class Explainer:
         history = histories(cluster, queued, next_task(queued)) if queued else {}
         for node in [only] if only else cluster.nodes.values():
             ranking = rank_node(
-                demand, node.info, history.get(node, History()), cluster.market.tiebreak(node)
+                demand, node.info, history.get(node, History()), cluster.node_index.tiebreak(node)
             )
             reason = ranking.exclusion or standing(node)
             verdicts.append(NodeVerdict(node.name, ranking.total, reason, ranking.ranks, ranking.reasons))
@@ -124,7 +124,7 @@ class Explainer:
         """A job that never fits holds nothing back. With a selector on `name`, that is dear to tell."""
 
         def counts(request: PlacementRequest) -> bool:
-            is_suited = request.by_name or any(self._cluster.market.suitable(request))
+            is_suited = request.by_name or any(self._cluster.node_index.suitable(request))
             return is_suited or self._autoscaler.could_launch(request)
 
         return self._cluster.queue.ahead_of(queued, counts)
@@ -145,12 +145,12 @@ def _commonest(reasons: Iterable[tuple[str, int]]) -> str:
     return "; ".join(parts) + ("; and others" if len(counts) > _MAX_CAUSES else "")
 
 
-def _misfit(market: Market, request: PlacementRequest, unlaunchable: str | None) -> str:
+def _misfit(node_index: NodeIndex, request: PlacementRequest, unlaunchable: str | None) -> str:
     """Why each node is excluded, and what would change that. It costs a ranking of every class of node."""
     if request.by_name:
-        nodes = [(node.info, 1) for node_class in market.node_classes for node in node_class.members]
+        nodes = [(node.info, 1) for node_class in node_index.node_classes for node in node_class.members]
     else:
-        nodes = [(node_class.info, len(node_class.members)) for node_class in market.node_classes]
+        nodes = [(node_class.info, len(node_class.members)) for node_class in node_index.node_classes]
     found = [(objections(request.demand, info), count) for info, count in nodes]
     advised = Counter(result.advice for results, _ in found for result in results if result.advice)
     causes = _commonest((cause_in(results), count) for results, count in found)
@@ -237,7 +237,7 @@ def _standings(cluster: SchedulerState, queued: QueuedJob) -> str:
         found = Counter(
             (node in history and rank_node(request.demand, node.info, history[node]).exclusion)
             or standing(node)
-            for node in filter(queued.wants, cluster.market.suitable(request))
+            for node in filter(queued.wants, cluster.node_index.suitable(request))
         )
         return _commonest(found.items())
 

@@ -27,7 +27,7 @@ def pool_views(cluster: SchedulerState, autoscaler: Autoscaler) -> list[PoolView
         if cluster.stored(node).lost_at is None:
             members[node.info.pool].append(node)
     names = sorted(known_pools(cluster))
-    offered = {name: [node for node in members[name] if node in cluster.market.offered] for name in names}
+    offered = {name: [node for node in members[name] if node in cluster.node_index.offered] for name in names}
     size = {name: amounts(*(whole_room(node.info.hardware) for node in offered[name])) for name in names}
     free = {name: amounts(*(node.unused_room() for node in offered[name])) for name in names}
 

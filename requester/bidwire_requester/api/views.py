@@ -132,7 +132,12 @@ def _attempt_view(attempt: Attempt) -> AttemptView:
 
 
 def node_view(cluster: SchedulerState, node: NodeState) -> NodeView:
-    stored, info, pricer, room = cluster.stored(node), node.info, cluster.market.pricer, node.unused_room()
+    stored, info, pricer, room = (
+        cluster.stored(node),
+        node.info,
+        cluster.node_index.pricer,
+        node.unused_room(),
+    )
     hardware = info.hardware
     return NodeView(
         id=stored.id,

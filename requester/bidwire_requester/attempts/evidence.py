@@ -35,7 +35,7 @@ def lasted_s(cluster: SchedulerState, attempt: Attempt) -> float:
 
 def runs_in(cluster: SchedulerState, scope: Scope, most_nodes: int | None = None) -> Iterator[Run]:
     """The scope's successes, attempts and planned tasks, on the nodes that are on offer."""
-    offered, jobs = cluster.market.offered, cluster.state.jobs
+    offered, jobs = cluster.node_index.offered, cluster.state.jobs
     for program, nodes in scope.succeeded.items():
         yield from (Run(node, program, math.inf) for node in nodes if node in offered)
     # The last entries are those whose room changed last.
@@ -56,7 +56,7 @@ def has_room_beyond(cluster: SchedulerState, queued: QueuedJob, failing: Collect
         return False
     unwilling = [node for node, declined in queued.declines.items() if not declined.busy]
     closed = dict.fromkeys([*failing, *unwilling, *cluster.reserved, *cluster.suspensions.closed_to(queued)])
-    shortlist, full = Shortlist(cluster.market, queued.request, None, {}, closed), full_pools(queued)
+    shortlist, full = Shortlist(cluster.node_index, queued.request, None, {}, closed), full_pools(queued)
     return any(found.entry.node.info.pool not in full for found in iter(shortlist.pop, None))
 
 
@@ -107,7 +107,7 @@ def is_rerun_free(
     """
     job, task = queued.job, queued.job.tasks[attempt.index]
     used = sum(earlier.free for earlier in task.after(task.forgiven))
-    kind, market = queued.kind, cluster.market
+    kind, node_index = queued.kind, cluster.node_index
     if used >= MAX_FREE_RERUNS or kind.restarts:
         return False
     # It had started, so to run it again unasked is what such a job forbids.
@@ -115,7 +115,9 @@ def is_rerun_free(
         return False
     if kind.nodes_needed(job.spec) > 1:
         spare = (
-            n for n in market.suitable(queued.request) if n in market.offered and kind.may_run(task, n.name)
+            n
+            for n in node_index.suitable(queued.request)
+            if n in node_index.offered and kind.may_run(task, n.name)
         )
         # Each of its attempts needs a node of its own, and with too few the task would wait for ever.
         if len(list(islice(spare, (owed := kind.attempts_owed(job, task)) + 1))) <= owed:
@@ -141,4 +143,4 @@ def is_rerun_free(
 
 def _suits(cluster: SchedulerState, queued: QueuedJob, node: NodeState) -> bool:
     declined = queued.declines.get(node)
-    return cluster.market.rank(queued.request, node) >= 0 and (not declined or declined.busy)
+    return cluster.node_index.rank(queued.request, node) >= 0 and (not declined or declined.busy)

@@ -88,7 +88,7 @@ class Failures:
     def _reopen(self, scope: Scope, node: NodeState) -> None:
         """Have the scheduler look at the node again."""
         self._out.proven = None
-        self._cluster.market.moved(node, gained=True)
+        self._cluster.node_index.moved(node, gained=True)
         if scope.queued:
             self._cluster.queue.wake(scope.queued)
 

@@ -28,7 +28,7 @@ class Reports:
     def publishing(self, node: NodeState, attempt: Attempt) -> None:
         """Its processes are gone, so its room is free. That is not journalled: each heartbeat says it."""
         if node.free_early(attempt.seq, self._cluster.state.jobs[attempt.job].spec.resources):
-            self._cluster.market.moved(node, gained=True)
+            self._cluster.node_index.moved(node, gained=True)
 
     def ended(self, node: NodeState, attempt: Attempt, report: Ended) -> None:
         cluster = self._cluster
@@ -73,7 +73,7 @@ class Reports:
     def _sample_runtime(self, shape: Shape, node: NodeState, report: Ended, state: AttemptState) -> None:
         runtime_s = min(max(report.at - (report.started_at or 0), 0), _LONGEST_SAMPLE_S)
         shape.runtime_s = 0.8 * (shape.runtime_s or runtime_s) + 0.2 * runtime_s
-        if shape.listed_at is not None and state == "succeeded":
+        if shape.listed_under is not None and state == "succeeded":
             shape.wants_prefetch[node] = self._cluster.clock.mono
             self._cluster.queue.prefetching[shape] = None
 

@@ -12,7 +12,7 @@ from functools import partial
 from itertools import count, islice
 from typing import Any, NamedTuple
 
-from bidwire_requester.nodes.market import Candidate
+from bidwire_requester.nodes.node_index import Candidate
 from bidwire_requester.nodes.node_state import NodeState, PrefetchQueue
 from bidwire_requester.planning.plan import Lot
 from bidwire_requester.queue.waiting import QueuedJob
@@ -108,15 +108,15 @@ class Auctions:
             cluster.planned[key] = node, queued.job
         for node, bidder in bidders.items():
             if bidder.plan:
-                cluster.market.moved(node)
+                cluster.node_index.moved(node)
                 queued.count_placed(node, len(bidder.plan))
         deadline = cluster.clock.mono + DEADLINE_S
         self._ask(Auction(queued, lot.task, len(lot.placements), deadline, bidders), lot.lead)
 
     def open_prefetch(self, queued: QueuedJob, node: NodeState, ahead: PrefetchQueue, tasks: int) -> None:
-        market, deadline = self._cluster.market, self._cluster.clock.mono + DEADLINE_S
-        rank, siblings = market.rank(queued.request, node), queued.placed.get(node, 0)
-        bidder = Bidder(node, rank, market.tiebreak(node), 0.0, node.room, siblings)
+        node_index, deadline = self._cluster.node_index, self._cluster.clock.mono + DEADLINE_S
+        rank, siblings = node_index.rank(queued.request, node), queued.placed.get(node, 0)
+        bidder = Bidder(node, rank, node_index.tiebreak(node), 0.0, node.room, siblings)
         ahead.asked += tasks
         self._ask(Auction(queued, None, tasks, deadline, {node: bidder}, ahead), queued.request.lead)
 
@@ -128,7 +128,7 @@ class Auctions:
             queued.planned += auction.tasks
         else:
             del queued.due[auction.index]
-        job, mix, is_prefetch = queued.job, cluster.market.pricer.mix, auction.prefetch_queue is not None
+        job, mix, is_prefetch = queued.job, cluster.node_index.pricer.mix, auction.prefetch_queue is not None
         spec = job.spec.without_values().without_secrets()
         spare = min(auction.tasks, _MAX_OFFERS // len(auction.bidders))
         for node, bidder in auction.bidders.items():

@@ -18,7 +18,7 @@ def commit(cluster: SchedulerState, delivery: Delivery, result: Result) -> None:
     indices = _release(cluster, auction)
     awards = []
     for node, bidder in auction.bidders.items():
-        if node not in cluster.market.offered:
+        if node not in cluster.node_index.offered:
             continue
         if auction.prefetch_queue:
             grants = _prefetched(cluster, auction, bidder, indices)
@@ -38,7 +38,7 @@ def commit(cluster: SchedulerState, delivery: Delivery, result: Result) -> None:
         queued.due.pop(auction.index, None)
     # Room that was held for nothing is open again, also to this job's own shape.
     for node, bidder in auction.bidders.items():
-        cluster.market.moved(node, gained=node.room != held[node] and bool(bidder.plan))
+        cluster.node_index.moved(node, gained=node.room != held[node] and bool(bidder.plan))
     cluster.queue.wake(queued)
 
 

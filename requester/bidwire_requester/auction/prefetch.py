@@ -33,9 +33,9 @@ def offer_prefetch(cluster: SchedulerState, auctions: Auctions) -> None:
 
 def _is_next_on(cluster: SchedulerState, node: NodeState, shape: Shape) -> bool:
     """Whether no job of another shape would be served first with the room that this node frees."""
-    if node in cluster.market.offered and node not in cluster.reserved:
+    if node in cluster.node_index.offered and node not in cluster.reserved:
         for _, other in islice(cluster.queue.order, _MAX_SHAPES_AHEAD):
-            if cluster.market.rank(other.request, node) >= 0:
+            if cluster.node_index.rank(other.request, node) >= 0:
                 if other is shape:
                     return True
                 if (head := other.head()) and head.wants(node):
@@ -46,8 +46,9 @@ def _is_next_on(cluster: SchedulerState, node: NodeState, shape: Shape) -> bool:
 def _may_prefetch(queued: QueuedJob) -> bool:
     """Only plain tasks: none that has to be counted, compared or prepared before it starts."""
     spec = queued.job.spec
-    staged = spec.engine != "process" or spec.inputs or spec.outputs
-    return queued.kind.may_prefetch and spec.pools is None and not (staged or queued.limit or queued.due)
+    return (
+        queued.kind.may_prefetch and spec.pools is None and not (spec.is_staged or queued.limit or queued.due)
+    )
 
 
 def _top_up(

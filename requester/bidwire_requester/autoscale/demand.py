@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from bidwire_requester.autoscale.future_node import FutureNode
 from bidwire_requester.autoscale.packing import Packing
-from bidwire_requester.nodes.market import PlacementRequest
+from bidwire_requester.nodes.node_index import PlacementRequest
 from bidwire_requester.planning.pool_split import PoolTerms, split
 from bidwire_requester.queue.waiting import QueuedJob, Shape
 from bidwire_requester.scheduler_state import SchedulerState
@@ -121,7 +121,7 @@ def _parts(queued: QueuedJob, takers: tuple[Supply, ...]) -> Iterator[tuple[tupl
 
 def _nodes_lacking(cluster: SchedulerState, request: PlacementRequest, replicas: int) -> int:
     """A task's replicas need a node each, however much room one node has."""
-    on_offer = (node for node in cluster.market.suitable(request) if node in cluster.market.offered)
+    on_offer = (node for node in cluster.node_index.suitable(request) if node in cluster.node_index.offered)
     return replicas - len(list(islice(on_offer, replicas)))
 
 

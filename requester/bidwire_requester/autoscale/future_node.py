@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 from bidwire_requester.autoscale.backoff import Backoff
 from bidwire_requester.autoscale.packing import how_many, room_after
-from bidwire_requester.nodes.market import NodeClass, PlacementRequest
+from bidwire_requester.nodes.node_index import NodeClass, PlacementRequest
 from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.queue.waiting import QueuedJob
 from bidwire_requester.ranking.chain import Demand, cause_in, objections, rank_node
@@ -90,7 +90,7 @@ class FutureNode:
 
     def _could_run(self, node: NodeState, request: PlacementRequest) -> bool:
         info = node.info
-        return self._cluster.market.rank(request, node) >= 0 and fits(
+        return self._cluster.node_index.rank(request, node) >= 0 and fits(
             info.hardware, offered_room(info), request.need
         )
 

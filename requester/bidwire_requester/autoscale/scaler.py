@@ -9,7 +9,7 @@ from bidwire_requester.autoscale.decider import INCOMING, Facts, decide, state_o
 from bidwire_requester.autoscale.demand import Supply, wanted_nodes
 from bidwire_requester.autoscale.future_node import FutureNode
 from bidwire_requester.autoscale.pool import Pool, Watch
-from bidwire_requester.nodes.market import PlacementRequest
+from bidwire_requester.nodes.node_index import PlacementRequest
 from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.planning.pools import full_pools
 from bidwire_requester.provider_calls import ProviderEvent

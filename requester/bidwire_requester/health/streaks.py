@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from bidwire_requester.kinds import kind_of
-from bidwire_requester.nodes.market import PlacementRequest
+from bidwire_requester.nodes.node_index import PlacementRequest
 from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.queue.waiting import QueuedJob
 from bidwire_requester.state.entities import Attempt, Job

@@ -5,7 +5,7 @@ from itertools import islice, takewhile
 
 from bidwire_requester.clock import Clock
 from bidwire_requester.health.streaks import Scope, Streak
-from bidwire_requester.nodes.market import Market
+from bidwire_requester.nodes.node_index import NodeIndex
 from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.queue.waiting import QueuedJob
 from bidwire_requester.state.durable import State
@@ -16,8 +16,8 @@ from bidwire_shared.model.units import format_duration
 class Suspensions:
     """`attempts.failures` decides them. None holds for a bound job, whose tasks have no other node."""
 
-    def __init__(self, state: State, market: Market, clock: Clock) -> None:
-        self._state, self._market, self._clock = state, market, clock
+    def __init__(self, state: State, node_index: NodeIndex, clock: Clock) -> None:
+        self._state, self._node_index, self._clock = state, node_index, clock
         # A scope exists only from its first failure on, so that it costs nothing while tasks succeed.
         self.jobs: dict[str, Scope] = {}
         self.owners: dict[str, Scope] = {}
@@ -48,11 +48,11 @@ class Suspensions:
         found = (self.of_job(queued), self.owners.get(queued.job.owner), self.everyone)
         if not (scopes := [scope for scope in found if scope and scope.suspended]):
             return []
-        market = self._market
+        node_index = self._node_index
         others = (
             node
-            for node in market.suitable(queued.request)
-            if node in market.offered
+            for node in node_index.suitable(queued.request)
+            if node in node_index.offered
             and not any(node in scope.suspended for scope in scopes)
             and (node not in queued.declines or queued.declines[node].busy)
         )

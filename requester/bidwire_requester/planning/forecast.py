@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
+from bidwire_requester.queue.waiting import SortKey
 from bidwire_shared.model.resources import Hardware, Resources, Room, Shares, fits
 
 MAX_RESERVATIONS = 8
@@ -81,9 +82,9 @@ def outgrows(need: Resources, other: Resources) -> bool:
     )
 
 
-def yields_to(turn: tuple[int, int], need: Resources, holder: tuple[int, int], held_for: Resources) -> bool:
+def yields_to(sort_key: SortKey, need: Resources, holder: SortKey, held_for: Resources) -> bool:
     """Whether a job must respect a reservation. A turn is the negated priority, then the order of arrival.
 
     Age alone does not excuse a smaller job, or one array of a million tasks would starve all that follow.
     """
-    return turn > holder or (turn[0] == holder[0] and outgrows(held_for, need))
+    return sort_key > holder or (sort_key[0] == holder[0] and outgrows(held_for, need))

@@ -56,7 +56,7 @@ def _failures(cluster: SchedulerState, queued: QueuedJob, task: Task) -> Counter
         failures[name] += 1
         if failures[name] >= EXCLUDING_FAILURES and all(
             failures[node.name] >= EXCLUDING_FAILURES or node in unwilling or cluster.stored(node).draining
-            for node in cluster.market.suitable(queued.request)
+            for node in cluster.node_index.suitable(queued.request)
         ):
             failures.clear()
     return failures

@@ -34,7 +34,7 @@ class Obstacles:
         if cluster.suspensions.most_tasks(queued, node) is not None:
             return "suspended: tasks keep failing there"
         if holder and node in self._reserved:
-            quote = cluster.market.quote(queued.request, node, node.room, 0)
+            quote = cluster.node_index.quote(queued.request, node, node.room, 0)
             if not (quote and self._reserved[node](node.room.take(need, quote.shares))):
                 return (
                     f"reserved for job {holder.job.id}: only a task that fits beside it, or whose --timeout"

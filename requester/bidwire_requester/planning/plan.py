@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from bidwire_requester.nodes.market import Candidate, PlacementRequest
+from bidwire_requester.nodes.node_index import Candidate, PlacementRequest
 from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.planning.history import histories
 from bidwire_requester.planning.obstacles import Obstacles
@@ -140,9 +140,11 @@ class _Planner:
         return False
 
     def _shortlist(self, request: PlacementRequest, among: list[NodeState] | None) -> Shortlist:
-        market, obstacles = self._cluster.market, self._obstacles
+        node_index, obstacles = self._cluster.node_index, self._obstacles
         closed = obstacles.closed
-        return Shortlist(market, request, among, self._queued.placed, obstacles.barred, closed, self.what_if)
+        return Shortlist(
+            node_index, request, among, self._queued.placed, obstacles.barred, closed, self.what_if
+        )
 
     def _add_lot(self, shortlist: Shortlist, index: int | None, most: int) -> int:
         """Returns for how many tasks there is room."""

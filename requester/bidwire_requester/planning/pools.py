@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from bidwire_requester.nodes.market import PlacementRequest
+from bidwire_requester.nodes.node_index import PlacementRequest
 from bidwire_requester.planning.pool_split import PoolTerms, capacity_weights, split
 from bidwire_requester.queue.waiting import QueuedJob
 from bidwire_requester.scheduler_state import SchedulerState
@@ -27,23 +27,23 @@ def full_pools(queued: QueuedJob) -> list[str]:
 
 
 def request_in(cluster: SchedulerState, request: PlacementRequest, pool: str) -> PlacementRequest:
-    return cluster.market.request(replace(request.demand, pools=(pool,)), request.placement)
+    return cluster.node_index.request(replace(request.demand, pools=(pool,)), request.placement)
 
 
 def pool_terms(
     cluster: SchedulerState, queued: QueuedJob, current: Mapping[str, int]
 ) -> dict[str, PoolTerms]:
     """What the split needs of each pool that has a task of the job, or a node on offer that suits it."""
-    market, request, shares = cluster.market, queued.request, queued.job.spec.pools or {}
+    node_index, request, shares = cluster.node_index, queued.request, queued.job.spec.pools or {}
     need = request.need
     gpu = bool(need.gpu_count)
     # The job's own tasks count as free, or its weights would drift as it grows and shrinks.
     each = (need.gpu_milli or WHOLE_GPU) if gpu else need.cpu_milli
     free = Counter({pool: tasks * each for pool, tasks in current.items()})
     capacity = Counter(dict.fromkeys(current, 0))
-    for group in market.groups.values():
+    for group in node_index.groups.values():
         if request.by_name:
-            nodes = sum(market.rank(request, entry.node) >= 0 for entry in group.offered)
+            nodes = sum(node_index.rank(request, entry.node) >= 0 for entry in group.offered)
         else:
             nodes = len(group.offered) if group.node_class.rank(request) >= 0 else 0
         if nodes:

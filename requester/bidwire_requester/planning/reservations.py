@@ -43,9 +43,9 @@ def reserved_against(cluster: SchedulerState, queued: QueuedJob) -> dict[NodeSta
     found: dict[NodeState, Callable[[Room], bool]] = {}
     for node, starved in cluster.reserved.items():
         holder, kept_for = starved.shape, starved.request.need
-        if holder is queued.shape or holder.listed_at is None:
+        if holder is queued.shape or holder.listed_under is None:
             continue
-        if yields_to(queued.turn, queued.request.need, holder.listed_at, kept_for):
+        if yields_to(queued.sort_key, queued.request.need, holder.listed_under, kept_for):
             ahead = forecast_on(cluster, node, kept_for) or Forecast(math.inf, [])
             if not ahead.admits(cluster.clock.wall + queued.shape.key.longest_s):
                 found[node] = partial(fits_after, node.info.hardware, kept_for, ahead.awaited)
@@ -56,18 +56,18 @@ def willing_nodes(
     cluster: SchedulerState, queued: QueuedJob, among: list[NodeState] | None = None
 ) -> Iterator[NodeState]:
     """The nodes that would be given the job's next task if they had room."""
-    market, request = cluster.market, queued.request
+    node_index, request = cluster.node_index, queued.request
     history, full = histories(cluster, queued, next_task(queued)), full_pools(queued)
     suspended = cluster.suspensions.reasons(queued)
-    for node in market.suitable(request) if among is None else among:
+    for node in node_index.suitable(request) if among is None else among:
         if (
-            node not in market.offered
+            node not in node_index.offered
             or node in suspended
             or node.info.pool in full
             or not queued.wants(node)
         ):
             continue
-        if _may_decline_again(cluster, queued, node) or market.rank(request, node) < 0:
+        if _may_decline_again(cluster, queued, node) or node_index.rank(request, node) < 0:
             continue
         if node not in history or not rank_node(request.demand, node.info, history[node]).exclusion:
             yield node

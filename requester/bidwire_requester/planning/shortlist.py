@@ -3,12 +3,12 @@
 import heapq
 from collections.abc import Callable, Collection, Iterator, Mapping
 
-from bidwire_requester.nodes.market import (
+from bidwire_requester.nodes.node_index import (
     Candidate,
     GroupEntry,
-    Market,
     NodeClass,
     NodeGroup,
+    NodeIndex,
     PlacementRequest,
 )
 from bidwire_requester.nodes.node_state import NodeState
@@ -23,7 +23,7 @@ def _others(first: Candidate, offered: list[GroupEntry]) -> Iterator[Candidate]:
 
 
 class Shortlist:
-    """Yields the nodes with room for a task, best first, from `among` or else the whole market.
+    """Yields the nodes with room for a task, best first, from `among` or else from all.
 
     `siblings` counts the job's tasks on each node. `barred` and `closed` are as in `Obstacles`: the first are
     passed over, and the second count as full. One shortlist serves many tasks, since making it may cost a
@@ -32,7 +32,7 @@ class Shortlist:
 
     def __init__(
         self,
-        market: Market,
+        node_index: NodeIndex,
         request: PlacementRequest,
         among: Collection[NodeState] | None,
         siblings: Mapping[NodeState, int],
@@ -40,7 +40,7 @@ class Shortlist:
         closed: Mapping[NodeState, Callable[[Room], bool]] | None = None,
         what_if: WhatIf | None = None,
     ) -> None:
-        self._market, self.request, self._what_if = market, request, what_if or WhatIf()
+        self._node_index, self.request, self._what_if = node_index, request, what_if or WhatIf()
         self._siblings, self._barred, self._closed = siblings, barred, closed or {}
         self._heap: list[Candidate] = []
         # The nodes that are not to be listed as members of their group.
@@ -53,12 +53,12 @@ class Shortlist:
         self._history: Mapping[NodeState, History] = {}
         self._set_aside: dict[NodeState, Candidate] = {}
         self._demoted: list[Candidate] = []
-        market.lead(request)
+        node_index.lead(request)
         if among is None and not request.by_name:
             crowded = filter(self._counts_siblings, siblings)
             among = dict.fromkeys([*crowded, *barred, *self._closed, *self._what_if.rooms])
-            self._heap = market.listing(request)
-        for node in market.suitable(request) if among is None else among:
+            self._heap = node_index.listing(request)
+        for node in node_index.suitable(request) if among is None else among:
             self.add(node)
 
     @property
@@ -73,15 +73,15 @@ class Shortlist:
         self._history, self._set_aside, self._demoted = history, {}, []
 
     def _counts_siblings(self, node: NodeState) -> bool:
-        return self._market.pricer.counts_siblings(self.request.placement, node.info.hardware)
+        return self._node_index.pricer.counts_siblings(self.request.placement, node.info.hardware)
 
     def add(self, node: NodeState) -> None:
         """List one node by itself. It must not be listed by itself already."""
-        market, need, room = self._market, self.request.need, self._what_if.room(node)
+        node_index, need, room = self._node_index, self.request.need, self._what_if.room(node)
         self._singled_out.add(node)
-        if node not in market.offered or not room.covers(need):
+        if node not in node_index.offered or not room.covers(need):
             return
-        if (rank := market.rank(self.request, node)) < 0 or (quote := self._quote(node, room)) is None:
+        if (rank := node_index.rank(self.request, node)) < 0 or (quote := self._quote(node, room)) is None:
             return
         if node in self._closed and not self._closed[node](room.take(need, quote.shares)):
             return
@@ -89,14 +89,14 @@ class Shortlist:
             self._barred_one = True
         else:
             heapq.heappush(
-                self._heap, Candidate(-rank, quote.price, market.offered[node][1], True, quote, None)
+                self._heap, Candidate(-rank, quote.price, node_index.offered[node][1], True, quote, None)
             )
 
     def _quote(self, node: NodeState, room: Room) -> Quote | None:
         siblings = self._siblings.get(node, 0) + self._what_if.started[node]
         siblings = siblings if siblings and self._counts_siblings(node) else 0
-        if (key := (self._market.class_of(node), room, siblings)) not in self._quotes:
-            self._quotes[key] = self._market.quote(self.request, node, room, siblings)
+        if (key := (self._node_index.class_of(node), room, siblings)) not in self._quotes:
+            self._quotes[key] = self._node_index.quote(self.request, node, room, siblings)
         return self._quotes[key]
 
     def take(self) -> Candidate | None:

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 from bidwire_requester.clock import Clock
 from bidwire_requester.kinds import kind_of
 from bidwire_requester.kinds.batch import backoff_s
-from bidwire_requester.nodes.market import PlacementRequest
+from bidwire_requester.nodes.node_index import PlacementRequest
 from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.state.entities import Job
 from bidwire_shared.model.job import JobSpec
@@ -25,7 +25,7 @@ _MAX_DECLINE_BACKOFF_S = 10.0
 _REPEATED_ASKS_PER_S = 50
 
 # The negated priority, then the order of arrival. The lower goes first.
-Turn = tuple[int, int]
+SortKey = tuple[int, int]
 _Key = TypeVar("_Key")
 
 
@@ -54,11 +54,11 @@ class Shape:
     key: ShapeKey
     request: PlacementRequest
     # A heap of those that may have a task to place.
-    line: "list[tuple[Turn, QueuedJob]]" = field(default_factory=list)
+    line: "list[tuple[SortKey, QueuedJob]]" = field(default_factory=list)
     # How many unfinished jobs have this shape.
     jobs: int = 0
-    # The turn under which it stands in `Queue.order`.
-    listed_at: Turn | None = None
+    # The sort key under which it stands in `Queue.order`.
+    listed_under: SortKey | None = None
     # No node had room at the last look, so only nodes that open up need another.
     blocked: bool = False
     # When a task of it was last placed, and before when it need not look for a node to reserve.
@@ -98,12 +98,12 @@ class QueuedJob:
 
     __slots__ = (
         *("active", "by_pool", "closed", "declines", "due", "in_line", "job", "kind", "limit", "pins"),
-        *("placed", "planned", "recheck_at", "request", "shape", "timed", "turn"),
+        *("placed", "planned", "recheck_at", "request", "shape", "sort_key", "timed"),
     )
 
     def __init__(self, job: Job, shape: Shape) -> None:
         self.job, self.shape, self.request, self.kind = job, shape, shape.request, kind_of(job.spec)
-        self.turn: Turn = (-job.spec.priority, job.order)
+        self.sort_key: SortKey = (-job.spec.priority, job.order)
         # It is in its shape's line; it has ended; its queue timeout has a timer.
         self.in_line = self.closed = self.timed = False
         # How many of its unstarted tasks are in open auctions.
@@ -121,7 +121,7 @@ class QueuedJob:
         self.recheck_at = 0.0
 
     def __lt__(self, other: "QueuedJob") -> bool:
-        """Turns tie only when a job is retried while its closed entry is still in the line."""
+        """Sort keys tie only when a job is retried while its closed entry is still in the line."""
         return self.closed
 
     @property
@@ -186,7 +186,7 @@ class Queue:
         # Every unfinished job, by its id.
         self.jobs: dict[str, QueuedJob] = {}
         # The shapes that wait, by their first job. The `fresh` ones need a look at every node.
-        self.order: list[tuple[Turn, Shape]] = []
+        self.order: list[tuple[SortKey, Shape]] = []
         self.fresh: dict[Shape, None] = {}
         # New jobs that are not in line yet, and jobs whose queue timeout has to be set going.
         self.arriving: list[QueuedJob] = []
@@ -195,7 +195,7 @@ class Queue:
         self.prefetching: dict[Shape, None] = {}
         # No unfinished job needs less, so a node with less free helps none.
         self.least_cpu_milli = 0
-        # The jobs with `pins`, each with the market's membership that it was last bound for.
+        # The jobs with `pins`, each with the node index's membership that it was last bound for.
         self.bound: dict[QueuedJob, int] = {}
         self._shapes: dict[ShapeKey, Shape] = {}
         self._found_busy: dict[NodeState, set[QueuedJob]] = {}
@@ -251,20 +251,20 @@ class Queue:
     def put_back(self, queued: QueuedJob) -> None:
         if not queued.in_line:
             queued.in_line = True
-            heapq.heappush(queued.shape.line, (queued.turn, queued))
+            heapq.heappush(queued.shape.line, (queued.sort_key, queued))
             self.relist(queued.shape)
 
     def relist(self, shape: Shape) -> None:
         """Bring the shape's place in `order` up to date."""
         head = shape.head()
-        turn = head.turn if head else None
-        if turn != shape.listed_at:
-            if shape.listed_at is not None:
-                del self.order[bisect_left(self.order, (shape.listed_at,))]
-            if turn is not None:
-                insort(self.order, (turn, shape), key=lambda entry: entry[0])
-            shape.listed_at = turn
-        if turn is None:
+        sort_key = head.sort_key if head else None
+        if sort_key != shape.listed_under:
+            if shape.listed_under is not None:
+                del self.order[bisect_left(self.order, (shape.listed_under,))]
+            if sort_key is not None:
+                insort(self.order, (sort_key, shape), key=lambda entry: entry[0])
+            shape.listed_under = sort_key
+        if sort_key is None:
             shape.blocked = False
             self.fresh.pop(shape, None)
 
@@ -288,13 +288,13 @@ class Queue:
 
     def ahead_of(self, queued: QueuedJob, counts: Callable[[PlacementRequest], bool]) -> Iterator[QueuedJob]:
         """Of the shapes that count, in no order. It looks at no part of a heap behind the job."""
-        for turn, shape in self.order:
-            if turn >= queued.turn:
+        for sort_key, shape in self.order:
+            if sort_key >= queued.sort_key:
                 break
             branches = [0] if counts(shape.request) else []
             while branches:
                 at = branches.pop()
-                if at < len(shape.line) and (other := shape.line[at][1]).turn < queued.turn:
+                if at < len(shape.line) and (other := shape.line[at][1]).sort_key < queued.sort_key:
                     branches += (2 * at + 1, 2 * at + 2)
                     if other.wanted:
                         yield other

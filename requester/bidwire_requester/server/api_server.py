@@ -13,14 +13,14 @@ from bidwire_requester.api.commands import Command
 from bidwire_requester.api.pools import pool_views
 from bidwire_requester.api.storage import storage_view
 from bidwire_requester.autoscale.usage import usage
-from bidwire_requester.machine import Call, Requester
 from bidwire_requester.server.log_service import LogService
 from bidwire_requester.server.pieces import Pieces
 from bidwire_requester.server.transfers import Transfers
 from bidwire_requester.server.watchers import Watchers, until
 from bidwire_requester.state.entities import Job
 from bidwire_requester.state.lookup import chosen_tasks
-from bidwire_requester.store.bids import BidStream
+from bidwire_requester.state_machine import Call, Requester
+from bidwire_requester.store.bids.bid_store import BidStream
 from bidwire_requester.store.context import StoreContext
 from bidwire_shared.errors import BidwireError, ClusterError, InputError
 from bidwire_shared.model.job import JobSpec

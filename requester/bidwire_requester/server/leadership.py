@@ -15,7 +15,6 @@ from bidwire_requester.autoscale.driver import Driver
 from bidwire_requester.clock import read_clock
 from bidwire_requester.config.settings import Config
 from bidwire_requester.credential_issuer import CredentialIssuer
-from bidwire_requester.machine import Call, Echo, Event, FromNode, Requester, StoreChanged
 from bidwire_requester.output import Output
 from bidwire_requester.server.api_server import ApiServer
 from bidwire_requester.server.log_service import LogService
@@ -24,10 +23,11 @@ from bidwire_requester.server.watchers import Watchers
 from bidwire_requester.state.durable import State
 from bidwire_requester.state.outbox import Outbox
 from bidwire_requester.state.records import StoreRecord
-from bidwire_requester.store.bids import BidStream
+from bidwire_requester.state_machine import Call, Echo, Event, FromNode, Requester, StoreChanged
+from bidwire_requester.store.bids.bid_store import BidStream
 from bidwire_requester.store.context import StoreContext
+from bidwire_requester.store.journal.term import Term
 from bidwire_requester.store.space import Space
-from bidwire_requester.store.term import Term
 from bidwire_shared.errors import BidwireError, ClusterError, InputError
 from bidwire_shared.protocol.messages import Down, Up, encode_in_parts
 from bidwire_shared.protocol.subjects import Subjects, sender_of, subject_id

@@ -10,14 +10,14 @@ from anyio.abc import TaskGroup
 from nats.aio.msg import Msg
 
 from bidwire_requester.api import views
-from bidwire_requester.machine import Requester
 from bidwire_requester.server.watchers import Watchers, until
 from bidwire_requester.state.entities import Job
+from bidwire_requester.state_machine import Requester
 from bidwire_requester.store.context import StoreContext
-from bidwire_requester.store.log_retention import LogRetention
-from bidwire_requester.store.log_subject import size_of
-from bidwire_requester.store.logs import LogStore
-from bidwire_requester.store.term import Deposed
+from bidwire_requester.store.journal.term import Deposed
+from bidwire_requester.store.logs.log_retention import LogRetention
+from bidwire_requester.store.logs.log_store import LogStore
+from bidwire_requester.store.logs.log_subject import size_of
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.protocol import api
 from bidwire_shared.protocol.messages import LogBatch

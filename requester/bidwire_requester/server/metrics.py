@@ -145,7 +145,7 @@ def _read(cluster: SchedulerState) -> _Reading:
                     allocated += sum(milli for _, milli in shares)
             gpu_nodes.append((node.info.hardware, room))
     return _Reading(
-        tasks, len(queued) - queued.count(0), nodes, gpu_nodes, allocated, cluster.market.pricer.mix
+        tasks, len(queued) - queued.count(0), nodes, gpu_nodes, allocated, cluster.node_index.pricer.mix
     )
 
 

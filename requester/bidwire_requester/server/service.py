@@ -10,8 +10,8 @@ from bidwire_requester.config.settings import Config
 from bidwire_requester.credential_issuer import CredentialIssuer
 from bidwire_requester.server.leadership import Leadership
 from bidwire_requester.state.durable import State
-from bidwire_requester.store.journal import take_lead
-from bidwire_requester.store.term import Deposed
+from bidwire_requester.store.journal.election import take_lead
+from bidwire_requester.store.journal.term import Deposed
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.protocol.subjects import Subjects
 from bidwire_shared.runtime.daemon_log import get_logger

@@ -14,9 +14,9 @@ from nats.aio.msg import Msg
 from bidwire_requester.retention.jobs import was_removed_by_hand
 from bidwire_requester.state.records import ResultPublished
 from bidwire_requester.store.context import StoreContext
-from bidwire_requester.store.file_intake import IDLE_S, Intake
-from bidwire_requester.store.files import FileStore, footprint, result_key, upload_key
-from bidwire_requester.store.term import Deposed
+from bidwire_requester.store.files.file_intake import IDLE_S, Intake
+from bidwire_requester.store.files.file_store import FileStore, footprint, result_key, upload_key
+from bidwire_requester.store.journal.term import Deposed
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.protocol.subjects import sender_of, subject_id
 from bidwire_shared.protocol.transfer import (

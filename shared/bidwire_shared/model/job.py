@@ -151,6 +151,17 @@ class JobSpec(Wire):
         return _feature(self.publish)
 
     @property
+    def has_own_interpreter(self) -> bool:
+        """Whether the command is a script with a #! line, which has to be written to a file."""
+        return self.shell and self.command[0].startswith("#!")
+
+    @property
+    def is_staged(self) -> bool:
+        """Whether its tasks need work of the agent's before or after they run. A plain task needs none."""
+        has_files = bool(self.inputs or self.outputs or self.verify)
+        return has_files or self.engine != "process" or self.has_own_interpreter
+
+    @property
     def keeps_running(self) -> bool:
         return self.type in ("service", "daemon")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import accumulate
 
 from bidwire_shared.model.resources import Hardware, Resources, Room
-from bidwire_shared.pricing.mix import Shape
+from bidwire_shared.pricing.mix import TaskSize
 from bidwire_shared.pricing.quote import device_shares, free_gpu, gpu_part
 
 CLASSES = (
@@ -22,7 +22,7 @@ CLASSES = (
 class Classifier:
     """Shapes that want the same of GPUs differ only in CPU, so one search finds the weight that fits."""
 
-    def __init__(self, shapes: Iterable[Shape]) -> None:
+    def __init__(self, shapes: Iterable[TaskSize]) -> None:
         groups: dict[Resources, list[tuple[int, float]]] = {}
         for shape in sorted(shapes, key=lambda shape: shape.need.cpu_milli):
             groups.setdefault(gpu_part(shape.need), []).append((shape.need.cpu_milli, shape.weight))

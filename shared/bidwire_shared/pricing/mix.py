@@ -40,7 +40,7 @@ Fraction = Annotated[float, Meta(ge=0, le=1)]
 Share = Annotated[int, Meta(ge=1, le=WHOLE_GPU)]
 
 
-class Shape(Wire, array_like=True):
+class TaskSize(Wire, array_like=True):
     """`reach` is the part of the cluster's GPUs that is in nodes which could take the shape if empty."""
 
     need: Resources
@@ -59,7 +59,7 @@ class Mix(Wire, cache_hash=True):
     """Shapes, heaviest first, whose weights sum to 1, and what pricing has to know of the whole cluster."""
 
     version: Amount = 0
-    shapes: Annotated[tuple[Shape, ...], Meta(max_length=MAX_SHAPES)] = ()
+    shapes: Annotated[tuple[TaskSize, ...], Meta(max_length=MAX_SHAPES)] = ()
     tariffs: Annotated[tuple[Tariff, ...], Meta(max_length=MAX_DEVICE_KINDS)] = ()
     gpu_count: Amount = 0
     largest_cpu_milli: Amount = 0
@@ -76,7 +76,7 @@ def mix_of(demand: Mapping[Resources, float], supply: Mapping[Hardware, int]) ->
             devices[device] += count
     sample = _gpu_nodes(present)
     return Mix(
-        shapes=tuple(Shape(need, weight, _reach(need, sample)) for need, weight in weights.items()),
+        shapes=tuple(TaskSize(need, weight, _reach(need, sample)) for need, weight in weights.items()),
         tariffs=tuple(_tariff(device, weights) for device, _ in devices.most_common(MAX_DEVICE_KINDS)),
         gpu_count=devices.total(),
         largest_cpu_milli=max((hardware.cpu_milli for hardware in present), default=0),

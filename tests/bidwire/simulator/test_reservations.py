@@ -6,8 +6,8 @@ import pytest
 from bidwire.simulator.cluster import Cluster, Timing
 from bidwire.simulator.replay import replay
 from bidwire.simulator.trace import TraceJob, TraceNode
-from bidwire_requester.machine import Requester
 from bidwire_requester.planning.forecast import MAX_RESERVATIONS
+from bidwire_requester.state_machine import Requester
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.resources import Device, Hardware, Resources
 
@@ -112,7 +112,7 @@ def test_every_job_runs_and_no_gpu_is_ever_overfilled(seed):
     for number, one in enumerate(jobs):
         cluster.run_until(one.arrives_s)
         cluster.submit(number, 1)
-        assert all(min(node.room.gpu_milli) >= 0 for node in cluster.market.offered)
+        assert all(min(node.room.gpu_milli) >= 0 for node in cluster.node_index.offered)
     cluster.run_until(math.inf)
     assert len(cluster.places) == len(jobs) and any(cluster.waits.values())
     assert cluster.allocated == cluster.demand == 0

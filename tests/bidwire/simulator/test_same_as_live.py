@@ -8,13 +8,13 @@ from bidwire.simulator import inputs
 from bidwire.simulator.cluster import Timing
 from bidwire.simulator.replay import replay
 from bidwire.simulator.trace import gpu_capacity, inflate
-from bidwire_node.agent.machine import ComputeNode
+from bidwire_node.agent.state_machine import ComputeNode
 from bidwire_node.check_result import CheckResult
 from bidwire_node.keeper.protocol import Inventory
 from bidwire_requester.clock import Now
 from bidwire_requester.config.settings import Config
-from bidwire_requester.machine import Call, FromNode, Requester
 from bidwire_requester.state.durable import State
+from bidwire_requester.state_machine import Call, FromNode, Requester
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.node_info import NodeInfo
 from bidwire_shared.protocol import api

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from bidwire_node.agent.machine import STOPPED_PUBLISHING_S, ComputeNode
+from bidwire_node.agent.state_machine import STOPPED_PUBLISHING_S, ComputeNode
 from bidwire_node.check_result import ACCEPTED
 from bidwire_node.events import (
     Cleared,

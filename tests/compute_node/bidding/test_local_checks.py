@@ -11,7 +11,7 @@ from bidwire_node.bidding.local_checks import LocalChecks
 from bidwire_node.check_result import CheckResult
 from bidwire_node.engines.engine_set import EngineSet
 from bidwire_node.settings import NodeSettings
-from bidwire_node.staging.files import Files
+from bidwire_node.staging.transfers import Files
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.resources import Resources
 from bidwire_shared.transport.address import Address

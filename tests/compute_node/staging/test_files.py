@@ -16,8 +16,8 @@ import anyio
 import pytest
 
 from bidwire_node.settings import NodeSettings
-from bidwire_node.staging.files import Files, TaskFailure
 from bidwire_node.staging.inputs import http
+from bidwire_node.staging.transfers import Files, TaskFailure
 from bidwire_shared.model.job import Input, JobSpec
 from bidwire_shared.protocol.transfer import Result
 from bidwire_shared.runtime.threads import in_thread
@@ -331,7 +331,7 @@ async def test_s3_failures_name_their_cause(node, s3_server):
 
 
 async def test_publishing_outlasts_an_outage_of_s3(node, s3_server, monkeypatch, warnings_said):
-    monkeypatch.setattr("bidwire_node.staging.files.FIRST_PAUSE_S", 0.01)
+    monkeypatch.setattr("bidwire_node.staging.transfers.FIRST_PAUSE_S", 0.01)
     monkeypatch.setattr("bidwire_shared.files.s3.TRIES", 1)
     with monkeypatch.context() as outage, socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))

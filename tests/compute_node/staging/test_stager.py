@@ -9,8 +9,8 @@ from bidwire_node.events import Cleared, Commands, Delivered, Finish
 from bidwire_node.hardware.inventory import HardwareInventory
 from bidwire_node.keeper.protocol import Exited, Identity, Staged
 from bidwire_node.settings import NodeSettings
-from bidwire_node.staging.files import Files
 from bidwire_node.staging.stager import Stager
+from bidwire_node.staging.transfers import Files
 from bidwire_shared.runtime.host_id import boot_id
 from bidwire_shared.transport.address import Address
 

@@ -19,7 +19,7 @@ from bidwire_node.keeper.protocol import Exited, Identity, Inventory, Staged
 from bidwire_node.settings import NodeSettings
 from bidwire_node.staging import stager
 from bidwire_node.staging.area import StagingArea, rescue
-from bidwire_node.staging.files import Files
+from bidwire_node.staging.transfers import Files
 from bidwire_shared.model.job import Input, JobSpec
 from bidwire_shared.protocol.messages import Grant
 from bidwire_shared.runtime.host_id import boot_id

@@ -1,6 +1,6 @@
 """Replicas of a task run on different nodes, and the largest group of equal results wins."""
 
-from bidwire_requester.machine import FromNode
+from bidwire_requester.state_machine import FromNode
 from bidwire_shared.model.job import Verify
 from bidwire_shared.protocol import api
 from bidwire_shared.protocol.messages import Award, Returned, Up

@@ -15,8 +15,10 @@ AN_INPUT = (Input("", "data", b"x"),)
 
 def all_that_could_change(view):
     queue = [(q.wanted, dict(q.placed), list(q.due), q.in_line) for q in view.queue.jobs.values()]
-    nodes = [(each.room, dict(each.claims), view.market.offered.get(each)) for each in view.nodes.values()]
-    return view.state.snapshot(), queue, nodes, list(view.market.opened), list(view.output.records)
+    nodes = [
+        (each.room, dict(each.claims), view.node_index.offered.get(each)) for each in view.nodes.values()
+    ]
+    return view.state.snapshot(), queue, nodes, list(view.node_index.opened), list(view.output.records)
 
 
 def test_a_plan_places_on_several_nodes_names_only_the_stops_it_needs_and_changes_nothing():

@@ -4,7 +4,7 @@ import pytest
 
 from bidwire_node.check_result import CheckResult
 from bidwire_requester.clock import Now
-from bidwire_requester.machine import Call
+from bidwire_requester.state_machine import Call
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.job import Input, PoolShare
 from bidwire_shared.model.resources import Resources

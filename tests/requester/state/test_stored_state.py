@@ -7,9 +7,9 @@ import msgspec
 import pytest
 
 from bidwire_requester.clock import Now
-from bidwire_requester.machine import Requester
 from bidwire_requester.state.durable import State
 from bidwire_requester.state.records import Fragment, Record
+from bidwire_requester.state_machine import Requester
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.model.job import Input, Origin, PoolShare, Verify
 from bidwire_shared.model.resources import Resources

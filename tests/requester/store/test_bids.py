@@ -4,8 +4,8 @@ from datetime import UTC, datetime
 import pytest
 
 from bidwire_requester.config.settings import Config
-from bidwire_requester.store import bid_search
-from bidwire_requester.store.bids import BUFFER_EVENTS, BidStream
+from bidwire_requester.store.bids import bid_search
+from bidwire_requester.store.bids.bid_store import BUFFER_EVENTS, BidStream
 from bidwire_requester.store.envelopes import FORMAT
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.protocol.views import BidEvent

@@ -7,8 +7,8 @@ import pytest
 
 from bidwire_requester.config.settings import Config
 from bidwire_requester.store.context import StoreContext
-from bidwire_requester.store.log_retention import LogRetention
-from bidwire_requester.store.logs import HEAD_BYTES, LogStore
+from bidwire_requester.store.logs.log_retention import LogRetention
+from bidwire_requester.store.logs.log_store import HEAD_BYTES, LogStore
 from bidwire_requester.store.provision import provide
 from bidwire_requester.store.space import Room
 from bidwire_shared.protocol.messages import LogChunk

@@ -2,7 +2,7 @@ import pytest
 
 from bidwire_requester.config.settings import Config
 from bidwire_requester.store.envelopes import FORMAT
-from bidwire_requester.store.logs import BLOCK_TASKS, HEAD_BYTES, LogStore
+from bidwire_requester.store.logs.log_store import BLOCK_TASKS, HEAD_BYTES, LogStore
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.protocol.messages import LogChunk
 from bidwire_shared.wire import encode

@@ -1,7 +1,7 @@
 import pytest
 
 from bidwire_requester.config.settings import Config
-from bidwire_requester.store.bids import BidStream
+from bidwire_requester.store.bids.bid_store import BidStream
 from bidwire_requester.store.space import Space
 from bidwire_shared.errors import ClusterError
 from tests.requester.store.rig import SUBJECTS, lead, stream

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from bidwire_requester.store.envelopes import FORMAT, Snapshot, SnapshotChunk
-from bidwire_requester.store.snapshots import CHUNK_BYTES, Snapshots
+from bidwire_requester.store.journal.snapshots import CHUNK_BYTES, Snapshots
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.wire import encode
 from tests.nats_cluster import until

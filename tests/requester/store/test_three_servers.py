@@ -3,9 +3,9 @@ from datetime import UTC, datetime
 import pytest
 
 from bidwire_requester.config.settings import Config
-from bidwire_requester.store.bids import BidStream
-from bidwire_requester.store.journal import Deposed
-from bidwire_requester.store.logs import LogStore
+from bidwire_requester.store.bids.bid_store import BidStream
+from bidwire_requester.store.journal.election import Deposed
+from bidwire_requester.store.logs.log_store import LogStore
 from bidwire_requester.store.provision import patiently
 from bidwire_shared.protocol.messages import LogChunk
 from bidwire_shared.protocol.views import BidEvent

@@ -4,7 +4,7 @@ import pytest
 
 from bidwire.simulator.policies.measures import Lookahead, Skyline
 from bidwire_shared.model.resources import Device, Hardware, Resources, Room
-from bidwire_shared.pricing.mix import Mix, Shape, mix_of
+from bidwire_shared.pricing.mix import Mix, TaskSize, mix_of
 from bidwire_shared.pricing.pricer import Pricer
 from tests.places import DATA
 
@@ -21,7 +21,7 @@ def cases():
     def shape(item):
         models = tuple(filter(None, item["gpu_spec"].split("|")))
         gpu = item["num_gpu"] * item["gpu_milli"]
-        return Shape(Resources(item["cpu_milli"], gpu_milli=gpu, gpu_models=models), item["weight"])
+        return TaskSize(Resources(item["cpu_milli"], gpu_milli=gpu, gpu_models=models), item["weight"])
 
     return [
         (

@@ -5,7 +5,7 @@ import pytest
 
 from bidwire.simulator.policies import PLACEMENTS, POLICIES, RIVALS
 from bidwire.simulator.policies.fgd import typical_demand
-from bidwire.simulator.policies.market import RivalPricer
+from bidwire.simulator.policies.node_index import RivalPricer
 from bidwire_shared.model.resources import Device, Hardware, Resources, Room, fits, whole_room
 from bidwire_shared.pricing.mix import Mix, mix_of
 from bidwire_shared.pricing.pricer import Pricer

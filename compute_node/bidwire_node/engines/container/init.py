@@ -12,7 +12,6 @@ import shlex
 from pathlib import Path
 from typing import NamedTuple
 
-from bidwire_node.check_result import has_own_interpreter
 from bidwire_node.engines.container.images import Image
 from bidwire_node.engines.container.stop import INITS_UMASK, STOPPING_SIGNAL
 from bidwire_node.keeper.processes.scripts import FIRST_COMMAND
@@ -78,7 +77,7 @@ def make_start(
 ) -> Start:
     """Also makes the files that it names. Blocks."""
     files = {}
-    if has_own_interpreter(spec):
+    if spec.has_own_interpreter:
         files["script"], argv = spec.command[0], (f"{FOLDER}/script",)
     elif spec.shell and image.contents.has_shell:
         argv = (*argv[:-1], _with_first_command_runnable(argv[-1]))

@@ -8,7 +8,7 @@ from bidwire_node.staging.inputs.target import Target
 from bidwire_shared.model.job import Input
 
 
-class Storage(Protocol):
+class Fetcher(Protocol):
     """A module. Its failures are a `BidwireError` or an `OSError`."""
 
     def is_offered(self, rules: AccessRules) -> bool: ...
@@ -20,7 +20,7 @@ class Storage(Protocol):
         """Put the input in the task's folder."""
 
 
-STORAGES: dict[str, Storage] = {
+STORAGES: dict[str, Fetcher] = {
     "inline": inline,
     "upload": upload,
     "local": local,

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from bidwire_requester.config.settings import Config
 from bidwire_requester.store.envelopes import unpack
 from bidwire_requester.store.jetstream import Stored, Stream, concurrently
-from bidwire_requester.store.log_subject import LogSubject, StoredLogs, size_of
+from bidwire_requester.store.logs.log_subject import LogSubject, StoredLogs, size_of
 from bidwire_requester.store.provision import patiently, provide_unbounded
 from bidwire_shared.protocol.messages import LogChunk
 from bidwire_shared.protocol.subjects import Subjects, subject_id

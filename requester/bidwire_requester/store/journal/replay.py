@@ -4,7 +4,7 @@ from typing import Protocol
 
 from bidwire_requester.store.envelopes import DamagedStore, Entry, unpack
 from bidwire_requester.store.jetstream import WINDOW, Stream, StreamState, concurrently
-from bidwire_requester.store.snapshots import Snapshots
+from bidwire_requester.store.journal.snapshots import Snapshots
 from bidwire_shared.protocol.messages import Leader
 from bidwire_shared.runtime.daemon_log import get_logger
 from bidwire_shared.wire import MALFORMED

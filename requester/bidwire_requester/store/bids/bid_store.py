@@ -11,7 +11,7 @@ import anyio
 import msgspec
 
 from bidwire_requester.config.settings import Config
-from bidwire_requester.store.bid_search import BidSearch, gap
+from bidwire_requester.store.bids.bid_search import BidSearch, gap
 from bidwire_requester.store.envelopes import FORMAT, StoredBids, unpack
 from bidwire_requester.store.jetstream import JetStreamError, Stream
 from bidwire_requester.store.provision import patiently, provide_bounded

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from bidwire_node.agent import endings
 from bidwire_node.agent.attempt_table import AttemptTable, Held
 from bidwire_node.bidding import offers
-from bidwire_node.check_result import CheckResult, is_staged
+from bidwire_node.check_result import CheckResult
 from bidwire_node.events import (
     Checked,
     Cleared,
@@ -237,7 +237,7 @@ class ComputeNode:
         if ask.tasks > (spare := MAX_RUNNING - sum(table.running.values())):
             ask = replace(ask, tasks=max(spare, 0))
         follows = not need.gpu_count and (need in table.running or table.room.covers(need))
-        can_follow = _MAX_WAITING - len(table.waiting) if follows and not is_staged(ask.spec) else 0
+        can_follow = _MAX_WAITING - len(table.waiting) if follows and not ask.spec.is_staged else 0
         answer = offers.answer(ask, checked, self.info, table.room, self._pricer, max(can_follow, 0))
         self._commands.answers.append((ask, answer))
         self._send(answer)
@@ -273,7 +273,7 @@ class ComputeNode:
                 # The machine has no wall clock, and an attempt that never started has no time of its own.
                 self._fail(held, Unprepared(held.seq, 0.0, NODE_FAILED, error.message))
                 return True
-        if is_staged(launch.spec):
+        if launch.spec.is_staged:
             self.table.move(held, "preparing")
             self._commands.prepares.append(launch)
         else:

@@ -11,8 +11,8 @@ from nats.aio.msg import Msg
 
 from bidwire_requester.store.envelopes import FORMAT, Entry, Snapshot, unpack
 from bidwire_requester.store.jetstream import JetStreamError, Stream
-from bidwire_requester.store.replay import ENTRY_COST_BYTES, Replay
-from bidwire_requester.store.snapshots import Snapshots
+from bidwire_requester.store.journal.replay import ENTRY_COST_BYTES, Replay
+from bidwire_requester.store.journal.snapshots import Snapshots
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.protocol.messages import Leader
 from bidwire_shared.runtime.daemon_log import get_logger

@@ -16,7 +16,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from bidwire_node.staging.outputs import find_outputs, stamp_outputs
+from bidwire_node.staging.find_outputs import find_outputs, stamp_outputs
 from bidwire_shared.errors import InputError
 from bidwire_shared.files import safe_paths
 from bidwire_shared.files.safe_paths import Listing

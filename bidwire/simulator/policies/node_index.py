@@ -1,4 +1,4 @@
-"""The requester's market, with another policy's prices or with a few random bidders."""
+"""The requester's node index, with another policy's prices or with a few random bidders."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,7 @@ from itertools import islice
 from pkgutil import resolve_name
 
 from bidwire.simulator.policies import RIVALS
-from bidwire_requester.nodes.market import Candidate, Market, NodeGroup, PlacementRequest
+from bidwire_requester.nodes.node_index import Candidate, NodeGroup, NodeIndex, PlacementRequest
 from bidwire_requester.nodes.node_state import NodeState
 from bidwire_shared.model.job import JobSpec, Placement
 from bidwire_shared.model.resources import Hardware, Resources
@@ -35,7 +35,7 @@ class RivalPricer(Pricer):
         return False
 
 
-class SimulatedMarket(Market):
+class SimulatedNodeIndex(NodeIndex):
     """With `bidders`, a job goes to the cheapest of so many random nodes with room, not of them all."""
 
     def __init__(self, rng: random.Random, policy: str, bidders: int | None) -> None:

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from bidwire_requester.store.context import StoreContext
 from bidwire_requester.store.envelopes import FORMAT, FileRecord
-from bidwire_requester.store.file_retention import Retention
-from bidwire_requester.store.files import FileStore, footprint, result_key, upload_key
+from bidwire_requester.store.files.file_retention import Retention
+from bidwire_requester.store.files.file_store import FileStore, footprint, result_key, upload_key
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.protocol.transfer import CHUNK_BYTES, Put, chunk_count
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from bidwire_node.staging.claims import SHARED_CLAIMS
+from bidwire_node.staging.output_locks import SHARED_CLAIMS
 from bidwire_shared.files import safe_paths
 from bidwire_shared.files.safe_paths import Entry, Listing
 from bidwire_shared.model.units import plural, quoted

@@ -35,7 +35,7 @@ _LAZY_GROUPS = 64
 
 
 class PlacementRequest:
-    """What tasks ask of the market. There is one object for equal terms, so that it hashes by identity."""
+    """What tasks ask of the index. There is one object for equal terms, so that it hashes by identity."""
 
     def __init__(self, demand: Demand, placement: Placement) -> None:
         self.demand = demand
@@ -80,7 +80,7 @@ class NodeGroup:
         self.quotes: dict[PlacementRequest, Quote | None] = {}
 
 
-class Market:
+class NodeIndex:
     def __init__(self, rng: random.Random) -> None:
         self._rng = rng
         self.pricer = Pricer(Mix())

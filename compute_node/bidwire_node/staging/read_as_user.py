@@ -9,12 +9,12 @@ from pathlib import Path
 from bidwire_node.keeper.protocol import Identity, Staged
 from bidwire_node.programs import ask, remove_path
 from bidwire_node.staging.attempt_folder import AttemptFolder
-from bidwire_node.staging.files import Files, Published, TaskFailure
-from bidwire_node.staging.outputs import stamp_outputs
+from bidwire_node.staging.find_outputs import stamp_outputs
+from bidwire_node.staging.transfers import Files, Published, TaskFailure
 from bidwire_shared.protocol.transfer import Result
 from bidwire_shared.runtime.threads import in_thread
 
-_CHILD = (sys.executable, "-P", "-m", "bidwire_node.staging.copy_outputs")
+_CHILD = (sys.executable, "-P", "-m", "bidwire_node.staging.read_as_user_child")
 
 
 async def stamp(folder: AttemptFolder, staged: Staged, fresh: bool) -> None:

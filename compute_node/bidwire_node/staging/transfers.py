@@ -13,9 +13,9 @@ from bidwire_node.keeper.protocol import StartError
 from bidwire_node.settings import NodeSettings
 from bidwire_node.staging.access_rules import AccessRules
 from bidwire_node.staging.cache import InputCache
+from bidwire_node.staging.find_outputs import find_outputs
 from bidwire_node.staging.inputs import STORAGES
 from bidwire_node.staging.inputs.target import target_of
-from bidwire_node.staging.outputs import find_outputs
 from bidwire_node.staging.publishers import PUBLISHERS
 from bidwire_node.staging.url_rules import UrlRules
 from bidwire_shared.errors import BidwireError, InputError

@@ -12,7 +12,7 @@ from bidwire_requester.state.entities import Job
 from bidwire_requester.state.records import LogsRemoved
 from bidwire_requester.store.context import StoreContext
 from bidwire_requester.store.jetstream import concurrently
-from bidwire_requester.store.logs import JobLogs, LogStore
+from bidwire_requester.store.logs.log_store import JobLogs, LogStore
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.model.units import format_duration, format_size
 from bidwire_shared.protocol.subjects import subject_id

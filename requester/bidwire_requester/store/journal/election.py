@@ -9,10 +9,10 @@ from nats.errors import NoRespondersError
 
 from bidwire_requester.config.settings import Config
 from bidwire_requester.store.jetstream import JetStreamError, Stream
+from bidwire_requester.store.journal.replay import Gap, Replay, Replica
+from bidwire_requester.store.journal.snapshots import Snapshots
+from bidwire_requester.store.journal.term import Deposed, Term, Tuning
 from bidwire_requester.store.provision import check_server, patiently, provide
-from bidwire_requester.store.replay import Gap, Replay, Replica
-from bidwire_requester.store.snapshots import Snapshots
-from bidwire_requester.store.term import Deposed, Term, Tuning
 from bidwire_shared.protocol.subjects import Subjects
 from bidwire_shared.runtime.daemon_log import get_logger
 from bidwire_shared.transport.connection import Connection

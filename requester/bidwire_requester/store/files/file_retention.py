@@ -13,7 +13,7 @@ from bidwire_requester.retention.files import FOR_ROOM, GRACE_S, FileRules, Stor
 from bidwire_requester.state.entities import Job
 from bidwire_requester.state.records import ResultsRemoved
 from bidwire_requester.store.context import StoreContext
-from bidwire_requester.store.files import Filed, FileStore, footprint, result_of, upload_key
+from bidwire_requester.store.files.file_store import Filed, FileStore, footprint, result_of, upload_key
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.model.units import format_size
 

@@ -12,7 +12,7 @@ from bidwire_requester.auction.auctions import Auctions
 from bidwire_requester.autoscale.scaler import Autoscaler
 from bidwire_requester.clock import Now
 from bidwire_requester.config.settings import Config
-from bidwire_requester.nodes.market import Market
+from bidwire_requester.nodes.node_index import NodeIndex
 from bidwire_requester.output import Output
 from bidwire_requester.provider_calls import ProviderEvent
 from bidwire_requester.queue.timeouts import QueueTimeouts
@@ -63,7 +63,7 @@ Event = FromNode | Call | StoreChanged | Echo | ProviderEvent
 
 
 class Requester:
-    """Leads from a replayed `state`. The simulator brings its own `market`."""
+    """Leads from a replayed `state`. The simulator brings its own `node_index`."""
 
     def __init__(
         self,
@@ -72,9 +72,9 @@ class Requester:
         leader: Leader,
         rng: random.Random,
         now: Now,
-        market: Market | None = None,
+        node_index: NodeIndex | None = None,
     ) -> None:
-        self.cluster = cluster = SchedulerState(state, config, leader, market or Market(rng), now)
+        self.cluster = cluster = SchedulerState(state, config, leader, node_index or NodeIndex(rng), now)
         Reindexer(cluster)
         self._delivery, failures = Delivery(cluster), Failures(cluster)
         self.auctions = Auctions(cluster)

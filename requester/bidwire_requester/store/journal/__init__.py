@@ -1,0 +1,1 @@
+"""The journal: who leads, fenced appends, snapshots and replay."""
