@@ -282,7 +282,7 @@ class Queue:
     def ask_again(self, node: NodeState, only_if_busy: bool) -> None:
         """End the node's backoffs. One that was only busy is worth asking once it has finished something."""
         busy = self._found_busy.pop(node, ())
-        for queued in sorted(busy, key=attrgetter("turn")) if only_if_busy else self.jobs.values():
+        for queued in sorted(busy, key=attrgetter("sort_key")) if only_if_busy else self.jobs.values():
             if queued.declines.pop(node, None):
                 self.wake(queued)
 
