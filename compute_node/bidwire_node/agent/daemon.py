@@ -13,7 +13,7 @@ from anyio.abc import TaskGroup
 from msgspec.structs import replace
 from nats.aio.msg import Msg
 
-from bidwire_node.agent.state_folder import StateFolder
+from bidwire_node.agent.state_folder import StateFolder, open_state_folder
 from bidwire_node.agent.state_machine import ComputeNode
 from bidwire_node.bidding.local_checks import LocalChecks
 from bidwire_node.check_result import CheckResult
@@ -55,7 +55,7 @@ async def run_agent(
     address: Address, settings: NodeSettings, ready: Callable[[], None] = lambda: None
 ) -> None:
     """Run until cancelled, and leave the tasks running. `ready` is called once the cluster has the node."""
-    with StateFolder(settings.state_dir) as folder:
+    with open_state_folder(settings.state_dir) as folder:
         async with anyio.create_task_group() as tasks:
             await _Agent(address, settings, folder, tasks, ready).run()
 
@@ -69,8 +69,7 @@ class _Agent:
         tasks: TaskGroup,
         ready: Callable[[], None],
     ) -> None:
-        self._settings, self._folder, self._tasks = settings, folder, tasks
-        self._ready: Callable[[], None] | None = ready
+        self._settings, self._folder, self._tasks, self._ready = settings, folder, tasks, ready
         self._subjects, self._subject_id = Subjects(address.prefix), subject_id(settings.name)
         self._up_subject = self._subjects.up(self._subject_id)
         self._hardware = HardwareInventory(settings)
@@ -99,7 +98,7 @@ class _Agent:
         )
         self._sender = Sender(self._connection)
         self._gpus: GpuWatch | None = None
-        if self._hardware.watches_gpus:
+        if self._hardware.detected:
             # It needs pynvml, which takes a tenth of a second to import.
             from bidwire_node.agent import gpu_watch
 
@@ -186,10 +185,9 @@ class _Agent:
         self._carry_out(machine.step(events, time.monotonic()))
         if machine.refusal:
             raise ClusterError(machine.refusal, "name_taken")
-        if self._ready and machine.welcomed:
+        if machine.welcomed and not self._joined.is_set():
             _log.info("joined the cluster", node=self._settings.name, address=str(self._connection.address))
             self._ready()
-            self._ready = None
             self._joined.set()
         return machine.wake_at()
 

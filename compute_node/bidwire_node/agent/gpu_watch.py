@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import anyio
 
-from bidwire_node.agent.attempt_table import TAKING_ROOM, AttemptTable
+from bidwire_node.agent.attempt_table import AttemptTable
 from bidwire_node.events import Event, ExitOverride
 from bidwire_node.hardware.gpus.outside import sees_host_pids
 from bidwire_node.hardware.gpus.owners import Owners
@@ -133,8 +133,8 @@ class GpuWatch:
         return overrides
 
     def _on_faulty_devices(self) -> dict[int, ExitOverride]:
-        attempts = (held for held in self._table.attempts.values() if held.phase in TAKING_ROOM)
-        found = (self._for_fault(held.seq, held.shares) for held in attempts if held.phase != "clearing")
+        attempts = (held for held in self._table.attempts.values() if held.phase in ("preparing", "running"))
+        found = (self._for_fault(held.seq, held.shares) for held in attempts)
         return {override.seq: override for override in found if override}
 
     def _for_fault(self, seq: int, shares: Shares, ended: bool = False) -> ExitOverride | None:

@@ -5,8 +5,9 @@ import os
 import re
 import secrets
 import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.runtime.durable import write_whole
@@ -20,82 +21,78 @@ _ANY_VERSION = re.compile(rb"bidwire-node ([0-9]{1,9})\s")
 _SECTOR = 512
 
 
+@dataclass
 class StateFolder:
-    """Entering locks the folder and counts a start. `node_id`, `incarnation` and `applied` are then set."""
-
+    _file: int
     node_id: str
     incarnation: int
     applied: int
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._record_path = path / "node"
-
-    def __enter__(self) -> Self:
-        with contextlib.ExitStack() as opened:
-            try:
-                self._make_folder()
-                if not try_lock(self._open(opened, self.path / "lock", os.O_CREAT)):
-                    raise ClusterError(
-                        f"another node is already running with the state folder {self.path}:"
-                        " stop it, or give this one its own --name and folder",
-                        "state_locked",
-                    )
-                if not self._record_path.exists():
-                    write_whole(self._record_path, _record(secrets.token_hex(16), 0, 0))
-                self._record = self._open(opened, self._record_path)
-                self._load()
-                self.incarnation += 1
-                self.save_applied(self.applied)
-                os.fsync(self._record)
-            except OSError as error:
-                raise ClusterError(
-                    f"cannot use the state folder {self.path}: {error.strerror}."
-                    " Fix that, or choose another folder with --state-dir",
-                    "state_unusable",
-                ) from None
-            self._opened = opened.pop_all()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._opened.close()
-
     def save_applied(self, applied: int) -> None:
         """Survives a crash of the agent, but perhaps not one of the machine."""
-        os.pwrite(self._record, _record(self.node_id, self.incarnation, applied), 0)
+        os.pwrite(self._file, _record(self.node_id, self.incarnation, applied), 0)
         self.applied = applied
 
-    def _make_folder(self) -> None:
-        # Others may pass through, for a task under --run-as to reach its work folder, but not list.
-        # A folder that exists keeps its mode: it may be someone's home, or /tmp.
-        for folder in (*reversed(self.path.parents), self.path):
-            if not folder.is_dir():
-                folder.mkdir(0o711, exist_ok=True)
-                folder.chmod(0o711)
 
-    @staticmethod
-    def _open(opened: contextlib.ExitStack, path: Path, flags: int = 0) -> int:
-        # Closed on exec, so neither the keeper nor a task holds the lock once the agent is dead.
-        descriptor = os.open(path, os.O_RDWR | os.O_CLOEXEC | os.O_NOFOLLOW | flags, 0o600)
-        opened.callback(os.close, descriptor)
-        return descriptor
+@contextlib.contextmanager
+def open_state_folder(path: Path) -> Iterator[StateFolder]:
+    """Locks the folder and counts a start."""
+    with contextlib.ExitStack() as opened:
+        try:
+            _make_folder(path)
+            if not try_lock(_open(opened, path / "lock", os.O_CREAT)):
+                raise ClusterError(
+                    f"another node is already running with the state folder {path}:"
+                    " stop it, or give this one its own --name and folder",
+                    "state_locked",
+                )
+            if not (record := path / "node").exists():
+                write_whole(record, _record(secrets.token_hex(16), 0, 0))
+            file = _open(opened, record)
+            node_id, incarnation, applied = _parse(record, os.pread(file, _SECTOR, 0))
+            folder = StateFolder(file, node_id, incarnation + 1, applied)
+            folder.save_applied(applied)
+            os.fsync(file)
+        except OSError as error:
+            raise ClusterError(
+                f"cannot use the state folder {path}: {error.strerror}."
+                " Fix that, or choose another folder with --state-dir",
+                "state_unusable",
+            ) from None
+        yield folder
 
-    def _load(self) -> None:
-        data = os.pread(self._record, _SECTOR, 0)
-        if (version := _ANY_VERSION.match(data)) and int(version[1]) > VERSION:
-            raise ClusterError(
-                f"{self._record_path} was written by a newer Bidwire (format {int(version[1])}, and this one"
-                f" reads {VERSION}): upgrade Bidwire, or choose another --state-dir",
-                "state_newer",
-            )
-        match = _RECORD.fullmatch(data)
-        if not match or zlib.crc32(match[1]) != int(match[5], 16):
-            raise ClusterError(
-                f"{self._record_path} is damaged: choose another --state-dir, or move this folder away."
-                " The node then joins as a new one, and the attempts that it held are lost",
-                "state_damaged",
-            )
-        self.node_id, self.incarnation, self.applied = match[2].decode(), int(match[3]), int(match[4])
+
+def _make_folder(path: Path) -> None:
+    # Others may pass through, for a task under --run-as to reach its work folder, but not list.
+    # A folder that exists keeps its mode: it may be someone's home, or /tmp.
+    for folder in (*reversed(path.parents), path):
+        if not folder.is_dir():
+            folder.mkdir(0o711, exist_ok=True)
+            folder.chmod(0o711)
+
+
+def _open(opened: contextlib.ExitStack, path: Path, flags: int = 0) -> int:
+    # Closed on exec, so neither the keeper nor a task holds the lock once the agent is dead.
+    descriptor = os.open(path, os.O_RDWR | os.O_CLOEXEC | os.O_NOFOLLOW | flags, 0o600)
+    opened.callback(os.close, descriptor)
+    return descriptor
+
+
+def _parse(path: Path, data: bytes) -> tuple[str, int, int]:
+    if (version := _ANY_VERSION.match(data)) and int(version[1]) > VERSION:
+        raise ClusterError(
+            f"{path} was written by a newer Bidwire (format {int(version[1])}, and this one"
+            f" reads {VERSION}): upgrade Bidwire, or choose another --state-dir",
+            "state_newer",
+        )
+    match = _RECORD.fullmatch(data)
+    if not match or zlib.crc32(match[1]) != int(match[5], 16):
+        raise ClusterError(
+            f"{path} is damaged: choose another --state-dir, or move this folder away."
+            " The node then joins as a new one, and the attempts that it held are lost",
+            "state_damaged",
+        )
+    return match[2].decode(), int(match[3]), int(match[4])
 
 
 def _record(node_id: str, incarnation: int, applied: int) -> bytes:

@@ -1,6 +1,5 @@
 """The ways to run a task, and what the agent asks of each."""
 
-import importlib
 import pwd
 from collections.abc import Collection
 from pathlib import Path
@@ -31,7 +30,7 @@ class Site(NamedTuple):
 
 
 class Engine:
-    """An engine overrides `prepare`, and whatever else it needs to."""
+    """Each is a module here whose class `Runner` overrides `prepare`, and whatever else it needs to."""
 
     def __init__(self, settings: "NodeSettings", node_id: str) -> None:
         self._settings, self._node_id = settings, node_id
@@ -61,9 +60,3 @@ async def with_task_folder(spec: JobSpec, order: Spawn, site: Site) -> Spawn:
     """Tell the keeper which folder to measure, and how much of it is not the task's doing."""
     input_bytes = await in_thread(folder_bytes, str(site.folder)) if spec.inputs else 0
     return replace(order, task_folder=str(site.folder), input_bytes=input_bytes)
-
-
-def load_engine(name: str, settings: "NodeSettings", node_id: str) -> Engine:
-    """Each engine is a module here with a class `Runner`, imported when the agent first needs it."""
-    runner: type[Engine] = importlib.import_module(f"{__name__}.{name}").Runner
-    return runner(settings, node_id)

@@ -1,11 +1,12 @@
 """The engines of one node, and which of them have been found to work."""
 
+import importlib
 from collections.abc import Callable, Collection
 
 import anyio
 
 from bidwire_node.check_result import CheckResult
-from bidwire_node.engines import Engine, load_engine
+from bidwire_node.engines import Engine
 from bidwire_node.keeper.protocol import NODE_FAILED, Staged, StartError
 from bidwire_node.settings import NodeSettings
 from bidwire_shared.errors import ClusterError
@@ -34,34 +35,33 @@ class EngineSet:
 
     def __getitem__(self, name: str) -> Engine:
         if name not in self._loaded:
-            self._loaded[name] = load_engine(name, self._settings, self._node_id)
+            module = importlib.import_module(f"bidwire_node.engines.{name}")
+            self._loaded[name] = module.Runner(self._settings, self._node_id)
         return self._loaded[name]
 
     async def check(
         self, held: Collection[Staged], on_change: Callable[[], None], devices: tuple[str, ...] = ()
     ) -> None:
         """Goes on until all work: a daemon may start after the agent. `devices` are the real GPUs' ids."""
+
+        async def check_until_it_works(name: str) -> None:
+            log = get_logger()
+            while trouble := await self[name].check(held):
+                if name not in self._troubles:
+                    say = log.warning if self._named else log.info
+                    say("an engine is not on offer", engine=name, reason=trouble)
+                self._troubles[name] = trouble
+                self._first_checks[name].set()
+                await anyio.sleep(_CHECK_AGAIN_S)
+            self._working.add(name)
+            self._first_checks[name].set()
+            on_change()
+            if devices:
+                await self[name].watch_gpus(devices)
+
         async with anyio.create_task_group() as tasks:
             for name in self._first_checks:
-                tasks.start_soon(self._check_until_it_works, name, held, on_change, devices)
-
-    async def _check_until_it_works(
-        self, name: str, held: Collection[Staged], on_change: Callable[[], None], devices: tuple[str, ...]
-    ) -> None:
-        log = get_logger()
-        while trouble := await self[name].check(held):
-            if name not in self._troubles:
-                (log.warning if self._named else log.info)(
-                    "an engine is not on offer", engine=name, reason=trouble
-                )
-            self._troubles[name] = trouble
-            self._first_checks[name].set()
-            await anyio.sleep(_CHECK_AGAIN_S)
-        self._working.add(name)
-        self._first_checks[name].set()
-        on_change()
-        if devices:
-            await self[name].watch_gpus(devices)
+                tasks.start_soon(check_until_it_works, name)
 
     async def await_named(self) -> None:
         """Wait for the first checks of the named engines. Raises ClusterError if none of those works."""

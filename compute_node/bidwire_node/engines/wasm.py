@@ -8,14 +8,17 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from bidwire_node.engines import Engine, Site, wasm_host, with_task_folder
+from bidwire_node.engines import Engine, Site, with_task_folder
 from bidwire_node.engines.task_paths import names_a_file, within
 from bidwire_node.keeper.protocol import NOT_FOUND, Exited, Spawn, Staged, StartError
 from bidwire_node.programs import ask
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.units import quoted
 
-_HOST = (sys.executable, "-P", "-m", wasm_host.__name__)
+ENV_PREFIX = "WASI_"
+# In the folder where the host starts: why the module failed, if that was not its own decision.
+CAUSE_FILE = "cause"
+_HOST = (sys.executable, "-P", "-m", "bidwire_node.engines.wasm_host")
 _CHECK_S = 60.0
 
 
@@ -38,7 +41,7 @@ class Runner(Engine):
                 (path.parent if names_a_file(output) else path).mkdir(parents=True, exist_ok=True)
         order = await with_task_folder(spec, order, site)
         # Renamed, because the likes of PYTHONPATH and LD_PRELOAD would act on the host.
-        env = {wasm_host.ENV_PREFIX + name: value for name, value in order.env.items()}
+        env = {ENV_PREFIX + name: value for name, value in order.env.items()}
         env |= {name: value for name, value in os.environ.items() if name.startswith(("PYTHON", "LD_"))}
         limits = str(spec.resources.memory_bytes), site.user.pw_name if site.user else ""
         argv = (*_HOST, str(site.folder), str(module), *limits, spec.module, *spec.command)
@@ -46,5 +49,5 @@ class Runner(Engine):
         return replace(order, argv=argv, env=env, cwd=str(site.private), user=None, memory_bytes=0)
 
     async def clear(self, staged: Staged, exited: Exited, private: Path) -> str | None:
-        cause = private / wasm_host.CAUSE_FILE
+        cause = private / CAUSE_FILE
         return (cause.read_text(errors="replace") or None) if cause.exists() else None

@@ -4,25 +4,19 @@ import os
 import pwd
 import signal
 import sys
-from typing import TYPE_CHECKING
 
+import wasmtime
+
+from bidwire_node.engines.wasm import CAUSE_FILE, ENV_PREFIX
 from bidwire_node.keeper.processes.spawn import become
 from bidwire_node.keeper.protocol import CANNOT_RUN, OUT_OF_MEMORY, StartError
 from bidwire_shared.model.units import format_size
 
-if TYPE_CHECKING:
-    import wasmtime
-
-ENV_PREFIX = "WASI_"
-# In the folder where the host starts: why the module failed, if that was not its own decision.
-CAUSE_FILE = "cause"
 _TRAPPED = 134
 _TABLE_ELEMENTS = 10_000_000
 
 
 def main(arguments: list[str]) -> int:
-    import wasmtime
-
     # Python would act on these only once the module returns.
     for number in signal.SIGINT, signal.SIGPIPE:
         signal.signal(number, signal.SIG_DFL)
@@ -46,9 +40,7 @@ def main(arguments: list[str]) -> int:
             return failure.exit_code
 
 
-def _wasi(folder: str, argv: list[str]) -> "wasmtime.WasiConfig":
-    import wasmtime
-
+def _wasi(folder: str, argv: list[str]) -> wasmtime.WasiConfig:
     wasi = wasmtime.WasiConfig()
     wasi.argv = argv
     wasi.env = [
@@ -64,9 +56,7 @@ def _wasi(folder: str, argv: list[str]) -> "wasmtime.WasiConfig":
     return wasi
 
 
-def _run(store: "wasmtime.Store", code: bytes, limit: str) -> int:
-    import wasmtime
-
+def _run(store: wasmtime.Store, code: bytes, limit: str) -> int:
     linker = wasmtime.Linker(store.engine)
     linker.define_wasi()
     advice = f"the task's limit is {limit}; raise it with --memory"
@@ -77,7 +67,8 @@ def _run(store: "wasmtime.Store", code: bytes, limit: str) -> int:
     except (wasmtime.WasmtimeError, wasmtime.Trap) as error:
         if limit and "exceeds memory limits" in str(error):
             raise StartError(OUT_OF_MEMORY, f"out of memory: {advice}") from None
-        raise StartError(CANNOT_RUN, f"cannot load the module: {_words(error)}") from None
+        words = " ".join(str(error)[:2000].split())
+        raise StartError(CANNOT_RUN, f"cannot load the module: {words}") from None
     if not isinstance(start, wasmtime.Func) or start.type(store).params:
         raise StartError(CANNOT_RUN, "the module has no _start function: build it as a WASI command")
     try:
@@ -91,10 +82,6 @@ def _run(store: "wasmtime.Store", code: bytes, limit: str) -> int:
         last_line = str(error).strip().rpartition("\n")[2].strip()
         raise StartError(_TRAPPED, f"the module trapped ({last_line}){hint}") from None
     return 0
-
-
-def _words(error: Exception) -> str:
-    return " ".join(str(error)[:2000].split())
 
 
 if __name__ == "__main__":

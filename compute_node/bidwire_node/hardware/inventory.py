@@ -37,12 +37,10 @@ class HardwareInventory:
     """
 
     def __init__(self, settings: NodeSettings) -> None:
-        found = _detect_gpus() if settings.gpus is None else []
-        self.detected = _offered(found)
+        found, self.detected = _detect_gpus() if settings.gpus is None and _has_nvml() else ([], [])
         # Cards that are not ours are read too, since one that fails shifts CUDA's numbers for the rest.
         ids = {gpu.id for gpu in self.detected}
         self._others = [gpu for gpu in found if gpu.id not in ids and gpu.cuda_index is not None]
-        self.watches_gpus = bool(self.detected)
         self.record = read_record(settings.state_dir)
         self.faults: dict[int, Fault] = {}
         self.info = _describe(settings, self.detected)
@@ -115,21 +113,14 @@ def _has_nvml() -> bool:
     return True
 
 
-def _detect_gpus() -> "list[Gpu]":
+def _detect_gpus() -> "tuple[list[Gpu], list[Gpu]]":
+    """All that are found, and those of them that the node may offer."""
     # Importing pynvml takes a tenth of a second, which a machine without the driver need not spend.
-    if not _has_nvml():
-        return []
     from bidwire_node.hardware.gpus.nvml import detect
-
-    return detect()
-
-
-def _offered(found: "list[Gpu]") -> "list[Gpu]":
-    if not found:
-        return []
     from bidwire_node.hardware.gpus.visible import visible_gpus
 
-    return visible_gpus(found, os.environ)[:MAX_GPUS]
+    found = detect()
+    return found, visible_gpus(found, os.environ)[:MAX_GPUS]
 
 
 def declared_ids(node: str, count: int) -> tuple[str, ...]:

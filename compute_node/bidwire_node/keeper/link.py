@@ -12,11 +12,11 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Literal, cast
 
 import anyio
-import anyio.to_thread
 import msgspec
 
 from bidwire_node.keeper.layout import CACHE, Layout
@@ -40,18 +40,18 @@ def log_path(state_dir: Path, seq: int, stream: Literal["stdout", "stderr"]) -> 
 
 
 class _Connection(asyncio.Protocol):
-    """Holds back what follows the inventory until `deliver_to`, so that the agent sees them in order."""
+    """Holds back what follows the inventory until `delivering`, so that the agent sees them in order."""
 
     transport: asyncio.Transport
 
-    def __init__(self) -> None:
+    def __init__(self, on_notices: Callable[[list[Notice]], None], on_lost: Callable[[], None]) -> None:
+        self._on_notices, self._on_lost = on_notices, on_lost
+        self.delivering = False
         self.inventory: Inventory | None = None
         self.answered = asyncio.Event()
         self.closed = asyncio.Event()
         self._buffer = bytearray()
         self._bodies: list[bytearray] = []
-        self._on_notices: Callable[[list[Notice]], None] | None = None
-        self._on_lost: Callable[[], None] | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -62,27 +62,20 @@ class _Connection(asyncio.Protocol):
         if self.inventory is None and self._bodies:
             self.inventory = _decode_inventory(self._bodies.pop(0))
             self.answered.set()
-        self._deliver()
+        self.deliver()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.answered.set()
         self.closed.set()
-        self._deliver()
+        self.deliver()
 
-    def deliver_to(self, on_notices: Callable[[list[Notice]], None], on_lost: Callable[[], None]) -> None:
-        self._on_notices, self._on_lost = on_notices, on_lost
-        asyncio.get_running_loop().call_soon(self._deliver)
-
-    def mute(self) -> None:
-        self._on_notices = self._on_lost = None
-
-    def _deliver(self) -> None:
-        if self._on_notices and self._bodies:
+    def deliver(self) -> None:
+        if self.delivering and self._bodies:
             bodies, self._bodies = self._bodies, []
             self._on_notices([notice for body in bodies for notice in _decode_notices(body)])
-        if self.closed.is_set() and (on_lost := self._on_lost):
-            self.mute()
-            on_lost()
+        if self.delivering and self.closed.is_set():
+            self.delivering = False
+            self._on_lost()
 
 
 class KeeperLink:
@@ -92,15 +85,14 @@ class KeeperLink:
         self, state_dir: Path, on_notices: Callable[[list[Notice]], None], on_lost: Callable[[], None]
     ) -> None:
         self._layout = Layout(state_dir)
-        self._on_notices = on_notices
-        self._on_lost = on_lost
+        self._new_connection = partial(_Connection, on_notices, on_lost)
         self._connection: _Connection | None = None
         self._child: subprocess.Popen[bytes] | None = None
 
     async def open(self) -> Inventory:
         """Attach to the folder's keeper, starting one if need be. Raises ClusterError if it cannot serve."""
         if self._connection:
-            self._connection.mute()
+            self._connection.delivering = False
             self._connection.transport.close()
             self._connection = None
         try:
@@ -118,10 +110,9 @@ class KeeperLink:
         )
 
     async def _try_to_attach(self) -> Inventory | None:
-        existing = _connect(self._layout)
-        _, connection = await asyncio.get_running_loop().create_unix_connection(
-            _Connection, sock=existing or self._start_keeper()
-        )
+        loop, existing = asyncio.get_running_loop(), _connect(self._layout)
+        sock = existing or self._start_keeper()
+        _, connection = await loop.create_unix_connection(self._new_connection, sock=sock)
         try:
             await connection.answered.wait()
         except BaseException:
@@ -130,7 +121,8 @@ class KeeperLink:
         inventory = connection.inventory
         if inventory and not inventory.refusal:
             self._connection = connection
-            connection.deliver_to(self._on_notices, self._on_lost)
+            connection.delivering = True
+            loop.call_soon(connection.deliver)
             return inventory
         connection.transport.abort()
         code = None if existing else await self._child_exit()
@@ -172,7 +164,7 @@ class KeeperLink:
         connection, self._connection = self._connection, None
         if connection is None:
             return
-        connection.mute()
+        connection.delivering = False
         with anyio.move_on_after(_CLOSE_TIMEOUT_S, shield=True):
             if not connection.transport.is_closing():
                 with contextlib.suppress(OSError):

@@ -15,7 +15,7 @@ from bidwire_node.keeper.ledger import Intent, Ledger
 from bidwire_node.keeper.output.log_file import Log
 from bidwire_node.keeper.processes import memory, tree
 from bidwire_node.keeper.processes.io_counts import ended_tasks_wrote
-from bidwire_node.keeper.processes.oom import OomScore
+from bidwire_node.keeper.processes.oom import TASK_SCORE, OomScore
 from bidwire_node.keeper.processes.spawn import cause, find_user, start_process
 from bidwire_node.keeper.protocol import NODE_FAILED, Spawn, StartError
 
@@ -64,7 +64,7 @@ class Starter:
             pipes += os.pipe()
             join_file = memory.make_cgroup(cgroup, order.memory_bytes) if cgroup else None
             self._subreaper.set_mark(intent.mark)
-            self._oom_score.as_task()
+            self._oom_score.set(TASK_SCORE)
             pid = start_process(
                 order, cwd, (pipes[1], pipes[1 if order.merge_output else 3]), user, join_file
             )
@@ -77,7 +77,7 @@ class Starter:
                 raise StartError(NODE_FAILED, f"cannot {step}: {cause(error)}") from None
             raise
         finally:
-            self._oom_score.as_keeper()
+            self._oom_score.set(None)
             self._subreaper.set_mark(None)
         for reader, writer in pipes[:2], pipes[2:]:
             os.close(writer)

@@ -68,14 +68,10 @@ class LogCursor:
     def free(self) -> None:
         """Give the disk back what the cluster has stored. Blocks. After a failure it can be tried again."""
         # The note is on disk first, or a restarted agent would ship the hole as output.
-        with contextlib.suppress(OSError):
-            file = os.open(self.path, os.O_WRONLY | os.O_DSYNC)
-            try:
-                os.pwrite(file, shipped_note(self.sent), 0)
-                _punch_hole(file, _NOTE_BLOCK_BYTES, self.sent - _NOTE_BLOCK_BYTES)
-                self.freed = self.sent
-            finally:
-                os.close(file)
+        with contextlib.suppress(OSError), open(os.open(self.path, os.O_WRONLY | os.O_DSYNC), "wb") as file:
+            os.pwrite(file.fileno(), shipped_note(self.sent), 0)
+            _punch_hole(file.fileno(), _NOTE_BLOCK_BYTES, self.sent - _NOTE_BLOCK_BYTES)
+            self.freed = self.sent
 
 
 def _punch_hole(file: int, start: int, length: int) -> None:

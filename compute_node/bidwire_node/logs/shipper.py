@@ -62,12 +62,13 @@ class LogShipper:
         subjects, sender = Subjects(address.prefix), subject_id(node)
         self._subject = subjects.up_logs(sender)
         self._inbox = f"{subjects.node_inbox(sender)}.logs-{secrets.token_hex(8)}"
-        self._connection = Connection(address, subjects.node_inbox(sender), on_connect=self._on_connect)
         self._layout = Layout(state_dir)
         self._on_shipped = on_shipped
         self._attempts: dict[int, _Attempt] = {}
         self._waiting: OrderedDict[int, _Attempt] = OrderedDict()
         self._more_waiting, self._answered = asyncio.Event(), asyncio.Event()
+        # The reply to a request on the old connection will not come.
+        self._connection = Connection(address, subjects.node_inbox(sender), on_connect=self._answered.set)
         self._batch_bytes = MAX_MESSAGE_BYTES
         self._requests = itertools.count()
         self._reply_subject = ""
@@ -158,10 +159,6 @@ class LogShipper:
             # The server's own "no responders" is empty too, but has a header.
             self._stored |= not message.data and not message.headers
             self._answered.set()
-
-    def _on_connect(self) -> None:
-        """The reply to a request on the old connection will not come."""
-        self._answered.set()
 
 
 def _read_batch(pieces: list[_Piece], budget: int) -> list[LogChunk]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from bidwire_node.staging.cache import InputCache
 from bidwire_node.staging.url_rules import UrlRules
 from bidwire_shared.errors import InputError
-from bidwire_shared.files.s3 import S3
+from bidwire_shared.files.s3 import S3, is_installed
 from bidwire_shared.files.safe_paths import resolved_name
 from bidwire_shared.files.transfer_link import TransferLink
 from bidwire_shared.model.units import quoted
@@ -24,6 +24,11 @@ class AccessRules:
         self.paths = sorted((path.resolve() for path in paths), key=lambda path: len(path.parts))
         self.urls, self.cache, self.link = urls, cache, link
         self.s3 = S3()
+
+    def offers(self, name: str) -> bool:
+        """Whether the storage or publisher is on offer. One that reaches outside the cluster is opt-in."""
+        opened = {"local": self.paths, "http": self.urls.any_http, "s3": self.urls.any_s3 and is_installed()}
+        return bool(opened.get(name, True))
 
     def locate(self, address: str) -> tuple[Path, str]:
         """The allowed folder that a `file://` address leads into, and the name below it."""

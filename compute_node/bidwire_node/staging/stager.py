@@ -28,7 +28,7 @@ from bidwire_node.events import (
     Stalled,
     Unprepared,
 )
-from bidwire_node.keeper.link import log_path
+from bidwire_node.keeper.layout import Layout
 from bidwire_node.keeper.protocol import (
     NODE_FAILED,
     TIMED_OUT,
@@ -318,9 +318,9 @@ class Stager:
         """Returns the log's new size. A restarted agent writes the same bytes to the same place."""
         line = f"\n[bidwire: {note}]\n".encode(errors="replace")
         try:
-            with open(log_path(self._state_dir, exited.seq, "stderr"), "ab") as log:
-                log.truncate(exited.stderr_bytes)
-                log.write(line)
+            with open(Layout(self._state_dir).log(exited.seq, "stderr"), "ab") as file:
+                file.truncate(exited.stderr_bytes)
+                file.write(line)
         except OSError:
             return 0
         return exited.stderr_bytes + len(line)

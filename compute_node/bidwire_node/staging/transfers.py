@@ -7,7 +7,7 @@ from typing import NamedTuple
 import anyio
 from msgspec.structs import replace
 
-from bidwire_node.check_result import ACCEPTED, CheckResult
+from bidwire_node.check_result import CheckResult
 from bidwire_node.keeper.processes.spawn import cause
 from bidwire_node.keeper.protocol import StartError
 from bidwire_node.settings import NodeSettings
@@ -76,12 +76,10 @@ class Files:
         )
         self.close, self.watch_disk = rules.link.aclose, rules.cache.watch_disk
         self._publishing = anyio.Semaphore(_MAX_PUBLISHING)
-        self.storages = tuple(name for name, storage in STORAGES.items() if storage.is_offered(rules))
-        self.publishers = tuple(name for name, publisher in PUBLISHERS.items() if publisher.is_offered(rules))
+        self.storages = tuple(filter(rules.offers, STORAGES))
+        self.publishers = tuple(filter(rules.offers, PUBLISHERS))
 
     def check_job(self, spec: JobSpec) -> CheckResult:
-        if not spec.inputs and not spec.outputs:
-            return ACCEPTED
         surcharge = 0.0
         try:
             for item in spec.inputs:

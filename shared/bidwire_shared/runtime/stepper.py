@@ -27,7 +27,9 @@ class Stepper(Generic[Event]):
 
     def put(self, event: Event) -> None:
         self._events.append(event)
-        self._step_soon()
+        if not self._soon and not self._resting:
+            self._soon = True
+            self._loop.call_soon(self._on_soon)
 
     def step_now(self, events: list[Event]) -> None:
         if self._stopped.done():
@@ -54,11 +56,6 @@ class Stepper(Generic[Event]):
 
     def stop(self) -> None:
         self._stopped.cancel()
-
-    def _step_soon(self) -> None:
-        if not self._soon and not self._resting:
-            self._soon = True
-            self._loop.call_soon(self._on_soon)
 
     def _on_soon(self) -> None:
         self._soon = False

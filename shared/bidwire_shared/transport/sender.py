@@ -1,7 +1,6 @@
 """Lets synchronous code publish, in order."""
 
 import asyncio
-from collections import deque
 from typing import NoReturn
 
 from bidwire_shared.transport.connection import Connection
@@ -10,19 +9,15 @@ from bidwire_shared.transport.connection import Connection
 class Sender:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._messages: deque[tuple[str, bytes]] = deque()
-        self._added = asyncio.Event()
+        self._messages: asyncio.Queue[tuple[str, bytes]] = asyncio.Queue()
 
     def send(self, subject: str, data: bytes) -> None:
-        self._messages.append((subject, data))
-        self._added.set()
+        self._messages.put_nowait((subject, data))
 
     async def run(self) -> NoReturn:
         while True:
-            await self._added.wait()
-            self._added.clear()
-            await self.flush()
+            await self._connection.publish(*await self._messages.get())
 
     async def flush(self) -> None:
-        while self._messages:
-            await self._connection.publish(*self._messages.popleft())
+        while not self._messages.empty():
+            await self._connection.publish(*self._messages.get_nowait())

@@ -60,7 +60,7 @@ def test_flags_override_capacity_and_cap_one_task(tmp_path):
     assert info.hardware == Hardware(8000, 32 * GIB, 10**12, (Device("T4", 16 * GIB),) * 2)
     assert info.job_limits == JobLimits(2000, 32 * GIB, 10**12, 2000)
     assert msgspec.msgpack.decode(encode(info), type=NodeInfo) == info
-    assert not hardware.watches_gpus
+    assert not hardware.detected
     assert hardware.refresh(IDLE) is info
 
 
@@ -88,7 +88,7 @@ def test_detects_id_model_and_memory(hardware_of, warnings_said):
         Device("Tesla T4", 16 * GIB),
         Device("NVIDIA GB10", 8 * GIB, unified=True),
     )
-    assert hardware.watches_gpus
+    assert hardware.detected
     assert hardware.refresh(IDLE).withheld_gpus == {}
     assert warnings_said == []
 
@@ -108,7 +108,7 @@ def test_no_driver_means_no_gpus_and_no_word(monkeypatch, tmp_path, warnings_sai
 
     monkeypatch.setattr(ctypes, "CDLL", absent)
     hardware = HardwareInventory(node_settings(tmp_path))
-    assert (hardware.info.hardware.gpus, hardware.watches_gpus, warnings_said) == ((), False, [])
+    assert (hardware.info.hardware.gpus, hardware.detected, warnings_said) == ((), [], [])
 
 
 def test_a_broken_driver_is_said_once(hardware_of, warnings_said):

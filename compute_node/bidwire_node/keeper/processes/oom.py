@@ -21,16 +21,11 @@ class OomScore:
             self._file = os.open("/proc/self/oom_score_adj", os.O_RDWR)
             self._own = os.read(self._file, 16)
 
-    def as_task(self) -> None:
-        self._set(b"%d" % TASK_SCORE)
-
-    def as_keeper(self) -> None:
-        self._set(self._own)
-
-    def _set(self, score: bytes) -> None:
+    def set(self, score: int | None) -> None:
+        """Processes spawned from now on inherit it. None gives the keeper its own back."""
         if self._own:
             with contextlib.suppress(OSError):
-                os.pwrite(self._file, score, 0)
+                os.pwrite(self._file, b"%d" % score if score else self._own, 0)
 
 
 class OomKills:

@@ -3,6 +3,7 @@
 import errno
 import os
 import pwd
+from collections.abc import Callable
 from typing import NoReturn
 
 from bidwire_node.keeper.processes.scripts import resolve
@@ -41,7 +42,7 @@ def start_process(
     if not order.argv or not order.argv[0]:
         raise StartError(NOT_FOUND, "the command is empty")
     if user or cgroup_file or not LINUX:
-        return _fork_and_exec(order, cwd, outputs, user, cgroup_file)
+        return _fork(lambda: _become_task(order, cwd, outputs, user, cgroup_file))
     # posix_spawn copies no page tables, but cannot change folder. With one thread, the keeper can.
     _enter(cwd)
     try:
@@ -82,14 +83,18 @@ def cause(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error)
 
 
-def _fork_and_exec(
-    order: Spawn, cwd: str, outputs: tuple[int, int], user: pwd.struct_passwd | None, cgroup_file: str | None
-) -> int:
+def _fork(become_task: Callable[[], NoReturn]) -> int:
+    """Returns the child's pid once it runs its program. Its `StartError` is raised here."""
     reader, writer = os.pipe()
     with open(reader, "rb") as failure:
         try:
             if (pid := os.fork()) == 0:
-                _become_task(order, cwd, outputs, user, cgroup_file, writer)
+                try:
+                    become_task()
+                except StartError as error:
+                    os.write(writer, bytes([error.exit_code]) + str(error).encode(errors="replace"))
+                finally:
+                    os._exit(NODE_FAILED)
         finally:
             os.close(writer)
         report = failure.read()
@@ -100,34 +105,24 @@ def _fork_and_exec(
 
 
 def _become_task(
-    order: Spawn,
-    cwd: str,
-    outputs: tuple[int, int],
-    user: pwd.struct_passwd | None,
-    cgroup_file: str | None,
-    failure_fd: int,
+    order: Spawn, cwd: str, outputs: tuple[int, int], user: pwd.struct_passwd | None, cgroup_file: str | None
 ) -> NoReturn:
     try:
-        try:
-            os.setsid()
-            os.dup2(outputs[0], 1)
-            os.dup2(outputs[1], 2)
-            if cgroup_file:
-                os.write(os.open(cgroup_file, os.O_WRONLY), b"0")
-            if user:
-                # Or the task could not open /dev/stdout.
-                if LINUX:
-                    os.fchown(1, user.pw_uid, user.pw_gid)
-                    os.fchown(2, user.pw_uid, user.pw_gid)
-                become(user)
-        except OSError as error:
-            raise StartError(NODE_FAILED, f"cannot set the task's user or cgroup: {cause(error)}") from None
-        _enter(cwd)
-        try:
-            os.execve(*_program(order), order.env)
-        except (OSError, ValueError) as error:
-            raise _explain(order, error) from None
-    except StartError as error:
-        os.write(failure_fd, bytes([error.exit_code]) + str(error).encode(errors="replace"))
-    finally:
-        os._exit(NODE_FAILED)
+        os.setsid()
+        os.dup2(outputs[0], 1)
+        os.dup2(outputs[1], 2)
+        if cgroup_file:
+            os.write(os.open(cgroup_file, os.O_WRONLY), b"0")
+        if user:
+            # Or the task could not open /dev/stdout.
+            if LINUX:
+                os.fchown(1, user.pw_uid, user.pw_gid)
+                os.fchown(2, user.pw_uid, user.pw_gid)
+            become(user)
+    except OSError as error:
+        raise StartError(NODE_FAILED, f"cannot set the task's user or cgroup: {cause(error)}") from None
+    _enter(cwd)
+    try:
+        os.execve(*_program(order), order.env)
+    except (OSError, ValueError) as error:
+        raise _explain(order, error) from None

@@ -11,8 +11,6 @@ from bidwire_shared.model.job import Input
 class Fetcher(Protocol):
     """A module. Its failures are a `BidwireError` or an `OSError`."""
 
-    def is_offered(self, rules: AccessRules) -> bool: ...
-
     def check_job(self, rules: AccessRules, item: Input, unfinished: bool) -> float:
         """The surcharge, or an `InputError` to decline. An `unfinished` source was cut at a placeholder."""
 

@@ -13,10 +13,6 @@ from bidwire_shared.runtime.threads import in_thread
 PAUSES_S = (0.5, 2.0, 5.0)
 
 
-def is_offered(rules: AccessRules) -> bool:
-    return rules.urls.any_http
-
-
 def check_job(rules: AccessRules, item: Input, unfinished: bool) -> float:
     rules.urls.check(item.source, unfinished)
     return rules.surcharge(item.sha256 or item.source)

@@ -7,10 +7,6 @@ from bidwire_shared.model.job import Input
 from bidwire_shared.runtime.threads import in_thread
 
 
-def is_offered(rules: AccessRules) -> bool:
-    return True
-
-
 def check_job(rules: AccessRules, item: Input, unfinished: bool) -> float:
     return 0.0
 
@@ -19,4 +15,4 @@ async def fetch(rules: AccessRules, job: str, item: Input, target: Target) -> No
     if not item.data and item.target.endswith("/"):
         await in_thread(safe_paths.make_folder, target.folder, target.name)
     else:
-        await in_thread(target.write, item.data)
+        await in_thread(safe_paths.write_file, target.folder, target.name, [item.data])

@@ -11,10 +11,6 @@ from bidwire_shared.model.units import quoted
 from bidwire_shared.runtime.threads import in_thread
 
 
-def is_offered(rules: AccessRules) -> bool:
-    return bool(rules.paths)
-
-
 def check_job(rules: AccessRules, item: Input, unfinished: bool) -> float:
     if unfinished:
         rules.check_unfinished(item.source)

@@ -12,10 +12,6 @@ from bidwire_shared.model.job import Input
 from bidwire_shared.runtime.threads import in_thread
 
 
-def is_offered(rules: AccessRules) -> bool:
-    return rules.urls.any_s3 and s3.is_installed()
-
-
 def check_job(rules: AccessRules, item: Input, unfinished: bool) -> float:
     rules.urls.check(item.source, unfinished)
     return rules.surcharge(item.source)

@@ -10,7 +10,7 @@ from bidwire_shared.model.job import Input
 
 
 class Target(NamedTuple):
-    """A folder's content goes at `name`, and a single file at `file_name`. The methods block."""
+    """A folder's content goes at `name`, and a single file at `file_name`. `copy` blocks."""
 
     folder: Path
     name: str
@@ -20,9 +20,6 @@ class Target(NamedTuple):
         safe_paths.copy_tree(
             listing, self.folder, self.name if listing.entries[0].kind == "folder" else self.file_name
         )
-
-    def write(self, data: bytes) -> None:
-        safe_paths.write_file(self.folder, self.name, [data])
 
 
 def target_of(item: Input, folder: Path) -> Target:

@@ -9,10 +9,6 @@ from bidwire_shared.model.job import Input
 from bidwire_shared.protocol.transfer import Upload
 
 
-def is_offered(rules: AccessRules) -> bool:
-    return True
-
-
 def check_job(rules: AccessRules, item: Input, unfinished: bool) -> float:
     return rules.surcharge(f"upload {item.sha256}")
 

@@ -11,8 +11,6 @@ from bidwire_shared.protocol.transfer import Result
 class Publisher(Protocol):
     """A module. Its failures are a `BidwireError` or an `OSError`."""
 
-    def is_offered(self, rules: AccessRules) -> bool: ...
-
     def check(self, rules: AccessRules, address: str) -> None:
         """Raise an `InputError` if the node may not publish there."""
 

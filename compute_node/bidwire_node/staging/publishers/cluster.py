@@ -7,10 +7,6 @@ from bidwire_shared.protocol.transfer import Result
 from bidwire_shared.runtime.threads import in_thread
 
 
-def is_offered(rules: AccessRules) -> bool:
-    return True
-
-
 def check(rules: AccessRules, address: str) -> None:
     pass
 

@@ -9,10 +9,6 @@ from bidwire_shared.protocol.transfer import Result
 from bidwire_shared.runtime.threads import in_thread
 
 
-def is_offered(rules: AccessRules) -> bool:
-    return bool(rules.paths)
-
-
 def check(rules: AccessRules, address: str) -> None:
     rules.locate(address)
 

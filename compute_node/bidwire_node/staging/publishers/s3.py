@@ -3,14 +3,9 @@
 import msgspec
 
 from bidwire_node.staging.access_rules import AccessRules
-from bidwire_shared.files import s3
 from bidwire_shared.files.safe_paths import Listing
 from bidwire_shared.protocol.transfer import COMPLETION, Completion, Result
 from bidwire_shared.runtime.threads import in_thread
-
-
-def is_offered(rules: AccessRules) -> bool:
-    return rules.urls.any_s3 and s3.is_installed()
 
 
 def check(rules: AccessRules, address: str) -> None:
