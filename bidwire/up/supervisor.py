@@ -16,7 +16,7 @@ from typing import NoReturn
 from bidwire.local.nats.output import ServerOutput
 from bidwire.up.plan import MARK, Child, Plan, read_plan
 from bidwire.up.spare_space import hold_spare_space, make_room
-from bidwire_shared.runtime.daemon_log import configure_logging, get_logger
+from bidwire_shared.runtime.daemon_log import configure_logging, log
 
 MAX_LOG_BYTES = 32 * 2**20
 STOP_S = 15.0
@@ -50,13 +50,13 @@ def rotate(path: str, limit: int = MAX_LOG_BYTES) -> None:
         size = os.path.getsize(path)
         if size <= limit:
             return
-        with open(path, "r+b") as log:
+        with open(path, "r+b") as file:
             try:
-                log.seek(max(size - 2 * limit, 0))
+                file.seek(max(size - 2 * limit, 0))
                 with open(f"{path}.1", "wb") as older:
-                    shutil.copyfileobj(log, older)
+                    shutil.copyfileobj(file, older)
             finally:
-                log.truncate(0)
+                file.truncate(0)
 
 
 class Process:
@@ -74,12 +74,12 @@ class Process:
     def start(self) -> None:
         self._started_at = time.monotonic()
         with contextlib.ExitStack() as opened:
-            log = 2
+            fd = 2
             if self.output:
-                log, self.output.has_failed = self.output.fd, False
+                fd, self.output.has_failed = self.output.fd, False
             elif self.child.log:
-                log = open_log(self.child.log)
-                opened.callback(os.close, log)
+                fd = open_log(self.child.log)
+                opened.callback(os.close, fd)
             # In its own session Ctrl-C misses it, so the children stop in the right order.
             self.pid = os.posix_spawn(
                 self.child.command[0],
@@ -87,8 +87,8 @@ class Process:
                 os.environ | {MARK: str(self._folder)},
                 file_actions=[
                     (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
-                    (os.POSIX_SPAWN_DUP2, log, 1),
-                    (os.POSIX_SPAWN_DUP2, log, 2),
+                    (os.POSIX_SPAWN_DUP2, fd, 1),
+                    (os.POSIX_SPAWN_DUP2, fd, 2),
                 ],
                 setsid=True,
                 setsigmask=(),
@@ -151,7 +151,7 @@ def _supervise(folder: Path, plan: Plan, processes: list[Process]) -> None:
                         configure_logging(plan.log_format)
                         logging_on = True
                     wait_s = process.back_off()
-                    get_logger().warning("restarting", child=process.child.name, why=trouble, in_s=wait_s)
+                    log.warning("restarting", child=process.child.name, why=trouble, in_s=wait_s)
                 if process.child.log:
                     rotate(process.child.log)
             hold_spare_space(folder)

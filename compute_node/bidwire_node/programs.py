@@ -15,7 +15,7 @@ from anyio.abc import ByteReceiveStream, Process
 from bidwire_node.keeper.disk.folders import REMOVE_SCRIPT
 from bidwire_node.keeper.processes.spawn import cause
 from bidwire_node.keeper.processes.tree import send_signal
-from bidwire_shared.runtime.daemon_log import get_logger
+from bidwire_shared.runtime.daemon_log import log
 from bidwire_shared.text import printable
 
 _KEPT_BYTES = 2**20
@@ -83,5 +83,5 @@ async def remove_path(path: Path) -> None:
         if os.path.lexists(place) and (
             complaint := (await ask(["/bin/sh", "-c", REMOVE_SCRIPT, "sh", str(place)])).complaint
         ):
-            get_logger().warning("cannot remove a task's folder", folder=str(place), error=complaint)
+            log.warning("cannot remove a task's folder", folder=str(place), error=complaint)
             break

@@ -27,7 +27,7 @@ from bidwire.up.last_flags import (
 from bidwire_node.agent.daemon import run_agent
 from bidwire_shared.errors import ClusterError, InputError
 from bidwire_shared.runtime.daemon import run_daemon
-from bidwire_shared.runtime.daemon_log import configure_logging, get_logger
+from bidwire_shared.runtime.daemon_log import configure_logging, log
 from bidwire_shared.transport.address import Address
 
 _CLUSTER_FLAGS = ("--url", "--credentials", "--prefix")
@@ -79,7 +79,7 @@ def node(join: str | None, reset: bool, managed: bool, **typed: Any) -> None:
             if name and name != settings.name:
                 node_path(name).unlink(missing_ok=True)
         except (OSError, ClusterError) as error:
-            get_logger().warning("cannot store the flags: give them again next time", cause=str(error))
+            log.warning("cannot store the flags: give them again next time", cause=str(error))
 
     # Only once the cluster has taken the node, so that a start that fails changes nothing.
     run_daemon(partial(run_agent, address, settings, (lambda: None) if managed else remember))

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from bidwire.cli.flags.cluster import cluster_flags
 from bidwire.cli.flags.daemon import requester_flags
-from bidwire_shared.runtime.daemon_log import LogFormat, configure_logging, get_logger
+from bidwire_shared.runtime.daemon_log import LogFormat, configure_logging, log
 from bidwire_shared.version import VERSION
 
 
@@ -44,7 +44,6 @@ def requester(
     from bidwire_shared.runtime.daemon import run_daemon
 
     configure_logging(log_format)
-    log = get_logger()
     ready = partial(log.info, "requester ready", url=str(address), prefix=address.prefix, version=VERSION)
     metrics = (metrics_host, metrics_port) if metrics_port else None
     run_daemon(partial(serve, address, settings, ready, issuer, metrics))

@@ -17,7 +17,7 @@ from bidwire_shared.runtime.daemon_log import (
     configure_logging,
     fill_standard_streams,
     flush_logs,
-    get_logger,
+    log,
 )
 
 if TYPE_CHECKING:
@@ -105,6 +105,6 @@ def _announce(started: "Started", log_format: LogFormat) -> None:
         return
     configure_logging(log_format)
     for warning in started.warnings:
-        get_logger().warning(warning)
-    get_logger().info("the cluster is up", url=started.public_url)
+        log.warning(warning)
+    log.info("the cluster is up", url=started.public_url)
     flush_logs()

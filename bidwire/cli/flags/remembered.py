@@ -11,7 +11,7 @@ from bidwire.cli.display.output import say
 from bidwire.cli.flags import combined
 from bidwire.up.last_flags import VERSION, Flags, LastFlags
 from bidwire_shared.errors import InputError
-from bidwire_shared.runtime.daemon_log import configure_logging, flush_logs, get_logger
+from bidwire_shared.runtime.daemon_log import configure_logging, flush_logs, log
 from bidwire_shared.transport.address import Address
 
 # These are about one start. The token of --join is kept in a file of its own.
@@ -70,7 +70,7 @@ class MergedFlags:
         line = f"using the remembered flags {shlex.join(_as_arguments(shown))} (--reset forgets them)"
         if as_json:
             configure_logging("json")
-            get_logger().info(line)
+            log.info(line)
             flush_logs()
         else:
             say(line)

@@ -34,7 +34,7 @@ from bidwire_shared.protocol.messages import Ask, Bid, Decline, Down, Leader, en
 from bidwire_shared.protocol.offers import offer_details
 from bidwire_shared.protocol.subjects import Subjects, subject_id
 from bidwire_shared.protocol.views import BidEvent
-from bidwire_shared.runtime.daemon_log import get_logger, log_bid
+from bidwire_shared.runtime.daemon_log import log, log_bid
 from bidwire_shared.runtime.host_id import boot_id
 from bidwire_shared.runtime.stepper import Stepper
 from bidwire_shared.transport.address import Address
@@ -48,7 +48,6 @@ if TYPE_CHECKING:
 
 _decode_down = msgspec.msgpack.Decoder(Down).decode
 _decode_leader = msgspec.msgpack.Decoder(Leader).decode
-_log = get_logger()
 
 
 async def run_agent(
@@ -94,7 +93,7 @@ class _Agent:
             address, settings.name, settings.state_dir, lambda seq: self._stepper.put(Shipped(seq))
         )
         self._connection = Connection(
-            address, self._subjects.node_inbox(self._subject_id), self._on_connect, _log.warning
+            address, self._subjects.node_inbox(self._subject_id), self._on_connect, log.warning
         )
         self._sender = Sender(self._connection)
         self._gpus: GpuWatch | None = None
@@ -155,7 +154,7 @@ class _Agent:
         if self._machine.refusal:
             await anyio.to_thread.run_sync(stop_keeper, self._settings.state_dir)
             for folder in self._stager.unpublished():
-                _log.warning("a task's outputs stay here until this node rejoins", folder=str(folder))
+                log.warning("a task's outputs stay here until this node rejoins", folder=str(folder))
 
     def _with_features(self, info: NodeInfo) -> NodeInfo:
         files = self._files
@@ -186,7 +185,7 @@ class _Agent:
         if machine.refusal:
             raise ClusterError(machine.refusal, "name_taken")
         if machine.welcomed and not self._joined.is_set():
-            _log.info("joined the cluster", node=self._settings.name, address=str(self._connection.address))
+            log.info("joined the cluster", node=self._settings.name, address=str(self._connection.address))
             self._ready()
             self._joined.set()
         return machine.wake_at()
@@ -237,7 +236,7 @@ class _Agent:
         self._stepper.step_now([*(self._gpus.sift(notices) if self._gpus else notices)])
 
     def _on_keeper_lost(self) -> None:
-        _log.warning("the keeper died, and its running tasks are lost")
+        log.warning("the keeper died, and its running tasks are lost")
         self._tasks.start_soon(self._replace_keeper)
 
     async def _replace_keeper(self) -> None:

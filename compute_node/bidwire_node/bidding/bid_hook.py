@@ -12,7 +12,7 @@ from bidwire_node.check_result import CheckResult
 from bidwire_node.programs import running
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.units import format_duration, format_size
-from bidwire_shared.runtime.daemon_log import get_logger
+from bidwire_shared.runtime.daemon_log import log
 from bidwire_shared.text import printable
 from bidwire_shared.wire import MALFORMED, clip
 
@@ -41,7 +41,7 @@ async def run_hook(command: str, job: str, spec: JobSpec) -> CheckResult:
         # The reason goes to the job's owner, and the hook's stderr only to the node's.
         reason = clip(printable(f"the node's bid hook {failure}"))
         said = stderr[-1000:].decode(errors="replace")
-        get_logger().warning("the bid hook failed", job=job, reason=reason, stderr=said)
+        log.warning("the bid hook failed", job=job, reason=reason, stderr=said)
         return CheckResult(decline=reason)
 
 

@@ -12,7 +12,7 @@ from bidwire_node.settings import NodeSettings
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.model.job import ENGINES, JobSpec
 from bidwire_shared.model.units import quoted
-from bidwire_shared.runtime.daemon_log import get_logger
+from bidwire_shared.runtime.daemon_log import log
 from bidwire_shared.wire import clip
 
 _CHECK_AGAIN_S = 60.0
@@ -45,7 +45,6 @@ class EngineSet:
         """Goes on until all work: a daemon may start after the agent. `devices` are the real GPUs' ids."""
 
         async def check_until_it_works(name: str) -> None:
-            log = get_logger()
             while trouble := await self[name].check(held):
                 if name not in self._troubles:
                     say = log.warning if self._named else log.info

@@ -14,7 +14,7 @@ from bidwire_shared.model.job import JobSpec, Origin
 from bidwire_shared.model.node_info import NodeInfo
 from bidwire_shared.model.task_env import job_variables
 from bidwire_shared.protocol.messages import Grant
-from bidwire_shared.runtime.daemon_log import get_logger
+from bidwire_shared.runtime.daemon_log import log
 from bidwire_shared.runtime.host_id import machine_id
 
 
@@ -36,11 +36,11 @@ class Launcher:
         self.user = other
         self._login = login_variables(other)
         if uid == 0:
-            get_logger().warning(
+            log.warning(
                 "tasks run as root, so whoever can submit a job controls this machine: pass --run-as USER"
             )
         elif other and (closed := closed_folder(settings.state_dir, other)):
-            get_logger().warning(
+            log.warning(
                 "the tasks' user cannot pass through a folder above their work folders:"
                 " choose another --state-dir, or open the folder with chmod o+x",
                 user=other.pw_name,

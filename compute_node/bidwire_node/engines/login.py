@@ -6,7 +6,7 @@ import pwd
 import re
 from pathlib import Path
 
-from bidwire_shared.runtime.daemon_log import get_logger
+from bidwire_shared.runtime.daemon_log import log
 
 _SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
 # PAM gives these to every login, and systemd gives them to no service.
@@ -67,7 +67,7 @@ def _from_agent(same_user: bool) -> dict[str, str]:
             and name.upper().endswith(("_PROXY", "_URL", "_INDEX", "_ENDPOINT"))
             and not same_user
         ):
-            get_logger().warning(
+            log.warning(
                 "a variable has the agent's login in it, so tasks do not get it: put it in /etc/environment"
                 " if they may",
                 variable=name,

@@ -18,7 +18,7 @@ from bidwire_node.settings import NodeSettings
 from bidwire_shared.model.node_description import ARCHES
 from bidwire_shared.model.node_info import JobLimits, NodeInfo
 from bidwire_shared.model.resources import MAX_GPUS, WHOLE_GPU, Hardware
-from bidwire_shared.runtime.daemon_log import get_logger
+from bidwire_shared.runtime.daemon_log import log
 from bidwire_shared.version import VERSION
 
 if TYPE_CHECKING:
@@ -68,9 +68,9 @@ class HardwareInventory:
         withheld = self.info.withheld_gpus
         for index, gpu in enumerate(self.detected):
             if index in withheld and withheld[index] != self._said.get(index):
-                get_logger().warning("a GPU is not on offer", gpu=gpu.id, index=index, reason=withheld[index])
+                log.warning("a GPU is not on offer", gpu=gpu.id, index=index, reason=withheld[index])
             elif index in self._said and index not in withheld:
-                get_logger().info("a GPU is on offer again", gpu=gpu.id, index=index)
+                log.info("a GPU is on offer again", gpu=gpu.id, index=index)
         self._said = withheld
         return self.info
 

@@ -10,7 +10,7 @@ from typing import Literal
 
 from bidwire_node.keeper.output.log_file import FREEING_STEP_BYTES, read_shipped, shipped_note
 from bidwire_node.keeper.protocol import Identity
-from bidwire_shared.runtime.daemon_log import get_logger
+from bidwire_shared.runtime.daemon_log import log
 
 # How long a log that exists but cannot be read is tried.
 PATIENCE_S = 10.0
@@ -58,7 +58,7 @@ class LogCursor:
             self.failing_since = None
         short = len(data) < min(most, size - self.sent)
         if short and final:
-            get_logger().warning("a task's log is missing, cut short or unreadable", path=str(self.path))
+            log.warning("a task's log is missing, cut short or unreadable", path=str(self.path))
         return data, short
 
     @property

@@ -15,12 +15,11 @@ from bidwire_node.staging.area import StagingArea
 from bidwire_node.staging.attempt_folder import AttemptFolder
 from bidwire_node.staging.transfers import FIRST_PAUSE_S, LONGEST_PAUSE_S, Files, TaskFailure, explain
 from bidwire_shared.protocol.transfer import Result
-from bidwire_shared.runtime.daemon_log import get_logger
+from bidwire_shared.runtime.daemon_log import log
 from bidwire_shared.runtime.threads import checkpoint, in_thread
 
 # For a failure that someone has to mend, such as a missing bucket.
 _LONGEST_LASTING_PAUSE_S = 600.0
-_log = get_logger()
 
 
 class _Try(NamedTuple):
@@ -62,7 +61,7 @@ class LateDelivery:
         except Exception as error:
             last, failure = self._tries[folder.path], explain("publish the outputs", error)
             if failure != last.last_failure:
-                _log.warning("keeping a task's outputs for later", folder=str(folder.path), cause=failure)
+                log.warning("keeping a task's outputs for later", folder=str(folder.path), cause=failure)
             passing = isinstance(error, TaskFailure) and error.may_pass
             pause_s = min(last.pause_s, LONGEST_PAUSE_S if passing else _LONGEST_LASTING_PAUSE_S)
             await read_as_user.drop_copies(folder)
@@ -96,7 +95,7 @@ class LateDelivery:
         published = await read_as_user.publish(self._files, folder, identity)
         if published.result:
             await self._files.report(Result(identity.job, identity.index, identity.number))
-            _log.info("published a kept result", job=identity.job, task=identity.index)
+            log.info("published a kept result", job=identity.job, task=identity.index)
         return published.error
 
 

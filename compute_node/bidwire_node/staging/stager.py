@@ -28,7 +28,7 @@ from bidwire_node.events import (
     Stalled,
     Unprepared,
 )
-from bidwire_node.keeper.layout import Layout
+from bidwire_node.keeper.link import log_path
 from bidwire_node.keeper.protocol import (
     NODE_FAILED,
     TIMED_OUT,
@@ -48,7 +48,7 @@ from bidwire_node.staging.output_locks import Claimed, Claims
 from bidwire_node.staging.transfers import Files, Published, TaskFailure, explain
 from bidwire_shared.model.job import LEAST_PREPARING_S
 from bidwire_shared.model.units import format_duration
-from bidwire_shared.runtime.daemon_log import get_logger
+from bidwire_shared.runtime.daemon_log import log
 from bidwire_shared.runtime.host_id import boot_id
 from bidwire_shared.runtime.threads import in_thread
 
@@ -175,9 +175,7 @@ class Stager:
             try:
                 folder = self._area.keep(folder, name_of(identity) if identity else folder.unpublished_name())
             except OSError as error:
-                get_logger().warning(
-                    "a task's folder stays where it is", folder=str(path), error=error.strerror
-                )
+                log.warning("a task's folder stays where it is", folder=str(path), error=error.strerror)
             if identity:
                 with contextlib.suppress(OSError):
                     folder.expect_outputs(identity)
@@ -195,9 +193,7 @@ class Stager:
                 await read_as_user.save(folder, staged)
         except Exception as error:
             cause = explain("copy the outputs", error)
-            get_logger().warning(
-                "a task's outputs stay only in its folder", folder=staged.folder, cause=cause
-            )
+            log.warning("a task's outputs stay only in its folder", folder=staged.folder, cause=cause)
         return folder.saved.exists()
 
     async def _prepare(self, launch: Launch) -> None:
@@ -318,7 +314,7 @@ class Stager:
         """Returns the log's new size. A restarted agent writes the same bytes to the same place."""
         line = f"\n[bidwire: {note}]\n".encode(errors="replace")
         try:
-            with open(Layout(self._state_dir).log(exited.seq, "stderr"), "ab") as file:
+            with open(log_path(self._state_dir, exited.seq, "stderr"), "ab") as file:
                 file.truncate(exited.stderr_bytes)
                 file.write(line)
         except OSError:

@@ -26,7 +26,7 @@ from bidwire_shared.model.file_check import parts_of, shown_address
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.protocol.subjects import Subjects, subject_id
 from bidwire_shared.protocol.transfer import NO_ROOM, Result, location
-from bidwire_shared.runtime.daemon_log import get_logger
+from bidwire_shared.runtime.daemon_log import log
 from bidwire_shared.runtime.disk import is_disk_full
 from bidwire_shared.runtime.threads import in_thread
 from bidwire_shared.transport.address import Address
@@ -145,9 +145,7 @@ class Files:
             if not failure.store_full and anyio.current_time() + pause_s > began + patience_s:
                 raise failure
             if pause_s == FIRST_PAUSE_S:
-                get_logger().warning(
-                    "holding a result", job=result.job, task=result.index, cause=str(failure)
-                )
+                log.warning("holding a result", job=result.job, task=result.index, cause=str(failure))
                 stalled()
             await anyio.sleep(pause_s)
             pause_s = min(pause_s * 2, LONGEST_PAUSE_S)
@@ -167,7 +165,7 @@ def explain(step: str, error: Exception) -> str:
     if not isinstance(error, OSError):
         import traceback
 
-        get_logger().warning(f"failed to {step}", trace="".join(traceback.format_exception(error)))
+        log.warning(f"failed to {step}", trace="".join(traceback.format_exception(error)))
     return f"cannot {step}: {cause(error)}"
 
 

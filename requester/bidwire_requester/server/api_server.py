@@ -28,7 +28,7 @@ from bidwire_shared.model.units import format_size
 from bidwire_shared.protocol import api
 from bidwire_shared.protocol.transfer import CHUNK_BYTES
 from bidwire_shared.protocol.views import BidPage, JobSummary, Receipt
-from bidwire_shared.runtime.daemon_log import get_logger
+from bidwire_shared.runtime.daemon_log import log
 from bidwire_shared.wire import MALFORMED, MAX_MESSAGE_BYTES, clip, encode
 
 _MAX_OPEN_REQUESTS = 20_000
@@ -111,7 +111,7 @@ class ApiServer:
             answer = error
         except Exception:
             # Reading changes nothing, so a fault in it need not end the term.
-            get_logger().exception("could not answer a request", request=type(request).__name__)
+            log.exception("could not answer a request", request=type(request).__name__)
             answer = ClusterError("the requester failed to answer: its log has the cause", "internal")
         finally:
             self._open_requests -= 1

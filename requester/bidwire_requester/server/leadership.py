@@ -31,7 +31,7 @@ from bidwire_requester.store.space import Space
 from bidwire_shared.errors import BidwireError, ClusterError, InputError
 from bidwire_shared.protocol.messages import Down, Up, encode_in_parts
 from bidwire_shared.protocol.subjects import Subjects, sender_of, subject_id
-from bidwire_shared.runtime.daemon_log import get_logger, log_bid
+from bidwire_shared.runtime.daemon_log import log, log_bid
 from bidwire_shared.runtime.stepper import Stepper
 from bidwire_shared.transport.address import Address
 from bidwire_shared.transport.connection import Connection
@@ -43,7 +43,6 @@ if TYPE_CHECKING:
     from bidwire_requester.server.metrics import Metrics
 
 _decode_up = msgspec.msgpack.Decoder(Up).decode
-_log = get_logger()
 
 
 class Leadership:
@@ -66,7 +65,7 @@ class Leadership:
     ) -> None:
         self._subjects, self._state, self._term, self._metrics = subjects, state, term, metrics
         self._machine = machine = Requester(state, config, term.leader, random.Random(), read_clock())
-        self._control = Connection(address, on_connect=self._announce, on_trouble=_log.warning)
+        self._control = Connection(address, on_connect=self._announce, on_trouble=log.warning)
         self._bulk = Connection(address)
         self._archive = Connection(store.address)
         self._sender = Sender(self._control)
@@ -188,7 +187,7 @@ class Leadership:
                 for event in output.bids:
                     log_bid(event)
             for note in output.notes:
-                getattr(_log, note.level)(note.event, **note.fields)
+                getattr(log, note.level)(note.event, **note.fields)
             for call in output.provider_calls:
                 self._driver.submit(call)
             if self._metrics:

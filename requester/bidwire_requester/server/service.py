@@ -14,12 +14,10 @@ from bidwire_requester.store.journal.election import take_lead
 from bidwire_requester.store.journal.term import Deposed
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.protocol.subjects import Subjects
-from bidwire_shared.runtime.daemon_log import get_logger
+from bidwire_shared.runtime.daemon_log import log
 from bidwire_shared.transport.address import Address
 from bidwire_shared.transport.connection import Connection, try_entering
 from bidwire_shared.transport.server_version import parse_version, why_unfit
-
-_log = get_logger()
 
 
 async def serve(
@@ -35,7 +33,7 @@ async def serve(
     A cluster that is not `lasting` takes any server, since it has nothing to keep through a power cut.
     """
     subjects, metrics = Subjects(address.prefix), None
-    store = Connection(address.for_store(), on_trouble=_log.warning)
+    store = Connection(address.for_store(), on_trouble=log.warning)
     try:
         if metrics_at:
             from bidwire_requester.server.metrics import Metrics
@@ -54,13 +52,13 @@ async def serve(
             )
         while True:
             state = State()
-            on_standby = partial(_log.info, "standing by, since another requester leads")
+            on_standby = partial(log.info, "standing by, since another requester leads")
             term = await take_lead(store, subjects, config, state, on_standby)
-            _log.info("leading", epoch=term.leader.epoch, jobs=len(state.jobs), nodes=len(state.nodes))
+            log.info("leading", epoch=term.leader.epoch, jobs=len(state.jobs), nodes=len(state.nodes))
             try:
                 await Leadership(address, store, subjects, config, state, term, issuer, metrics).run(ready)
             except* Deposed:
-                _log.warning("another requester has taken the lead")
+                log.warning("another requester has taken the lead")
             ready = lambda: None  # noqa: E731
             del state, term
             gc.collect()

@@ -32,7 +32,7 @@ from bidwire_shared.protocol.transfer import (
     chunk_count,
     chunk_size,
 )
-from bidwire_shared.runtime.daemon_log import get_logger
+from bidwire_shared.runtime.daemon_log import log
 from bidwire_shared.transport.connection import Connection
 from bidwire_shared.transport.incoming import decoded, drop, replies_to
 from bidwire_shared.wire import clip, encode
@@ -42,7 +42,6 @@ _MAX_REQUESTS = 96
 _MAX_REQUESTS_EACH = 32
 _BUSY = encode(Answer(code="busy", message="the requester is busy with other files"))
 _decode = msgspec.msgpack.Decoder(FileRequest).decode
-_log = get_logger()
 
 
 class Transfers:
@@ -78,7 +77,7 @@ class Transfers:
                     if age_s < math.inf:
                         await self.retention.sweep()
                 except ClusterError as error:
-                    _log.warning("cannot remove old files yet", cause=error.message)
+                    log.warning("cannot remove old files yet", cause=error.message)
         raise AssertionError("the task group swallows no error")
 
     def why_held(self, job: str) -> str | None:

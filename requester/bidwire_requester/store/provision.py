@@ -16,7 +16,7 @@ from bidwire_requester.store.jetstream import (
     unless,
 )
 from bidwire_shared.errors import ClusterError
-from bidwire_shared.runtime.daemon_log import get_logger
+from bidwire_shared.runtime.daemon_log import log
 from bidwire_shared.transport.connection import Connection
 from bidwire_shared.wire import MAX_MESSAGE_BYTES
 
@@ -55,7 +55,7 @@ async def patiently(call: Callable[[], Awaitable[_T]]) -> _T:
             previous = error.number
             if error.number in _PASSING:
                 if tries == 2:
-                    get_logger().warning("waiting for JetStream", cause=error.cause)
+                    log.warning("waiting for JetStream", cause=error.cause)
             elif tries >= _DOUBTFUL_TRIES.get(error.number, 1):
                 raise _explain(error) from None
         await anyio.sleep(_RETRY_S)
@@ -134,7 +134,7 @@ async def _limit(stream: Stream, config: dict[str, Any], keep_bytes: int) -> Non
         size = max(size // 2, _SMALLEST_BYTES)
     await _change(stream, config, max_bytes=size)
     if size < wanted:
-        get_logger().warning(
+        log.warning(
             "JetStream has little storage, so less is kept", stream=stream.name, bytes=size, wanted=wanted
         )
 

@@ -34,7 +34,7 @@ _writer: LogWriter | None = None
 
 
 class Logger:
-    """An event is a few fixed words, and the fields carry the particulars. It may be made at import."""
+    """An event is a few fixed words, and the fields carry the particulars."""
 
     def info(self, event: str, /, **fields: object) -> None:
         if _structlog:
@@ -56,8 +56,7 @@ class Logger:
         self.error(event, **fields, exc_info=True)
 
 
-def get_logger() -> Logger:
-    return Logger()
+log = Logger()
 
 
 def log_bid(event: BidEvent) -> None:

@@ -5,14 +5,14 @@ from typing import TypeVar
 
 from nats.aio.msg import Msg
 
-from bidwire_shared.runtime.daemon_log import get_logger
+from bidwire_shared.runtime.daemon_log import log
 from bidwire_shared.wire import MALFORMED, clip
 
 _T = TypeVar("_T")
 
 
 def drop(message: Msg, why: str) -> None:
-    get_logger().warning("dropped a malformed message", subject=message.subject, error=clip(why))
+    log.warning("dropped a malformed message", subject=message.subject, error=clip(why))
 
 
 def decoded(message: Msg, decode: Callable[[bytes], _T]) -> _T | None:

@@ -10,7 +10,7 @@ import anyio
 
 from bidwire_node.engines.container.runtime import Runtime
 from bidwire_node.programs import ask
-from bidwire_shared.runtime.daemon_log import get_logger
+from bidwire_shared.runtime.daemon_log import log
 from bidwire_shared.runtime.threads import in_thread
 from bidwire_shared.wire import clip
 
@@ -47,7 +47,7 @@ class GpuRuntime:
             runtimes = await find()
             found = runtimes if isinstance(runtimes, str) else await _first_able(runtimes, devices)
             if isinstance(found, str) and found != self.found:
-                get_logger().warning("containers cannot have a GPU here", reason=found)
+                log.warning("containers cannot have a GPU here", reason=found)
             self.found, self._doubted = found, anyio.Event()
             self.probed.set()
             await anyio.sleep(_AGAIN_S)

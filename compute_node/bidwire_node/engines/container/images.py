@@ -14,7 +14,7 @@ from bidwire_node.check_result import ACCEPTED, CheckResult
 from bidwire_node.engines.container.runtime import Runtime
 from bidwire_node.keeper.protocol import CANNOT_RUN, NOT_FOUND, StartError
 from bidwire_shared.model.units import quoted
-from bidwire_shared.runtime.daemon_log import get_logger
+from bidwire_shared.runtime.daemon_log import log
 from bidwire_shared.wire import clip
 
 PULL_SURCHARGE = 100.0
@@ -134,9 +134,7 @@ class Images:
                     self._contents[image_id] = Contents()
                 else:
                     # The task's own container may still work, and else fails with the runtime's words.
-                    get_logger().warning(
-                        "cannot run an image's shell", image=image_id, error=answer.complaint
-                    )
+                    log.warning("cannot run an image's shell", image=image_id, error=answer.complaint)
                     return Contents()
             _keep_newest(self._contents, image_id)
             return self._contents[image_id]

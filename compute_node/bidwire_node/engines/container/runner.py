@@ -41,7 +41,7 @@ from bidwire_node.settings import NodeSettings
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.task_env import NODE_VARIABLES, job_variables
 from bidwire_shared.model.units import format_size
-from bidwire_shared.runtime.daemon_log import get_logger
+from bidwire_shared.runtime.daemon_log import log
 from bidwire_shared.runtime.threads import in_thread
 
 _REMOVE_AGAIN_S = 5.0
@@ -162,7 +162,7 @@ class Runner(Engine):
                 f" the task's limit is {format_size(memory_bytes)}; raise it with --memory"
             )
         while complaint := await runtime.remove(name, may_run=not undisturbed):
-            get_logger().warning("cannot remove a container, and keeps its room", name=name, error=complaint)
+            log.warning("cannot remove a container, and keeps its room", name=name, error=complaint)
             await anyio.sleep(_REMOVE_AGAIN_S)
         await in_thread(drop_unwritten, Path(staged.folder), staged.outputs)
         await remove_path(home_folder(private))

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from bidwire_node.hardware.gpus.reading import Fault
 from bidwire_shared.model.resources import Device
-from bidwire_shared.runtime.daemon_log import get_logger
+from bidwire_shared.runtime.daemon_log import log
 
 # A driver without persistence mode takes seconds to wake each card. A bad card can hang a call for good.
 _START_S = 120.0
@@ -56,7 +56,7 @@ def detect() -> list[Gpu]:
         _in_time(pynvml.nvmlInit)
         count = _in_time(pynvml.nvmlDeviceGetCount)
     except pynvml.NVMLError as error:
-        get_logger().warning(
+        log.warning(
             "the NVIDIA driver does not work, so this node offers no GPUs:"
             " check it with nvidia-smi and restart the node, or pass --gpus none",
             cause=str(error),
@@ -102,7 +102,7 @@ def _read_card(index: int, place: int) -> _Card:
         uuid = pynvml.nvmlDeviceGetUUID(part)
         gpus.append(Gpu(uuid, _device(part, split), place, card_id, part, card, instance=instance))
     if not gpus:
-        get_logger().warning("a GPU is in MIG mode but has no instances, so it is not offered", gpu=card_id)
+        log.warning("a GPU is in MIG mode but has no instances, so it is not offered", gpu=card_id)
     pci = ask(pynvml.nvmlDeviceGetPciInfo, card)
     return _Card(gpus, (pci.domain, pci.bus, pci.device) if pci else None, split)
 

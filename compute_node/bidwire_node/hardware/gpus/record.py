@@ -6,7 +6,7 @@ import msgspec
 
 from bidwire_node.events import ExitOverride
 from bidwire_shared.errors import ClusterError
-from bidwire_shared.runtime.daemon_log import get_logger
+from bidwire_shared.runtime.daemon_log import log
 from bidwire_shared.runtime.durable import write_whole
 from bidwire_shared.runtime.host_id import boot_id
 from bidwire_shared.wire import MALFORMED
@@ -45,7 +45,7 @@ def read_record(state_dir: Path) -> GpuRecord:
     except FileNotFoundError:
         pass
     except (OSError, *MALFORMED) as error:
-        get_logger().warning("the GPUs' past errors cannot be read", path=str(path), error=str(error))
+        log.warning("the GPUs' past errors cannot be read", path=str(path), error=str(error))
     if record.boot != boot_id():
         record.boot, record.failures = boot_id(), {}
     return record
@@ -57,4 +57,4 @@ def write_record(state_dir: Path, record: GpuRecord) -> None:
     try:
         write_whole(path, msgspec.json.encode(record))
     except OSError as error:
-        get_logger().warning("the GPUs' errors cannot be stored", path=str(path), error=error.strerror)
+        log.warning("the GPUs' errors cannot be stored", path=str(path), error=error.strerror)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from bidwire_node.hardware.gpus.nvml import Gpu
-from bidwire_shared.runtime.daemon_log import get_logger
+from bidwire_shared.runtime.daemon_log import log
 
 # The usual ways to say "no more devices", which are no mistake.
 _ENDS = ("", "-1", "none", "void", "nodevfiles")
@@ -25,7 +25,7 @@ def visible_gpus(gpus: list[Gpu], environ: Mapping[str, str]) -> list[Gpu]:
             named = [gpu for gpu in gpus if gpu.fault and gpu.id not in chosen][:1]
         if not named:
             if entry not in _ENDS:
-                get_logger().warning(
+                log.warning(
                     "an entry of CUDA_VISIBLE_DEVICES names no single GPU, so it and those after it are"
                     " ignored: take the indices or UUIDs from nvidia-smi -L",
                     entry=entry,
@@ -34,7 +34,7 @@ def visible_gpus(gpus: list[Gpu], environ: Mapping[str, str]) -> list[Gpu]:
         chosen.update(gpu.id for gpu in named)
     mixed = len({gpu.device for gpu in gpus if not gpu.fault}) > 1
     if mixed and any(map(_INDEX.fullmatch, entries)) and environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
-        get_logger().warning(
+        log.warning(
             "the indices in CUDA_VISIBLE_DEVICES are read in nvidia-smi's order, and CUDA may order"
             " unequal GPUs differently: use UUIDs, or set CUDA_DEVICE_ORDER=PCI_BUS_ID"
         )

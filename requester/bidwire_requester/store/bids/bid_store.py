@@ -17,7 +17,7 @@ from bidwire_requester.store.jetstream import JetStreamError, Stream
 from bidwire_requester.store.provision import patiently, provide_bounded
 from bidwire_shared.protocol.subjects import Subjects
 from bidwire_shared.protocol.views import BidEvent, BidPage
-from bidwire_shared.runtime.daemon_log import get_logger
+from bidwire_shared.runtime.daemon_log import log
 from bidwire_shared.transport.connection import Connection
 from bidwire_shared.wire import MAX_MESSAGE_BYTES, encode
 
@@ -71,7 +71,7 @@ class BidStream:
                     failing = False
                 except JetStreamError as error:
                     if not failing:
-                        get_logger().warning("cannot write the bid stream, still trying", cause=error.cause)
+                        log.warning("cannot write the bid stream, still trying", cause=error.cause)
                     failing = True
                     self._added.set()
         finally:

@@ -14,7 +14,7 @@ from bidwire_requester.store.journal.snapshots import Snapshots
 from bidwire_requester.store.journal.term import Deposed, Term, Tuning
 from bidwire_requester.store.provision import check_server, patiently, provide
 from bidwire_shared.protocol.subjects import Subjects
-from bidwire_shared.runtime.daemon_log import get_logger
+from bidwire_shared.runtime.daemon_log import log
 from bidwire_shared.transport.connection import Connection
 
 __all__ = ["Deposed", "Replica", "Term", "Tuning", "take_lead"]
@@ -107,7 +107,7 @@ async def _catch_up(replay: Replay, tuning: Tuning, doubt_s: float) -> bool:
                 raise
         except JetStreamError as error:
             if trouble is None:
-                get_logger().warning("cannot read the journal, still trying", cause=error.cause)
+                log.warning("cannot read the journal, still trying", cause=error.cause)
             trouble = error.message
         await anyio.sleep(tuning.poll_s)
 

@@ -6,7 +6,7 @@ from bidwire_requester.store.envelopes import DamagedStore, Entry, unpack
 from bidwire_requester.store.jetstream import WINDOW, Stream, StreamState, concurrently
 from bidwire_requester.store.journal.snapshots import Snapshots
 from bidwire_shared.protocol.messages import Leader
-from bidwire_shared.runtime.daemon_log import get_logger
+from bidwire_shared.runtime.daemon_log import log
 from bidwire_shared.wire import MALFORMED
 
 # Reading an entry takes about as long as reading this many bytes, however small it is.
@@ -63,7 +63,7 @@ class Replay:
                 break
             snapshot = await self._snapshots.read(name)
             if snapshot is None:
-                get_logger().warning("passing over a snapshot that cannot be read", sequence=name.sequence)
+                log.warning("passing over a snapshot that cannot be read", sequence=name.sequence)
                 continue
             if snapshot.sequence > state.last_seq:
                 raise Gap(self._journal.name, f"it ends before entry {name.sequence}, which a snapshot has")
@@ -71,7 +71,7 @@ class Replay:
                 self._replica.load(snapshot.state)
             except MALFORMED as error:
                 unloadable = f"the snapshot at entry {name.sequence} cannot be loaded ({error})"
-                get_logger().warning(unloadable)
+                log.warning(unloadable)
                 self._snapshots.distrust(name)
                 continue
             self.sequence, self.leader, self._last_batch = snapshot.sequence, snapshot.leader, None
@@ -107,7 +107,7 @@ class Replay:
         elif self.leader is None or entry.epoch > epoch:
             raise DamagedStore(self._journal.name, f"entry {seq} is of epoch {entry.epoch}, never claimed")
         elif entry.epoch < epoch:
-            get_logger().warning("ignoring an entry of a deposed leader", sequence=seq, epoch=entry.epoch)
+            log.warning("ignoring an entry of a deposed leader", sequence=seq, epoch=entry.epoch)
         elif entry.payload is not None:
             try:
                 self._replica.apply(entry.payload)

@@ -15,7 +15,7 @@ from bidwire_requester.store.journal.replay import ENTRY_COST_BYTES, Replay
 from bidwire_requester.store.journal.snapshots import Snapshots
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.protocol.messages import Leader
-from bidwire_shared.runtime.daemon_log import get_logger
+from bidwire_shared.runtime.daemon_log import log
 from bidwire_shared.wire import MAX_MESSAGE_BYTES, Wire, encode
 
 _RETRY_S = 0.1
@@ -160,7 +160,7 @@ class Term:
             await self._snapshots.write(snapshot)
             await self._snapshots.tidy(self._journal, snapshot.sequence)
         except ClusterError as error:
-            get_logger().warning("a snapshot failed, and will be taken again", cause=error.message)
+            log.warning("a snapshot failed, and will be taken again", cause=error.message)
             await anyio.sleep(self._tuning.takeover_s)
         else:
             self._backlog -= covered
@@ -218,7 +218,7 @@ class Term:
                 self.refusal = error if last == self._sequence else None
                 if error.number != said:
                     said = error.number
-                    get_logger().warning("cannot write to the journal, still trying", cause=error.cause)
+                    log.warning("cannot write to the journal, still trying", cause=error.cause)
             await anyio.sleep(_RETRY_S)
 
     async def _last_sequence(self) -> int:
