@@ -22,12 +22,11 @@ from bidwire.client.arguments import (
     whole_number,
 )
 from bidwire.client.channel import Channel
-from bidwire.client.log_reader import Attempt, LogPiece, read_logs, read_stdout
-from bidwire.client.waiting import HOLD_S, OnProgress, wait_for
+from bidwire.client.log_reader import Attempt, LogPiece, LogReader, read_stdout
+from bidwire.client.waiting import HOLD_S, OnProgress, status_pages, wait_for
 from bidwire.home.discovery import require_cluster
 from bidwire_shared.errors import BidwireError, InputError
 from bidwire_shared.model.job import ENDED_STATES, MAX_TASKS, TASK_STATES, JobSpec, TaskState
-from bidwire_shared.model.units import format_size
 from bidwire_shared.protocol import api
 from bidwire_shared.protocol.views import (
     BidEvent,
@@ -50,7 +49,6 @@ from bidwire_shared.wire import MAX_AMOUNT
 PATIENCE_S = 4.0
 BID_HISTORY = 200
 RESULTS = "results"
-_PAGE = 10_000
 
 Period = Literal["hour", "day", "week", "month", "all"]
 AnyClient = TypeVar("AnyClient")
@@ -182,10 +180,7 @@ class AsyncClient:
             return specs
         from bidwire.client.uploads import upload
 
-        def show(done: int, total: int) -> None:
-            self._on_transfer(done, total, f"uploading {format_size(done)} of {format_size(total)}")
-
-        return await upload(self._channel, specs, show)
+        return await upload(self._channel, specs, self._on_transfer)
 
     async def _submit(self, specs: list[JobSpec]) -> list[AsyncJob]:
         jobs = [api.NewJob(os.urandom(8).hex(), spec) for spec in await self._upload(specs)]
@@ -236,24 +231,10 @@ class AsyncClient:
         if limit is None:
             limit = MAX_TASKS if ranges else api.STATUS_TASKS
         found: list[TaskView] = []
-        async for page in self._pages(job, ranges, whole_number("`limit`", limit, 0, MAX_TASKS), patient):
+        limit = whole_number("`limit`", limit, 0, MAX_TASKS)
+        async for page in status_pages(self._channel, job, ranges, limit, patient):
             found += page.tasks
         return replace(page, tasks=found)
-
-    async def _pages(
-        self, job: str, ranges: api.TaskRanges, limit: int, patient: bool
-    ) -> AsyncGenerator[JobStatus, None]:
-        while True:
-            request = api.GetStatus(job, ranges, min(limit, _PAGE))
-            page = await self._channel.ask(request, JobStatus, patient=patient)
-            yield page
-            limit -= len(page.tasks)
-            if len(page.tasks) < _PAGE or not limit:
-                return
-            job, done = page.id, page.tasks[-1].index + 1
-            chosen = ranges or ((0, sum(page.counts.values())),)
-            if not (ranges := tuple((max(start, done), stop) for start, stop in chosen if stop > done)):
-                return
 
     async def wait(self, job: JobRef, timeout: float | None = None, *, tasks: Tasks = None) -> JobStatus:
         """The status once the job (or the chosen tasks) has ended, failed or not, or `TimeoutError`."""
@@ -320,7 +301,7 @@ class AsyncClient:
         task = None if task is None else task_index(task)
         if attempt not in (None, "accepted") and not (isinstance(attempt, int) and attempt >= 1):
             raise InputError(f'`attempt` must be a number from 1, "accepted" or None, not {attempt!r}')
-        async for piece in read_logs(self._channel, (await self.job(job)).id, task, attempt, follow):
+        async for piece in LogReader(self._channel, (await self.job(job)).id, task, attempt, follow).pieces():
             yield piece
 
     async def stdout(self, job: JobRef, task: int = 0) -> bytes:
@@ -340,15 +321,11 @@ class AsyncClient:
 
         They are those of this `attempt`, else of the accepted one, else the newest that there are.
         """
-        from bidwire.client.results import fetch
+        from bidwire.client.results import Fetcher
 
         attempt = None if attempt is None else whole_number("`attempt`", attempt, 1, MAX_AMOUNT)
-
-        def show(done: int, total: int) -> None:
-            self._on_transfer(done, total, f"fetched {done:,} of {total:,} results")
-
-        pages = self._pages(_ref(job), task_ranges(tasks), MAX_TASKS, patient=False)
-        return await fetch(self._channel, pages, Path(folder), attempt, force, show)
+        pages = status_pages(self._channel, _ref(job), task_ranges(tasks), MAX_TASKS, patient=False)
+        return await Fetcher(self._channel, Path(folder), force, self._on_transfer).fetch(pages, attempt)
 
     async def rm(self, *jobs: JobRef) -> list[JobSummary]:
         """Delete ended jobs for good, with their logs and files. One unknown name deletes nothing."""

@@ -3,13 +3,12 @@
 import contextlib
 import os
 import re
+import subprocess
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from pathspec import GitIgnoreSpec
-
-from bidwire.client.git_files import tracked_names
 
 
 class _Rule(NamedTuple):
@@ -37,6 +36,7 @@ class IgnoreRules:
 
     def __init__(self, folder: Path) -> None:
         top = next((above for above in (folder, *folder.parents) if os.path.lexists(above / ".git")), folder)
+        self._in_repository = os.path.lexists(top / ".git")
         self._top, self._start = top, folder.relative_to(top).parts
         self._rules: dict[tuple[str, ...], list[_Rule]] = {}
         if any(self._names(self._start[: depth + 1], True) for depth in range(len(self._start))):
@@ -47,7 +47,7 @@ class IgnoreRules:
 
     @cached_property
     def _tracked(self) -> set[str]:
-        return tracked_names(self._folder)
+        return _tracked_names(self._folder) if self._in_repository else set()
 
     def ignores(self, name: str, is_folder: bool) -> bool:
         """`name` is below the uploaded folder."""
@@ -74,6 +74,25 @@ class IgnoreRules:
             lines = (line for name in names for line in _lines(self._top.joinpath(*parts, name)))
             self._rules[parts] = [rule for line in lines if (rule := _rule(line))]
         return self._rules[parts]
+
+
+def _tracked_names(folder: Path) -> set[str]:
+    """The tracked files below the folder, submodules' too, and the folders on the way to them."""
+    # A repository's configuration can name a program for git to run, and listing needs none.
+    settings = ["-c", "core.fsmonitor=", "-c", "safe.directory=*"]
+    command = ["git", *settings, "ls-files", "-z", "--recurse-submodules"]
+    # In a git hook these name another repository.
+    env = {name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_INDEX_FILE")}
+    try:
+        listed = subprocess.run(command, cwd=folder, env=env, capture_output=True, check=False).stdout
+    except FileNotFoundError:
+        return set()
+    names = set()
+    for name in filter(None, os.fsdecode(listed).split("\0")):
+        while name and name not in names:
+            names.add(name)
+            name = name.rpartition("/")[0]  # noqa: PLW2901
+    return names
 
 
 def _lines(path: Path) -> list[str]:

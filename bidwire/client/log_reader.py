@@ -4,9 +4,9 @@ from collections.abc import AsyncGenerator
 from typing import Literal, NamedTuple
 
 from bidwire.client.channel import Channel
-from bidwire.client.waiting import HOLD_S
+from bidwire.client.waiting import HOLD_S, status_pages
 from bidwire_shared.errors import ClusterError
-from bidwire_shared.model.job import ENDED_STATES
+from bidwire_shared.model.job import ENDED_STATES, MAX_TASKS
 from bidwire_shared.protocol import api
 from bidwire_shared.protocol.views import JobStatus, LogPage, View
 
@@ -14,7 +14,6 @@ from bidwire_shared.protocol.views import JobStatus, LogPage, View
 Attempt = int | Literal["accepted"] | None
 Stream = Literal["stdout", "stderr"]
 
-_STATUS_TASKS = 10_000
 _REMOVED_UNRECORDED = "the cluster's retention removed them"
 _LOST_ON_NODE = "the node did not keep them (its --max-log, or a fault of its disk)"
 
@@ -39,7 +38,7 @@ class _Place(NamedTuple):
     stream: Stream
 
 
-class _Reader:
+class LogReader:
     def __init__(self, channel: Channel, job: str, task: int | None, attempt: Attempt, follow: bool) -> None:
         self._channel, self._job, self._task = channel, job, task
         self._attempt, self._follow = attempt, follow
@@ -96,9 +95,7 @@ class _Reader:
     async def _ended_streams(self) -> AsyncGenerator[tuple[_Place, int], None]:
         """Each with its size."""
         tasks: api.TaskRanges = None if self._task is None else ((self._task, self._task + 1),)
-        while True:
-            request = api.GetStatus(self._job, tasks, _STATUS_TASKS)
-            status = await self._channel.ask(request, JobStatus, patient=self._follow)
+        async for status in status_pages(self._channel, self._job, tasks, MAX_TASKS, self._follow):
             for task in status.tasks:
                 if self._attempt == "accepted" and task.accepted:
                     self._accepted.setdefault(task.index, task.accepted)
@@ -106,20 +103,9 @@ class _Reader:
                     if attempt.ended_at and self._wants(task.index, attempt.number):
                         yield _Place(task.index, attempt.number, "stdout"), attempt.stdout_bytes
                         yield _Place(task.index, attempt.number, "stderr"), attempt.stderr_bytes
-            if len(status.tasks) < _STATUS_TASKS:
-                return
-            if (done := status.tasks[-1].index + 1) >= status.spec.count:
-                return
-            tasks = ((done, status.spec.count),)
 
     async def _is_all_gone(self) -> bool:
         return not (await self._channel.ask(api.ReadLogs(self._job), LogPage, patient=self._follow)).chunks
-
-
-def read_logs(
-    channel: Channel, job: str, task: int | None, attempt: Attempt, follow: bool
-) -> AsyncGenerator[LogPiece, None]:
-    return _Reader(channel, job, task, attempt, follow).pieces()
 
 
 def describe_gap(piece: LogPiece) -> str:
@@ -139,9 +125,8 @@ async def read_stdout(channel: Channel, status: JobStatus) -> bytes:
             "unverified",
         )
     number = view.accepted or max((attempt.number for attempt in view.attempts), default=1)
-    pieces = [
-        p async for p in read_logs(channel, status.id, view.index, number, False) if p.stream == "stdout"
-    ]
+    reader = LogReader(channel, status.id, view.index, number, follow=False)
+    pieces = [piece async for piece in reader.pieces() if piece.stream == "stdout"]
     if gap := next((piece for piece in pieces if piece.gone), None):
         raise ClusterError(f"in job {status.id}, {describe_gap(gap)}. `logs` gives what is left", "expired")
     return b"".join(piece.data for piece in pieces)

@@ -16,7 +16,6 @@ from bidwire.client.uploads import transfer_link
 from bidwire_shared.errors import BidwireError, ClusterError, InputError
 from bidwire_shared.files import safe_paths
 from bidwire_shared.files.s3 import S3
-from bidwire_shared.files.transfer_link import TransferLink
 from bidwire_shared.model.units import plural, quoted
 from bidwire_shared.protocol import api
 from bidwire_shared.protocol.transfer import COMPLETION, Completion, Result, location
@@ -30,25 +29,6 @@ _FATAL = ("unreachable", "refused", "forbidden", "missing_extra")
 _log = logging.getLogger("bidwire")
 
 
-async def fetch(
-    channel: Channel,
-    pages: AsyncIterable[JobStatus],
-    folder: Path,
-    attempt: int | None,
-    force: bool,
-    on_progress: Callable[[int, int], None] | None = None,
-) -> list[Path]:
-    """The folders that it wrote. What can be fetched is, before an error names what could not.
-
-    `on_progress` hears how many results are done, of those known so far.
-    """
-    async with contextlib.aclosing(transfer_link(channel)) as link:
-        fetching = _Fetching(channel, link, folder, force, on_progress)
-        async for page in pages:
-            await fetching.take(page, attempt)
-    return fetching.outcome()
-
-
 def _chosen_attempt(job: JobStatus, task: TaskView, number: int | None) -> AttemptView | None:
     """The one asked for, else the accepted one, else the newest with a result that needs no verdict."""
     published = {attempt.number: attempt for attempt in task.attempts if attempt.result}
@@ -59,24 +39,28 @@ def _chosen_attempt(job: JobStatus, task: TaskView, number: int | None) -> Attem
     return published[max(published)] if published and not job.spec.verify else None
 
 
-class _Fetching:
+class Fetcher:
+    """One `get`. `on_transfer` hears how many results are done, of those known so far."""
+
     def __init__(
-        self,
-        channel: Channel,
-        link: TransferLink,
-        folder: Path,
-        force: bool,
-        on_progress: Callable[[int, int], None] | None,
+        self, channel: Channel, folder: Path, force: bool, on_transfer: Callable[[int, int, str], None]
     ) -> None:
-        self._channel, self._link, self._s3 = channel, link, S3()
-        self._folder, self._force, self._on_progress = folder, force, on_progress
+        self._channel, self._link, self._s3 = channel, transfer_link(channel), S3()
+        self._folder, self._force, self._on_transfer = folder, force, on_transfer
         self._written: set[int] = set()
         self._in_the_way: list[int] = []
         self._failures: dict[int, BidwireError] = {}
         self._leftovers: dict[str, list[Path]] = {}
         self._done = self._known = 0
 
-    async def take(self, page: JobStatus, number: int | None) -> None:
+    async def fetch(self, pages: AsyncIterable[JobStatus], attempt: int | None) -> list[Path]:
+        """The folders that it wrote. What can be fetched is, before an error names what could not."""
+        async with contextlib.aclosing(self._link):
+            async for page in pages:
+                await self._take(page, attempt)
+        return self._outcome()
+
+    async def _take(self, page: JobStatus, number: int | None) -> None:
         chosen = [(task, found) for task in page.tasks if (found := _chosen_attempt(page, task, number))]
         if not chosen:
             return
@@ -92,7 +76,7 @@ class _Fetching:
             for _ in range(_AT_ONCE):
                 workers.start_soon(self._work, page, waiting, workers.cancel_scope)
         if any(error.code in _FATAL for error in self._failures.values()):
-            self.outcome()
+            self._outcome()
         if new := [
             (task.index, a.number) for task, a in chosen if task.index in self._written and not a.fetched
         ]:
@@ -100,7 +84,7 @@ class _Fetching:
             with contextlib.suppress(ClusterError):
                 await self._channel.ask(api.MarkFetched(page.id, new), type(None))
 
-    def outcome(self) -> list[Path]:
+    def _outcome(self) -> list[Path]:
         others = f" (fetched {plural(len(self._written), 'other result')})" if self._written else ""
         if self._failures:
             index = min(self._failures, key=lambda index: (self._failures[index].code not in _FATAL, index))
@@ -121,8 +105,7 @@ class _Fetching:
         self, job: JobStatus, chosen: Iterator[tuple[TaskView, AttemptView]], scope: anyio.CancelScope
     ) -> None:
         for task, attempt in chosen:
-            if self._on_progress:
-                self._on_progress(self._done, self._known)
+            self._on_transfer(self._done, self._known, f"fetched {self._done:,} of {self._known:,} results")
             try:
                 await self._get(job, task, attempt)
             except OSError as error:

@@ -16,7 +16,7 @@ from bidwire_shared.files.archive import Archive
 from bidwire_shared.files.safe_paths import describe, list_tree
 from bidwire_shared.files.transfer_link import TransferLink
 from bidwire_shared.model.job import Input, JobSpec
-from bidwire_shared.model.units import quoted
+from bidwire_shared.model.units import format_size, quoted
 from bidwire_shared.protocol.subjects import Subjects
 from bidwire_shared.runtime.threads import in_thread
 
@@ -32,16 +32,15 @@ def transfer_link(channel: Channel) -> TransferLink:
 
 
 async def upload(
-    channel: Channel, specs: list[JobSpec], on_progress: Callable[[int, int], None] | None = None
+    channel: Channel, specs: list[JobSpec], on_transfer: Callable[[int, int, str], None]
 ) -> list[JobSpec]:
-    """The jobs with each upload's `sha256` set. `on_progress` hears the bytes stored, and their total."""
+    """The jobs with each upload's `sha256` set. `on_transfer` hears the bytes stored, and their total."""
     sources = dict.fromkeys(item.source for spec in specs for item in spec.inputs if _is_unsent(item))
     archives, hashes = {}, {}
     done = total = 0
 
     def progress(stored: int) -> None:
-        if on_progress:
-            on_progress(done + stored, total)
+        on_transfer(done + stored, total, f"uploading {format_size(done + stored)} of {format_size(total)}")
 
     source = ""
     try:

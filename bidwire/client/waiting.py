@@ -1,20 +1,36 @@
-"""Waits for any number of jobs, with requests that the requester holds until those have ended."""
+"""Asks how jobs stand: for one job's tasks by the page, and for any number of jobs until they have ended."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 
 from bidwire.client.arguments import batches
 from bidwire.client.channel import Channel
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.job import ENDED_STATES
 from bidwire_shared.protocol import api
-from bidwire_shared.protocol.views import JobSummary
+from bidwire_shared.protocol.views import JobStatus, JobSummary
 
 # How long the requester may hold a request. A dead requester is noticed only after that.
 HOLD_S = 5.0
 _PROGRESS_S = 0.25
+_PAGE = 10_000
 
 OnProgress = Callable[[list[JobSummary]], None]
+
+
+async def status_pages(
+    channel: Channel, job: str, ranges: api.TaskRanges, limit: int, patient: bool
+) -> AsyncGenerator[JobStatus, None]:
+    while True:
+        page = await channel.ask(api.GetStatus(job, ranges, min(limit, _PAGE)), JobStatus, patient=patient)
+        yield page
+        limit -= len(page.tasks)
+        if len(page.tasks) < _PAGE or not limit:
+            return
+        job, done = page.id, page.tasks[-1].index + 1
+        chosen = ranges or ((0, sum(page.counts.values())),)
+        if not (ranges := tuple((max(start, done), stop) for start, stop in chosen if stop > done)):
+            return
 
 
 async def wait_for(

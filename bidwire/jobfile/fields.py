@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 import msgspec
 
-from bidwire.jobfile import inputs, mounts, spreading, sweeps, value_schemas, values, variables
+from bidwire.jobfile import inputs, spreading, sweeps, value_schemas, values, variables
 from bidwire.jobfile.value_schemas import Schema
 from bidwire.jobfile.values import is_unset, kind_of, one_of, or_none, parsed_by, suggestion, whole_number
 from bidwire_shared.errors import InputError
@@ -213,11 +213,11 @@ FIELDS: dict[str, Field | Section] = {
     "outputs": _list("outputs", values.outputs, "PATH", "A file or folder to keep from each task.", "output"),
     "mounts": Field(
         "mounts",
-        mounts.mounts,
+        inputs.mounts,
         value_schemas.TEXTS,
         "PATH[:TARGET][:ro]",
         "Let a container see this folder of the node in place.",
-        mounts.write_mounts,
+        inputs.write_mounts,
         repeatable=True,
         has_paths=True,
         flag="mount",
@@ -357,9 +357,6 @@ def _likely_fix(key: str, fields: Mapping[str, Field | Section]) -> str:
     if key in FIELDS:
         # In TOML, every key below a [table] line belongs to that table.
         return "move it to the top level (in TOML, above the first [table])"
-    for name, section in FIELDS.items():
-        if isinstance(section, Section) and section.fields is not fields:
-            for spelling in (key, key.removesuffix("s")):
-                if spelling in section.fields:
-                    return f"did you mean {spelling!r} under {name!r}?"
+    if fields is FIELDS and (singular := key.removesuffix("s")) in RESOURCES:
+        return f"did you mean {singular!r} under 'resources'?"
     return suggestion(key, list(fields))

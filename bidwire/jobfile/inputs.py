@@ -1,4 +1,4 @@
-"""Reads where a job's files come from and go to: inputs, uploads, the module and the publisher."""
+"""Reads where a job's files come from and go to: inputs, uploads, mounts, the module and the publisher."""
 
 import binascii
 import os
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from bidwire.jobfile.values import LocalPath, absolute, entries, inside, items, text, texts
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.file_check import parts_of, shown_address
-from bidwire_shared.model.job import Input
+from bidwire_shared.model.job import Input, Mount
 from bidwire_shared.model.units import quoted
 
 MAX_INPUTS = 256
@@ -40,6 +40,14 @@ def inputs(value: object, folder: str) -> tuple[TypedInput, ...]:
 
 def uploads(value: object, folder: str) -> tuple[TypedInput, ...]:
     return inputs([f"upload:{path}" for path in texts(value)], folder)
+
+
+def mounts(value: object, folder: str) -> tuple[Mount, ...]:
+    return tuple(_mount(typed, folder) for typed in texts(value))
+
+
+def write_mounts(found: tuple[Mount, ...]) -> list[str]:
+    return [f"{mount.source}:{mount.target}{':ro' if mount.read_only else ''}" for mount in found]
 
 
 def publish(value: object, folder: str) -> str:
@@ -93,6 +101,15 @@ def with_module(module: LocalPath, found: tuple[Input, ...]) -> tuple[str, tuple
     target = "module.wasm" if source.lower().startswith("data:") else None
     item = resolve(TypedInput(source, target, module.folder), {})
     return item.target, found if item in found else (*found, item)
+
+
+def _mount(typed: str, folder: str) -> Mount:
+    parts = typed.split(":")
+    mode = parts.pop().lower() if len(parts) > 1 and parts[-1].lower() in ("ro", "rw") else ""
+    if len(parts) > 2 or not all(parts) or "source=" in typed or "src=" in typed:
+        raise InputError(f"cannot read {quoted(typed)}: write PATH, PATH:TARGET or PATH:TARGET:ro")
+    source = os.path.normpath(absolute(parts[0], folder))
+    return Mount(source, parts[1] if parts[1:] else source, mode == "ro")
 
 
 def _from_text(typed: str, folder: str) -> TypedInput:

@@ -58,7 +58,7 @@ def replay(
     seed: int = 0,
     timing: Timing | None = None,
     bidders: int | None = None,
-    arrived: Callable[[], None] = lambda: None,
+    arrived: Callable[[int], None] = lambda _: None,
 ) -> Run:
     """Without `timing`, jobs arrive in order and stay, and one that finds no room is rejected."""
     if timing:
@@ -79,7 +79,7 @@ def replay(
             curve.append((100 * demand / capacity, 100 * allocated / capacity))
             if demand <= capacity:
                 at_100 = curve[-1][1]
-            arrived()
+            arrived(len(curve))
     fragmentation = _classes(cluster, jobs)
     span_s = (jobs[-1].arrives_s or 0) - (jobs[0].arrives_s or 0)
     held, reserved = (cluster.allocated_s / span_s, cluster.reserved_s / span_s) if span_s else (allocated, 0)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from bidwire.jobfile.values import inside
 from bidwire_shared.errors import InputError
 from bidwire_shared.files import text_file
 from bidwire_shared.model.resources import WHOLE_GPU, Hardware, Resources
@@ -51,10 +52,8 @@ class TraceJob(Struct, frozen=True, gc=False):
 
 
 def read_text(path: Path) -> str:
-    try:
+    with inside(str(path)):
         return text_file.read_text(str(path.absolute()), "file", MAX_FILE_BYTES)
-    except InputError as error:
-        raise InputError(f"{path}: {error.message}") from None
 
 
 def gpu_capacity(nodes: Sequence[TraceNode]) -> int:

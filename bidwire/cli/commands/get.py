@@ -4,10 +4,9 @@ from pathlib import Path
 
 import click
 
-from bidwire.cli.display.output import describe_counts, json_flag, print_json, print_lines, say
+from bidwire.cli.display.output import describe_counts, print_json, print_lines, say
 from bidwire.cli.display.progress import progress_bar
-from bidwire.cli.flags.cluster import cluster_flags
-from bidwire.cli.session import tasks_flag, with_client
+from bidwire.cli.session import client_command, tasks_flag
 from bidwire.client.async_client import RESULTS, AsyncClient, AsyncJob
 from bidwire.client.result_folder import ResultRecord, read_record
 from bidwire_shared.errors import InputError
@@ -24,16 +23,15 @@ _TASKS_SHOWN = 10
     "--attempt", type=click.IntRange(1, 2**32), metavar="N", help="Fetch the outputs of this attempt."
 )
 @click.option("--force", is_flag=True, help="Overwrite files that are there already.")
-@json_flag
-@cluster_flags
-def get(
+@client_command
+async def get(
+    client: AsyncClient,
     job: str,
     folder: str,
     tasks: str | None,
     attempt: int | None,
     force: bool,
     as_json: bool,
-    **cluster: str | None,
 ) -> None:
     """Fetch the outputs of a job's tasks into DIR/INDEX/, and print those folders.
 
@@ -44,36 +42,32 @@ def get(
     Example:
       bidwire get sweep -o results --task 3,10-20
     """
-
-    async def fetch(client: AsyncClient) -> None:
-        handle = await client.job(job)
-        status = await handle.status(tasks=tasks, limit=0)
-        if not status.spec.outputs:
-            raise InputError(
-                f"job {handle.id} has no outputs: name them with --output when you submit;"
-                f" `bidwire logs {handle.id}` gives what it printed",
-                "no_outputs",
-            )
-        with progress_bar:
-            written = await handle.get(folder, tasks=tasks, attempt=attempt, force=force)
-        counts = f"its tasks: {describe_counts(status.counts)}; see `bidwire status {handle.id}`"
-        if not written:
-            which = "for these tasks " if tasks else ""
-            which += f"from attempt {attempt} " if attempt else ""
-            why = "; only a verified result comes without --attempt" if status.spec.verify else ""
-            why += f"; {status.reason}" if status.reason and status.reason != status.state else ""
-            raise InputError(f"job {handle.id} has no results {which}({counts}){why}", "no_results")
-        records = {path: record for path in written if (record := read_record(path))}
-        if as_json:
-            found = [_entry(path, record) for path, record in records.items()]
-            print_json({"id": handle.id, "tasks": found})
-        else:
-            print_lines(*map(str, written))
-        await _say_which_attempts(handle, list(records.values()))
-        if not tasks and (lacking := sum(status.counts.values()) - len(written)) > 0:
-            say(f"no result for {plural(lacking, 'task')} ({counts})")
-
-    with_client(cluster, fetch)
+    handle = await client.job(job)
+    status = await handle.status(tasks=tasks, limit=0)
+    if not status.spec.outputs:
+        raise InputError(
+            f"job {handle.id} has no outputs: name them with --output when you submit;"
+            f" `bidwire logs {handle.id}` gives what it printed",
+            "no_outputs",
+        )
+    with progress_bar:
+        written = await handle.get(folder, tasks=tasks, attempt=attempt, force=force)
+    counts = f"its tasks: {describe_counts(status.counts)}; see `bidwire status {handle.id}`"
+    if not written:
+        which = "for these tasks " if tasks else ""
+        which += f"from attempt {attempt} " if attempt else ""
+        why = "; only a verified result comes without --attempt" if status.spec.verify else ""
+        why += f"; {status.reason}" if status.reason and status.reason != status.state else ""
+        raise InputError(f"job {handle.id} has no results {which}({counts}){why}", "no_results")
+    records = {path: record for path in written if (record := read_record(path))}
+    if as_json:
+        found = [_entry(path, record) for path, record in records.items()]
+        print_json({"id": handle.id, "tasks": found})
+    else:
+        print_lines(*map(str, written))
+    await _say_which_attempts(handle, list(records.values()))
+    if not tasks and (lacking := sum(status.counts.values()) - len(written)) > 0:
+        say(f"no result for {plural(lacking, 'task')} ({counts})")
 
 
 def _entry(path: Path, record: ResultRecord) -> dict[str, object]:

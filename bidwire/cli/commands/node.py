@@ -1,20 +1,22 @@
 """`bidwire node`: runs a compute node in the foreground."""
 
 import os
+import sys
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import anyio
 import click
 
 from bidwire.cli.flags.cluster import cluster_flags
 from bidwire.cli.flags.daemon import log_format_flag
 from bidwire.cli.flags.node import node_flags, node_parameters
 from bidwire.cli.flags.remembered import MergedFlags, reset_flags
-from bidwire.cli.joining import join_as_node, join_flag
 from bidwire.home import tokens
-from bidwire.home.discovery import given_credentials
+from bidwire.home.discovery import given_credentials, keep_token, token_path
 from bidwire.home.folder import home
+from bidwire.local.access.daemon_address import node_address, node_cluster
 from bidwire.up.last_flags import (
     NO_FLAGS,
     VERSION,
@@ -25,16 +27,24 @@ from bidwire.up.last_flags import (
     write_flags,
 )
 from bidwire_node.agent.daemon import run_agent
+from bidwire_node.settings import NodeSettings, node_settings
 from bidwire_shared.errors import ClusterError, InputError
 from bidwire_shared.runtime.daemon import run_daemon
 from bidwire_shared.runtime.daemon_log import configure_logging, log
 from bidwire_shared.transport.address import Address
+from bidwire_shared.transport.connection import try_entering
 
+_JOIN_VARIABLE = "BIDWIRE_NODE_JOIN"
 _CLUSTER_FLAGS = ("--url", "--credentials", "--prefix")
 
 
 @click.command()
-@join_flag
+@click.option(
+    "--join",
+    metavar="TOKEN",
+    envvar=_JOIN_VARIABLE,
+    help="Join with a token from `bidwire invite node`, a file that holds one, or - for stdin. It is kept.",
+)
 @node_flags
 @cluster_flags
 @log_format_flag
@@ -66,9 +76,7 @@ def node(join: str | None, reset: bool, managed: bool, **typed: Any) -> None:
     merged = MergedFlags(click.get_current_context(), last)
     given = merged.parameters
     try:
-        address, settings = join_as_node(
-            join, token, given["url"], given["credentials"], given["prefix"], node_parameters(given)
-        )
+        address, settings = _join(join, token, given)
     finally:
         merged.announce(as_json=given["log_format"] == "json")
     configure_logging(given["log_format"])
@@ -99,3 +107,29 @@ def _name(asked: str | None, identity: Address | None, reset: bool) -> str | Non
             f"this machine has run the nodes {', '.join(map(repr, names))}: choose one with --name"
         )
     return names[0] if len(names) == 1 else None
+
+
+def _join(
+    join: str | None, token: tokens.Token | None, flags: dict[str, Any]
+) -> tuple[Address, NodeSettings]:
+    """`token` is what `join` gave. As a word of the command line, it makes this process start again."""
+    if join and flags["credentials"]:
+        raise InputError("--join and --credentials both say who this node is: keep one")
+    identity = token.address() if token else given_credentials(flags["credentials"])
+    # A bid hook or a container engine would inherit them.
+    for variable in (_JOIN_VARIABLE, tokens.VARIABLE):
+        os.environ.pop(variable, None)
+    name = flags["name"]
+    address = node_cluster(flags["url"], identity, flags["prefix"], name and name.strip())
+    if name is None and address.credentials.role == "node":
+        name = address.name
+    settings = node_settings(home() / "nodes", **node_parameters(flags | {"name": name}))
+    address = node_address(address, settings.name, may_admit=identity is None)
+    if join and token:
+        anyio.run(try_entering, address)
+        keep_token(token := token.at(address.url))
+        # Every user of the machine can read a process's arguments, for as long as it runs.
+        if tokens.is_token(join) and any(word.endswith(join) for word in sys.orig_argv):
+            words = [word.replace(join, str(token_path(token))) for word in sys.orig_argv[1:]]
+            os.execv(sys.executable, [sys.executable, *words])
+    return address, settings

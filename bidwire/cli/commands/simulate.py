@@ -1,10 +1,9 @@
 """`bidwire simulate`: compare placement policies on a trace."""
 
-import itertools
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import click
@@ -135,7 +134,8 @@ def simulate(
         jobs = inflate(jobs, capacity, ratio, seed)
     runs = []
     for policy in policies:
-        with _progress(policy, len(jobs)) as arrived:
+        with progress_bar:
+            arrived = partial(progress_bar.show, total=len(jobs), text=policy)
             runs.append(replay(nodes, jobs, policy, seed, timing, bidders, arrived))
 
     summaries = [run.summary for run in runs]
@@ -181,10 +181,3 @@ def _check_outputs(outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
             raise InputError(f"cannot write {output}: there is no folder {output.parent}")
         if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
             raise InputError(f"cannot write {output}: choose a file that you may write")
-
-
-@contextmanager
-def _progress(policy: str, jobs: int) -> Iterator[Callable[[], None]]:
-    arrivals = itertools.count(1)
-    with progress_bar:
-        yield lambda: progress_bar.show(next(arrivals), jobs, policy)

@@ -11,7 +11,7 @@ from bidwire.cli.display.progress import progress_bar
 from bidwire.cli.display.terminal import can_draw
 from bidwire.cli.session import client_command, tasks_flag
 from bidwire.client.async_client import AsyncClient
-from bidwire_shared.errors import InputError
+from bidwire.jobfile.values import inside
 from bidwire_shared.model.units import parse_duration
 from bidwire_shared.protocol.views import JobSummary
 
@@ -19,10 +19,8 @@ TIMED_OUT = 124
 
 
 def _seconds(_context: click.Context, _flag: click.Parameter, text: str | None) -> float | None:
-    try:
+    with inside("--timeout"):
         return None if text is None else parse_duration(text)
-    except InputError as error:
-        raise InputError(f"--timeout: {error}") from None
 
 
 @click.command()

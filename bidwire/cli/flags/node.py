@@ -107,8 +107,6 @@ def node_arguments(flags: Mapping[str, Any]) -> list[str]:
     arguments = []
     for name, flag in _FLAGS.items():
         given = flags.get(name)
-        if isinstance(given, Mapping):
-            given = [f"{key}={value}" for key, value in given.items()]
         values = given if isinstance(given, list | tuple) else [given]
         arguments += [f"{flag.flag}={value}" for value in values if value is not None]
     return arguments

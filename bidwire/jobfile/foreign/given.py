@@ -1,18 +1,18 @@
 """What the caller gives beside another scheduler's file, in place of that scheduler's secrets and volumes."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections import UserDict
 
 from bidwire.jobfile.fields import Settings
 from bidwire.jobfile.variables import resolve
 from bidwire_shared.model.file_check import parts_of
 
 
-class Given(Mapping[str, str]):
+class Given(UserDict[str, str]):
     """The values of `--env`, by name."""
 
     def __init__(self, overrides: Settings) -> None:
-        self._env: dict[str, str] = overrides.get("env", {})
+        super().__init__(overrides.get("env", {}))
         paths = [item.target or "" for key in ("mounts", "inputs") for item in overrides.get(key, ())]
         self._paths = {parts_of(path) for path in (*paths, *overrides.get("outputs", ())) if path[:1] == "/"}
         self.settings = frozenset(overrides)
@@ -20,16 +20,7 @@ class Given(Mapping[str, str]):
 
     def __getitem__(self, name: str) -> str:
         # Its warnings come when the job's variables are resolved.
-        return resolve({name: self._env[name]}, lambda _: None)[0][name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._env
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._env)
-
-    def __len__(self) -> int:
-        return len(self._env)
+        return resolve({name: self.data[name]}, lambda _: None)[0][name]
 
     def or_exported(self, name: str) -> str | None:
         return self[name] if name in self else os.environ.get(name)

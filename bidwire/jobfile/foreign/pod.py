@@ -33,10 +33,8 @@ def translate_pod(
     """The caller reads `restartPolicy`, whose meaning depends on what owns the pod."""
     spec, container = _sifted(pod["spec"], unsupported)
     env = Environment(given, unsupported)
-    variables, resources = (
-        PodVariables(pod, name, is_indexed, objects, env, unsupported),
-        PodResources(pod, unsupported),
-    )
+    variables = PodVariables(pod, name, is_indexed, objects, env, unsupported)
+    resources = PodResources(pod, unsupported)
     volumes = PodVolumes(objects, variables, given, unsupported)
     variables.read(container)
     document: dict[str, Any] = {"env": env.document(), "select": []}
@@ -102,11 +100,8 @@ def _sifted(spec: Field, unsupported: Unsupported) -> tuple[Field, Field]:
         {"volumeDevices": "mount a folder of the node as a hostPath"},
     )
     with unsupported.part():
-        if (runtime := spec["runtimeClassName"].text()) not in (
-            "",
-            "runc",
-            "crun",
-        ) and not runtime.startswith("nvidia"):
+        runtime = spec["runtimeClassName"].text()
+        if runtime not in ("", "runc", "crun") and not runtime.startswith("nvidia"):
             unsupported.refuse(spec["runtimeClassName"], _DEFAULTS)
         unsupported.change_if_set(spec["hostNetwork"], "the container has its runtime's default network")
         unsupported.change_if_set(container["ports"], "a container's ports are not published on its node")

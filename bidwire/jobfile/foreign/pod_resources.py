@@ -48,10 +48,8 @@ class PodResources:
         self.hints: list[tuple[Field, int]] = []
 
     def read_resources(self, resources: Field) -> None:
-        requests, limits = (
-            self._unsupported.sift(resources, "requests limits claims")["requests"],
-            resources["limits"],
-        )
+        self._unsupported.sift(resources, "requests limits claims")
+        requests, limits = resources["requests"], resources["limits"]
         for key, field in dict([*requests.items(), *limits.items()]).items():
             with self._unsupported.part():
                 self._read_resource(key, field)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bidwire.simulator.inputs import kubernetes, trace_csv
-from bidwire.simulator.inputs.manifest_file import SUFFIXES
 from bidwire.simulator.trace import TraceJob, TraceNode
 from bidwire_shared.errors import InputError
 
@@ -13,7 +12,7 @@ SAMPLE_JOBS = Path(__file__).parents[1] / "sample" / "jobs.csv"
 
 
 def _has_manifests(path: Path) -> bool:
-    return path.is_dir() or path.suffix.lower() in SUFFIXES
+    return path.is_dir() or path.suffix.lower() in kubernetes.SUFFIXES
 
 
 def read_nodes(path: Path) -> list[TraceNode]:

@@ -6,23 +6,23 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from bidwire.manifests.field import Field
+from bidwire.manifests.field import Field, File
 from bidwire.manifests.gpus import MODEL_LABELS, devices_of
-from bidwire.manifests.kubernetes import need_of
+from bidwire.manifests.kubernetes import need_of, objects
 from bidwire.simulator.inputs.affinity import UNSCHEDULABLE, Affinity, affinity_of
-from bidwire.simulator.inputs.manifest_file import read_objects
-from bidwire.simulator.trace import MAX_JOBS, MAX_NODES, Taint, TraceJob, TraceNode
+from bidwire.simulator.trace import MAX_JOBS, MAX_NODES, Taint, TraceJob, TraceNode, read_text
 from bidwire_shared.model.resources import WHOLE_GPU, Hardware, Resources, share_of
 from bidwire_shared.model.units import quoted
 from bidwire_shared.wire import MAX_AMOUNT
 
+SUFFIXES = (".yaml", ".yml", ".json")
 REPLICATED = ("Deployment", "ReplicaSet", "ReplicationController", "StatefulSet")
 WORKLOADS = ("Pod", "Job", "CronJob", *REPLICATED, "DaemonSet")
 
 
 def read_nodes(path: Path) -> list[TraceNode]:
     nodes: dict[str, TraceNode] = {}
-    for kind, item in read_objects(path):
+    for kind, item in _read_objects(path):
         if kind != "Node":
             continue
         node = _node(item)
@@ -117,7 +117,7 @@ def read_jobs(path: Path, nodes: Sequence[TraceNode]) -> list[TraceJob]:
 
 def _workloads(path: Path) -> Iterator[tuple[str, Field]]:
     """Those that run now. One whose owner is there too is counted through its owner."""
-    found = [(kind, item) for kind, item in read_objects(path) if kind in WORKLOADS]
+    found = [(kind, item) for kind, item in _read_objects(path) if kind in WORKLOADS]
     present = {(kind, item["metadata"]["namespace"].text(), _name(item)) for kind, item in found}
     for kind, item in found:
         metadata, status = item["metadata"], item["status"]
@@ -135,3 +135,18 @@ def _pods(kind: str, spec: Field) -> int:
         return spec["replicas"].count(MAX_JOBS, default=1)
     at_once = spec["parallelism"].count(MAX_JOBS, default=1)
     return min(at_once, spec["completions"].count(MAX_AMOUNT, default=at_once))
+
+
+def _read_objects(path: Path) -> Iterator[tuple[str, Field]]:
+    """Each object, with its kind, of a file or of all manifests in a folder and below it."""
+    files = [path]
+    if path.is_dir():
+        files = sorted(
+            file
+            for file in path.rglob("*")
+            if file.suffix.lower() in SUFFIXES
+            and file.is_file()
+            and not any(part.startswith(".") for part in file.relative_to(path).parts)
+        )
+    for file in files:
+        yield from objects(File(str(file)), read_text(file))

@@ -1,0 +1,44 @@
+"""The names that `bidwire` exports. `X as X` is how type checkers know an export."""
+
+# isort: skip_file
+from bidwire.client.async_client import AsyncClient as AsyncClient, AsyncJob as AsyncJob
+from bidwire.client.log_reader import LogPiece as LogPiece
+from bidwire.client.sync_client import Client as Client, Job as Job
+from bidwire.local.temporary.context_manager import TemporaryCluster as TemporaryCluster
+from bidwire_shared.errors import (
+    BidwireError as BidwireError,
+    ClusterError as ClusterError,
+    InputError as InputError,
+)
+from bidwire_shared.model.job import (
+    Input as Input,
+    JobSpec as JobSpec,
+    Mount as Mount,
+    Origin as Origin,
+    PoolShare as PoolShare,
+    Verify as Verify,
+)
+from bidwire_shared.model.resources import Resources as Resources
+from bidwire_shared.protocol.messages import Fragmentation as Fragmentation
+from bidwire_shared.protocol.views import (
+    Amounts as Amounts,
+    AttemptView as AttemptView,
+    AutoscaleView as AutoscaleView,
+    BidEvent as BidEvent,
+    Change as Change,
+    Explanation as Explanation,
+    GpuShare as GpuShare,
+    GpuView as GpuView,
+    InstanceView as InstanceView,
+    JobStatus as JobStatus,
+    JobStorage as JobStorage,
+    JobSummary as JobSummary,
+    NodeVerdict as NodeVerdict,
+    NodeView as NodeView,
+    OwnerStorage as OwnerStorage,
+    PoolView as PoolView,
+    Storage as Storage,
+    TaskView as TaskView,
+    UsageView as UsageView,
+    VerdictGroup as VerdictGroup,
+)
