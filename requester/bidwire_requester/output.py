@@ -1,6 +1,5 @@
 """What one step of the state machine asks the shell to do."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -26,7 +25,6 @@ class Output:
     """The commands of one step. Only asks may be carried out before `records` are committed.
 
     `downs` pair a node's subject id with its message, and `replies` a call's token with its answer.
-    `on_stored` are to be called once the records are stored.
     `waits`, `auction_times` (both in seconds) and the causes of `declines` are for metrics.
     """
 
@@ -37,7 +35,6 @@ class Output:
     notes: list[Note] = field(default_factory=list)
     changed_jobs: set[str] = field(default_factory=set)
     forgotten_jobs: list[str] = field(default_factory=list)
-    on_stored: list[Callable[[], None]] = field(default_factory=list)
     provider_calls: list[ProviderCall] = field(default_factory=list)
     waits: list[float] = field(default_factory=list)
     auction_times: list[float] = field(default_factory=list)

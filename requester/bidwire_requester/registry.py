@@ -32,6 +32,8 @@ from bidwire_shared.protocol.subjects import subject_id
 _MAX_RIVALS = 16
 _RIVAL_WAIT_S = 10.0
 _MANY_SILENT = 3
+# A lost node holds nothing of anyone's, so this much goes for age even by default.
+_LOST_NODES_KEPT_S = 30 * 86400.0
 
 
 class Registry:
@@ -40,12 +42,8 @@ class Registry:
     def __init__(
         self, cluster: SchedulerState, scheduler: Scheduler, delivery: Delivery, failures: Failures
     ) -> None:
-        self._cluster, self._scheduler, self._delivery, self._failures = (
-            cluster,
-            scheduler,
-            delivery,
-            failures,
-        )
+        self._cluster, self._scheduler = cluster, scheduler
+        self._delivery, self._failures = delivery, failures
         self._reports = Reports(cluster, failures)
         self.heartbeat_s = min(cluster.config.lost_after_s / 6, 10.0)
         self.echo_s = min(self.heartbeat_s, 1.0)
@@ -204,10 +202,9 @@ class Registry:
         cut = self.listened_s - config.lost_after_s / 2
         quiet = [p for p in cluster.nodes.values() if p.heard < cut and cluster.stored(p).lost_at is None]
         silent = sum(not cluster.stored(node).stopped for node in quiet)
+        expected = cluster.node_index.supply.total() - (len(quiet) - silent)
         # So many at once points at the network or at this requester, and their tasks are likely running.
-        paused = silent >= _MANY_SILENT and 2 * silent > cluster.node_index.supply.total() - (
-            len(quiet) - silent
-        )
+        paused = silent >= _MANY_SILENT and 2 * silent > expected
         if paused and not self._paused:
             cluster.note(
                 "warning", "many nodes fell silent together, so their tasks stay for now", nodes=silent
@@ -239,10 +236,11 @@ class Registry:
             self._lose(node, cause)
             self._forget(name)
 
-    def forget_lost_before(self, wall: float) -> None:
+    def forget_lost_nodes(self) -> None:
         """A drained one stays, or it would come back undrained."""
+        cutoff = self._cluster.clock.wall - min(self._cluster.config.keep_jobs_s, _LOST_NODES_KEPT_S)
         for name, node in list(self._cluster.state.nodes.items()):
-            if node.lost_at is not None and node.lost_at < wall and not node.draining:
+            if node.lost_at is not None and node.lost_at < cutoff and not node.draining:
                 self._forget(name)
 
     def _forget(self, name: str) -> None:

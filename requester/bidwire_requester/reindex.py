@@ -9,7 +9,6 @@ from itertools import islice
 from typing import Any, get_args
 
 from bidwire_requester.nodes.node_state import NodeState
-from bidwire_requester.queue.arrivals import Arrivals
 from bidwire_requester.queue.waiting import QueuedJob
 from bidwire_requester.scheduler_state import SchedulerState
 from bidwire_requester.state import records
@@ -24,7 +23,6 @@ class Reindexer:
     def __init__(self, cluster: SchedulerState) -> None:
         self._cluster = cluster
         self._state, self._queue, self._node_index = cluster.state, cluster.queue, cluster.node_index
-        self._arrivals = Arrivals(cluster.queue, cluster.clock)
         cluster.on_record = self._follow
         for job in self._state.jobs.values():
             if job.ended_at is None:
@@ -63,7 +61,7 @@ class Reindexer:
 
     def _submitted(self, record: records.Submitted) -> None:
         job = self._state.jobs[record.job]
-        self._arrivals.add(self._open(job))
+        self._queue.arrive(self._open(job))
         self._cluster.lookup.add(job)
         self._node_index.observe(job.spec)
 

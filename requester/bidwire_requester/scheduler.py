@@ -39,12 +39,12 @@ class Scheduler:
 
     def answered(self, node: NodeState, answer: Bid | Decline) -> None:
         # 4. Commit: once no missing answer could change the result, one record has all of its awards.
-        if result := self._auctions.answered(node, answer):
-            commit(self._cluster, self._delivery, result)
+        if auction := self._auctions.answered(node, answer):
+            commit(self._cluster, self._delivery, auction)
 
     def expire_auctions(self) -> None:
-        for result in self._auctions.expire():
-            commit(self._cluster, self._delivery, result)
+        for auction in self._auctions.expire():
+            commit(self._cluster, self._delivery, auction)
 
     @property
     def has_work(self) -> bool:

@@ -1,7 +1,7 @@
 """The requester's decisions as one state machine: events and the time go in, and commands come out."""
 
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from bidwire_requester.api.commands import Command, Commands
@@ -28,9 +28,6 @@ from bidwire_shared.errors import BidwireError
 from bidwire_shared.protocol.messages import Down, Leader, Up
 from bidwire_shared.protocol.subjects import subject_id
 
-# A lost node holds nothing of anyone's, so this much goes for age even by default.
-_LOST_NODES_KEPT_S = 30 * 86400.0
-
 
 class FromNode(NamedTuple):
     """`sender` is the id in the message's subject."""
@@ -49,10 +46,10 @@ class Call(NamedTuple):
 
 
 class StoreChanged(NamedTuple):
-    """What became of a job's files or logs. `on_stored` is called once the journal has it."""
+    """What became of a job's files or logs. It is answered with None, under the same `token`."""
 
+    token: object
     record: records.StoreRecord
-    on_stored: Callable[[], None]
 
 
 class Echo:
@@ -97,16 +94,14 @@ class Requester:
                 self._call(event)
             elif isinstance(event, StoreChanged):
                 cluster.record(event.record)
-                cluster.output.on_stored.append(event.on_stored)
+                cluster.output.replies.append((event.token, None))
             elif isinstance(event, ProviderEvent):
                 self.autoscaler.receive(event)
                 provided = True
             else:
                 self.registry.echo()
                 self._retention.review()
-                self.registry.forget_lost_before(
-                    now.wall - min(cluster.config.keep_jobs_s, _LOST_NODES_KEPT_S)
-                )
+                self.registry.forget_lost_nodes()
                 echoed = True
         self._scheduler.expire_auctions()
         cluster.clock.run_timers()

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from bidwire_node.check_result import CheckResult
 from bidwire_node.events import Checked, Shipped
-from bidwire_requester.config.autoscale import Autoscale
+from bidwire_requester.config.settings import Autoscale
 from bidwire_requester.provider_calls import Launch, ListInstances, ProviderEvent, Sighting
 from bidwire_shared.protocol import api
 from tests.faults.machines import Machine

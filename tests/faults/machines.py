@@ -2,6 +2,7 @@
 
 import math
 import random
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -100,13 +101,14 @@ class RequesterProcess(Stepped):
         for output in self._outbox.release():
             world.bids += output.bids
             self._send_down(output.downs)
-            for stored in output.on_stored:
-                stored()
             world.store.forget(output.forgotten_jobs)
             for call in output.provider_calls:
                 world.provider_call(self, call)
             for token, answer in output.replies:
-                world.transmit(self, None, answer, lambda answer, token=token: world.answered(token, answer))
+                if callable(token):  # A store's, which is in this process.
+                    token()
+                else:
+                    world.transmit(self, None, answer, partial(world.answered, token))
 
     def _land(self, batch, snapshot):
         """A write that is on its way lands even if its writer has crashed since."""
@@ -201,7 +203,7 @@ class Agent(Stepped):
             world.store.put(result)
             self.put(delivered)
 
-        leader.put(StoreChanged(ResultPublished(result.job, result.index, result.number), done))
+        leader.put(StoreChanged(done, ResultPublished(result.job, result.index, result.number)))
         world.after(1.0, lambda: stored or self._deliver(result, delivered))
 
     def _dies(self):

@@ -33,7 +33,7 @@ class Store:
             rules = FileRules(process.machine.cluster.state, self.world.now.wall)
             for result in [file.result for file in rules.to_free(self.files.values(), len(self.files))]:
                 record = ResultsRemoved(result.job, [(result.index, result.number)], FOR_ROOM)
-                process.put(StoreChanged(record, lambda result=result: self.remove(result)))
+                process.put(StoreChanged(lambda result=result: self.remove(result), record))
 
     def forget(self, jobs):
         for result in [result for result in self.files if result.job in jobs]:

@@ -1,10 +1,11 @@
 """What clients change: submit, cancel, retry, scale, remove, drain and resume."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import partial
 
 from bidwire_requester.api.explain import Explainer
-from bidwire_requester.api.views import job_summary, node_view
+from bidwire_requester.api.views import counts_among, job_summary, node_view
 from bidwire_requester.attempts.delivery import Delivery
 from bidwire_requester.attempts.failures import Failures
 from bidwire_requester.kinds import kind_of
@@ -31,17 +32,13 @@ _ADMIN_HINT = "`bidwire invite client NAME --admin` makes one"
 _MAX_NAMED_POOLS = 10
 
 
+@dataclass
 class Commands:
-    def __init__(
-        self,
-        cluster: SchedulerState,
-        explainer: Explainer,
-        delivery: Delivery,
-        failures: Failures,
-        retention: JobRetention,
-    ) -> None:
-        self._cluster, self._lookup, self._explainer = cluster, cluster.lookup, explainer
-        self._delivery, self._failures, self._retention = delivery, failures, retention
+    _cluster: SchedulerState
+    _explainer: Explainer
+    _delivery: Delivery
+    _failures: Failures
+    _retention: JobRetention
 
     def run(self, client: str, admin: bool, command: Command) -> object:
         """The answer, or a `BidwireError` raised before anything has changed."""
@@ -70,7 +67,7 @@ class Commands:
         return Change(job_summary(job), changed)
 
     def _own_job(self, client: str, admin: bool, text: str) -> Job:
-        job = self._lookup.job(client, text)
+        job = self._cluster.lookup.job(client, text)
         if job.owner != client and not admin:
             message = f"job {job.id} belongs to {job.owner}, and only its owner or an admin may change it"
             raise InputError(f"{message}: {_ADMIN_HINT}", "forbidden")
@@ -131,7 +128,7 @@ class Commands:
 
     def _dependency(self, client: str, text: str, beside: records.Submitted | None) -> str:
         try:
-            other = beside or self._lookup.job(client, text)
+            other = beside or self._cluster.lookup.job(client, text)
         except InputError as error:
             raise InputError(f"after: {error}", error.code) from None
         if kind_of(other.spec).restarts:
@@ -154,8 +151,8 @@ class Commands:
 
     def _retry(self, job: Job, chosen: Ranges, token: str) -> int:
         chosen = kind_of(job.spec).to_retry(job, chosen)
-        changed = sum(task.state in ("failed", "cancelled") for _, task in job.started_among(chosen))
-        changed += sum(ranges.size(ranges.split(ended, chosen)[0]) for ended in (job.dropped, job.expired))
+        counts = counts_among(job, chosen)
+        changed = counts["failed"] + counts["cancelled"]
         if job.retry_token == token or not changed:
             return 0
         self._cluster.record(records.Retried(job.id, chosen, token, self._cluster.clock.wall))
@@ -172,7 +169,7 @@ class Commands:
         return changed
 
     def _drain(self, name: str, draining: bool, evict: bool) -> NodeView:
-        node = self._cluster.nodes[self._lookup.node(name)]
+        node = self._cluster.nodes[self._cluster.lookup.node(name)]
         self._cluster.record(records.NodeDrained(node.name, draining, evict))
         if not draining:
             self._failures.resume(node)

@@ -16,7 +16,8 @@ from bidwire_requester.planning.plan import plan_job
 from bidwire_requester.planning.pools import full_pools
 from bidwire_requester.planning.reservations import soonest, willing_nodes
 from bidwire_requester.queue.waiting import QueuedJob, Shape
-from bidwire_requester.ranking.chain import History, cause_in, objections, rank_node
+from bidwire_requester.ranking.chain import cause_in, objections, rank_node
+from bidwire_requester.ranking.ranker import History
 from bidwire_requester.scheduler_state import SchedulerState
 from bidwire_requester.state.entities import Job
 from bidwire_shared.model.resources import fits, shortage
@@ -103,11 +104,8 @@ class Explainer:
         if cause := self.never_fits(queued):
             return cause
         if queued.limit and queued.active >= queued.limit:
-            limit = (
-                "its max_running"
-                if queued.limit == job.spec.max_running
-                else "the sum of its pools' maximums"
-            )
+            is_its_own = queued.limit == job.spec.max_running
+            limit = "its max_running" if is_its_own else "the sum of its pools' maximums"
             return f"it runs {queued.limit:,} at once, which is {limit}: the next starts when one ends"
         if not queued.wanted:
             return _between_attempts(cluster, queued)
@@ -211,18 +209,14 @@ def _between_attempts(cluster: SchedulerState, queued: QueuedJob) -> str:
         if job.unstarted:
             return "every node that it matches is draining: `bidwire resume` opens one again"
         if away := [job.tasks[index].node for index in job.again if job.tasks[index].node not in queued.pins]:
-            more, stored = (
-                f", and {len(away) - 1:,} more" if away[1:] else "",
-                cluster.state.nodes.get(min(away)),
-            )
-            unsuited = "no longer a match for the job: see `bidwire why --node`"
-            why = (
-                LOST
-                if not stored or stored.lost_at is not None
-                else DRAINING
-                if stored.draining
-                else unsuited
-            )
+            stored = cluster.state.nodes.get(min(away))
+            if not stored or stored.lost_at is not None:
+                why = LOST
+            elif stored.draining:
+                why = DRAINING
+            else:
+                why = "no longer a match for the job: see `bidwire why --node`"
+            more = f", and {len(away) - 1:,} more" if away[1:] else ""
             return f"waiting for node {min(away)}{more}: it is {why}"
     index = next_task(queued)
     return (index is not None and queued.kind.why_again(job.tasks[index])) or "nodes are bidding for it"

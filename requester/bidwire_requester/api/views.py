@@ -132,13 +132,8 @@ def _attempt_view(attempt: Attempt) -> AttemptView:
 
 
 def node_view(cluster: SchedulerState, node: NodeState) -> NodeView:
-    stored, info, pricer, room = (
-        cluster.stored(node),
-        node.info,
-        cluster.node_index.pricer,
-        node.unused_room(),
-    )
-    hardware = info.hardware
+    stored, info, room = cluster.stored(node), node.info, node.unused_room()
+    hardware, pricer = info.hardware, cluster.node_index.pricer
     return NodeView(
         id=stored.id,
         name=node.name,

@@ -1,6 +1,7 @@
 """Tells a node's fault from a job's, by how the same work fares on the other nodes."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from itertools import islice
 from typing import NamedTuple
@@ -87,7 +88,7 @@ def compare(cluster: SchedulerState, scope: Scope) -> int:
 def _does_worse(streak: Streak, best: dict[Program, dict[int, float]], least_s: float) -> bool:
     """Than nodes where its programs have run for at least so long."""
     failures = usual = 0
-    for program, count in streak.programs().items():
+    for program, count in Counter(streak.failed.values()).items():
         if found := [its for its, longest_s in best.get(program, {}).items() if longest_s >= least_s]:
             failures, usual = failures + count, max(usual, min(found))
     return failures >= MIN_FAILURES + 2 * usual
@@ -114,11 +115,8 @@ def is_rerun_free(
     if asked and job.spec.on_lost == "fail":
         return False
     if kind.nodes_needed(job.spec) > 1:
-        spare = (
-            n
-            for n in node_index.suitable(queued.request)
-            if n in node_index.offered and kind.may_run(task, n.name)
-        )
+        offered = (other for other in node_index.suitable(queued.request) if other in node_index.offered)
+        spare = (other for other in offered if kind.may_run(task, other.name))
         # Each of its attempts needs a node of its own, and with too few the task would wait for ever.
         if len(list(islice(spare, (owed := kind.attempts_owed(job, task)) + 1))) <= owed:
             return False

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count, islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from bidwire_requester.nodes.node_index import Candidate
 from bidwire_requester.nodes.node_state import NodeState, PrefetchQueue
@@ -44,6 +44,8 @@ class Bidder:
     # The room held for it, by the key of each claim.
     plan: dict[int, Quote] = field(default_factory=dict)
     answer: Bid | Decline | None = None
+    # Its winning offers, once the auction is closed.
+    won: list[Offer] = field(default_factory=list)
 
     @property
     def offers(self) -> list[Offer]:
@@ -75,13 +77,6 @@ class Auction:
         cluster.output.bids.append(
             BidEvent(cluster.clock.date, event, job.id, name, rank, job_name=job.spec.name, **details)
         )
-
-
-class Result(NamedTuple):
-    """A closed auction, and each node's winning offers."""
-
-    auction: Auction
-    won: dict[NodeState, list[Offer]]
 
 
 class Auctions:
@@ -141,7 +136,8 @@ class Auctions:
                 cluster, "asked", bidder, tasks=now + later, price=None if is_prefetch else bidder.estimate
             )
 
-    def answered(self, node: NodeState, answer: Bid | Decline) -> Result | None:
+    def answered(self, node: NodeState, answer: Bid | Decline) -> Auction | None:
+        """The auction, if this answer closes it."""
         cluster, auction = self._cluster, self.running.get(answer.auction)
         bidder = auction.bidders.get(node) if auction else None
         if not auction or not bidder or bidder.answer:
@@ -180,7 +176,7 @@ class Auctions:
     def next_deadline(self) -> float:
         return next((auction.deadline for auction in self.running.values()), math.inf)
 
-    def expire(self) -> Iterator[Result]:
+    def expire(self) -> Iterator[Auction]:
         cluster = self._cluster
         while self.next_deadline() <= cluster.clock.mono:
             auction = self.running.pop(next(iter(self.running)))
@@ -190,8 +186,8 @@ class Auctions:
                     if node.connected:
                         cluster.set_connected(node, False)
                         cluster.send(node, Introduce())
-            if not auction.closed and (result := _decide(auction, [])):
-                yield result
+            if not auction.closed and _decide(auction, []):
+                yield auction
 
 
 def _bidder(candidate: Candidate, queued: QueuedJob) -> Bidder:
@@ -201,11 +197,12 @@ def _bidder(candidate: Candidate, queued: QueuedJob) -> Bidder:
     )
 
 
-def _decide(auction: Auction, silent: list[Bidder]) -> Result | None:
+def _decide(auction: Auction, silent: list[Bidder]) -> Auction | None:
     """Close the auction, unless a node that is still silent could win."""
     bidders = auction.bidders.values()
     if all(bidder.confirms_plan() for bidder in bidders):
-        won = {bidder.node: bidder.offers[: len(bidder.plan)] for bidder in bidders}
+        for bidder in bidders:
+            bidder.won = bidder.offers[: len(bidder.plan)]
     else:
         # A node's later offers count only after its earlier ones.
         each_nodes = [[(bidder, offer) for offer in bidder.offers] for bidder in bidders]
@@ -217,8 +214,7 @@ def _decide(auction: Auction, silent: list[Bidder]) -> Result | None:
             > min((-bidder.rank, bidder.estimate) for bidder in silent)
         ):
             return None
-        won = {bidder.node: [] for bidder in bidders}
         for bidder, offer in best:
-            won[bidder.node].append(offer)
+            bidder.won.append(offer)
     auction.closed = True
-    return Result(auction, won)
+    return auction

@@ -1,18 +1,17 @@
 """Turns a closed auction into one record, after checking its winners against the cluster as it is now."""
 
 from bidwire_requester.attempts.delivery import Delivery
-from bidwire_requester.auction.auctions import DEADLINE_S, Auction, Bidder, Result
+from bidwire_requester.auction.auctions import DEADLINE_S, Auction, Bidder
 from bidwire_requester.scheduler_state import SchedulerState
 from bidwire_requester.state import ranges
 from bidwire_requester.state.records import Awarded, Placed
 from bidwire_shared.model.resources import suits
-from bidwire_shared.protocol.messages import Bid, Decline, Grant, Offer
+from bidwire_shared.protocol.messages import Bid, Decline, Grant
 from bidwire_shared.protocol.offers import offer_details
 
 
-def commit(cluster: SchedulerState, delivery: Delivery, result: Result) -> None:
-    auction, queued = result.auction, result.auction.queued
-    job, output = queued.job, cluster.output
+def commit(cluster: SchedulerState, delivery: Delivery, auction: Auction) -> None:
+    queued, job, output = auction.queued, auction.queued.job, cluster.output
     output.auction_times.append(cluster.clock.mono - (auction.deadline - DEADLINE_S))
     held = {node: node.room for node in auction.bidders}
     indices = _release(cluster, auction)
@@ -23,7 +22,7 @@ def commit(cluster: SchedulerState, delivery: Delivery, result: Result) -> None:
         if auction.prefetch_queue:
             grants = _prefetched(cluster, auction, bidder, indices)
         else:
-            grants = _granted(cluster, auction, bidder, result.won[node], indices)
+            grants = _granted(cluster, auction, bidder, indices)
         if grants:
             awards.append(Awarded(job.id, node.name, cluster.stored(node).last_seq + 1, grants))
             first_runs = sum(grant.number == 1 for grant in grants)
@@ -59,15 +58,13 @@ def _release(cluster: SchedulerState, auction: Auction) -> list[int]:
     return [auction.index] if auction.index in job.again and not queued.closed else []
 
 
-def _granted(
-    cluster: SchedulerState, auction: Auction, bidder: Bidder, offers: list[Offer], indices: list[int]
-) -> list[Grant]:
-    """For the offers that the node has room for, taking their tasks out of `indices`."""
+def _granted(cluster: SchedulerState, auction: Auction, bidder: Bidder, indices: list[int]) -> list[Grant]:
+    """For the winning offers that the node has room for, taking their tasks out of `indices`."""
     node, queued, job = bidder.node, auction.queued, auction.queued.job
     if indices and auction.index is not None and not queued.kind.may_run(job.tasks[auction.index], node.name):
         return []
     need, room, grants = job.spec.resources, node.room, []
-    offers = offers[: cluster.suspensions.most_tasks(queued, node)] if offers else offers
+    offers = bidder.won[: cluster.suspensions.most_tasks(queued, node)] if bidder.won else []
     for offer in offers[: len(indices)]:
         if not (room.holds(need, offer.shares) and suits(node.info.hardware, need, offer.shares)):
             break

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
-from bidwire_requester.config.autoscale import Autoscale
+from bidwire_requester.config.settings import Autoscale
 from bidwire_shared.model.units import format_duration
 
 # `asked`: the provider has not named it yet. `absent`: nor has a listing since, so the launch is repeated.

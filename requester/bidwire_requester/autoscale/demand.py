@@ -46,11 +46,9 @@ def wanted_nodes(cluster: SchedulerState, supplies: Sequence[Supply]) -> dict[st
     for _, shape in cluster.queue.order:
         request = shape.request
         # A fresh shape may yet find room on the nodes that are there.
-        suited = (
-            []
-            if shape in cluster.queue.fresh
-            else [s for s in unfilled if s.future_node.takes_shape(request)]
-        )
+        if shape in cluster.queue.fresh:
+            continue
+        suited = [each for each in unfilled if each.future_node.takes_shape(request)]
         suited.sort(key=lambda each: -each.future_node.rank(request))
         for lot, tasks in _lots(shape, suited).items() if suited else ():
             apart = min(_nodes_lacking(cluster, request, lot.replicas), tasks)

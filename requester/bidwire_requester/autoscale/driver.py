@@ -1,15 +1,13 @@
 """Carries the scaler's calls out with each pool's provider, and hands launched nodes their way in."""
 
-import asyncio
 import hashlib
-from collections.abc import Callable
+from typing import Protocol
 from urllib.parse import urlsplit
 
 import anyio
 
 from bidwire_requester.autoscale.providers import Order, Provider, provider_class
 from bidwire_requester.config.settings import Config
-from bidwire_requester.credential_issuer import CredentialIssuer
 from bidwire_requester.provider_calls import Launch, ListInstances, ProviderCall, ProviderEvent, Sighting
 from bidwire_shared.model.units import format_duration
 from bidwire_shared.runtime.threads import in_thread
@@ -22,44 +20,35 @@ _PUBLIC_VARIABLES = ("BIDWIRE_URL", "BIDWIRE_PREFIX")
 _SHORTEST_SECRET = 6
 
 
+class CredentialIssuer(Protocol):
+    """Gives launched nodes their credentials. Calls may block, may be repeated, and raise `BidwireError`."""
+
+    def admit(self, node: str) -> dict[str, str]:
+        """The environment variables with which `bidwire node --name NODE` joins, on any machine."""
+
+    def revoke(self, node: str) -> None:
+        """Cut the node off. It need not have been admitted."""
+
+
 class Driver:
     """The scaler bounds how many calls are under way, and decides when to repeat one."""
 
-    def __init__(
-        self,
-        config: Config,
-        address: Address,
-        issuer: CredentialIssuer | None,
-        put: Callable[[ProviderEvent], None],
-    ) -> None:
-        self._pools, self._address, self._issuer, self._put = config.pools, address, issuer, put
+    def __init__(self, config: Config, address: Address, issuer: CredentialIssuer | None) -> None:
+        self._pools, self._address, self._issuer = config.pools, address, issuer
         self._providers: dict[str, Provider] = {}
-        self._calls: asyncio.Queue[ProviderCall] = asyncio.Queue()
 
-    def submit(self, call: ProviderCall) -> None:
-        self._calls.put_nowait(call)
-
-    async def run(self) -> None:
-        async with anyio.create_task_group() as tasks:
-            while True:
-                tasks.start_soon(self._answer, await self._calls.get())
-
-    async def _answer(self, call: ProviderCall) -> None:
+    async def answer(self, call: ProviderCall) -> ProviderEvent:
         settings = self._pools[call.pool]
         env = dict(settings.env)
         try:
             with anyio.move_on_after(settings.call_timeout_s):
                 sightings = await self._carry_out(call, env)
-                told = (
-                    each._replace(detail=_told(each.detail, env)) if each.detail else each
-                    for each in sightings
-                )
-                self._put(ProviderEvent(call, tuple(told)))
-                return
+                told = (each._replace(detail=each.detail and _told(each.detail, env)) for each in sightings)
+                return ProviderEvent(call, tuple(told))
             problem = f"no answer within {format_duration(settings.call_timeout_s)} (call_timeout)"
         except Exception as error:  # Whatever a provider or its library raises, scheduling goes on.
             problem = str(error) or type(error).__name__
-        self._put(ProviderEvent(call, error=_told(problem, env)))
+        return ProviderEvent(call, error=_told(problem, env))
 
     async def _carry_out(self, call: ProviderCall, env: dict[str, str]) -> list[Sighting]:
         """A launch adds the node's credentials to `env`."""
@@ -68,16 +57,16 @@ class Driver:
             self._providers[call.pool] = provider_class(settings.provider)(call.cluster, call.pool, settings)
         provider = self._providers[call.pool]
         if isinstance(call, ListInstances):
-            return await provider.instances()
+            return await in_thread(provider.instances)
         if isinstance(call, Launch):
             env |= await self._way_in(call.node, provider.IS_HERE) | settings.env
             token = hashlib.sha256(f"{call.cluster}/{call.node}".encode()).hexdigest()
             arguments = ["node", f"--name={call.node}", *settings.node_flags]
-            return [await provider.launch(Order(call.node, token, arguments, env))]
+            return [await in_thread(provider.launch, Order(call.node, token, arguments, env))]
         # Each is worth doing though the other fails: one ends the bill, and the other the access.
         try:
             if call.ids:
-                await provider.terminate(call.node, call.ids)
+                await in_thread(provider.terminate, call.node, call.ids)
         finally:
             if self._issuer:
                 await in_thread(self._issuer.revoke, call.node)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from bidwire_requester.autoscale.backoff import Backoff
 from bidwire_requester.autoscale.demand import Supply
 from bidwire_requester.autoscale.pool import Pool, Watch
-from bidwire_requester.config.autoscale import Autoscale
+from bidwire_requester.config.settings import Autoscale
 from bidwire_requester.queue.waiting import QueuedJob
 from bidwire_requester.state.fleet import Instance
 from bidwire_shared.model.units import format_duration, plural
@@ -81,12 +81,9 @@ def outlook(pool: Pool, supply: Supply, queued: QueuedJob, now: float) -> str:
     if problem := trouble(pool, now):
         return f"pool {pool.name} cannot launch nodes: {problem}"
     if supply.incoming:
-        full = (
-            f", and pool {pool.name} is {maximum}"
-            if supply.incoming == supply.most
-            else f" in pool {pool.name}"
-        )
-        return f"waiting for {_nodes(supply.incoming)} being launched{full}"
+        is_full = supply.incoming == supply.most
+        where = f", and pool {pool.name} is {maximum}" if is_full else f" in pool {pool.name}"
+        return f"waiting for {_nodes(supply.incoming)} being launched{where}"
     return f"pool {pool.name} may launch a node for it" if supply.most else f"pool {pool.name} is {maximum}"
 
 

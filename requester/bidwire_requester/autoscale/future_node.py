@@ -10,7 +10,8 @@ from bidwire_requester.autoscale.packing import how_many, room_after
 from bidwire_requester.nodes.node_index import NodeClass, PlacementRequest
 from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.queue.waiting import QueuedJob
-from bidwire_requester.ranking.chain import Demand, cause_in, objections, rank_node
+from bidwire_requester.ranking.chain import cause_in, objections, rank_node
+from bidwire_requester.ranking.ranker import Demand
 from bidwire_requester.scheduler_state import SchedulerState
 from bidwire_shared.model.node_info import NodeInfo, offered_room
 from bidwire_shared.model.resources import fits, whole_room

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 
 from bidwire_requester.autoscale.backoff import Backoff
 from bidwire_requester.autoscale.decider import Stage
-from bidwire_requester.config.autoscale import Autoscale
+from bidwire_requester.autoscale.future_node import FutureNode
+from bidwire_requester.config.settings import Autoscale
 from bidwire_requester.provider_calls import Launch, ListInstances, ProviderEvent, Sighting, Terminate
 from bidwire_requester.scheduler_state import SchedulerState
 from bidwire_requester.state import fleet_records
@@ -61,6 +62,7 @@ class Pool:
         self._cluster, self.name, self.settings = cluster, name, settings
         self._cluster_id = cluster.leader.cluster
         self._prefix = f"{subject_id(name)[:32]}-{self._cluster_id[:6]}-"
+        self.future_node = FutureNode(cluster, settings.node)
         self.listing = Backoff(most_s=60.0)
         self.launching = Backoff()
         # Instances that never connect. The waits grow fast, since each try is paid for.
@@ -74,10 +76,11 @@ class Pool:
                 self._watch(instance, now)
 
     def _watch(self, instance: Instance, now: float) -> Watch:
-        stage: Stage = (
-            "running" if instance.started_at is not None else "pending" if instance.ids else "asked"
-        )
-        stage = "stopped" if instance.stopped_at is not None else stage
+        stage: Stage = "pending" if instance.ids else "asked"
+        if instance.stopped_at is not None:
+            stage = "stopped"
+        elif instance.started_at is not None:
+            stage = "running"
         alive_wall = instance.doomed_at or self._cluster.clock.wall
         watch = self.watches[instance.node] = Watch(instance, stage, now, alive_wall, self._listings)
         return watch
@@ -88,19 +91,15 @@ class Pool:
 
     def launch(self, count: int, now: float) -> int:
         """Repeat the launches in doubt, then begin up to `count` new ones, and say how many those were."""
-        if (
-            not self.has_listed
-            or self.listing.problem
-            or now < max(self.launching.until, self.connecting.until)
-        ):
+        is_backing_off = now < max(self.launching.until, self.connecting.until)
+        if not self.has_listed or self.listing.problem or is_backing_off:
             return 0
         live = [watch for watch in self.watches.values() if not watch.instance.doom]
         asked = [watch for watch in live if watch.stage == "asked" and not watch.joined]
         # While launches fail, one at a time finds out when that is over.
         room = 1 - len(asked) if self.launching.problem else MAX_CALLS - sum(watch.calling for watch in live)
-        for watch in [watch for watch in live if watch.stage == "absent" and not watch.joined][
-            : max(room, 0)
-        ]:
+        absent = [watch for watch in live if watch.stage == "absent" and not watch.joined]
+        for watch in absent[: max(room, 0)]:
             self._ask_for(self._plan(watch.instance.serial, now))
             room -= 1
         if self.connecting.problem:

@@ -7,7 +7,6 @@ from bidwire_requester.attempts.delivery import Delivery
 from bidwire_requester.autoscale import explain
 from bidwire_requester.autoscale.decider import INCOMING, Facts, decide, state_of
 from bidwire_requester.autoscale.demand import Supply, wanted_nodes
-from bidwire_requester.autoscale.future_node import FutureNode
 from bidwire_requester.autoscale.pool import Pool, Watch
 from bidwire_requester.nodes.node_index import PlacementRequest
 from bidwire_requester.nodes.node_state import NodeState
@@ -36,18 +35,12 @@ class Autoscaler:
         self._pools = {
             name: Pool(cluster, name, each, self._now) for name, each in cluster.config.pools.items()
         }
-        self._future_nodes = {
-            name: FutureNode(cluster, each.node) for name, each in cluster.config.pools.items()
-        }
         self._supplies: dict[str, Supply] = {}
         self._decisions: dict[str, tuple[str, datetime]] = {}
         self._ticked_at = -math.inf
         # Launched under a table that has since been removed, or given another provider.
-        self._orphans = [
-            instance
-            for instance in cluster.state.fleet.instances.values()
-            if instance.pool not in self._pools or instance.node not in self._pools[instance.pool].watches
-        ]
+        watched = {node for pool in self._pools.values() for node in pool.watches}
+        self._orphans = [each for each in cluster.state.fleet.instances.values() if each.node not in watched]
         for instance in self._orphans:
             if not instance.terminated:
                 cluster.note(
@@ -63,8 +56,7 @@ class Autoscaler:
 
     def tick(self) -> None:
         cluster = self._cluster
-        if self._orphans:
-            self._orphans = [instance for instance in self._orphans if not self._write_off(instance)]
+        self._orphans = [instance for instance in self._orphans if not self._write_off(instance)]
         gap_s = min(len(cluster.state.fleet.instances) * _GAP_PER_INSTANCE_S, _MOST_GAP_S)
         if not self._pools or cluster.clock.mono - self._ticked_at < gap_s:
             return
@@ -116,10 +108,10 @@ class Autoscaler:
         incoming = sum(state_of(each, pool.settings, self._now)[0] in INCOMING for each in facts)
         present = sum(not watch.gone for watch in pool.watches.values())
         nodes = dict.fromkeys(self._cluster.nodes[each.node] for each in facts if each.connected)
-        self._future_nodes[pool.name].refresh(nodes, self._now)
+        pool.future_node.refresh(nodes, self._now)
         most = incoming + max(pool.settings.max - present, 0)
         troubled = explain.trouble(pool, self._now) is not None
-        return Supply(pool.name, self._future_nodes[pool.name], incoming, most, troubled)
+        return Supply(pool.name, pool.future_node, incoming, most, troubled)
 
     def _act(self, pool: Pool, facts: list[Facts], wanted: int) -> None:
         going = sum(not watch.gone for watch in pool.watches.values()) - len(facts)
@@ -196,11 +188,9 @@ class Autoscaler:
         instances = [_instance_view(each, "unmanaged") for each in orphans]
         problems = [explain.orphaned(orphans)] if orphans else []
         if not (its := self._pools.get(pool)):
-            return (
-                AutoscaleView(orphans[0].provider, 0, 0, instances, None, None, *problems)
-                if orphans
-                else None
-            )
+            if not orphans:
+                return None
+            return AutoscaleView(orphans[0].provider, 0, 0, instances, None, None, *problems)
         instances += [
             _instance_view(w.instance, self._shown(its, w)) for w in its.watches.values() if not w.gone
         ]
@@ -220,10 +210,7 @@ class Autoscaler:
         return "draining" if watch.instance.drained and state in ("busy", "idle") else state
 
     def could_launch(self, request: PlacementRequest) -> bool:
-        return any(
-            pool.settings.max and self._future_nodes[name].holds(request)
-            for name, pool in self._pools.items()
-        )
+        return any(pool.settings.max and pool.future_node.holds(request) for pool in self._pools.values())
 
     def why_not(self, request: PlacementRequest) -> str | None:
         """Why no pool would launch a node for such a task. None if one would, or if no pool scales."""
@@ -231,7 +218,7 @@ class Autoscaler:
             return None
         return explain.joined(
             f"pool {name} launches no node for it: "
-            + (self._future_nodes[name].why_not(request) if pool.settings.max else "its max is 0")
+            + (pool.future_node.why_not(request) if pool.settings.max else "its max is 0")
             for name, pool in self._pools.items()
         )
 

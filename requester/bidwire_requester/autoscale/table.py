@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 
 from bidwire_requester.autoscale.providers import PROVIDERS, provider_class
-from bidwire_requester.config.autoscale import Autoscale
 from bidwire_requester.config.node_template import read_node
+from bidwire_requester.config.settings import Autoscale
 from bidwire_requester.config.table import (
     BadKey,
     Reader,

@@ -58,10 +58,8 @@ def _rows(pool: str, parts: list[Usage], edges: list[float]) -> Iterator[UsageVi
     # How many parts cover a whole period, and their node, CPU and GPU rates: each as a change at an edge.
     changes = [[0.0] * len(edges) for _ in range(4)]
     for part in parts:
-        first, last = (
-            bisect_right(edges, part.start) - 1,
-            min(bisect_right(edges, part.end), len(edges) - 1) - 1,
-        )
+        first = bisect_right(edges, part.start) - 1
+        last = min(bisect_right(edges, part.end), len(edges) - 1) - 1
         for at in {first, last}:
             if piece := part.within(edges[at], edges[at + 1]):
                 ends[at] = piece.plus(ends[at])

@@ -1,7 +1,6 @@
 """Counts each node's failures in a row: among one job's tasks, one owner's jobs, or everyone's."""
 
 import re
-from collections import Counter
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
@@ -77,9 +76,6 @@ class Streak:
     def survival_s(self) -> float:
         """A task that has run this long is not failing as these did."""
         return 2 * self.longest_s + 1
-
-    def programs(self) -> Counter[Program]:
-        return Counter(self.failed.values())
 
 
 class Scope:

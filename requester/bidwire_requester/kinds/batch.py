@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from bidwire_requester.ranking.chain import History
+from bidwire_requester.ranking.ranker import History
 from bidwire_requester.state.entities import Attempt, Job, Node, Task, Vote
 from bidwire_requester.state.ranges import Ranges
 from bidwire_requester.state.records import Record

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from bidwire_requester.kinds.batch import Batch, Ending, Outcome, cause_of
-from bidwire_requester.ranking.chain import History
+from bidwire_requester.ranking.ranker import History
 from bidwire_requester.state import ranges
 from bidwire_requester.state.entities import Attempt, Job, Task, Vote
 from bidwire_shared.model.job import JobSpec, Verify

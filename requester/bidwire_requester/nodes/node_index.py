@@ -16,8 +16,8 @@ from weakref import WeakValueDictionary
 from msgspec.structs import replace
 
 from bidwire_requester.nodes.node_state import NodeState
-from bidwire_requester.ranking.chain import Demand, rank_node
-from bidwire_requester.ranking.random_rank import draw_tiebreak
+from bidwire_requester.ranking.chain import draw_tiebreak, rank_node
+from bidwire_requester.ranking.ranker import Demand
 from bidwire_shared.model.job import JobSpec, Placement
 from bidwire_shared.model.node_info import NodeInfo
 from bidwire_shared.model.resources import WHOLE_GPU, Hardware, Room
@@ -188,10 +188,8 @@ class NodeIndex:
         group, entry = self.offered.pop(node)
         del group.offered[bisect_left(group.offered, entry)]
         if not group.offered:
-            del (
-                self.groups[group.node_class, group.room],
-                self._by_cpu[group.room.cpu_milli.bit_length()][group],
-            )
+            del self.groups[group.node_class, group.room]
+            del self._by_cpu[group.room.cpu_milli.bit_length()][group]
             group.quotes.clear()
         self._note_change(group)
 

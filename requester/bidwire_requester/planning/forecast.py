@@ -83,7 +83,7 @@ def outgrows(need: Resources, other: Resources) -> bool:
 
 
 def yields_to(sort_key: SortKey, need: Resources, holder: SortKey, held_for: Resources) -> bool:
-    """Whether a job must respect a reservation. A turn is the negated priority, then the order of arrival.
+    """Whether a job must respect a reservation.
 
     Age alone does not excuse a smaller job, or one array of a million tasks would starve all that follow.
     """

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.queue.waiting import QueuedJob
-from bidwire_requester.ranking.chain import History
 from bidwire_requester.ranking.previous_executions import EXCLUDING_FAILURES
+from bidwire_requester.ranking.ranker import History
 from bidwire_requester.scheduler_state import SchedulerState
 from bidwire_requester.state.entities import Task
 

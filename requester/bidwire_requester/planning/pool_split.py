@@ -48,7 +48,7 @@ def split(job: str, count: int, pools: Mapping[str, PoolTerms]) -> dict[str, int
     Running tasks stay where they are: only growth and shrinking move the split towards the weights.
     """
     ideal = _hand_out(job, count, pools)
-    kept = {pool: _within(request, request.current) for pool, request in pools.items()}
+    kept = {pool: _within(terms, terms.current) for pool, terms in pools.items()}
     growth = sum(ideal.values()) - sum(kept.values())
     sign = 1 if growth > 0 else -1
     movers = {
@@ -60,8 +60,8 @@ def split(job: str, count: int, pools: Mapping[str, PoolTerms]) -> dict[str, int
     return {pool: kept[pool] + sign * moved.get(pool, 0) for pool in pools}
 
 
-def _within(request: PoolTerms, tasks: int) -> int:
-    return min(limit for limit in (tasks, request.max, request.capacity) if limit is not None)
+def _within(terms: PoolTerms, tasks: int) -> int:
+    return min(limit for limit in (tasks, terms.max, terms.capacity) if limit is not None)
 
 
 def _hand_out(job: str, count: int, pools: Mapping[str, PoolTerms]) -> dict[str, int]:

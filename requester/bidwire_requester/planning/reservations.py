@@ -60,12 +60,9 @@ def willing_nodes(
     history, full = histories(cluster, queued, next_task(queued)), full_pools(queued)
     suspended = cluster.suspensions.reasons(queued)
     for node in node_index.suitable(request) if among is None else among:
-        if (
-            node not in node_index.offered
-            or node in suspended
-            or node.info.pool in full
-            or not queued.wants(node)
-        ):
+        if node not in node_index.offered or not queued.wants(node):
+            continue
+        if node in suspended or node.info.pool in full:
             continue
         if _may_decline_again(cluster, queued, node) or node_index.rank(request, node) < 0:
             continue

@@ -13,7 +13,8 @@ from bidwire_requester.nodes.node_index import (
 )
 from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.planning.what_if import WhatIf
-from bidwire_requester.ranking.chain import History, rank_node
+from bidwire_requester.ranking.chain import rank_node
+from bidwire_requester.ranking.ranker import History
 from bidwire_shared.model.resources import Room
 from bidwire_shared.pricing.pricer import Quote
 

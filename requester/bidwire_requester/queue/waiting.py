@@ -20,6 +20,7 @@ from bidwire_shared.protocol.messages import Decline
 
 # How much work is sent ahead to a node that gets through short tasks.
 PREFETCH_S = 0.02
+_STREAM_GAP_S = 0.005
 _FRONT = 7
 _MAX_DECLINE_BACKOFF_S = 10.0
 _REPEATED_ASKS_PER_S = 50
@@ -198,6 +199,7 @@ class Queue:
         # The jobs with `pins`, each with the node index's membership that it was last bound for.
         self.bound: dict[QueuedJob, int] = {}
         self._shapes: dict[ShapeKey, Shape] = {}
+        self._arrived_at = -math.inf
         self._found_busy: dict[NodeState, set[QueuedJob]] = {}
 
     def open(self, job: Job, request: PlacementRequest) -> QueuedJob:
@@ -242,6 +244,21 @@ class Queue:
             self.put_back(queued)
             if not queued.shape.blocked:
                 self.fresh[queued.shape] = None
+
+    def arrive(self, queued: QueuedJob) -> None:
+        """Let a new job in: at once, or in a group while short ones stream in one by one.
+
+        Nodes that keep up with such a stream would get each job alone, and every message and journal write
+        for it would be one of its own. A group shares them.
+        """
+        gap_s, self._arrived_at = self._clock.mono - self._arrived_at, self._clock.mono
+        # A job that already waits could overtake this one meanwhile, and keep the room for days.
+        gathers = gap_s < _STREAM_GAP_S and queued.shape.is_short and not self.order
+        self.arriving.append(queued)
+        if not gathers:
+            self.let_in()
+        elif len(self.arriving) == 1:
+            self._clock.after(PREFETCH_S, self.let_in)
 
     def let_in(self) -> None:
         for queued in self.arriving:

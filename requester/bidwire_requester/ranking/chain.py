@@ -1,5 +1,6 @@
 """Runs every ranker on a node and adds up their verdicts."""
 
+import random
 from collections.abc import Callable
 from functools import partial
 
@@ -10,24 +11,11 @@ from bidwire_requester.ranking.labels import rank_labels
 from bidwire_requester.ranking.max_usage import rank_max_usage
 from bidwire_requester.ranking.min_version import rank_min_version
 from bidwire_requester.ranking.previous_executions import rank_previous_executions
-from bidwire_requester.ranking.random_rank import rank_random
 from bidwire_requester.ranking.ranker import EXCLUDED, Demand, History, RankerResult
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.job_check import parse_version
 from bidwire_shared.model.node_info import Features, NodeInfo
 from bidwire_shared.wire import clip
-
-__all__ = [
-    "EXCLUDED",
-    "RANKERS",
-    "Demand",
-    "History",
-    "Ranking",
-    "cause_in",
-    "demand_of",
-    "objections",
-    "rank_node",
-]
 
 RANKERS: dict[str, Callable[[Demand, NodeInfo, History], RankerResult]] = {
     "labels": rank_labels,
@@ -40,6 +28,7 @@ RANKERS: dict[str, Callable[[Demand, NodeInfo, History], RankerResult]] = {
     "previous_executions": rank_previous_executions,
 }
 _NO_HISTORY = History()
+_MAX_TIEBREAK = 4
 
 
 class Ranking(msgspec.Struct, frozen=True):
@@ -86,10 +75,15 @@ def cause_in(verdicts: list[RankerResult]) -> str:
     return clip(", and ".join(verdict.reason for verdict in verdicts))
 
 
+def draw_tiebreak(rng: random.Random) -> int:
+    """The caller draws, so that the chain stays a pure function whose results can be cached."""
+    return rng.randrange(_MAX_TIEBREAK + 1)
+
+
 def rank_node(demand: Demand, info: NodeInfo, history: History = _NO_HISTORY, tiebreak: int = 0) -> Ranking:
     """Every ranker speaks, even after one has excluded the node, so that `why` shows all causes at once."""
     verdicts = {name: ranker(demand, info, history) for name, ranker in RANKERS.items()}
-    verdicts["random"] = rank_random(tiebreak)
+    verdicts["random"] = RankerResult(tiebreak, "drawn at random, to break ties")
     ranks = {name: verdict.rank for name, verdict in verdicts.items()}
     reasons = {name: clip(str(verdict)) for name, verdict in verdicts.items()}
     if excluding := [reasons[name] for name, rank in ranks.items() if rank == EXCLUDED]:

@@ -5,10 +5,10 @@ from typing import Literal
 from bidwire_requester.ranking.ranker import EXCLUDED, NEUTRAL, SUITED, Demand, History, RankerResult
 from bidwire_shared.model.node_info import NodeInfo
 
-NodeClass = Literal["engines", "storages", "publishers", "verifiers"]
+FeatureKind = Literal["engines", "storages", "publishers", "verifiers"]
 
 
-def rank_feature(kind: NodeClass, demand: Demand, info: NodeInfo, history: History) -> RankerResult:
+def rank_feature(kind: FeatureKind, demand: Demand, info: NodeInfo, history: History) -> RankerResult:
     offered: tuple[str, ...] | None = getattr(info.features, kind)
     needed: tuple[str, ...] | None = getattr(demand.features, kind)
     if offered is None:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from typing import cast
 
 import msgspec
@@ -16,7 +17,7 @@ from bidwire_requester.autoscale.usage import usage
 from bidwire_requester.server.log_service import LogService
 from bidwire_requester.server.pieces import Pieces
 from bidwire_requester.server.transfers import Transfers
-from bidwire_requester.server.watchers import Watchers, until
+from bidwire_requester.server.watchers import Watchers
 from bidwire_requester.state.entities import Job
 from bidwire_requester.state.lookup import chosen_tasks
 from bidwire_requester.state_machine import Call, Requester
@@ -37,31 +38,24 @@ _decode_message = msgspec.msgpack.Decoder(api.Request | api.Piece).decode
 _decode_request = msgspec.msgpack.Decoder(api.Request).decode
 
 
+@dataclass
 class ApiServer:
     """`reply` takes a subject and an answer, and sends it once all that it could show is in the journal.
 
     `call` has the machine reply, and `run` returns its answer.
     """
 
-    def __init__(
-        self,
-        machine: Requester,
-        context: StoreContext,
-        logs: LogService,
-        files: Transfers,
-        bids: BidStream,
-        watchers: Watchers,
-        call: Callable[[Call], None],
-        run: Callable[[Call], Awaitable[object]],
-        reply: Callable[[str, object], None],
-    ) -> None:
-        self._cluster, self._lookup = machine.cluster, machine.cluster.lookup
-        self._explainer, self._autoscaler = machine.explainer, machine.autoscaler
-        self._logs, self._files, self._space, self._bids = logs, files, context.space, bids
-        self._call, self._run, self._reply = call, run, reply
-        self._watchers, self._confirm = watchers, context.confirm
-        self._open_requests = 0
-        self._pieces = Pieces()
+    _machine: Requester
+    _context: StoreContext
+    _logs: LogService
+    _files: Transfers
+    _bids: BidStream
+    _watchers: Watchers
+    _call: Callable[[Call], None]
+    _run: Callable[[Call], Awaitable[object]]
+    _reply: Callable[[str, object], None]
+    _open_requests: int = 0
+    _pieces: Pieces = field(default_factory=Pieces)
 
     def receive(self, client: str, admin: bool, reply: str, data: bytes, tasks: TaskGroup) -> str | None:
         """Take a request. Returns what is wrong with it, if it is malformed."""
@@ -105,7 +99,7 @@ class ApiServer:
             answer = await self._answer(client, admin, request)
         except InputError as error:
             # A deposed leader knows nothing of later jobs, and its "no such job" would end their followers.
-            await self._confirm()
+            await self._context.confirm()
             answer = error
         except BidwireError as error:
             answer = error
@@ -118,7 +112,7 @@ class ApiServer:
         self._reply(reply, answer)
 
     async def _answer(self, client: str, admin: bool, request: object) -> object:
-        cluster, lookup = self._cluster, self._lookup
+        cluster, lookup = self._machine.cluster, self._machine.cluster.lookup
         match request:
             case api.Submit():
                 return await self._submit_with_outputs(Call(None, client, request, admin), request.jobs)
@@ -134,12 +128,9 @@ class ApiServer:
                 return None
             case api.GetStorage():
                 retention = self._files.retention
-                sizes = (
-                    await retention.files(),
-                    await self._logs.retention.sizes(),
-                    await retention.free_bytes(),
-                )
-                return storage_view(cluster.state, retention.rules(), *sizes)
+                files, logs = await retention.files(), await self._logs.retention.sizes()
+                free_bytes = await retention.free_bytes()
+                return storage_view(cluster.state, retention.rules(), files, logs, free_bytes)
             case api.Wait():
                 return await self._wait([lookup.job(client, name) for name in request.jobs], request)
             case api.ReadLogs():
@@ -158,31 +149,28 @@ class ApiServer:
             case api.ListNodes():
                 return [views.node_view(cluster, cluster.nodes[name]) for name in sorted(cluster.nodes)]
             case api.ListPools():
-                return pool_views(cluster, self._autoscaler)
+                return pool_views(cluster, self._machine.autoscaler)
             case api.GetUsage():
                 return usage(cluster.state.fleet, request, time.time())
             case api.Why():
                 job = lookup.job(client, request.job)
                 node = None if request.node is None else cluster.nodes[lookup.node(request.node)]
-                bids = await self._read_bids(
-                    job, api.ReadBids(node=node.name if node else None, last=_WHY_BIDS)
-                )
-                found = self._explainer.explanation(job, node, bids.events)
+                latest = api.ReadBids(job.id, node.name if node else None, last=_WHY_BIDS)
+                bids = await self._read_bids(client, latest)
+                found = self._machine.explainer.explanation(job, node, bids.events)
                 return replace(found, summary=self._reason(job)) if self._held_up(job) else found
             case api.ReadBids():
-                return await self._read_bids(
-                    None if request.job is None else lookup.job(client, request.job), request
-                )
+                return await self._read_bids(client, request)
         raise AssertionError(request)
 
     def _held_up(self, job: Job) -> str | None:
         """What the stores know, and the state machine does not."""
-        if job.counts["running"] and (failure := self._space.failure):
+        if job.counts["running"] and (failure := self._context.space.failure):
             return f"its output waits on its node, since {failure}"
         return self._files.why_held(job.id)
 
     def _reason(self, job: Job) -> str | None:
-        return "; ".join(filter(None, (self._held_up(job), self._explainer.reason(job)))) or None
+        return "; ".join(filter(None, (self._held_up(job), self._machine.explainer.reason(job)))) or None
 
     async def _submit_with_outputs(self, call: Call, jobs: list[api.NewJob]) -> list[Receipt]:
         receipts = cast(list[Receipt], await self._run(call))
@@ -198,17 +186,17 @@ class ApiServer:
                 receipts[at] = replace(receipts[at], no_room=warnings[size])
         return receipts
 
-    async def _read_bids(self, job: Job | None, request: api.ReadBids) -> BidPage:
-        since = views.job_summary(job).submitted_at if job else None
-        return await self._bids.read(
-            job.id if job else None, request.node, request.cursor, request.last, request.wait_s, since
-        )
+    async def _read_bids(self, client: str, request: api.ReadBids) -> BidPage:
+        if request.job is None:
+            return await self._bids.read(request)
+        job = self._machine.cluster.lookup.job(client, request.job)
+        return await self._bids.read(replace(request, job=job.id), views.job_summary(job).submitted_at)
 
     async def _wait(self, jobs: list[Job], request: api.Wait) -> list[JobSummary]:
         deadline = time.monotonic() + request.wait_s
         pending = list(jobs)
         while True:
-            while pending and views.has_ended(self._cluster, pending[-1], request.tasks):
+            while pending and views.has_ended(self._machine.cluster, pending[-1], request.tasks):
                 pending.pop()
             moved = request.seen is not None and sum(job.revision for job in jobs) != request.seen
             if not pending or moved or time.monotonic() >= deadline:
@@ -216,8 +204,8 @@ class ApiServer:
                     views.job_summary(j, None if request.tasks is None else chosen_tasks(j, request.tasks))
                     for j in jobs
                 ]
-            with self._watchers.watching(pending[-1:] if request.seen is None else jobs) as changed:
-                await until(changed, deadline)
+            with self._watchers.watching(pending[-1:] if request.seen is None else jobs, deadline) as changed:
+                await changed.wait()
 
 
 def _stores_results(spec: JobSpec) -> bool:

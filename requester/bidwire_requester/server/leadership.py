@@ -11,11 +11,11 @@ import anyio
 import msgspec
 from nats.aio.msg import Msg
 
-from bidwire_requester.autoscale.driver import Driver
+from bidwire_requester.autoscale.driver import CredentialIssuer, Driver
 from bidwire_requester.clock import read_clock
 from bidwire_requester.config.settings import Config
-from bidwire_requester.credential_issuer import CredentialIssuer
 from bidwire_requester.output import Output
+from bidwire_requester.provider_calls import ProviderCall
 from bidwire_requester.server.api_server import ApiServer
 from bidwire_requester.server.log_service import LogService
 from bidwire_requester.server.transfers import Transfers
@@ -55,7 +55,6 @@ class Leadership:
     def __init__(
         self,
         address: Address,
-        store: Connection,
         subjects: Subjects,
         config: Config,
         state: State,
@@ -67,7 +66,7 @@ class Leadership:
         self._machine = machine = Requester(state, config, term.leader, random.Random(), read_clock())
         self._control = Connection(address, on_connect=self._announce, on_trouble=log.warning)
         self._bulk = Connection(address)
-        self._archive = Connection(store.address)
+        self._archive = Connection(address.for_store())
         self._sender = Sender(self._control)
         self._stepper = Stepper(self._step)
         self._outbox: Outbox[Output] = Outbox()
@@ -79,7 +78,7 @@ class Leadership:
         self._logs = logs = LogService(context, self._bulk, machine, self._watchers)
         self._bids = bids = BidStream(self._archive, subjects, config)
         self._transfers = files = Transfers(context, self._bulk, machine.ran)
-        self._driver = Driver(config, address, issuer, self._stepper.put)
+        self._driver = Driver(config, address, issuer)
         self._api_server = ApiServer(
             machine, context, logs, files, bids, self._watchers, self._stepper.put, self._run, self._reply
         )
@@ -107,7 +106,6 @@ class Leadership:
                 await control.open(patient=True)
                 for loop in (self._bids.run, self._echo, self._forget_output):
                     self._tasks.start_soon(loop)
-                self._tasks.start_soon(self._driver.run)
                 ready()
         finally:
             self._stepper.stop()
@@ -144,9 +142,9 @@ class Leadership:
         return answer
 
     async def _journal(self, record: StoreRecord) -> None:
-        stored = asyncio.Event()
-        self._stepper.put(StoreChanged(record, stored.set))
-        await stored.wait()
+        stored: asyncio.Future[None] = asyncio.Future()
+        self._stepper.put(StoreChanged(stored, record))
+        await stored
 
     def _hold(self, output: Output) -> None:
         self._outbox.add(output.records, output)
@@ -180,8 +178,6 @@ class Leadership:
                 elif not token.cancelled():
                     token.set_result(answer)
             self._watchers.notify(output.changed_jobs)
-            for stored in output.on_stored:
-                stored()
             if output.bids:
                 self._bids.add(output.bids)
                 for event in output.bids:
@@ -189,11 +185,14 @@ class Leadership:
             for note in output.notes:
                 getattr(log, note.level)(note.event, **note.fields)
             for call in output.provider_calls:
-                self._driver.submit(call)
+                self._tasks.start_soon(self._ask_provider, call)
             if self._metrics:
                 self._metrics.observe(output)
             if output.forgotten_jobs:
                 self._forgotten.put_nowait(output.forgotten_jobs)
+
+    async def _ask_provider(self, call: ProviderCall) -> None:
+        self._stepper.put(await self._driver.answer(call))
 
     def _send_answer(self, subject: str, answer: object) -> None:
         for data in self._api_server.parts(answer):

@@ -2,7 +2,6 @@
 
 import time
 from functools import partial
-from typing import NoReturn
 
 import anyio
 import msgspec
@@ -10,7 +9,7 @@ from anyio.abc import TaskGroup
 from nats.aio.msg import Msg
 
 from bidwire_requester.api import views
-from bidwire_requester.server.watchers import Watchers, until
+from bidwire_requester.server.watchers import Watchers
 from bidwire_requester.state.entities import Job
 from bidwire_requester.state_machine import Requester
 from bidwire_requester.store.context import StoreContext
@@ -41,23 +40,22 @@ class LogService:
         self.retention = LogRetention(self.store, context)
         self._batches = 0
 
-    async def run(self) -> NoReturn:
+    async def run(self) -> None:
         async with anyio.create_task_group() as tasks:
             await self._public.subscribe(self._subjects.up_logs("*"), partial(self._receive, tasks))
             await self.retention.run()
-        raise AssertionError("the task group swallows no error")
 
     async def read(self, job: Job, request: api.ReadLogs) -> LogPage:
         deadline, cursor = time.monotonic() + request.wait_s, request.cursor
         tasks = None if request.task is None else ((request.task, request.task + 1),)
         while True:
-            with self._watchers.watching([job]) as changed:
+            with self._watchers.watching([job], deadline) as changed:
                 # Output is stored before its task ends, so what has ended by now is all there.
                 ended = views.has_ended(self._machine.cluster, job, tasks)
                 chunks, cursor, more = await self.store.read(job.id, request.task, cursor)
                 if chunks or more or ended or time.monotonic() >= deadline:
                     return LogPage(chunks, cursor, more, ended and not more, job.logs_removed or None)
-                await until(changed, deadline)
+                await changed.wait()
 
     async def _receive(self, tasks: TaskGroup, message: Msg) -> None:
         sender = sender_of(message.subject)

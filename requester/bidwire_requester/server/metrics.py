@@ -137,13 +137,9 @@ def _read(cluster: SchedulerState) -> _Reading:
         state = _node_state(cluster, node)
         nodes[state] += 1
         if state != "lost" and node.info.hardware.gpus:
-            room = node.room
-            for key, (need, shares) in node.claims.items():
-                if key < 0:  # What an open auction holds is not in use yet.
-                    room = room.give(need, shares)
-                else:
-                    allocated += sum(milli for _, milli in shares)
-            gpu_nodes.append((node.info.hardware, room))
+            gpu_nodes.append((node.info.hardware, node.unused_room()))
+            in_use = (shares for key, (_, shares) in node.claims.items() if key >= 0)
+            allocated += sum(milli for shares in in_use for _, milli in shares)
     return _Reading(
         tasks, len(queued) - queued.count(0), nodes, gpu_nodes, allocated, cluster.node_index.pricer.mix
     )

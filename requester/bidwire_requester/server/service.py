@@ -6,8 +6,8 @@ from functools import partial
 
 import anyio
 
+from bidwire_requester.autoscale.driver import CredentialIssuer
 from bidwire_requester.config.settings import Config
-from bidwire_requester.credential_issuer import CredentialIssuer
 from bidwire_requester.server.leadership import Leadership
 from bidwire_requester.state.durable import State
 from bidwire_requester.store.journal.election import take_lead
@@ -56,7 +56,7 @@ async def serve(
             term = await take_lead(store, subjects, config, state, on_standby)
             log.info("leading", epoch=term.leader.epoch, jobs=len(state.jobs), nodes=len(state.nodes))
             try:
-                await Leadership(address, store, subjects, config, state, term, issuer, metrics).run(ready)
+                await Leadership(address, subjects, config, state, term, issuer, metrics).run(ready)
             except* Deposed:
                 log.warning("another requester has taken the lead")
             ready = lambda: None  # noqa: E731

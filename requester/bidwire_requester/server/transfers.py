@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from typing import NoReturn
 
 import anyio
 import msgspec
@@ -60,7 +59,7 @@ class Transfers:
         # For each job, its results that wait on their nodes for room, and why.
         self._held: dict[str, dict[Result, str]] = {}
 
-    async def run(self) -> NoReturn:
+    async def run(self) -> None:
         age_s = min(self._config.keep_files_s, self._config.keep_unfetched_s)
         async with anyio.create_task_group() as tasks:
             await self._public.subscribe(self._subjects.up_files("*"), partial(self._receive, tasks, True))
@@ -78,7 +77,6 @@ class Transfers:
                         await self.retention.sweep()
                 except ClusterError as error:
                     log.warning("cannot remove old files yet", cause=error.message)
-        raise AssertionError("the task group swallows no error")
 
     def why_held(self, job: str) -> str | None:
         """Why results of this job are still on their nodes, if that is for lack of room."""

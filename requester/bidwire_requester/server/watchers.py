@@ -19,22 +19,17 @@ class Watchers:
                 changed.set()
 
     @contextlib.contextmanager
-    def watching(self, jobs: list[Job]) -> Iterator[asyncio.Event]:
+    def watching(self, jobs: list[Job], deadline: float) -> Iterator[asyncio.Event]:
+        """The event is set when one of the jobs changes, or at the deadline."""
         changed, ids = asyncio.Event(), {job.id for job in jobs}
         for job in ids:
             self._by_job.setdefault(job, set()).add(changed)
+        timer = asyncio.get_running_loop().call_later(max(deadline - time.monotonic(), 0.001), changed.set)
         try:
             yield changed
         finally:
+            timer.cancel()
             for job in ids:
                 self._by_job[job].discard(changed)
                 if not self._by_job[job]:
                     del self._by_job[job]
-
-
-async def until(changed: asyncio.Event, deadline: float) -> None:
-    timer = asyncio.get_running_loop().call_later(max(deadline - time.monotonic(), 0.001), changed.set)
-    try:
-        await changed.wait()
-    finally:
-        timer.cancel()

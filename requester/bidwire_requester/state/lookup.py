@@ -63,12 +63,11 @@ class Lookup:
     def node(self, text: str) -> str:
         """The name of the node with this name, or else this id."""
         nodes = self._state.nodes
-        name = (
-            text if text in nodes else next((name for name, node in nodes.items() if node.id == text), None)
-        )
-        if name is None:
-            raise InputError(f"no node has the name {quoted(text)}: see `bidwire nodes`", "not_found")
-        return name
+        if text in nodes:
+            return text
+        if name := next((name for name, node in nodes.items() if node.id == text), None):
+            return name
+        raise InputError(f"no node has the name {quoted(text)}: see `bidwire nodes`", "not_found")
 
 
 def chosen_tasks(job: Job, tasks: TaskRanges) -> Ranges:

@@ -20,7 +20,7 @@ class Outbox(Generic[Held]):
     def __init__(self) -> None:
         self._unwritten: deque[bytes] = deque()
         self._held: deque[tuple[int, Held]] = deque()
-        self._added = self._taken = self._committed = 0
+        self._taken = self._committed = 0
 
     @property
     def backlog(self) -> int:
@@ -29,10 +29,8 @@ class Outbox(Generic[Held]):
 
     def add(self, records: list[Record], held: Held) -> None:
         for data in map(encode, records):
-            pieces = [data] if len(data) <= _FRAGMENT_BYTES else _fragments(data)
-            self._unwritten += pieces
-            self._added += len(pieces)
-        self._held.append((self._added, held))
+            self._unwritten += [data] if len(data) <= _FRAGMENT_BYTES else _fragments(data)
+        self._held.append((self._taken + self.backlog, held))
 
     def next_batch(self) -> bytes:
         """The payload to append next. Call `committed` once it is stored."""

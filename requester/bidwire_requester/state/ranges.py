@@ -31,12 +31,7 @@ def contains(ranges: Sequence[tuple[int, int]], index: int) -> bool:
 
 
 def first(ranges: Ranges, count: int) -> list[int]:
-    indices: list[int] = []
-    for start, stop in ranges:
-        if len(indices) >= count:
-            break
-        indices.extend(range(start, min(stop, start + count - len(indices))))
-    return indices
+    return [index for start, stop in head(ranges, count) for index in range(start, stop)]
 
 
 def head(ranges: Ranges, count: int) -> Ranges:

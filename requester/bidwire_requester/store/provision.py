@@ -119,10 +119,7 @@ async def provide_bounded(stream: Stream, replicas: int, keep_s: float, keep_byt
     age_ns = int(min(max(keep_s * 1e9, _SHORTEST_NS), 2**62)) if keep_s < math.inf else 0
     window_ns = min(age_ns or _DUPLICATE_WINDOW_NS, _DUPLICATE_WINDOW_NS)
     config = await _change(stream, config, max_age=age_ns, duplicate_window=window_ns)
-    await _limit(stream, config, keep_bytes)
 
-
-async def _limit(stream: Stream, config: dict[str, Any], keep_bytes: int) -> None:
     size = wanted = max(keep_bytes, _SMALLEST_BYTES)
     if config["max_bytes"] == wanted:
         return

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from bidwire_requester.autoscale.decider import Facts, decide, state_of
 from bidwire_requester.autoscale.packing import Packing
-from bidwire_requester.config.autoscale import Autoscale
+from bidwire_requester.config.settings import Autoscale
 from bidwire_shared.model.node_info import NodeInfo
 from bidwire_shared.model.resources import Device, Hardware, Resources, fits, usable_devices, whole_room
 

@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import parse_qs
 
-import anyio
 import pytest
 
 from bidwire_requester.autoscale.driver import Driver
@@ -44,17 +43,7 @@ async def driven(folder, issuer=None, url="nats://boss:requester-password@127.0.
     """Gives a function from a call to its answer."""
     lines = [f"{key} = {json.dumps(value)}" for key, value in keys.items()]
     (folder / "requester.toml").write_text("\n".join(["[pools.p.autoscale]", "max = 1", *lines]))
-    put, answers = anyio.create_memory_object_stream(10)
-    driver = Driver(load_config(folder / "requester.toml"), Address(url), issuer, put.send_nowait)
-
-    async def ask(call):
-        driver.submit(call)
-        return await answers.receive()
-
-    async with put, answers, anyio.create_task_group() as tasks:
-        tasks.start_soon(driver.run)
-        yield ask
-        tasks.cancel_scope.cancel()
+    yield Driver(load_config(folder / "requester.toml"), Address(url), issuer).answer
 
 
 def commands(folder, issuer=None, **keys):

@@ -8,7 +8,8 @@ import pytest
 from bidwire_requester.nodes.node_index import NodeIndex
 from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.planning.shortlist import Shortlist
-from bidwire_requester.ranking.chain import History, demand_of
+from bidwire_requester.ranking.chain import demand_of
+from bidwire_requester.ranking.ranker import History
 from bidwire_shared.model.resources import Resources, fits
 from tests.faults.scenario import job, node
 

@@ -28,7 +28,7 @@ def test_a_stream_of_short_jobs_shares_journal_writes_and_keeps_its_order(monkey
         return len(world.journal.payloads)
 
     grouped = writes()
-    monkeypatch.setattr("bidwire_requester.queue.arrivals._STREAM_GAP_S", 0)
+    monkeypatch.setattr("bidwire_requester.queue.waiting._STREAM_GAP_S", 0)
     assert grouped < 0.9 * writes()
 
 

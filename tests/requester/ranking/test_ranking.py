@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from bidwire_requester.ranking.chain import History, demand_of, rank_node
-from bidwire_requester.ranking.random_rank import draw_tiebreak
+from bidwire_requester.ranking.chain import demand_of, draw_tiebreak, rank_node
+from bidwire_requester.ranking.ranker import History
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.node_info import Features, JobLimits, NodeInfo
 from bidwire_shared.model.resources import Device, Hardware, Resources

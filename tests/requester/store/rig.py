@@ -8,7 +8,8 @@ import msgspec
 
 from bidwire_requester.config.settings import Config
 from bidwire_requester.store.jetstream import NO_ANSWER, JetStreamError, Stream
-from bidwire_requester.store.journal.election import Tuning, take_lead
+from bidwire_requester.store.journal.election import take_lead
+from bidwire_requester.store.journal.term import Tuning
 from bidwire_shared.protocol.subjects import Subjects
 from bidwire_shared.wire import encode
 from tests.nats_cluster import until

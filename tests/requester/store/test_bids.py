@@ -8,6 +8,7 @@ from bidwire_requester.store.bids import bid_search
 from bidwire_requester.store.bids.bid_store import BUFFER_EVENTS, BidStream
 from bidwire_requester.store.envelopes import FORMAT
 from bidwire_shared.errors import ClusterError
+from bidwire_shared.protocol.api import ReadBids
 from bidwire_shared.protocol.views import BidEvent
 from bidwire_shared.wire import encode
 from tests.nats_cluster import until
@@ -37,7 +38,7 @@ def numbers(page):
 
 
 async def history(bids, job=None, node=None, last=100_000, since=None):
-    return numbers(await bids.read(job, node, None, last, 0, since))
+    return numbers(await bids.read(ReadBids(job, node, None, last), since))
 
 
 async def store_singly(bids, events):
@@ -59,13 +60,13 @@ async def test_history_is_filtered_and_has_what_was_just_added(bids):
 
 async def test_a_follower_is_woken_by_its_own_events_alone(bids):
     async with running(bids.run):
-        cursor = (await bids.read("a", None, None, 10, 0.01)).cursor
-        following = asyncio.create_task(bids.read("a", None, cursor, 10, 30))
+        cursor = (await bids.read(ReadBids("a", None, None, 10, 0.01))).cursor
+        following = asyncio.create_task(bids.read(ReadBids("a", None, cursor, 10, 30)))
         await store_singly(bids, [event(0, "b")])
         bids.add([event(1, "a")])
         page = await following
         assert numbers(page) == [1]
-        assert numbers(await bids.read("a", None, page.cursor, 10, 0.01)) == []
+        assert numbers(await bids.read(ReadBids("a", None, page.cursor, 10, 0.01))) == []
 
 
 async def test_a_clean_stop_stores_everything_in_batches_and_leaves_no_gap(bids, connection):
@@ -121,12 +122,12 @@ async def test_an_event_that_cannot_be_stored_costs_only_itself(bids):
 
 async def test_a_cursor_that_retention_has_passed_gives_a_gap(connection):
     bids = await opened(connection, keep_bids_bytes=2**20)
-    cursor = (await bids.read(None, None, None, 0, 0)).cursor
+    cursor = (await bids.read(ReadBids(None, None, None, 0, 0))).cursor
     await store_singly(bids, [event(number, reason="x" * 400_000) for number in range(4)])
-    page = await bids.read(None, None, cursor, 0, 0)
+    page = await bids.read(ReadBids(None, None, cursor, 0, 0))
     assert numbers(page) == ["gap", 2, 3]
-    assert numbers(await bids.read(None, None, page.cursor, 0, 0)) == []
-    assert numbers(await bids.read(None, None, page.cursor + 100, 0, 0)) == ["gap", 2, 3]
+    assert numbers(await bids.read(ReadBids(None, None, page.cursor, 0, 0))) == []
+    assert numbers(await bids.read(ReadBids(None, None, page.cursor + 100, 0, 0))) == ["gap", 2, 3]
 
 
 async def test_a_search_stops_at_its_bound_and_says_so(bids, monkeypatch):
@@ -137,9 +138,9 @@ async def test_a_search_stops_at_its_bound_and_says_so(bids, monkeypatch):
     monkeypatch.setattr(bid_search, "SCAN_MESSAGES", 24)
     assert await history(bids, job="old") == ["gap", 2]
     assert await history(bids, job="old", since=since) == [2]
-    page = await bids.read("old", None, 0, 0, 0)
+    page = await bids.read(ReadBids("old", None, 0, 0, 0))
     assert (numbers(page), page.cursor) == ([0], 24)
-    assert numbers(await bids.read("old", None, page.cursor, 0, 30)) == [2]
+    assert numbers(await bids.read(ReadBids("old", None, page.cursor, 0, 30))) == [2]
 
 
 async def test_bids_of_a_newer_format_are_refused_untouched(bids, connection):

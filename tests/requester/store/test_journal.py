@@ -7,7 +7,7 @@ import pytest
 
 from bidwire_requester.store.envelopes import FORMAT, Entry
 from bidwire_requester.store.jetstream import JetStreamError, Stream
-from bidwire_requester.store.journal.election import Deposed
+from bidwire_requester.store.journal.term import Deposed
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.protocol.subjects import Subjects
 from bidwire_shared.wire import MAX_MESSAGE_BYTES, encode

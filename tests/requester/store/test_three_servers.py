@@ -4,7 +4,7 @@ import pytest
 
 from bidwire_requester.config.settings import Config
 from bidwire_requester.store.bids.bid_store import BidStream
-from bidwire_requester.store.journal.election import Deposed
+from bidwire_requester.store.journal.term import Deposed
 from bidwire_requester.store.logs.log_store import LogStore
 from bidwire_requester.store.provision import patiently
 from bidwire_shared.protocol.messages import LogChunk

@@ -4,7 +4,7 @@ import os
 from importlib import import_module
 from typing import Any, ClassVar, NamedTuple, Protocol
 
-from bidwire_requester.config.autoscale import Autoscale
+from bidwire_requester.config.settings import Autoscale
 from bidwire_requester.config.table import Reader
 from bidwire_requester.provider_calls import Sighting
 
@@ -28,7 +28,7 @@ class Order(NamedTuple):
 
 
 class Provider(Protocol):
-    """Any call may raise or be cancelled, and will then be repeated. Several may be under way at once."""
+    """Each call has a thread, beside others. If it raises or is stopped at a `checkpoint`, it is repeated."""
 
     # Its own keys in the `autoscale` table, and its defaults for any key of that table.
     KEYS: ClassVar[dict[str, Reader]]
@@ -42,12 +42,12 @@ class Provider(Protocol):
     def check(settings: Autoscale) -> None:
         """Raise `BadKey` for what is missing or cannot work."""
 
-    async def instances(self) -> list[Sighting]:
+    def instances(self) -> list[Sighting]:
         """All of this cluster's and pool's, or an error. Never a part of them."""
 
-    async def launch(self, order: Order) -> Sighting: ...
+    def launch(self, order: Order) -> Sighting: ...
 
-    async def terminate(self, node: str, ids: tuple[str, ...]) -> None:
+    def terminate(self, node: str, ids: tuple[str, ...]) -> None:
         """An instance that is already gone is no error."""
 
 

@@ -13,12 +13,12 @@ import msgspec
 from msgspec import Meta
 
 from bidwire_requester.autoscale.providers import Order, without_cluster_variables
-from bidwire_requester.config.autoscale import Autoscale
+from bidwire_requester.config.settings import Autoscale
 from bidwire_requester.config.table import BadKey, Reader, text
 from bidwire_requester.provider_calls import Phase, Sighting
 from bidwire_shared.errors import ClusterError, InputError
 from bidwire_shared.model.units import exact_size, quoted
-from bidwire_shared.runtime.threads import checkpoint, in_thread
+from bidwire_shared.runtime.threads import checkpoint
 from bidwire_shared.wire import MALFORMED, Name, Seconds
 
 VERSION = 1
@@ -76,20 +76,20 @@ class Command:
                 fix = "check its path, which is relative to this file, and that it is executable"
                 raise BadKey(key, f"cannot run {quoted(program, 200)}: {fix}")
 
-    async def instances(self) -> list[Sighting]:
-        listed = _decode(await self._run("list"), list[_Listed])
+    def instances(self) -> list[Sighting]:
+        listed = _decode(self._run("list"), list[_Listed])
         return [each.sighting(each.node) for each in listed]
 
-    async def launch(self, order: Order) -> Sighting:
-        return _decode(await self._run("launch", **order._asdict()), _Launched).sighting(order.node)
+    def launch(self, order: Order) -> Sighting:
+        return _decode(self._run("launch", **order._asdict()), _Launched).sighting(order.node)
 
-    async def terminate(self, node: str, ids: tuple[str, ...]) -> None:
+    def terminate(self, node: str, ids: tuple[str, ...]) -> None:
         for each in ids:
-            await self._run("terminate", node=node, id=each)
+            self._run("terminate", node=node, id=each)
 
-    async def _run(self, action: str, **fields: object) -> bytes:
+    def _run(self, action: str, **fields: object) -> bytes:
         request = msgspec.json.encode(self._about | {"action": action} | fields) + b"\n"
-        return await in_thread(_run, self._settings.options[action], self._settings.folder, request)
+        return _run(self._settings.options[action], self._settings.folder, request)
 
 
 def _run(words: tuple[str, ...], folder: str, request: bytes) -> bytes:

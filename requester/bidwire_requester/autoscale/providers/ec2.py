@@ -8,12 +8,12 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from bidwire_requester.autoscale.providers import Order
-from bidwire_requester.config.autoscale import Autoscale
+from bidwire_requester.config.settings import Autoscale
 from bidwire_requester.config.table import BadKey, Reader, boolean, text, text_table, texts
 from bidwire_requester.provider_calls import Phase, Sighting
 from bidwire_shared.errors import ClusterError, InputError
 from bidwire_shared.model.units import quoted
-from bidwire_shared.runtime.threads import checkpoint, in_thread
+from bidwire_shared.runtime.threads import checkpoint
 
 if TYPE_CHECKING:
     from mypy_boto3_ec2 import EC2Client
@@ -105,7 +105,7 @@ class Ec2:
     IS_HERE: ClassVar[bool] = False
 
     def __init__(self, cluster: str, pool: str, settings: Autoscale) -> None:
-        self._settings, self._options = settings, settings.options
+        self._options = settings.options
         self._own_tags = {"bidwire:cluster": cluster, "bidwire:pool": pool}
         self._making = threading.Lock()
         self._made: EC2Client | None = None
@@ -119,15 +119,6 @@ class Ec2:
         for key in () if "launch_template" in settings.options else ("image", "instance_type"):
             if key not in settings.options:
                 raise BadKey(key, "it is missing: give image and instance_type, or a launch_template")
-
-    async def instances(self) -> list[Sighting]:
-        return await in_thread(self._instances)
-
-    async def launch(self, order: Order) -> Sighting:
-        return await in_thread(self._launch, order)
-
-    async def terminate(self, node: str, ids: tuple[str, ...]) -> None:
-        await in_thread(self._terminate, ids)
 
     def _client(self) -> "EC2Client":
         with self._making:
@@ -149,7 +140,7 @@ class Ec2:
                 )
             return self._made
 
-    def _instances(self) -> list[Sighting]:
+    def instances(self) -> list[Sighting]:
         paginator = self._client().get_paginator("describe_instances")
         pages = paginator.paginate(
             Filters=[{"Name": "tag:bidwire:cluster", "Values": [self._own_tags["bidwire:cluster"]]}],
@@ -165,7 +156,7 @@ class Ec2:
                     sightings.append(_sighting(tags["bidwire:node"], instance))
         return sightings
 
-    def _launch(self, order: Order) -> Sighting:
+    def launch(self, order: Order) -> Sighting:
         options = self._options
         tags = {"Name": order.node} | options.get("tags", {}) | self._own_tags | {"bidwire:node": order.node}
         listed_tags = [{"Key": key, "Value": value} for key, value in tags.items()]
@@ -194,7 +185,7 @@ class Ec2:
         answer = self._client().run_instances(**{key: value for key, value in request.items() if value})
         return _sighting(order.node, answer["Instances"][0])
 
-    def _terminate(self, ids: tuple[str, ...]) -> None:
+    def terminate(self, node: str, ids: tuple[str, ...]) -> None:
         from botocore.exceptions import ClientError
 
         for each in ids:

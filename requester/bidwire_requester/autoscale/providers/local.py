@@ -16,13 +16,13 @@ from typing import Any, ClassVar
 import platformdirs
 
 from bidwire_requester.autoscale.providers import Order, without_cluster_variables
-from bidwire_requester.config.autoscale import Autoscale
+from bidwire_requester.config.settings import Autoscale
 from bidwire_requester.config.table import Reader
 from bidwire_requester.provider_calls import Sighting
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.protocol.subjects import subject_id
 from bidwire_shared.runtime.locks import is_locked, try_lock
-from bidwire_shared.runtime.threads import checkpoint, in_thread
+from bidwire_shared.runtime.threads import checkpoint
 
 # The lock comes as standard input. A shell waits for the agent, to note when it ends with no requester there.
 _START = """
@@ -47,21 +47,45 @@ class Local:
     def check(settings: Autoscale) -> None:
         """It needs no set-up."""
 
-    async def instances(self) -> list[Sighting]:
-        return await in_thread(self._instances)
-
-    async def launch(self, order: Order) -> Sighting:
-        return await in_thread(_launch, self._folder / order.node, order)
-
-    async def terminate(self, node: str, ids: tuple[str, ...]) -> None:
-        await in_thread(_remove, self._folder / node)
-
-    def _instances(self) -> list[Sighting]:
+    def instances(self) -> list[Sighting]:
         sightings = []
         for folder in self._folder.iterdir() if self._folder.exists() else ():
             with contextlib.suppress(FileNotFoundError):  # It has not begun, or is being removed.
                 sightings.append(_sighting(folder))
         return sightings
+
+    def launch(self, order: Order) -> Sighting:
+        folder = self._folder / order.node
+        # Tasks under --run-as must be able to pass through to their work folders.
+        for each in (*reversed(folder.parents[:3]), folder):
+            each.mkdir(0o711, parents=True, exist_ok=True)
+        with (folder / "lock").open("a+b") as lock:
+            if not try_lock(lock.fileno()):
+                return Sighting(order.node, order.node)  # An earlier call has started it, or is doing so.
+            if not (folder / "group").exists():
+                (folder / "agent.log").touch(0o600)
+                (folder / "alive").touch()
+                agent = ["-P", "-m", "bidwire", *order.arguments, f"--state-dir={folder}/state"]
+                subprocess.run(
+                    ["/bin/sh", "-c", _START, "sh", sys.executable, *agent],
+                    stdin=lock,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    cwd=folder,
+                    env=without_cluster_variables() | order.env,
+                    start_new_session=True,
+                    check=True,
+                )
+        return _sighting(folder)
+
+    def terminate(self, node: str, ids: tuple[str, ...]) -> None:
+        folder = self._folder / node
+        if folder.exists():
+            # An agent that died may have left outputs that it had yet to publish.
+            _stop(folder, str(folder.parents[2] / "unpublished" / folder.name))
+            (folder / "group").unlink(missing_ok=True)
+            # What a task left there and made undeletable is no reason to keep the instance on the books.
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def state_folders(home: Path) -> list[Path]:
@@ -83,30 +107,6 @@ def stop_all(home: Path) -> None:
 
 def _folders(home: Path) -> list[Path]:
     return [path.parent for path in home.glob("launched/*/*/group")]
-
-
-def _launch(folder: Path, order: Order) -> Sighting:
-    # Tasks under --run-as must be able to pass through to their work folders.
-    for each in (*reversed(folder.parents[:3]), folder):
-        each.mkdir(0o711, parents=True, exist_ok=True)
-    with (folder / "lock").open("a+b") as lock:
-        if not try_lock(lock.fileno()):
-            return Sighting(order.node, order.node)  # An earlier call has started it, or is doing so.
-        if not (folder / "group").exists():
-            (folder / "agent.log").touch(0o600)
-            (folder / "alive").touch()
-            agent = [sys.executable, "-P", "-m", "bidwire", *order.arguments, f"--state-dir={folder}/state"]
-            subprocess.run(
-                ["/bin/sh", "-c", _START, "sh", *agent],
-                stdin=lock,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                cwd=folder,
-                env=without_cluster_variables() | order.env,
-                start_new_session=True,
-                check=True,
-            )
-    return _sighting(folder)
 
 
 def _sighting(folder: Path) -> Sighting:
@@ -147,12 +147,3 @@ def _stop(folder: Path, *rescue_to: str) -> None:
     halted = subprocess.run(halt, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
     if halted.returncode:
         raise ClusterError(halted.stderr.strip())
-
-
-def _remove(folder: Path) -> None:
-    if folder.exists():
-        # An agent that died may have left outputs that it had yet to publish.
-        _stop(folder, str(folder.parents[2] / "unpublished" / folder.name))
-        (folder / "group").unlink(missing_ok=True)
-        # What a task left there and made undeletable is no reason to keep the instance on the books.
-        shutil.rmtree(folder, ignore_errors=True)

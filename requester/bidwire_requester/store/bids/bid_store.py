@@ -15,6 +15,7 @@ from bidwire_requester.store.bids.bid_search import BidSearch, gap
 from bidwire_requester.store.envelopes import FORMAT, StoredBids, unpack
 from bidwire_requester.store.jetstream import JetStreamError, Stream
 from bidwire_requester.store.provision import patiently, provide_bounded
+from bidwire_shared.protocol.api import ReadBids
 from bidwire_shared.protocol.subjects import Subjects
 from bidwire_shared.protocol.views import BidEvent, BidPage
 from bidwire_shared.runtime.daemon_log import log
@@ -79,29 +80,19 @@ class BidStream:
                 await self._flush()
                 await self._stream.publish(self._stream.subject, _message(encode([]), closing=True)[1])
 
-    async def read(
-        self,
-        job: str | None,
-        node: str | None,
-        cursor: int | None,
-        last: int,
-        wait_s: float,
-        since: datetime | None = None,
-    ) -> BidPage:
-        """The `last` matching events without a cursor, else those after it. With none, wait `wait_s`.
-
-        `since`, such as the time that the job was submitted, spares a search of what is older.
-        """
+    async def read(self, request: ReadBids, since: datetime | None = None) -> BidPage:
+        """`request.job` is an id. `since`, such as its submission, spares a search of what is older."""
+        cursor, wait_s = request.cursor, request.wait_s
         deadline = time.monotonic() + wait_s
         if self._buffer and wait_s:
             # Someone who follows the stream must not break it up into tiny messages.
             await anyio.sleep(min(wait_s, max(self._flushed_at + _FLUSH_S - time.monotonic(), 0)))
         await self._flush()
-        search = BidSearch(self._stream, job, node)
+        search = BidSearch(self._stream, request.job, request.node)
         while True:
             stored = self._stored
             if cursor is None:
-                page, more = await search.latest(last, since), False
+                page, more = await search.latest(request.last, since), False
             else:
                 page, more = await search.after(cursor)
             cursor = page.cursor

@@ -39,11 +39,6 @@ class Filed(NamedTuple):
     record: FileRecord
 
 
-class Chunk(NamedTuple):
-    seq: int
-    data: bytes
-
-
 def upload_key(sha256: str) -> str:
     return f"upload.{sha256}"
 
@@ -87,11 +82,11 @@ class FileStore:
         stored = await self._read(f"{key}.whole")
         return self._filed(stored) if stored else None
 
-    async def chunk(self, record: FileRecord, number: int, after: int | None) -> Chunk | None:
+    async def chunk(self, record: FileRecord, number: int, after: int | None) -> Stored | None:
         """A server that is read onwards from `after` frees each block at its end, not seconds later."""
         if not (stored := await self._read(f"{record.key}.{record.draft}.{number}", after)):
             return None
-        return Chunk(stored.seq, unpack(FileChunk, stored.data, self._stream.name, stored.seq).data)
+        return Stored(stored.seq, unpack(FileChunk, stored.data, self._stream.name, stored.seq).data)
 
     async def begin(self, record: FileRecord) -> None:
         await self._write(f"{record.key}.{record.draft}.open", encode(record), _ONLY_IF_NEW)

@@ -17,8 +17,6 @@ from bidwire_shared.protocol.subjects import Subjects
 from bidwire_shared.runtime.daemon_log import log
 from bidwire_shared.transport.connection import Connection
 
-__all__ = ["Deposed", "Replica", "Term", "Tuning", "take_lead"]
-
 _PING_S = 0.5
 
 

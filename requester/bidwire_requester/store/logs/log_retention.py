@@ -164,11 +164,8 @@ class LogRetention:
     async def _remove_whole(self, held: list[_Held], excess: int, why: str) -> None:
         """Remove the largest job of whoever holds most, and so on. Of equal jobs the oldest goes."""
         largest_first = sorted(held, key=lambda one: (-_head_bytes(one.logs), one.job.order))
-        chosen = list(
-            from_largest_owners(
-                ((one.job.owner, _head_bytes(one.logs), one) for one in largest_first), excess
-            )
-        )
+        sized = ((one.job.owner, _head_bytes(one.logs), one) for one in largest_first)
+        chosen = list(from_largest_owners(sized, excess))
         await self._announce([job for job, _ in chosen], f"the job's output was removed: {why}")
         for _, logs in chosen:
             for subject in logs.subjects:
