@@ -40,7 +40,7 @@ def test_the_first_format_of_a_roster_is_still_read(tmp_path):
     assert access.token(access.members[0]) == ADA
     assert (access.builtin.owner.user, access.builtin.requester.store.user) == (
         "grace",
-        "bidwire_requester.store",
+        "requester.store",
     )
 
 

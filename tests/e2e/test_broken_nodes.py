@@ -43,15 +43,15 @@ def test_a_sweep_loses_few_tasks_that_die_on_one_node_and_runs_none_twice(live):
     assert live.cli("resume", "bad").stdout == "bad is ready\n"
 
 
-def test_a_sweep_loses_nothing_to_a_node_that_lacks_its_program(cluster, monkeypatch):
-    start(cluster, bad="--cpu 2")
-    (folder := cluster.folder / "bin").mkdir()
-    (folder / "train").write_text("#!/bin/sh\nsleep 0.05\n")
-    (folder / "train").chmod(0o755)
-    monkeypatch.setitem(cluster.env, "PATH", f"{folder}:{cluster.env['PATH']}")
+@pytest.mark.parametrize("how", ["--", "--shell"])
+def test_a_sweep_loses_nothing_to_a_node_that_lacks_its_program(cluster, how):
+    start(cluster, bad="--cpu 2", b="--cpu 2", c="--cpu 2")
+    folder = cluster.folder / "bin"
     for name in "bc":
-        cluster.add_node(name, "--cpu", "2")
-    job = cluster.submit("--count", "60", "--workdir", str(cluster.work), "--", "train")
+        (folder / name).mkdir(parents=True)
+        (folder / name / "train").write_text("#!/bin/sh\nsleep 0.05\n")
+        (folder / name / "train").chmod(0o755)
+    job = cluster.submit("--count", "60", "--env", f"PATH={folder}/$BIDWIRE_NODE:$PATH", how, "train")
     ends = Counter(finish(cluster, job))
     assert look(cluster, "status", job)["state"] == "succeeded" and 1 <= ends["bad", "failed"] <= 10
     assert {attempt["exit_code"] for attempt in attempts(cluster, job)} == {0, 127}

@@ -16,7 +16,7 @@ from bidwire_shared.transport.credentials import Credentials
 from bidwire_shared.wire import Name, Wire
 
 # No other user can have these names: a member's starts with its role, and the owner's has no dot.
-_REQUESTER, _STORE = "requester.work", "bidwire_requester.store"
+_REQUESTER, _STORE = "requester.work", "requester.store"
 _MAX_NAME = 253
 
 
