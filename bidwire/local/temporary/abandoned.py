@@ -4,7 +4,6 @@ Its results and unpublished outputs are left in TMPDIR.
 """
 
 import contextlib
-import os
 import sys
 from pathlib import Path
 
@@ -16,7 +15,6 @@ from bidwire.local.temporary.cleanup import remove_cluster
 from bidwire.local.temporary.cluster import reopened
 from bidwire.local.temporary.results import save_all
 from bidwire_node.keeper.link import stop_keeper
-from bidwire_node.staging.area import rescue
 
 
 async def _save_results(folder: Path) -> None:
@@ -32,7 +30,6 @@ def _end(folder: Path) -> None:
                 process.kill()
     for state_dir in folder.glob("nodes/*"):
         stop_keeper(state_dir)
-        rescue(state_dir, folder.with_name(f"bidwire-unpublished-{os.urandom(6).hex()}"))
     # Only a node that has staged a task can have published a result.
     if any(folder.glob("nodes/*/staged")):
         anyio.run(_save_results, folder)

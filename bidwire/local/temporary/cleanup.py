@@ -1,6 +1,8 @@
 """Remove a temporary cluster, also after the command that made it was killed."""
 
 import contextlib
+import logging
+import os
 import shutil
 import subprocess
 import sys
@@ -32,9 +34,13 @@ def removed_if_killed(folder: Path) -> Iterator[None]:
 
 
 def remove_cluster(folder: Path) -> None:
-    """Kill the nodes' tasks and keepers, and remove everything. The server must be dead."""
+    """Kill the nodes' tasks and keepers, and remove all but unpublished work. The server must be dead."""
+    from bidwire_node.staging.area import rescue
+
     for state_dir in folder.glob("nodes/*"):
         stop_keeper(state_dir)
+        if rescue(state_dir, target := folder.with_name(f"bidwire-unpublished-{os.urandom(6).hex()}")):
+            logging.getLogger("bidwire").warning("bidwire: the unpublished files are now in %s", target)
     shutil.rmtree(folder, ignore_errors=True)
     if folder.exists():
         # A task may leave folders that even their owner cannot write to, as Go's module cache does.

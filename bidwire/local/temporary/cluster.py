@@ -6,7 +6,6 @@ NATS, the keepers and the tasks are processes, as in any cluster.
 
 import contextlib
 import gc
-import logging
 import os
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
@@ -52,7 +51,7 @@ async def temporary_cluster(nodes: Sequence[Mapping[str, Any]] = ({},)) -> Async
         address_for = partial(Address, server.url, DEFAULT_PREFIX)
         requester = partial(_serve, address_for(builtin.requester), server.folder)
         agents = [partial(run_agent, address_for(any_node), node) for node in settings]
-        with _rescuing([node.state_dir for node in settings]), _lone_error():
+        with _lone_error():
             async with anyio.create_task_group() as tasks, contextlib.AsyncExitStack() as running:
                 await _start(tasks, running, [*agents, requester])
                 yield address_for(builtin.owner)
@@ -100,20 +99,6 @@ def _launched_server(accounts: str) -> Iterator[NatsServer]:
         finally:
             server.kill()
             remove_cluster(folder)
-
-
-@contextlib.contextmanager
-def _rescuing(state_dirs: list[Path]) -> Iterator[None]:
-    """A node keeps the work that it could not publish, and its folder is about to go."""
-    from bidwire_node.staging.area import rescue
-
-    try:
-        yield
-    finally:
-        for state_dir in state_dirs:
-            target = Path(tempfile.gettempdir(), f"bidwire-unpublished-{os.urandom(6).hex()}")
-            if rescue(state_dir, target):
-                logging.getLogger("bidwire").warning("bidwire: the unpublished files are now in %s", target)
 
 
 async def _start(tasks: TaskGroup, running: contextlib.AsyncExitStack, services: list[Service]) -> None:
