@@ -1,6 +1,7 @@
 """Fixtures and settings for every test."""
 
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -12,6 +13,9 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("seeded")
+
+# A shell starts a background job with SIGINT ignored, and the tests' processes would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Done on import, so that fixtures of any scope are covered too.
 _KEPT = ("BIDWIRE_NATS_SERVER", "BIDWIRE_TEST_RUNTIME")

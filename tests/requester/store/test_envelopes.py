@@ -14,6 +14,7 @@ from bidwire_requester.store.logs.log_store import LogStore
 from bidwire_requester.store.logs.log_subject import StoredLogs
 from bidwire_requester.store.provision import provide
 from bidwire_shared.errors import ClusterError
+from bidwire_shared.protocol import api
 from bidwire_shared.protocol.messages import Fragmentation, Leader, LogChunk
 from bidwire_shared.protocol.views import BidEvent, GpuShare
 from tests.requester.store.rig import SUBJECTS, lead, stream
@@ -37,7 +38,7 @@ async def test_a_store_of_format_1_is_read(connection):
     assert (await logs.read("job", 256, 0))[0] == [LogChunk("job", 256, 1, "stdout", 0, b"hello\n")]
     noon, shares = datetime(2026, 1, 1, 12, tzinfo=UTC), [GpuShare("0", 500)]
     bid = BidEvent(noon, "bid", "job", "node", 7, 0.5, Fragmentation(1, 2), shares, "why", 1, "name")
-    assert (await bids.read("job", "node", None, 10, 0)).events == [bid]
+    assert (await bids.read(api.ReadBids("job", "node", last=10))).events == [bid]
 
 
 @given(st.sampled_from([data for _, data in STORE]), st.integers(0, 200), st.binary(max_size=8))

@@ -7,6 +7,7 @@ from bidwire_requester.store.bids.bid_store import BidStream
 from bidwire_requester.store.journal.term import Deposed
 from bidwire_requester.store.logs.log_store import LogStore
 from bidwire_requester.store.provision import patiently
+from bidwire_shared.protocol import api
 from bidwire_shared.protocol.messages import LogChunk
 from bidwire_shared.protocol.views import BidEvent
 from tests.requester.store.rig import SUBJECTS, Requester, everything, lead, running, stream, tuned
@@ -46,7 +47,7 @@ async def test_the_store_outlives_its_leading_server_and_then_its_requester(nats
     chunks = (await patiently(lambda: logs.read("job", 0, 0)))[0]
     assert b"".join(chunk.data for chunk in chunks) == CHUNK.data
     bids.add([BidEvent(datetime.now(UTC), "asked")])
-    page = await patiently(lambda: bids.read(None, None, None, 10, 0))
+    page = await patiently(lambda: bids.read(api.ReadBids(last=10)))
     assert [event.event for event in page.events] == ["asked"]
 
 
