@@ -2,7 +2,7 @@
 
     python benchmarks/flood.py
 
-It runs twice: with the default log limit, and with one that keeps everything. `bidwire run` follows
+It runs twice: with a log limit, and with the default, which keeps everything. `bidwire run` follows
 the output. It exits with 1 if a node was lost, a short job stalled, output went missing, or a process
 of Bidwire's passed 300 MB. It needs Linux, and 3 GB free in the temporary folder.
 """
