@@ -34,7 +34,7 @@ services:
     ports: ["127.0.0.1:4222:4222"]
     volumes: ["nats:/data", "./deploy/nats.conf:/etc/nats/bidwire.conf:ro"]
     healthcheck:
-      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8222/healthz"]
+      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8222/healthz?js-enabled-only=true"]
       interval: 5s
       start_period: 60s
 
