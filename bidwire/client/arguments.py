@@ -11,7 +11,7 @@ from bidwire.jobfile import make_job
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.job import MAX_TASKS, JobSpec
 from bidwire_shared.model.job_check import check_job
-from bidwire_shared.protocol.api import MAX_JOBS_PER_REQUEST, TaskRanges
+from bidwire_shared.protocol.api import MAX_JOBS_PER_REQUEST, MAX_RANGES, TaskRanges
 from bidwire_shared.wire import MAX_MESSAGE_BYTES, MAX_SECONDS, encode
 
 Item = TypeVar("Item")
@@ -20,7 +20,6 @@ JobSource = str | Sequence[str] | Mapping[str, Any] | os.PathLike[str] | JobSpec
 # An index, several, a range, or text such as "3,10-20". None means every task.
 Tasks = int | str | Iterable[int] | None
 
-_MAX_RANGES = 10_000
 _MAX_NAME = 253
 
 
@@ -58,8 +57,8 @@ def task_ranges(tasks: Tasks) -> TaskRanges:
             merged[-1] = (merged[-1][0], max(stop, merged[-1][1]))
         else:
             merged.append((start, stop))
-    if len(merged) > _MAX_RANGES:
-        raise InputError(f"the tasks form {len(merged):,} ranges, and the limit is {_MAX_RANGES:,}")
+    if len(merged) > MAX_RANGES:
+        raise InputError(f"the tasks form {len(merged):,} ranges, and the limit is {MAX_RANGES:,}")
     return tuple(merged)
 
 
@@ -118,7 +117,7 @@ def batches(items: Iterable[Item]) -> Iterator[list[Item]]:
         item_size = len(encode(item))
         # A `Wait` also carries its task ranges, of up to 11 bytes each.
         if batch and (
-            len(batch) == MAX_JOBS_PER_REQUEST or size + item_size > MAX_MESSAGE_BYTES - 12 * _MAX_RANGES
+            len(batch) == MAX_JOBS_PER_REQUEST or size + item_size > MAX_MESSAGE_BYTES - 12 * MAX_RANGES
         ):
             yield batch
             batch, size = [], 0

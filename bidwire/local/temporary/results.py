@@ -8,11 +8,9 @@ from pathlib import Path
 from bidwire.client.async_client import AsyncClient
 from bidwire_shared.errors import BidwireError
 from bidwire_shared.model.job import ENDED_STATES, MAX_TASKS
+from bidwire_shared.protocol.api import MAX_RANGES
 from bidwire_shared.protocol.views import TaskView
 from bidwire_shared.transport.address import Address
-
-# One request can choose so many separate tasks.
-_MAX_CHOSEN = 10_000
 
 
 async def save_job(client: AsyncClient, job: str, folder: Path, only_ended: bool = False) -> None:
@@ -28,8 +26,8 @@ async def save_job(client: AsyncClient, job: str, folder: Path, only_ended: bool
             for number, is_main in _unfetched(task, verified=status.spec.verify is not None):
                 wanted[folder if is_main else folder / f"attempt-{number}", number].append(task.index)
     for (where, number), tasks in wanted.items():
-        for at in range(0, len(tasks), _MAX_CHOSEN):
-            await client.get(job, where, tasks=tasks[at : at + _MAX_CHOSEN], attempt=number, force=True)
+        for at in range(0, len(tasks), MAX_RANGES):
+            await client.get(job, where, tasks=tasks[at : at + MAX_RANGES], attempt=number, force=True)
 
 
 def _unfetched(task: TaskView, verified: bool) -> list[tuple[int, bool]]:

@@ -13,13 +13,14 @@ from bidwire_shared.wire import MAX_MESSAGE_BYTES, Amount, Id, Name, Seconds, Wi
 
 MAX_WAIT_S = 30.0
 MAX_JOBS_PER_REQUEST = 1000
+MAX_RANGES = 10_000
 STATUS_TASKS = 1000
 MAX_PIECES = MAX_SWEEP_BYTES // MAX_MESSAGE_BYTES + 2
 
 WaitSeconds = Annotated[float, Meta(ge=0, le=MAX_WAIT_S)]
 # Task indices as (start, stop) pairs, the stop excluded. None means every task.
 TaskRanges = (
-    Annotated[tuple[tuple[Index, Annotated[int, Meta(ge=1, le=MAX_TASKS)]], ...], Meta(max_length=10_000)]
+    Annotated[tuple[tuple[Index, Annotated[int, Meta(ge=1, le=MAX_TASKS)]], ...], Meta(max_length=MAX_RANGES)]
     | None
 )
 
