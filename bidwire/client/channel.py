@@ -1,7 +1,6 @@
 """Carries requests to the requester, and sends each again until it is answered."""
 
 import asyncio
-import getpass
 import itertools
 import math
 import os
@@ -15,6 +14,7 @@ from nats.aio.msg import Msg
 from bidwire_shared.errors import ClusterError, InputError
 from bidwire_shared.protocol.api import Failure, Part, Piece, Request
 from bidwire_shared.protocol.subjects import Subjects, subject_id
+from bidwire_shared.runtime.host_id import user_name
 from bidwire_shared.transport.address import Address
 from bidwire_shared.transport.connection import Connection
 from bidwire_shared.wire import MALFORMED, MAX_MESSAGE_BYTES, encode
@@ -220,10 +220,3 @@ def _pieces(data: bytes) -> list[bytes]:
         return [data]
     starts = range(0, len(data), MAX_MESSAGE_BYTES)
     return [encode(Piece(i, len(starts), data[at : at + MAX_MESSAGE_BYTES])) for i, at in enumerate(starts)]
-
-
-def user_name() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # A container's user often has no name.
-        return str(os.getuid())

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from bidwire_node.check_result import CheckResult
-from bidwire_node.keeper.protocol import Exited, Identity, Inventory, Notice, Spawn
+from bidwire_node.keeper.protocol import Exited, Identity, Inventory, Kill, Notice, Spawn
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.node_info import NodeInfo
 from bidwire_shared.protocol.messages import Ask, Bid, Decline, Down, Grant, Leader, Up
@@ -111,12 +111,17 @@ Event = (
 
 
 class Launch(NamedTuple):
-    """In `Commands`, `spec` has the task's own values in place of a sweep's placeholders."""
+    """In `Commands`, `spec` has the task's own values in place of a sweep's placeholders, and
+    the `secrets` in its `env`. `owner` and `untrusted` are the award's.
+    """
 
     seq: int
     job: str
     spec: JobSpec
     grant: Grant
+    owner: str = ""
+    untrusted: bool = False
+    secrets: dict[str, str] = {}
 
 
 class Finish(NamedTuple):
@@ -145,7 +150,7 @@ class Commands:
     spawns: list[Spawn] = field(default_factory=list)
     finishes: list[Finish] = field(default_factory=list)
     abandons: list[int] = field(default_factory=list)
-    kills: list[int] = field(default_factory=list)
+    kills: list[Kill] = field(default_factory=list)
     forgets: list[int] = field(default_factory=list)
     growths: list[Growth] = field(default_factory=list)
     consult: list[Ask] = field(default_factory=list)

@@ -160,7 +160,7 @@ class Agent(Stepped):
             host.spawn(self._prepared.pop(order.seq))
         for identity, exited in output.finishes:
             world.after(world.latency(), self._publish, identity, exited)
-        for seq in output.kills:
+        for seq in (kill.seq for kill in output.kills):
             host.kill(seq)
         for seq in output.forgets:
             host.kept.pop(seq, None)

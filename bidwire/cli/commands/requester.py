@@ -8,7 +8,9 @@ from msgspec.structs import replace
 
 from bidwire.cli.flags.cluster import cluster_flags
 from bidwire.cli.flags.daemon import requester_flags
+from bidwire_shared.protocol.subjects import subject_id
 from bidwire_shared.runtime.daemon_log import LogFormat, configure_logging, log
+from bidwire_shared.runtime.host_id import user_name
 from bidwire_shared.version import VERSION
 
 
@@ -39,6 +41,8 @@ def requester(
     address, issuer = requester_address(url, credentials, prefix)
     if issuer:
         settings = replace(settings, store_folder=issuer.server_folder)
+    owner = issuer.access_list().builtin.owner_name if issuer else user_name()
+    settings = replace(settings, owner=settings.owner or subject_id(owner))
 
     from bidwire_requester.server.service import serve
     from bidwire_shared.runtime.daemon import run_daemon

@@ -20,6 +20,7 @@ from bidwire.local.nats import nats_server
 from bidwire.local.nats.accounts import Member, accounts_config, new_builtin_users, new_password, quoted
 from bidwire_shared.errors import ClusterError, InputError
 from bidwire_shared.runtime.durable import write_whole
+from bidwire_shared.runtime.host_id import user_name
 from bidwire_shared.transport.address import Address
 from bidwire_shared.transport.connection import try_entering
 
@@ -58,8 +59,6 @@ class LocalIssuer:
 
     def prepare(self, url: str, public_url: str, prefix: str) -> AccessList:
         """Before the server starts. Passwords, members and the authority stay as they were."""
-        from bidwire.client.channel import user_name  # The daemons need no client.
-
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
         with self._locked():
             access = self.stored_access_list() or AccessList(

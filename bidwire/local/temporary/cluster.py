@@ -16,12 +16,12 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup
 
-from bidwire.client.channel import user_name
 from bidwire.local.nats.accounts import accounts_config, new_builtin_users, new_password
 from bidwire.local.nats.nats_server import START_S, NatsServer
 from bidwire.local.temporary.cleanup import remove_cluster, removed_if_killed
 from bidwire_shared.errors import ClusterError, bare_errors
 from bidwire_shared.protocol.subjects import DEFAULT_PREFIX
+from bidwire_shared.runtime.host_id import user_name
 from bidwire_shared.transport.address import Address
 from bidwire_shared.transport.credentials import Credentials
 from bidwire_shared.wire import MAX_SECONDS

@@ -22,7 +22,7 @@ from bidwire_node.engines.launch import Launcher
 from bidwire_node.events import Checked, Commands, Event, Leaving, Reconnected, Shipped
 from bidwire_node.hardware.inventory import HardwareInventory
 from bidwire_node.keeper.link import KeeperLink, stop_keeper
-from bidwire_node.keeper.protocol import Forget, Kill, Notice, Order, Staged
+from bidwire_node.keeper.protocol import Forget, Notice, Order, Staged
 from bidwire_node.logs.shipper import LogShipper
 from bidwire_node.settings import NodeSettings
 from bidwire_node.staging.stager import Stager
@@ -202,7 +202,7 @@ class _Agent:
             spawn = self._launcher.spawn_order(*launch)
             self._machine.launched(launch.seq, spawn.identity)
             orders.append(spawn)
-        orders += map(Kill, commands.kills)
+        orders += commands.kills
         if commands.forgets:
             orders.append(Forget(commands.forgets))
         self._keeper.send(orders)

@@ -28,7 +28,7 @@ from bidwire_node.events import (
     Unprepared,
 )
 from bidwire_node.keeper import protocol
-from bidwire_node.keeper.protocol import NODE_FAILED, Exited, Identity, Inventory, Running
+from bidwire_node.keeper.protocol import NODE_FAILED, Exited, Identity, Inventory, Kill, Running
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.node_info import NodeInfo
@@ -216,7 +216,7 @@ class ComputeNode:
                     self._awarded(item)
                 case messages.Stop():
                     for held in [attempts[seq] for seq in item.seqs if seq in attempts]:
-                        self._stop(held)
+                        self._stop(held, item.grace_s)
                 case messages.NewMix():
                     self._pricer = self._make_pricer(item.mix)
                 case messages.Welcome():
@@ -252,7 +252,7 @@ class ComputeNode:
                 continue
             self.applied = seq
             identity = Identity(award.job, grant.index, grant.number)
-            launch = Launch(seq, award.job, award.spec, grant)
+            launch = Launch(seq, award.job, award.spec, grant, award.owner, award.untrusted, award.secrets)
             taken = with_unified_memory(self.info.hardware, need, grant.shares)
             held = Held(seq, identity, taken, grant.shares, "waiting", launch, self._now)
             self.table.add(held)
@@ -273,6 +273,8 @@ class ComputeNode:
                 # The machine has no wall clock, and an attempt that never started has no time of its own.
                 self._fail(held, Unprepared(held.seq, 0.0, NODE_FAILED, error.message))
                 return True
+        if launch.secrets:
+            launch = launch._replace(spec=replace(launch.spec, env=launch.spec.env | launch.secrets))
         if launch.spec.is_staged:
             self.table.move(held, "preparing")
             self._commands.prepares.append(launch)
@@ -328,16 +330,16 @@ class ComputeNode:
         held.launch = None
         self._report(held, Returned(held.seq, reason))
 
-    def _stop(self, held: Held) -> None:
+    def _stop(self, held: Held, grace_s: float | None = None) -> None:
         if held.phase in ("waiting", "preparing"):
             self._hand_back(held, "it was stopped before it started")
         elif held.phase == "running":
-            self._commands.kills.append(held.seq)
+            self._commands.kills.append(Kill(held.seq, grace_s))
         elif held.phase == "publishing" and held.exited:
             # A stop repeats until the attempt ends, so this needs no timer.
             if held.stopped_at is None:
                 held.stopped_at = self._now
-            if held.stalled or self._now >= held.stopped_at + STOPPED_PUBLISHING_S:
+            if held.stalled or grace_s == 0 or self._now >= held.stopped_at + STOPPED_PUBLISHING_S:
                 self._commands.abandons.append(held.seq)
                 error = "it was stopped before its outputs were published, which its node will do later"
                 cut = Delivered(held.seq, error=error)
@@ -404,7 +406,7 @@ class ComputeNode:
             else:
                 self._handle(Running(seq, attempt.started_at))
                 if seq in self._overrides:
-                    self._commands.kills.append(seq)
+                    self._commands.kills.append(Kill(seq))
                 if attempt.stdout_bytes or attempt.stderr_bytes:
                     self._handle(protocol.LogGrew(seq, attempt.stdout_bytes, attempt.stderr_bytes))
 

@@ -80,6 +80,7 @@ class Launcher:
             memory_bytes=need.memory_bytes,
             stop_signal=spec.stop_signal,
             merge_output=spec.merge_output,
+            secrets=tuple(spec.env[name] for name in spec.secrets),
         )
 
     def _variables(

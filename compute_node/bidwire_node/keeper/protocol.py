@@ -100,12 +100,15 @@ class Spawn(Wire, tag="spawn"):
     stop_signal: str = "TERM"
     stop_with: tuple[str, ...] = ()
     merge_output: bool = False
+    # Values to mask in its output. Like `env`, they are never written to disk.
+    secrets: tuple[str, ...] = ()
 
 
 class Kill(Wire, tag="kill"):
-    """Stop the task by `stop_rule.py`, and SIGKILL the whole tree after its grace."""
+    """Stop the task by `stop_rule.py`, and SIGKILL the whole tree after its grace, or `grace_s` if less."""
 
     seq: int
+    grace_s: float | None = None
 
 
 class Forget(Wire, tag="forget"):

@@ -149,7 +149,7 @@ class Server:
                 if not self._stopping:
                     self._supervisor.spawn(order)
             elif isinstance(order, Kill):
-                self._supervisor.kill(order.seq)
+                self._supervisor.kill(order)
             else:
                 self._supervisor.forget(order.seqs)
         if not data:

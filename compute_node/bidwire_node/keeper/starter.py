@@ -82,7 +82,7 @@ class Starter:
         for reader, writer in pipes[:2], pipes[2:]:
             os.close(writer)
             os.set_blocking(reader, False)
-        now = time.monotonic()
+        now, limit = time.monotonic(), order.max_log_bytes
         own = {cwd if order.cwd is None else order.task_folder: order.input_bytes, temp: 0}
         shared = None if order.identity.fresh_folder else order.cwd, None if temp else host_temp(order)
         return Attempt(
@@ -90,8 +90,8 @@ class Starter:
             intent,
             pid,
             cgroup if join_file else None,
-            Log(pipes[0], self._layout.log(order.seq, "stdout"), order.max_log_bytes, order.hash_stdout),
-            Log(pipes[2], self._layout.log(order.seq, "stderr"), order.max_log_bytes),
+            Log(pipes[0], self._layout.log(order.seq, "stdout"), limit, order.hash_stdout, order.secrets),
+            Log(pipes[2], self._layout.log(order.seq, "stderr"), limit, False, order.secrets),
             own_folders={folder: inputs for folder, inputs in own.items() if folder},
             shared_folders=[folder for folder in shared if folder],
             written_before=ended_tasks_wrote(),

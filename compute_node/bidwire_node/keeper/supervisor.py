@@ -36,6 +36,7 @@ from bidwire_node.keeper.protocol import (
     Forget,
     Inventory,
     Kept,
+    Kill,
     LogGrew,
     Notice,
     Running,
@@ -99,9 +100,15 @@ class Supervisor:
         self._disks.add(attempt)
         self.wake_at = min(self.wake_at, attempt.settle_at, attempt.timeout_at)
 
-    def kill(self, seq: int) -> None:
-        if (attempt := self.running.get(seq)) and attempt.returncode is None:
-            self._end(attempt, EndReason("stopped"), attempt.order.kill_grace_s)
+    def kill(self, order: Kill) -> None:
+        if not (attempt := self.running.get(order.seq)):
+            return
+        grace_s = min(attempt.order.kill_grace_s, NEVER if order.grace_s is None else order.grace_s)
+        if attempt.returncode is None:
+            self._end(attempt, EndReason("stopped"), grace_s)
+        else:  # What it left behind has the same grace.
+            attempt.kill_at = min(attempt.kill_at, time.monotonic() + grace_s)
+            self.wake_at = min(self.wake_at, attempt.kill_at)
 
     def kill_all(self) -> None:
         for attempt in self.running.values():

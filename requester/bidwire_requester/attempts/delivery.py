@@ -22,15 +22,15 @@ class Delivery:
     def send_award(self, award: Awarded) -> None:
         cluster = self._cluster
         node, job = cluster.nodes[award.node], cluster.state.jobs[award.job]
-        spec = job.spec
+        spec, whose = job.spec, (job.owner, cluster.config.distrusts(job.owner))
         self._await(node)
         if not spec.matrix:
             spec = spec if spec.count == job.count else replace(spec, count=job.count)
-            cluster.send(node, Award(award.first_seq, job.id, spec, award.grants))
+            cluster.send(node, Award(award.first_seq, job.id, spec, award.grants, *whose))
             return
         for at in range(0, len(award.grants), _SWEEP_GRANTS):
             some = [replace(g, values=spec.values_of(g.index)) for g in award.grants[at : at + _SWEEP_GRANTS]]
-            cluster.send(node, Award(award.first_seq + at, job.id, spec.without_values(), some))
+            cluster.send(node, Award(award.first_seq + at, job.id, spec.without_values(), some, *whose))
 
     def send_pending(self, node: NodeState) -> None:
         cluster = self._cluster

@@ -125,13 +125,16 @@ class Auctions:
             del queued.due[auction.index]
         job, mix, is_prefetch = queued.job, cluster.node_index.pricer.mix, auction.prefetch_queue is not None
         spec = job.spec.without_values().without_secrets()
+        whose = job.owner, cluster.config.distrusts(job.owner)
         spare = min(auction.tasks, _MAX_OFFERS // len(auction.bidders))
         for node, bidder in auction.bidders.items():
             if node.info.hardware.gpus and node.mix_version != mix.version:
                 node.mix_version = mix.version
                 cluster.send(node, NewMix(mix))
             now, later = (0, auction.tasks) if is_prefetch else (max(len(bidder.plan), spare), 0)
-            cluster.send(node, Ask(number, job.id, spec, bidder.room, now, later, bidder.siblings, lead))
+            cluster.send(
+                node, Ask(number, job.id, spec, bidder.room, now, later, bidder.siblings, lead, *whose)
+            )
             auction.log(
                 cluster, "asked", bidder, tasks=now + later, price=None if is_prefetch else bidder.estimate
             )

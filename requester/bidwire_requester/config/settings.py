@@ -37,8 +37,10 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
 
     Only `keep_unfetched_s` removes a result that its owner has not fetched. A size of None follows the disk.
     `store_folder` is no setting: it is where NATS keeps its streams, if that is on this machine.
+    `owner` is the client whose cluster it is, as its name stands in subjects. Empty trusts every client.
     """
 
+    owner: str = ""
     min_version: str = ""
     over_ask: int = 3
     lost_after_s: float = 60.0
@@ -58,3 +60,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     reserve_after_s: float = 30.0
     pools: dict[str, Autoscale] = {}
     store_folder: Path | None = None
+
+    def distrusts(self, client: str) -> bool:
+        """Whether nodes keep this client's tasks apart from the machine, unless told to trust it."""
+        return self.owner not in ("", client)

@@ -10,7 +10,9 @@ from bidwire_requester.config.table import Reader, converted, duration, read_tab
 from bidwire_shared.errors import InputError
 from bidwire_shared.files.text_file import parse_toml, read_text
 from bidwire_shared.model.job_check import parse_version
+from bidwire_shared.model.node_description import parse_name
 from bidwire_shared.model.units import exact_size, parse_size
+from bidwire_shared.protocol.subjects import subject_id
 from bidwire_shared.text import printable
 
 _MAX_FILE_BYTES = 2**20
@@ -29,8 +31,13 @@ def _version(value: object) -> str:
     return str(parse_version(typed)) if typed.strip() else ""
 
 
+def _client(value: object) -> str:
+    return subject_id(parse_name(converted(value, str, 'a client\'s name in quotes, such as "ada"')))
+
+
 # Each key of the file, with its field and its reader.
 _KEYS: dict[str, tuple[str, Reader]] = {
+    "owner": ("owner", _client),
     "min_version": ("min_version", _version),
     "over_ask": ("over_ask", partial(whole, 1, 1000)),
     "lost_after": ("lost_after_s", partial(duration, 1)),

@@ -15,6 +15,7 @@ MAX_TASKS = 1_000_000
 MAX_RETRIES = 1000
 MAX_REPLICAS = 15
 MAX_DEPENDENCIES = 5000
+MAX_JOB_SECRETS = 32
 # A job without the values of its sweep; all of those values; and the values of one task.
 MAX_SPEC_BYTES = 256 * 1024
 MAX_SWEEP_BYTES = 64 * 2**20
@@ -139,11 +140,14 @@ class JobSpec(Wire):
     stop_signal: StopSignal = "TERM"
     # The task's stderr is its stdout, as after `2>&1`. Only that keeps the order of the two exactly.
     merge_output: bool = False
+    # Names of its owner's stored secrets, each of which becomes a variable.
+    secrets: Annotated[tuple[Name, ...], Meta(max_length=MAX_JOB_SECRETS)] = ()
 
     @property
     def oldest_node(self) -> str:
         """An older node would pass over some of the job's fields, and run it all the same."""
-        return "0.2.0" if self.env_templates or self.mounts or self.stop_signal != "TERM" else ""
+        is_new = self.env_templates or self.mounts or self.secrets or self.stop_signal != "TERM"
+        return "0.2.0" if is_new else ""
 
     @property
     def publisher(self) -> str:

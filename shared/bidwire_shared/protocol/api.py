@@ -154,12 +154,32 @@ class Drain(Wire, tag="drain"):
 
     node: Name
     evict: bool = False
+    # With `evict`, the most that its tasks get of their `kill_grace`.
+    grace_s: Seconds | None = None
 
 
 class Resume(Wire, tag="resume"):
     """Answers the `NodeView`."""
 
     node: Name
+
+
+class AccessChanged(Wire, tag="access"):
+    """An admin tells of a change in who may connect, made by `by` at the time `at`. Answers None.
+
+    It is audited. A revoked client's jobs are cancelled unless `keep_jobs`, and a revoked node is
+    forgotten. Changes are numbered from 1 in each access `list_id`, and a repeat does nothing.
+    """
+
+    list_id: Id
+    number: Amount
+    at: Seconds
+    by: Name
+    action: Literal["invite", "renew", "revoke", "expire"]
+    role: Literal["node", "client"]
+    name: Name
+    admin: bool = False
+    keep_jobs: bool = False
 
 
 class ReadLogs(Wire, tag="logs"):
@@ -206,6 +226,7 @@ Request = (
     | ListNodes
     | Drain
     | Resume
+    | AccessChanged
     | ReadLogs
     | ReadBids
 )

@@ -155,7 +155,7 @@ class Ask(Wire, tag="ask"):
 
     `room` is what the requester believes free after its open auctions and its awards on their way.
     The node bids within it, so that a burst is priced as a trickle would be. `siblings` is how many of
-    the job's tasks the node has.
+    the job's tasks the node has. The job's `owner` is `untrusted` unless the cluster is theirs.
     """
 
     auction: Amount
@@ -166,6 +166,8 @@ class Ask(Wire, tag="ask"):
     follow_on: TaskCount = 0
     siblings: Amount = 0
     lead: Lead = "cpu"
+    owner: Name = ""
+    untrusted: bool = False
 
 
 class Grant(Wire, array_like=True):
@@ -179,16 +181,22 @@ class Grant(Wire, array_like=True):
 
 
 class Award(Wire, tag="award"):
-    """The attempts `first_seq`, `first_seq + 1` and so on."""
+    """The attempts `first_seq`, `first_seq + 1` and so on. `secrets` has the values that the job names."""
 
     first_seq: Amount
     job: Id
     spec: JobSpec
     grants: list[Grant]
+    owner: Name = ""
+    untrusted: bool = False
+    secrets: dict[str, str] = {}
 
 
 class Stop(Wire, tag="stop"):
+    """`grace_s` cuts short a longer `kill_grace`."""
+
     seqs: list[Amount]
+    grace_s: Seconds | None = None
 
 
 class Ack(Wire, tag="ack"):

@@ -1,5 +1,6 @@
-"""Tells one machine from another, and one boot of a machine from the next."""
+"""Tells one machine from another, one boot of a machine from the next, and who runs this."""
 
+import getpass
 import hashlib
 import os
 import sys
@@ -60,3 +61,10 @@ def _darwin_boot_id() -> bytes:
     size = ctypes.c_size_t(len(uuid))
     ctypes.CDLL(None).sysctlbyname(b"kern.bootsessionuuid", uuid, ctypes.byref(size), None, ctypes.c_size_t())
     return uuid.value
+
+
+def user_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container's user often has no name.
+        return str(os.getuid())

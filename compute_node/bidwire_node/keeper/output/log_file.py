@@ -6,7 +6,9 @@ The agent frees the part of the file that the cluster has stored, and notes how 
 import errno
 import os
 import re
+from collections.abc import Sequence
 
+from bidwire_node.keeper.output.masking import Masker
 from bidwire_shared.model.units import format_size
 from bidwire_shared.runtime.disk import is_disk_full, reserve_bytes
 
@@ -38,7 +40,9 @@ class Log:
     disk or by too much that waits to be shipped, the pipe is not read: call `pump` again after a while.
     """
 
-    def __init__(self, pipe: int, path: str, limit_bytes: int, hashed: bool = False) -> None:
+    def __init__(
+        self, pipe: int, path: str, limit_bytes: int, hashed: bool = False, secrets: Sequence[str] = ()
+    ) -> None:
         self.pipe = pipe
         self.size = self.lost = 0
         self.blocked = False
@@ -51,6 +55,7 @@ class Log:
         self._last_reads = _LAST_READS
         self._past_limit = 0
         self._tail = bytearray()
+        self._masker = Masker(secrets) if secrets else None
         self._hash = None
         if hashed:
             # It loads OpenSSL, which most keepers never need.
@@ -98,13 +103,17 @@ class Log:
             return None
         if not chunk:
             return False
+        self._take(self._masker.mask(chunk) if self._masker else chunk)
+        return True
+
+    def _take(self, chunk: bytes) -> None:
         if self._hash:
             self._hash.update(chunk)
         if not self._past_limit:
-            room = self._limit - self.size
-            self._unwritten = chunk[:room]
+            room = self._limit - self.size - len(self._unwritten)
+            self._unwritten += chunk[:room]
             if not (chunk := chunk[room:]):
-                return True
+                return
             self._unwritten += (
                 f"\n[bidwire: output truncated at the limit of {format_size(self._limit)}; "
                 "its last part follows when the task ends]\n".encode()
@@ -112,10 +121,11 @@ class Log:
         self._past_limit += len(chunk)
         self._tail += chunk
         del self._tail[: max(0, len(self._tail) - min(_MAX_TAIL_BYTES, self._limit // 4))]
-        return True
 
     def _read_last(self) -> None:
         self._last_reads = self._last_reads - 1 if self._read() else 0
+        if self._masker and not self._last_reads:
+            self._take(self._masker.mask(b""))
         if self._past_limit and not self._last_reads:
             left_out = self._past_limit - len(self._tail)
             self._unwritten += b"[bidwire: %d bytes left out]\n" % left_out + self._tail
