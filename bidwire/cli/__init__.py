@@ -31,6 +31,8 @@ COMMANDS = {
     "retry": "Run a job's failed and cancelled tasks again.",
     "scale": "Change how many tasks a service keeps running.",
     "rm": "Delete ended jobs, with their logs and files.",
+    "share": "Let every client read a job.",
+    "secret": "Store, list or remove your secrets.",
     "storage": "Show who and what holds the store.",
     "why": "Explain why a job waits, or runs where it does.",
     "bids": "Show asks, bids, declines and awards.",
@@ -40,8 +42,16 @@ COMMANDS = {
     "usage": "Report the node, CPU and GPU hours of autoscaled pools.",
     "drain": "Stop giving a node new tasks.",
     "resume": "Give a drained node tasks again.",
+    "label": "Set or remove a node's labels.",
+    "forget": "Remove a dead node from the cluster.",
+    "audit": "Show who changed what.",
+    "doctor": "Check the cluster, and name each fix.",
     "up": "Start a cluster on this machine.",
     "down": "Stop the cluster that `up` started.",
+    "restart": "Restart this machine's daemons, under running tasks.",
+    "install-service": "Make `up` or `node` survive a reboot.",
+    "backup": "Write a running cluster to one file.",
+    "restore": "Bring a cluster back from a backup.",
     "requester": "Run a requester in the foreground.",
     "node": "Run a compute node in the foreground.",
     "invite": "Print a token that lets a node or a client join.",
@@ -76,9 +86,8 @@ class LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = getattr(
-            importlib.import_module(f"bidwire.cli.commands.{cmd_name}"), cmd_name
-        )
+        name = cmd_name.replace("-", "_")
+        command: click.Command = getattr(importlib.import_module(f"bidwire.cli.commands.{name}"), name)
         if ctx.resilient_parsing:
             from bidwire.cli.suggestions import add_suggestions
 
