@@ -12,10 +12,16 @@ from typing import Any, TypeVar
 import msgspec
 
 from bidwire_shared.errors import InputError
-from bidwire_shared.model.node_description import parse_engines, parse_gpus, parse_labels, parse_name
+from bidwire_shared.model.node_description import (
+    parse_engines,
+    parse_gpus,
+    parse_labels,
+    parse_name,
+    parse_trust,
+)
 from bidwire_shared.model.resources import Device
 from bidwire_shared.model.units import parse_cpu, parse_gpu, parse_size, quoted
-from bidwire_shared.protocol.subjects import subject_id
+from bidwire_shared.protocol.subjects import subject_id, trusted_ids
 from bidwire_shared.runtime.host_id import machine_id
 from bidwire_shared.wire import MAX_AMOUNT
 
@@ -30,7 +36,7 @@ class NodeSettings(msgspec.Struct, frozen=True, kw_only=True):
     """A capacity or `gpus` of None is detected. A per-job maximum of None is the capacity.
 
     Without `engines`, the node offers each one that works. `outside_gpu_bytes` is how much of a GPU others
-    may hold while it is on offer, if the owner has said.
+    may hold while it is on offer, if the owner has said. `trust` is for `is_trusted`.
     """
 
     name: str
@@ -54,6 +60,7 @@ class NodeSettings(msgspec.Struct, frozen=True, kw_only=True):
     allow_urls: tuple[str, ...] = ()
     cache_bytes: int = DEFAULT_CACHE_BYTES
     run_as: str | None = None
+    trust: tuple[str, ...] = ()
     bid_hook: str | None = None
     max_log_bytes: int = DEFAULT_MAX_LOG_BYTES
 
@@ -82,6 +89,7 @@ def node_settings(
     allow_urls: Texts = None,
     cache_size: str | None = None,
     run_as: str | None = None,
+    trust: Texts = None,
     bid_hook: str | None = None,
     max_log: str | None = None,
 ) -> NodeSettings:
@@ -114,6 +122,7 @@ def node_settings(
         ),
         cache_bytes=DEFAULT_CACHE_BYTES if cache_bytes is None else cache_bytes,
         run_as=_flag("--run-as", _user, run_as),
+        trust=trusted_ids(_flag("--trust", parse_trust, _several(trust)) or ()),
         bid_hook=bid_hook or None,
         max_log_bytes=DEFAULT_MAX_LOG_BYTES if max_log_bytes is None else max_log_bytes,
     )

@@ -8,7 +8,9 @@ from click.testing import CliRunner
 from bidwire.cli.flags.node import node_arguments, node_flags
 from bidwire_node.settings import node_settings
 from bidwire_shared.errors import InputError
+from bidwire_shared.model.node_info import is_trusted
 from bidwire_shared.model.resources import Device
+from bidwire_shared.protocol.subjects import subject_id
 
 ROOT = Path("/state")
 GIB = 2**30
@@ -109,3 +111,11 @@ def test_variables_say_what_flags_say(tmp_path):
 def test_flags_pass_on_to_a_child_unchanged():
     flags = flags_from(["--name=--odd", "--label", "a=b", "--label", "c=", "--bid-hook", "echo '{}' $HOME"])
     assert flags_from(node_arguments(flags | {"url": "nats://127.0.0.1:1"})) == flags
+
+
+def test_trusted_clients_are_named_as_a_jobs_owner_is():
+    trust = node_settings(ROOT, **flags_from(["--trust", "bo, ada", "--trust", "cy.lee"])).trust
+    assert trust == ("ada", "bo", subject_id("cy.lee"))
+    assert is_trusted(subject_id("cy.lee"), trust) and not is_trusted("eve", trust)
+    assert is_trusted("eve", node_settings(ROOT, trust=["ada", "*"]).trust)
+    assert not is_trusted("eve", node_settings(ROOT).trust)

@@ -71,6 +71,12 @@ _FLAGS = {
     ),
     "cache_size": _Flag("--cache-size", "SIZE", "The most disk that cached inputs take. Default: 10GiB."),
     "run_as": _Flag("--run-as", "USER", "Run tasks as this user. Default: the node's own."),
+    "trust": _Flag(
+        "--trust",
+        "NAME",
+        "Run this client's tasks unconfined, or everyone's with '*'. Repeatable.",
+        _Unsplit(),
+    ),
     "bid_hook": _Flag(
         "--bid-hook", "CMD", "A command that reads a job as JSON, and may decline or surcharge."
     ),

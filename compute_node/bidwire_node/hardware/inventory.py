@@ -159,6 +159,7 @@ def _describe(settings: NodeSettings, detected: "list[Gpu]") -> NodeInfo:
         version=VERSION,
         pool=settings.pool,
         labels=settings.labels | own_labels,
+        trusts=settings.trust,
         job_limits=JobLimits(
             _within(settings.max_job_cpu_milli, hardware.cpu_milli),
             _within(settings.max_job_memory_bytes, hardware.memory_bytes),

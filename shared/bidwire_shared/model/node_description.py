@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.job import ENGINES
+from bidwire_shared.model.node_info import MAX_TRUSTED
 from bidwire_shared.model.resources import MAX_GPUS, Device
 from bidwire_shared.model.units import parse_size, quoted
 
@@ -89,6 +90,13 @@ def _parse_group(group: str) -> tuple[int, Device]:
         raise InputError(f"{quoted(group)} does not describe GPUs: {_FORM}")
     memory_bytes = 0 if match["memory"] is None else parse_size(match["memory"])
     return int(match["count"] or 1), Device(match["model"], memory_bytes)
+
+
+def parse_trust(texts: Iterable[str]) -> tuple[str, ...]:
+    names = {_text(name.strip()) for text in texts for name in text.split(",") if name.strip()}
+    if len(names) > MAX_TRUSTED:
+        raise InputError(f"it names over {MAX_TRUSTED} clients: name fewer, or write '*' for everyone")
+    return tuple(sorted(names))
 
 
 def parse_engines(texts: Iterable[str]) -> tuple[str, ...]:

@@ -9,6 +9,9 @@ from bidwire_shared.wire import Amount, Name, Reason, Wire, encode
 
 # It goes into the journal as one record.
 MAX_INFO_BYTES = 256 * 1024
+MAX_TRUSTED = 256
+# Among the clients that a node trusts. No name has this form in a subject.
+EVERYONE = "*"
 
 Names = Annotated[tuple[Name, ...], Meta(max_length=64)]
 DeviceIndex = Annotated[int, Meta(ge=0, lt=MAX_GPUS)]
@@ -40,6 +43,9 @@ class NodeInfo(Wire):
     `withheld_gpus` maps the index of a device that is not on offer to the reason, such as use outside
     Bidwire. `labels` include `name`, `pool`, `os` and `arch`. `keeps_results` says that the node has the
     only copy of a result, which it is still trying to publish.
+
+    A node that `confines` can keep a process task apart from the machine. Otherwise `cannot_confine` says why
+    not and how to mend it. It `trusts` some clients as it does the cluster's owner.
     """
 
     name: Annotated[str, Meta(min_length=1, max_length=253)]
@@ -53,6 +59,9 @@ class NodeInfo(Wire):
     features: Features = Features()
     keeps_results: bool = False
     cuda_indices: dict[DeviceIndex, DeviceIndex] = {}
+    confines: bool = False
+    cannot_confine: Reason = ""
+    trusts: Annotated[tuple[Name, ...], Meta(max_length=MAX_TRUSTED)] = ()
 
     def __post_init__(self) -> None:
         if len(self.gpu_ids) != len(self.hardware.gpus):
@@ -61,6 +70,10 @@ class NodeInfo(Wire):
             raise ValueError("a withheld GPU is not among the node's GPUs")
         if len(encode(self)) > MAX_INFO_BYTES:
             raise ValueError(f"a node's info is over the limit of {MAX_INFO_BYTES} bytes")
+
+
+def is_trusted(client: str, trusts: tuple[str, ...]) -> bool:
+    return client in trusts or EVERYONE in trusts
 
 
 def offered_room(info: NodeInfo) -> Room:

@@ -4,6 +4,7 @@ import hashlib
 import re
 
 from bidwire_shared.errors import InputError
+from bidwire_shared.model.node_info import EVERYONE
 
 DEFAULT_PREFIX = "bidwire"
 _ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
@@ -17,6 +18,11 @@ def subject_id(name: str) -> str:
         return name
     digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:20]
     return f"{re.sub(r'[^A-Za-z0-9_-]', '_', name)[:40]}-{digest}"
+
+
+def trusted_ids(names: tuple[str, ...]) -> tuple[str, ...]:
+    """The clients that a node trusts, in the form that a job's owner has."""
+    return (EVERYONE,) if EVERYONE in names else tuple(map(subject_id, names))
 
 
 def sender_of(subject: str) -> str:
