@@ -199,7 +199,7 @@ class _Agent:
                 raise ClusterError(message, "state_unusable") from error
         orders: list[Order] = [*commands.spawns]
         for launch in commands.launches:
-            spawn = self._launcher.spawn_order(*launch)
+            spawn = self._launcher.spawn_order(*launch[:4])
             self._machine.launched(launch.seq, spawn.identity)
             orders.append(spawn)
         orders += commands.kills

@@ -211,7 +211,7 @@ class Stager:
             self._put(Unprepared(launch.seq, time.time(), code, explain("prepare the task", error)))
 
     async def _order(self, launch: Launch) -> Spawn:
-        seq, job, spec, grant = launch
+        seq, job, spec, grant = launch[:4]
         launcher, area = self._launcher, self._area
         engine = await self._engines.working(spec.engine)
         folder = area.make(seq)
