@@ -48,6 +48,7 @@ class JetStreamError(ClusterError):
 class Stored(msgspec.Struct, frozen=True):
     seq: int
     data: bytes = b""
+    subject: str = ""
 
 
 class StreamState(msgspec.Struct, frozen=True):

@@ -48,7 +48,7 @@ class Snapshots:
 
     async def read(self, name: SnapshotName) -> Snapshot | None:
         """None if it is damaged, or was removed meanwhile."""
-        subjects = [f"{self._subject(name)}.{index}" for index in range(name.chunks)]
+        subjects = self.chunk_subjects(name)
         messages = [stored for stored in await concurrently(self.stream.last_on, subjects) if stored]
         if len(messages) < name.chunks:
             return None
@@ -61,6 +61,9 @@ class Snapshots:
             pass
         self.distrust(name)
         return None
+
+    def chunk_subjects(self, name: SnapshotName) -> list[str]:
+        return [f"{self._subject(name)}.{index}" for index in range(name.chunks)]
 
     def distrust(self, name: SnapshotName) -> None:
         """Never count this one among the two that are kept."""
