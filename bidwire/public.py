@@ -23,6 +23,7 @@ from bidwire_shared.protocol.messages import Fragmentation as Fragmentation
 from bidwire_shared.protocol.views import (
     Amounts as Amounts,
     AttemptView as AttemptView,
+    AuditEntry as AuditEntry,
     AutoscaleView as AutoscaleView,
     BidEvent as BidEvent,
     Change as Change,
@@ -37,6 +38,7 @@ from bidwire_shared.protocol.views import (
     NodeView as NodeView,
     OwnerStorage as OwnerStorage,
     PoolView as PoolView,
+    SecretView as SecretView,
     Storage as Storage,
     TaskView as TaskView,
     UsageView as UsageView,

@@ -99,6 +99,12 @@ def checked_name(kind: str, name: str) -> str:
     return name
 
 
+def checked_client(name: str | None) -> str | None:
+    if name is not None and not (isinstance(name, str) and 0 < len(name) <= _MAX_NAME and name.isprintable()):
+        raise InputError(f"{ascii(name)[:100]} cannot name a client: see the owners in `bidwire jobs`")
+    return name
+
+
 def epoch_seconds(what: str, moment: datetime | None) -> float | None:
     """A time without a zone is local."""
     if moment is None:

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Generic, Literal, Protocol, Self, TypeVar, get_args
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 from msgspec.structs import replace
 
@@ -13,6 +13,7 @@ from bidwire.client.arguments import (
     JobSource,
     Tasks,
     batches,
+    checked_client,
     checked_name,
     epoch_seconds,
     job_spec,
@@ -22,6 +23,7 @@ from bidwire.client.arguments import (
     whole_number,
 )
 from bidwire.client.channel import Channel
+from bidwire.client.cluster_calls import ClusterCalls
 from bidwire.client.log_reader import Attempt, LogPiece, LogReader, read_stdout
 from bidwire.client.waiting import HOLD_S, OnProgress, status_pages, wait_for
 from bidwire.home.discovery import require_cluster
@@ -36,12 +38,8 @@ from bidwire_shared.protocol.views import (
     JobPage,
     JobStatus,
     JobSummary,
-    NodeView,
-    PoolView,
     Receipt,
-    Storage,
     TaskView,
-    UsageView,
 )
 from bidwire_shared.transport.address import Address
 from bidwire_shared.wire import MAX_AMOUNT
@@ -50,7 +48,6 @@ PATIENCE_S = 4.0
 BID_HISTORY = 200
 RESULTS = "results"
 
-Period = Literal["hour", "day", "week", "month", "all"]
 AnyClient = TypeVar("AnyClient")
 Folder = str | os.PathLike[str]
 
@@ -105,8 +102,11 @@ class AsyncJob(Handle["AsyncClient"]):
     ) -> list[Path]:
         return await self.client.get(self, folder, tasks=tasks, attempt=attempt, force=force)
 
-    async def cancel(self, *, tasks: Tasks = None) -> Change:
-        return await self.client.cancel(self, tasks=tasks)
+    async def cancel(self, *, tasks: Tasks = None, force: bool = False) -> Change:
+        return await self.client.cancel(self, tasks=tasks, force=force)
+
+    async def share(self, *, undo: bool = False) -> JobSummary:
+        return await self.client.share(self, undo=undo)
 
     async def rm(self) -> None:
         await self.client.rm(self)
@@ -124,7 +124,7 @@ class AsyncJob(Handle["AsyncClient"]):
 JobRef = str | Handle[Any] | JobSummary
 
 
-class AsyncClient:
+class AsyncClient(ClusterCalls):
     """Talks to one cluster, found as the CLI finds it.
 
     A job is named by its handle, summary, id or name, or a unique prefix of its id. A call raises
@@ -207,8 +207,18 @@ class AsyncClient:
         summaries = await self._channel.ask(api.Wait([_ref(job)]), list[JobSummary])
         return AsyncJob(self, summaries[0].id)
 
-    async def jobs(self, *, limit: int | None = None, states: Iterable[TaskState] = ()) -> list[JobSummary]:
-        """Newest first."""
+    async def jobs(
+        self,
+        *,
+        limit: int | None = None,
+        states: Iterable[TaskState] = (),
+        name: str | None = None,
+        owner: str | None = None,
+        since: datetime | None = None,
+    ) -> list[JobSummary]:
+        """Newest first. `name` may have wildcards, as in a shell."""
+        name = None if name is None else checked_name("job", name)
+        filters = name, checked_client(owner), epoch_seconds("`since`", since) or 0
         wanted = MAX_AMOUNT if limit is None else whole_number("`limit`", limit, 1, MAX_AMOUNT)
         states = tuple(states)
         if not set(states) <= set(TASK_STATES):
@@ -216,7 +226,7 @@ class AsyncClient:
         found: list[JobSummary] = []
         before = None
         while True:
-            request = api.ListJobs(min(wanted - len(found), 1000), before, states)
+            request = api.ListJobs(min(wanted - len(found), 1000), before, states, *filters)
             page = await self._channel.ask(request, JobPage)
             found += page.jobs
             before = page.next
@@ -278,9 +288,21 @@ class AsyncClient:
             request = api.Wait([ref], wait_s, seen=status.revision)
             await self._channel.ask(request, list[JobSummary], wait_s=wait_s, patient=True)
 
-    async def cancel(self, job: JobRef, *, tasks: Tasks = None) -> Change:
-        """Ask for a stop. Running tasks get SIGTERM, and SIGKILL after the job's `kill_grace`."""
-        return await self._channel.ask(api.Cancel(_ref(job), task_ranges(tasks)), Change)
+    async def cancel(self, job: JobRef, *, tasks: Tasks = None, force: bool = False) -> Change:
+        """Running tasks get their stop signal, and SIGKILL after their `kill_grace`, or now with `force`."""
+        return await self._channel.ask(api.Cancel(_ref(job), task_ranges(tasks), bool(force)), Change)
+
+    async def cancel_all(self, *, owner: str | None = None, force: bool = False) -> list[Change]:
+        """Cancel all of the caller's unfinished jobs, or of this `owner`."""
+        request, changes = api.CancelAll(checked_client(owner), bool(force)), []
+        while True:
+            changes += (page := await self._channel.ask(request, list[Change]))
+            if len(page) < api.MAX_JOBS_PER_REQUEST:
+                return changes
+
+    async def share(self, job: JobRef, *, undo: bool = False) -> JobSummary:
+        """Let every client read the job's command, logs and files, though not the values in its `env`."""
+        return await self._channel.ask(api.Share(_ref(job), not undo), JobSummary)
 
     async def retry(self, job: JobRef, *, tasks: Tasks = None) -> Change:
         """Queue the failed and cancelled tasks again."""
@@ -336,10 +358,6 @@ class AsyncClient:
             await self._channel.ask(api.Remove(ids), type(None))
         return list(found.values())
 
-    async def storage(self) -> Storage:
-        """Who and what holds the store. The first call may take the cluster a while, to count the files."""
-        return await self._channel.ask(api.GetStorage(), Storage, wait_s=api.MAX_WAIT_S)
-
     async def why(self, job: JobRef, *, node: str | None = None) -> Explanation:
         node = None if node is None else checked_name("node", node)
         return await self._channel.ask(api.Why(_ref(job), node), Explanation)
@@ -365,36 +383,6 @@ class AsyncClient:
             if not follow:
                 return
             request = replace(request, cursor=page.cursor, wait_s=HOLD_S)
-
-    async def nodes(self) -> list[NodeView]:
-        return await self._channel.ask(api.ListNodes(), list[NodeView])
-
-    async def pools(self) -> list[PoolView]:
-        return await self._channel.ask(api.ListPools(), list[PoolView])
-
-    async def usage(
-        self,
-        *,
-        since: datetime | None = None,
-        until: datetime | None = None,
-        by: Period = "all",
-        pool: str | None = None,
-    ) -> list[UsageView]:
-        """The hours that autoscaled pools' instances have run, for each period and pool."""
-        if by not in get_args(Period):
-            raise InputError(f"`by` must be one of {', '.join(get_args(Period))}, not {by!r}")
-        start, end = epoch_seconds("`since`", since), epoch_seconds("`until`", until)
-        if start is not None and end is not None and start > end:
-            raise InputError(f"the report would end ({until}) before it starts ({since}): swap the two")
-        request = api.GetUsage(start, end, by, None if pool is None else checked_name("pool", pool))
-        return await self._channel.ask(request, list[UsageView])
-
-    async def drain(self, node: str, *, evict: bool = False) -> NodeView:
-        """Give the node no new tasks. `evict` queues its running ones again, at no cost in retries."""
-        return await self._channel.ask(api.Drain(checked_name("node", node), evict), NodeView)
-
-    async def resume(self, node: str) -> NodeView:
-        return await self._channel.ask(api.Resume(checked_name("node", node)), NodeView)
 
 
 def _ref(job: JobRef) -> str:

@@ -181,6 +181,7 @@ FIELDS: dict[str, Field | Section] = {
         dict,
         repeatable=True,
     ),
+    "secrets": _list("secrets", values.names, "NAME", "Set this variable to your stored secret.", "secret"),
     "workdir": Field(
         "workdir",
         values.local_path,

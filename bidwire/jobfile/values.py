@@ -178,6 +178,10 @@ def texts(value: object) -> tuple[str, ...]:
     return tuple(map(text, items(value)))
 
 
+def names(value: object) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for item in texts(value) for name in item.replace(",", " ").split()))
+
+
 def dependencies(value: object) -> tuple[str, ...]:
     """In Python, a job's handle or status stands for its id."""
     names = tuple(dict.fromkeys(name(getattr(item, "id", item)) for item in items(value)))

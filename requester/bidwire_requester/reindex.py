@@ -88,7 +88,7 @@ class Reindexer:
         for job in record.jobs:
             self._cluster.lookup.remove(job)
 
-    def _store_changed(self, record: records.StoreRecord) -> None:
+    def _store_changed(self, record: records.StoreRecord | records.Shared) -> None:
         self._cluster.output.changed_jobs.add(record.job)
 
     # Attempts.
@@ -169,8 +169,19 @@ class Reindexer:
         return node
 
     def _node_joined(self, record: records.NodeJoined) -> None:
-        info = record.info
-        node = self._cluster.nodes.get(info.name) or self._add_node(info)
+        node = self._cluster.nodes.get(record.info.name) or self._add_node(record.info)
+        self._describe(node)
+        node.connected = False
+
+    def _node_labelled(self, record: records.NodeLabelled) -> None:
+        node = self._cluster.nodes[record.node]
+        self._describe(node)
+        self._cluster.refresh_offer(node)
+        self._queue.rebind()
+
+    def _describe(self, node: NodeState) -> None:
+        stored = self._cluster.stored(node)
+        info = stored.info
         self._node_index.leave(node)
         for queued in self._queue.jobs.values() if info.pool != node.info.pool else ():
             if node in queued.placed:
@@ -179,8 +190,8 @@ class Reindexer:
         node.describe(info)
         for attempt in self._state.live[node.name].values():
             self._claim_room(node, attempt)
-        self._node_index.enter(node)
-        node.connected = False
+        if stored.lost_at is None:
+            self._node_index.enter(node)
 
     def _node_stopped(self, record: records.NodeStopped) -> None:
         self._cluster.set_connected(self._cluster.nodes[record.node], False)
@@ -212,12 +223,14 @@ _FOLLOW: dict[type, Callable[[Reindexer, Any], None]] = {
     records.Retried: Reindexer._retried,
     records.JobsForgotten: Reindexer._jobs_forgotten,
     **dict.fromkeys(get_args(records.StoreRecord), Reindexer._store_changed),
+    records.Shared: Reindexer._store_changed,
     records.Placed: Reindexer._placed,
     records.AttemptStarted: Reindexer._started,
     records.AttemptAdopted: Reindexer._adopted,
     records.NodeJoined: Reindexer._node_joined,
     records.NodeStopped: Reindexer._node_stopped,
     records.NodeDrained: Reindexer._node_drained,
+    records.NodeLabelled: Reindexer._node_labelled,
     records.NodeLost: Reindexer._node_lost,
     records.NodeForgotten: Reindexer._node_forgotten,
 }

@@ -1,6 +1,6 @@
 """What the parts of the state machine share: the durable state, its indexes, and the step's output."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from bidwire_requester.clock import Clock, Now
@@ -57,6 +57,14 @@ class SchedulerState:
 
     def stored(self, node: NodeState) -> Node:
         return self.state.nodes[node.name]
+
+    def secret_values(self, owner: str, names: Sequence[str]) -> dict[str, str]:
+        """It leaves out one that was removed, or that another key encrypted."""
+        if not names:
+            return {}
+        stored, key = self.state.secrets.get(owner, {}), self.config.secrets_key
+        values = {name: key.decrypt(owner, name, stored[name].encrypted) for name in names if name in stored}
+        return {name: value for name, value in values.items() if value}
 
     def request(self, spec: JobSpec) -> PlacementRequest:
         return self.node_index.request(demand_of(spec, self.config.min_version), spec.placement)

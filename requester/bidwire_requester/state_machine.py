@@ -4,8 +4,12 @@ import random
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from bidwire_requester.api.commands import Command, Commands
+from bidwire_requester.api.admin import Admin
+from bidwire_requester.api.caller import Caller
+from bidwire_requester.api.commands import Command, handlers
 from bidwire_requester.api.explain import Explainer
+from bidwire_requester.api.job_changes import JobChanges
+from bidwire_requester.api.submission import Submission
 from bidwire_requester.attempts.delivery import Delivery
 from bidwire_requester.attempts.failures import Failures
 from bidwire_requester.auction.auctions import Auctions
@@ -81,7 +85,9 @@ class Requester:
         self.explainer = Explainer(cluster, self.autoscaler)
         self._timeouts = QueueTimeouts(cluster.queue, cluster.clock, self.explainer.reason, cluster.record)
         self._retention = JobRetention(cluster)
-        self._commands = Commands(cluster, self.explainer, self._delivery, failures, self._retention)
+        jobs = JobChanges(cluster, self._delivery, self._retention)
+        admin = Admin(cluster, self._delivery, failures, jobs, self.registry.retire)
+        self._handlers = handlers(cluster, Submission(cluster, self.explainer, self._retention), jobs, admin)
 
     def step(self, events: Iterable[Event], now: Now) -> Output:
         cluster = self.cluster
@@ -139,7 +145,7 @@ class Requester:
 
     def _call(self, call: Call) -> None:
         try:
-            answer = self._commands.run(call.client, call.admin, call.command)
+            answer = self._handlers[type(call.command)](Caller(call.client, call.admin), call.command)
         except BidwireError as error:
             answer = error
         self.cluster.output.replies.append((call.token, answer))

@@ -1,8 +1,11 @@
 """`bidwire jobs`: lists the newest jobs."""
 
+from datetime import datetime
+
 import click
 
 from bidwire.cli.display.output import describe_counts, print_json, print_table, say
+from bidwire.cli.flags.moment import moment
 from bidwire.cli.session import client_command
 from bidwire.client.async_client import AsyncClient
 from bidwire_shared.model.job import TASK_STATES, TaskState
@@ -26,20 +29,31 @@ _JSON_LIMIT = 1000
     type=click.Choice(TASK_STATES, case_sensitive=False),
     help="Only jobs in this state. Repeatable.",
 )
+@click.option("--name", metavar="NAME", help="Only jobs of this name, in which * stands for anything.")
+@click.option("--owner", metavar="NAME", help="Only this client's jobs.")
+@click.option("--since", metavar="TIME", callback=moment, help="Only jobs from this time, or this long ago.")
 @client_command
 async def jobs(
-    client: AsyncClient, limit: int | None, everything: bool, states: tuple[TaskState, ...], as_json: bool
+    client: AsyncClient,
+    limit: int | None,
+    everything: bool,
+    states: tuple[TaskState, ...],
+    name: str | None,
+    owner: str | None,
+    since: datetime | None,
+    as_json: bool,
 ) -> None:
     """List the newest jobs.
 
     \b
-    Example:
+    Examples:
       bidwire jobs --state queued --state running
+      bidwire jobs --owner ada --name 'sweep*' --since 7d
     """
     if everything and limit:
         raise click.UsageError("give --all or --limit, not both")
     shown = None if everything else limit or (_JSON_LIMIT if as_json else _TABLE_LIMIT)
-    found = await client.jobs(limit=shown and shown + 1, states=states)
+    found = await client.jobs(limit=shown and shown + 1, states=states, name=name, owner=owner, since=since)
     if as_json:
         print_json(found[:shown])
     else:

@@ -42,6 +42,8 @@ async def status(client: AsyncClient, job: str, tasks: str | None, as_json: bool
     """
     found = await client.status(job, tasks=tasks)
     (print_json if as_json else print_status)(found)
+    if not found.readable and not as_json:
+        say(f"its command and output are {found.owner}'s, until they run `bidwire share {found.id}`")
     if tasks is None and len(found.tasks) < (total := sum(found.counts.values())):
         say(f"these are the first {len(found.tasks):,} of {total:,} tasks: --task picks others")
 
@@ -56,9 +58,11 @@ def print_status(job: JobStatus) -> None:
             "type": spec.type != "batch" and spec.type,
             "state": job.state,
             "reason": job.reason,
+            "shared": job.shared and "with every client",
             "image": spec.image,
             "module": spec.module,
             "command": spec.command[0] if spec.shell else shlex.join(spec.command),
+            "secrets": _some(spec.secrets),
             "needs": describe_need(spec.resources),
             "select": spec.select,
             "priority": spec.priority,

@@ -1,37 +1,21 @@
 """`bidwire usage`: reports the hours that autoscaled pools have used."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from typing import get_args
 
 import click
 
 from bidwire.cli.display.output import print_json, print_table, say
+from bidwire.cli.flags.moment import moment
 from bidwire.cli.session import check_pool, client_command
-from bidwire.client.async_client import AsyncClient, Period
-from bidwire_shared.errors import InputError
-from bidwire_shared.model.units import parse_duration, quoted
+from bidwire.client.async_client import AsyncClient
+from bidwire.client.cluster_calls import Period
 from bidwire_shared.protocol.views import UsageView
 
 
-def _moment(_context: click.Context, flag: click.Parameter, text: str | None) -> datetime | None:
-    if text is None:
-        return None
-    try:
-        moment = datetime.fromisoformat(text.strip().upper())
-        return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
-    except ValueError:
-        try:
-            return datetime.now(UTC) - timedelta(seconds=parse_duration(text))
-        except InputError:
-            raise InputError(
-                f"--{flag.name}: {quoted(text)} is not a time: write a date (2026-03-01), a date and a time"
-                " (2026-03-01T14:30), or how long ago (7d)"
-            ) from None
-
-
 @click.command()
-@click.option("--since", metavar="TIME", callback=_moment, help="From this date or time, or this long ago.")
-@click.option("--until", metavar="TIME", callback=_moment, help="Up to this moment. Default: now.")
+@click.option("--since", metavar="TIME", callback=moment, help="From this date or time, or this long ago.")
+@click.option("--until", metavar="TIME", callback=moment, help="Up to this moment. Default: now.")
 @click.option(
     "--by",
     type=click.Choice(get_args(Period), case_sensitive=False),

@@ -1,6 +1,7 @@
 """Jobs and nodes as clients see them."""
 
 from datetime import UTC, datetime
+from fnmatch import fnmatchcase
 from itertools import chain, dropwhile, islice
 
 from msgspec.structs import replace
@@ -12,9 +13,10 @@ from bidwire_requester.state import ranges
 from bidwire_requester.state.entities import Attempt, Job, overall_state
 from bidwire_requester.state.lookup import chosen_tasks
 from bidwire_requester.state.ranges import Ranges
-from bidwire_shared.model.job import TASK_STATES, TaskState
+from bidwire_shared.model.job import TASK_STATES, JobSpec, TaskState
 from bidwire_shared.model.resources import whole_room
 from bidwire_shared.protocol import api
+from bidwire_shared.protocol.subjects import subject_id
 from bidwire_shared.protocol.views import (
     AttemptView,
     GpuShare,
@@ -68,6 +70,7 @@ def job_summary(job: Job, chosen: Ranges | None = None) -> JobSummary:
         _date(job.ended_at),
         job.revision,
         job.spec.type,
+        job.shared,
     )
 
 
@@ -76,15 +79,22 @@ def job_page(cluster: SchedulerState, request: api.ListJobs) -> JobPage:
     jobs = dropwhile(
         lambda job: before is not None and job.order >= before, reversed(cluster.state.jobs.values())
     )
-    page = list(
-        islice((j for j in jobs if not request.states or j.state in request.states), request.limit + 1)
+    owner = request.owner and subject_id(request.owner)
+    matching = (
+        job
+        for job in jobs
+        if (not request.states or job.state in request.states)
+        and owner in (None, job.owner)
+        and job.submitted_at >= request.since
+        and (request.name in (None, job.spec.name) or fnmatchcase(job.spec.name, request.name or ""))
     )
+    page = list(islice(matching, request.limit + 1))
     more = len(page) > request.limit
     return JobPage([job_summary(job) for job in page[: request.limit]], page[-2].order if more else None)
 
 
 def job_status(job: Job, trusted: bool, reason: str | None, chosen: Ranges, limit: int) -> JobStatus:
-    """Only a `trusted` reader, the owner or an admin, sees the job's secrets."""
+    """Only a `trusted` reader, the owner or an admin, sees the values in its `env`."""
     summary, spec = job_summary(job), replace(job.spec.without_values(), count=job.count, after=job.after)
     return JobStatus(
         **{name: getattr(summary, name) for name in summary.__struct_fields__},
@@ -93,6 +103,22 @@ def job_status(job: Job, trusted: bool, reason: str | None, chosen: Ranges, limi
         tasks=[_task_view(job, index) for index in ranges.first(chosen, limit)],
         logs_removed=job.logs_removed or None,
     )
+
+
+def outside_view(status: JobStatus) -> JobStatus:
+    """What is left for those who may not read the job. Errors and reasons often quote its command."""
+    spec = status.spec
+    tasks = [
+        TaskView(
+            task.index,
+            task.state,
+            [replace(attempt, error=None, result=None, digest=None) for attempt in task.attempts],
+            accepted=task.accepted,
+        )
+        for task in status.tasks
+    ]
+    spec = JobSpec(name=spec.name, type=spec.type, count=spec.count, resources=spec.resources)
+    return replace(status, spec=spec, tasks=tasks, reason=None, held_up=None, readable=False)
 
 
 def _task_view(job: Job, index: int) -> TaskView:

@@ -22,7 +22,8 @@ class Delivery:
     def send_award(self, award: Awarded) -> None:
         cluster = self._cluster
         node, job = cluster.nodes[award.node], cluster.state.jobs[award.job]
-        spec, whose = job.spec, (job.owner, cluster.config.distrusts(job.owner))
+        spec = job.spec
+        whose = job.owner, cluster.config.distrusts(job.owner), cluster.secret_values(job.owner, spec.secrets)
         self._await(node)
         if not spec.matrix:
             spec = spec if spec.count == job.count else replace(spec, count=job.count)
@@ -45,8 +46,11 @@ class Delivery:
             awards[-1].grants.append(Grant(attempt.index, attempt.number, attempt.shares, attempt.follow_on))
         for award in awards:
             self.send_award(award)
-        if stops := [seq for seq, attempt in live.items() if attempt.stop]:
-            cluster.send(node, Stop(stops))
+        stops: dict[float | None, list[int]] = {}
+        for attempt in filter(lambda attempt: attempt.stop, live.values()):
+            stops.setdefault(attempt.grace_s, []).append(attempt.seq)
+        for grace_s, seqs in stops.items():
+            cluster.send(node, Stop(seqs, grace_s))
             self._await(node)
 
     def settled(self, node: NodeState) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from bidwire_requester.config.secrets_key import SecretsKey
 from bidwire_shared.model.node_info import NodeInfo
 
 
@@ -60,6 +61,9 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     reserve_after_s: float = 30.0
     pools: dict[str, Autoscale] = {}
     store_folder: Path | None = None
+    secrets_key_file: Path | None = None
+    # Unless it is read from that file, it lasts as long as this process.
+    secrets_key: SecretsKey = SecretsKey()
 
     def distrusts(self, client: str) -> bool:
         """Whether nodes keep this client's tasks apart from the machine, unless told to trust it."""

@@ -1,6 +1,7 @@
 """Answers clients: passes commands to the state machine, and serves what only reads or waits."""
 
 import time
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import cast
@@ -10,8 +11,11 @@ from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
 from bidwire_requester.api import views
+from bidwire_requester.api.audit import audit_entries
+from bidwire_requester.api.caller import Caller
 from bidwire_requester.api.commands import Command
 from bidwire_requester.api.pools import pool_views
+from bidwire_requester.api.secrets import secret_views
 from bidwire_requester.api.storage import storage_view
 from bidwire_requester.autoscale.usage import usage
 from bidwire_requester.server.log_service import LogService
@@ -28,12 +32,14 @@ from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.units import format_size
 from bidwire_shared.protocol import api
 from bidwire_shared.protocol.transfer import CHUNK_BYTES
-from bidwire_shared.protocol.views import BidPage, JobSummary, Receipt
+from bidwire_shared.protocol.views import BidEvent, BidPage, JobSummary, Receipt
 from bidwire_shared.runtime.daemon_log import log
 from bidwire_shared.wire import MALFORMED, MAX_MESSAGE_BYTES, clip, encode
 
+# For each client, so that one who floods the requester shuts out nobody else.
 _MAX_OPEN_REQUESTS = 20_000
 _WHY_BIDS = 20
+_NOT_SHARED = "only the job's owner sees why"
 _decode_message = msgspec.msgpack.Decoder(api.Request | api.Piece).decode
 _decode_request = msgspec.msgpack.Decoder(api.Request).decode
 
@@ -54,15 +60,15 @@ class ApiServer:
     _call: Callable[[Call], None]
     _run: Callable[[Call], Awaitable[object]]
     _reply: Callable[[str, object], None]
-    _open_requests: int = 0
-    _pieces: Pieces = field(default_factory=Pieces)
+    _open_requests: Counter[str] = field(default_factory=Counter)
+    _pieces: defaultdict[str, Pieces] = field(default_factory=lambda: defaultdict(Pieces))
 
     def receive(self, client: str, admin: bool, reply: str, data: bytes, tasks: TaskGroup) -> str | None:
         """Take a request. Returns what is wrong with it, if it is malformed."""
         try:
             request = _decode_message(data)
             if isinstance(request, api.Piece):
-                if (whole := self._pieces.add(reply, request)) is None:
+                if (whole := self._pieces[client].add(reply, request)) is None:
                     return None
                 request = _decode_request(whole)
         except ClusterError as error:
@@ -73,11 +79,11 @@ class ApiServer:
             return str(error)
         if isinstance(request, Command) and not _concerns_files(request):
             self._call(Call(reply, client, request, admin))
-        elif self._open_requests >= _MAX_OPEN_REQUESTS:
-            limit = f"the requester is at its limit of {_MAX_OPEN_REQUESTS:,} open requests: try again"
+        elif self._open_requests[client] >= _MAX_OPEN_REQUESTS:
+            limit = f"you are at the limit of {_MAX_OPEN_REQUESTS:,} open requests: try again"
             self._reply(reply, ClusterError(limit, "busy"))
         else:
-            self._open_requests += 1
+            self._open_requests[client] += 1
             tasks.start_soon(self._serve, client, admin, reply, request)
         return None
 
@@ -108,11 +114,12 @@ class ApiServer:
             log.exception("could not answer a request", request=type(request).__name__)
             answer = ClusterError("the requester failed to answer: its log has the cause", "internal")
         finally:
-            self._open_requests -= 1
+            self._open_requests[client] -= 1
         self._reply(reply, answer)
 
     async def _answer(self, client: str, admin: bool, request: object) -> object:
         cluster, lookup = self._machine.cluster, self._machine.cluster.lookup
+        caller = Caller(client, admin)
         match request:
             case api.Submit():
                 return await self._submit_with_outputs(Call(None, client, request, admin), request.jobs)
@@ -134,7 +141,7 @@ class ApiServer:
             case api.Wait():
                 return await self._wait([lookup.job(client, name) for name in request.jobs], request)
             case api.ReadLogs():
-                return await self._logs.read(lookup.job(client, request.job), request)
+                return await self._logs.read(caller.readable_job(cluster, request.job), request)
             case api.GetStatus():
                 job = lookup.job(client, request.job)
                 chosen = chosen_tasks(job, request.tasks)
@@ -143,7 +150,12 @@ class ApiServer:
                     chosen = chosen_tasks(job, request.tasks)
                 trusted = admin or client == job.owner
                 status = views.job_status(job, trusted, self._reason(job), chosen, request.limit)
-                return replace(status, held_up=self._held_up(job))
+                status = replace(status, held_up=self._held_up(job))
+                return status if job.readable_by(*caller) else views.outside_view(status)
+            case api.ListSecrets():
+                return secret_views(cluster, client)
+            case api.GetAudit():
+                return audit_entries(cluster.state.audit, caller, request)
             case api.ListJobs():
                 return views.job_page(cluster, request)
             case api.ListNodes():
@@ -153,14 +165,14 @@ class ApiServer:
             case api.GetUsage():
                 return usage(cluster.state.fleet, request, time.time())
             case api.Why():
-                job = lookup.job(client, request.job)
+                job = caller.readable_job(cluster, request.job)
                 node = None if request.node is None else cluster.nodes[lookup.node(request.node)]
                 latest = api.ReadBids(job.id, node.name if node else None, last=_WHY_BIDS)
-                bids = await self._read_bids(client, latest)
+                bids = await self._read_bids(caller, latest)
                 found = self._machine.explainer.explanation(job, node, bids.events)
                 return replace(found, summary=self._reason(job)) if self._held_up(job) else found
             case api.ReadBids():
-                return await self._read_bids(client, request)
+                return await self._read_bids(caller, request)
         raise AssertionError(request)
 
     def _held_up(self, job: Job) -> str | None:
@@ -170,7 +182,10 @@ class ApiServer:
         return self._files.why_held(job.id)
 
     def _reason(self, job: Job) -> str | None:
-        return "; ".join(filter(None, (self._held_up(job), self._machine.explainer.reason(job)))) or None
+        reason = self._machine.explainer.reason(job)
+        if reason == "cancelled" and job.cancelled_by:
+            reason = f"cancelled by {job.cancelled_by}"
+        return "; ".join(filter(None, (self._held_up(job), reason))) or None
 
     async def _submit_with_outputs(self, call: Call, jobs: list[api.NewJob]) -> list[Receipt]:
         receipts = cast(list[Receipt], await self._run(call))
@@ -186,11 +201,22 @@ class ApiServer:
                 receipts[at] = replace(receipts[at], no_room=warnings[size])
         return receipts
 
-    async def _read_bids(self, client: str, request: api.ReadBids) -> BidPage:
+    async def _read_bids(self, caller: Caller, request: api.ReadBids) -> BidPage:
+        cluster = self._machine.cluster
         if request.job is None:
-            return await self._bids.read(request)
-        job = self._machine.cluster.lookup.job(client, request.job)
-        return await self._bids.read(replace(request, job=job.id), views.job_summary(job).submitted_at)
+            page = await self._bids.read(request)
+        else:
+            job = cluster.lookup.job(caller.client, request.job)
+            page = await self._bids.read(replace(request, job=job.id), views.job_summary(job).submitted_at)
+
+        def shown(event: BidEvent) -> BidEvent:
+            """A node that declines may quote the job's image or paths."""
+            if event.event != "declined" or caller.admin:
+                return event
+            job = cluster.state.jobs.get(event.job or "")
+            return event if job and job.readable_by(*caller) else replace(event, reason=_NOT_SHARED)
+
+        return replace(page, events=list(map(shown, page.events)))
 
     async def _wait(self, jobs: list[Job], request: api.Wait) -> list[JobSummary]:
         deadline = time.monotonic() + request.wait_s

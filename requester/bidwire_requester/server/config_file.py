@@ -4,7 +4,10 @@ import os
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from bidwire_requester.autoscale.table import read_pools
+from bidwire_requester.config.secrets_key import SecretsKey
 from bidwire_requester.config.settings import Config
 from bidwire_requester.config.table import Reader, converted, duration, read_table, whole
 from bidwire_shared.errors import InputError
@@ -13,6 +16,7 @@ from bidwire_shared.model.job_check import parse_version
 from bidwire_shared.model.node_description import parse_name
 from bidwire_shared.model.units import exact_size, parse_size
 from bidwire_shared.protocol.subjects import subject_id
+from bidwire_shared.runtime.durable import write_whole
 from bidwire_shared.text import printable
 
 _MAX_FILE_BYTES = 2**20
@@ -33,6 +37,10 @@ def _version(value: object) -> str:
 
 def _client(value: object) -> str:
     return subject_id(parse_name(converted(value, str, 'a client\'s name in quotes, such as "ada"')))
+
+
+def _path(folder: Path, value: object) -> Path:
+    return folder / os.path.expanduser(converted(value, str, "a file's path in quotes"))
 
 
 # Each key of the file, with its field and its reader.
@@ -65,9 +73,26 @@ def load_config(path: str | os.PathLike[str] | None) -> Config:
     path = Path(path)
     readers = {key: read for key, (_, read) in _KEYS.items()}
     readers["pools"] = partial(read_pools, path.absolute().parent, _KEYS.keys())
+    readers["secrets_key"] = partial(_path, path.absolute().parent)
     try:
         text = read_text(str(path.absolute()), "configuration", _MAX_FILE_BYTES)
         found = read_table(parse_toml(text, _MAX_DEPTH), readers)
     except InputError as error:
         raise InputError(f"{printable(str(path))}: {error}") from None
-    return Config(pools=found.pop("pools", {}), **{_KEYS[key][0]: value for key, value in found.items()})
+    pools, key_file = found.pop("pools", {}), found.pop("secrets_key", None)
+    return Config(pools=pools, secrets_key_file=key_file, **{_KEYS[key][0]: v for key, v in found.items()})
+
+
+def with_secrets_key(config: Config, default_file: Path) -> Config:
+    """The first start makes the key."""
+    path = config.secrets_key_file or default_file
+    try:
+        if not path.exists():
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            write_whole(path, SecretsKey().stored_form())
+        return replace(config, secrets_key=SecretsKey.read(path))
+    except OSError as error:
+        raise InputError(
+            f"cannot keep the key for secrets in {path}: {error.strerror}. Name another file as"
+            " secrets_key in the configuration, or set BIDWIRE_HOME"
+        ) from None

@@ -12,7 +12,7 @@ _PATIENCE_S = 30.0
 
 
 class Pieces:
-    """A request with a piece missing is dropped, and its client sends it again."""
+    """One client's. A request with a piece missing is dropped, and the client sends it again."""
 
     def __init__(self) -> None:
         self._held: dict[str, tuple[float, list[bytes]]] = {}
@@ -31,6 +31,6 @@ class Pieces:
             return b"".join(found)
         held_bytes = sum(len(data) for _, pieces in self._held.values() for data in pieces)
         if held_bytes > _MAX_HELD_BYTES or len(self._held) >= _MAX_REQUESTS:
-            raise ClusterError("the requester is taking in other large jobs: try again", "busy")
+            raise ClusterError("the requester is taking in other large jobs of yours: try again", "busy")
         self._held[reply] = (now, found)
         return None

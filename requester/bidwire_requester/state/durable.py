@@ -1,6 +1,6 @@
 """The requester's durable state. Only records change it, the same way live and in replay."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable
 from typing import Any, get_args
 
@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from bidwire_requester.state import ranges, records
+from bidwire_requester.state.audit_log import AuditLog
 from bidwire_requester.state.entities import Attempt, Forgotten, IllegalTransition, Job, Node, Task, Vote
 from bidwire_requester.state.fleet import Fleet
 from bidwire_requester.state.fleet_records import FleetRecord
@@ -28,6 +29,9 @@ class Snapshot(msgspec.Struct):
     last_order: int
     fleet: Fleet
     forgotten: dict[str, Forgotten] = {}
+    secrets: dict[str, dict[str, records.SecretSet]] = {}
+    audit: list[records.Audited] = []
+    access_seen: dict[str, int] = {}
 
 
 _decode_snapshot = msgspec.msgpack.Decoder(Snapshot).decode
@@ -39,7 +43,8 @@ class State:
     """`jobs` are in order of submission, and `ended` in order of ending. Nodes are keyed by name.
 
     `dependants` has, for a job's id, the jobs that were submitted to run after it before it succeeded.
-    `forgotten` has the latest jobs to be forgotten, the oldest first.
+    `forgotten` has the latest jobs to be forgotten, the oldest first. `unfinished` counts each owner's
+    jobs that have not ended. `secrets` are by owner and name.
     """
 
     def __init__(self) -> None:
@@ -47,7 +52,9 @@ class State:
 
     def snapshot(self) -> bytes:
         jobs, nodes = list(self.jobs.values()), list(self.nodes.values())
-        return encode(Snapshot(jobs, nodes, self.last_order, self.fleet, dict(self.forgotten)))
+        audit = list(self.audit.newest_first())[::-1], self.audit.access_seen
+        forgotten = dict(self.forgotten)
+        return encode(Snapshot(jobs, nodes, self.last_order, self.fleet, forgotten, self.secrets, *audit))
 
     def load(self, snapshot: bytes) -> None:
         self._restore(_decode_snapshot(snapshot))
@@ -83,6 +90,8 @@ class State:
         self.last_order, self.fleet = snapshot.last_order, snapshot.fleet
         self.jobs = {job.id: job for job in snapshot.jobs}
         self.forgotten = OrderedDict(snapshot.forgotten)
+        self.secrets, self.audit = snapshot.secrets, AuditLog(snapshot.audit, snapshot.access_seen)
+        self.unfinished = Counter(job.owner for job in snapshot.jobs if job.ended_at is None)
         self.nodes = {node.info.name: node for node in snapshot.nodes}
         ended = (job for job in snapshot.jobs if job.ended_at is not None)
         self.ended = {job.id: job for job in sorted(ended, key=lambda job: job.ended_at or 0)}
@@ -108,7 +117,9 @@ class State:
             job.ended_at = None
             if self.ended.pop(job.id, None):
                 self.ended_tasks -= len(job.tasks)
+                self.unfinished[job.owner] += 1
         elif job.ended_at is None:
+            self.unfinished[job.owner] -= 1
             job.ended_at = at
             self.ended[job.id] = job
             self.ended_tasks += len(job.tasks)
@@ -129,9 +140,11 @@ class State:
             job.awaits = {other: None for other in record.after if self.jobs[other].state != "succeeded"}
             self._await_dependencies(job)
         self.jobs[job.id] = job
+        self.unfinished[job.owner] += 1
 
     def _cancelled(self, record: records.Cancelled) -> None:
         job = self.jobs[record.job]
+        job.cancelled_by = record.by
         dropped, job.unstarted = ranges.split(job.unstarted, record.tasks)
         job.dropped = ranges.merged(job.dropped + dropped)
         job.recount("queued", "cancelled", ranges.size(dropped))
@@ -140,6 +153,7 @@ class State:
                 job.move(index, task, "cancelled")
             for attempt in task.running():
                 attempt.stop = "cancel"
+                attempt.limit_grace(record.grace_s)
             if task.vote:
                 job.set_vote(index, task, replace(task.vote, owed=0))
         self._touch(job, record.at)
@@ -193,6 +207,10 @@ class State:
             job.ready_at = record.at
         job.retry_token = record.token
         self._touch(job)
+
+    def _shared(self, record: records.Shared) -> None:
+        self.jobs[record.job].shared = record.shared
+        self.jobs[record.job].revision += 1
 
     def _jobs_forgotten(self, record: records.JobsForgotten) -> None:
         for job_id in record.jobs:
@@ -339,6 +357,7 @@ class State:
 
     def _joined(self, record: records.NodeJoined) -> None:
         name = record.info.name
+        old = self.nodes.get(name)
         self.live.setdefault(name, {})
         self.nodes[name] = Node(
             record.node_id,
@@ -347,8 +366,10 @@ class State:
             record.boot,
             record.revision,
             record.last_seq,
-            draining=name in self.nodes and self.nodes[name].draining,
         )
+        if old:
+            self.nodes[name].draining = old.draining
+            self.nodes[name].keep_labels(old)
 
     def _node_stopped(self, record: records.NodeStopped) -> None:
         self.nodes[record.node].stopped = True
@@ -360,9 +381,22 @@ class State:
         self.nodes[record.node].draining = record.draining
         for attempt in self.live[record.node].values() if record.evict else ():
             attempt.stop = attempt.stop or "evict"
+            attempt.limit_grace(record.grace_s)
+
+    def _labelled(self, record: records.NodeLabelled) -> None:
+        self.nodes[record.node].label(record.labels)
 
     def _node_forgotten(self, record: records.NodeForgotten) -> None:
         del self.nodes[record.node], self.live[record.node]
+
+    def _secret_set(self, record: records.SecretSet) -> None:
+        self.secrets.setdefault(record.owner, {})[record.name] = record
+
+    def _secret_removed(self, record: records.SecretRemoved) -> None:
+        del self.secrets[record.owner][record.name]
+
+    def _audited(self, record: records.Audited) -> None:
+        self.audit.add(record)
 
     def _fleet_changed(self, record: FleetRecord) -> None:
         self.fleet.apply(record)
@@ -394,6 +428,7 @@ _APPLY: dict[type, Callable[[State, Any], Attempt | None]] = {
     records.Extended: State._extended,
     records.Scaled: State._scaled,
     records.Pinned: State._pinned,
+    records.Shared: State._shared,
     records.JobsForgotten: State._jobs_forgotten,
     records.ResultPublished: State._published,
     records.ResultsFetched: State._fetched_or_removed,
@@ -409,6 +444,10 @@ _APPLY: dict[type, Callable[[State, Any], Attempt | None]] = {
     records.NodeStopped: State._node_stopped,
     records.NodeLost: State._node_lost,
     records.NodeDrained: State._drained,
+    records.NodeLabelled: State._labelled,
     records.NodeForgotten: State._node_forgotten,
+    records.SecretSet: State._secret_set,
+    records.SecretRemoved: State._secret_removed,
+    records.Audited: State._audited,
     **dict.fromkeys(get_args(FleetRecord), State._fleet_changed),
 }

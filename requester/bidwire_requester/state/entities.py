@@ -5,10 +5,12 @@ from operator import attrgetter
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from bidwire_requester.state import ranges
 from bidwire_requester.state.ranges import Ranges
 from bidwire_shared.model.job import AttemptState, JobSpec, TaskState
+from bidwire_shared.model.node_description import MAX_LABELS, OWN_LABELS
 from bidwire_shared.model.node_info import NodeInfo
 from bidwire_shared.model.resources import Shares
 
@@ -56,6 +58,12 @@ class Attempt(Struct, omit_defaults=True, gc=False):
     stdout_bytes: int = 0
     stderr_bytes: int = 0
     free: bool = False
+    # The most that its stop allows of the job's `kill_grace`.
+    grace_s: float | None = None
+
+    def limit_grace(self, grace_s: float | None) -> None:
+        if grace_s is not None:
+            self.grace_s = grace_s if self.grace_s is None else min(grace_s, self.grace_s)
 
 
 class Vote(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -141,6 +149,13 @@ class Job(Struct, omit_defaults=True, gc=False):
     scaled_to: int | None = None
     unfetched: int = 0
     logs_removed: str = ""
+    shared: bool = False
+    # Who last cancelled any of it, unless that was its owner.
+    cancelled_by: str = ""
+
+    def readable_by(self, client: str, admin: bool) -> bool:
+        """Whether they may see its command, values, logs and files."""
+        return admin or self.shared or client == self.owner
 
     @property
     def count(self) -> int:
@@ -216,7 +231,10 @@ class Forgotten(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Node(Struct, omit_defaults=True, gc=False):
-    """`missing` maps the seq of each attempt lost with the node to its job and index, for adoption."""
+    """`missing` maps the seq of each attempt lost with the node to its job and index, for adoption.
+
+    `info` has the labels that an admin has set. `relabelled` has the agent's own value of each of those.
+    """
 
     id: str
     info: NodeInfo
@@ -228,3 +246,17 @@ class Node(Struct, omit_defaults=True, gc=False):
     stopped: bool = False
     lost_at: float | None = None
     missing: dict[int, tuple[str, int]] = {}
+    relabelled: dict[str, str | None] = {}
+
+    def label(self, changes: dict[str, str | None]) -> None:
+        """None removes a label."""
+        self.relabelled = {key: self.info.labels.get(key) for key in changes} | self.relabelled
+        labels = {key: value for key, value in (self.info.labels | changes).items() if value is not None}
+        self.info = replace(self.info, labels=labels)
+
+    def keep_labels(self, old: "Node") -> None:
+        """An admin's label holds until the agent is started with another value for it."""
+        own = self.info.labels
+        kept = [key for key, value in old.relabelled.items() if own.get(key) == value]
+        if kept and len(own.keys() | kept) <= MAX_LABELS + len(OWN_LABELS):
+            self.label({key: old.info.labels.get(key) for key in kept})

@@ -36,11 +36,12 @@ class Lookup:
                 del self._named[key]
 
     def job(self, client: str, text: str) -> Job:
-        """By full id, else the client's newest of that name, else by a unique prefix of an id."""
+        """The client's own by id, else their newest of that name, else anyone's by the start of its id."""
         jobs = self._state.jobs
-        if job := jobs.get(text):
+        job, named = jobs.get(text), self._named.get((client, text))
+        if job and (job.owner == client or not named):
             return job
-        if named := self._named.get((client, text)):
+        if named:
             return next(reversed(named.values()))
         near = self._by_start.get(text[:_START], ()) if len(text) >= _START else jobs
         matches = [job_id for job_id in near if job_id.startswith(text)] if text else []

@@ -23,11 +23,16 @@ class Submitted(Wire, tag="submitted"):
 
 
 class Cancelled(Wire, tag="cancelled"):
-    """Queued tasks among these are cancelled, and running ones are to be stopped."""
+    """Queued tasks among these are cancelled, and running ones are to be stopped.
+
+    `grace_s` cuts short a longer `kill_grace`. `by` is who did it, unless that was the owner.
+    """
 
     job: str
     tasks: list[tuple[int, int]]
     at: float
+    grace_s: float | None = None
+    by: str = ""
 
 
 class Retried(Wire, tag="retried"):
@@ -69,6 +74,11 @@ class Pinned(Wire, tag="pinned"):
     job: str
     nodes: dict[int, str]
     at: float
+
+
+class Shared(Wire, tag="shared"):
+    job: str
+    shared: bool
 
 
 class JobsForgotten(Wire, tag="jobs_forgotten"):
@@ -197,10 +207,42 @@ class NodeDrained(Wire, tag="drained"):
     node: str
     draining: bool
     evict: bool = False
+    grace_s: float | None = None
+
+
+class NodeLabelled(Wire, tag="labelled"):
+    """None removes a label."""
+
+    node: str
+    labels: dict[str, str | None]
 
 
 class NodeForgotten(Wire, tag="node_forgotten"):
     node: str
+
+
+class SecretSet(Wire, tag="secret_set"):
+    owner: str
+    name: str
+    encrypted: bytes
+    at: float
+
+
+class SecretRemoved(Wire, tag="secret_removed"):
+    owner: str
+    name: str
+
+
+class Audited(Wire, tag="audited"):
+    """`owner` is the target's, if that is a job. `access_change` is an access list's id, and a number."""
+
+    at: float
+    by: str
+    action: str
+    target: str
+    detail: str = ""
+    owner: str = ""
+    access_change: tuple[str, int] | None = None
 
 
 class Fragment(Wire, tag="fragment"):
@@ -219,6 +261,7 @@ Record = (
     | Extended
     | Scaled
     | Pinned
+    | Shared
     | JobsForgotten
     | StoreRecord
     | Awarded
@@ -231,6 +274,10 @@ Record = (
     | NodeStopped
     | NodeLost
     | NodeDrained
+    | NodeLabelled
     | NodeForgotten
+    | SecretSet
+    | SecretRemoved
+    | Audited
     | FleetRecord
 )

@@ -11,6 +11,7 @@ from bidwire_shared.model.file_check import check_files, check_path, check_publi
 from bidwire_shared.model.job import ENGINES, MAX_SPEC_BYTES, MAX_SWEEP_BYTES, JobSpec, PoolShare, Verify
 from bidwire_shared.model.resources import Resources
 from bidwire_shared.model.selectors import parse_selectors
+from bidwire_shared.model.task_env import NODE_VARIABLES
 from bidwire_shared.model.units import check_gpu_milli, format_size, quoted
 from bidwire_shared.wire import encode
 
@@ -40,6 +41,10 @@ def check_job(spec: JobSpec) -> None:
     check_env(spec.env)
     if not spec.env.keys() >= set(spec.env_templates):
         raise InputError("env_templates names a variable that is not in env")
+    for name in spec.secrets:
+        check_secret_name(name)
+        if name in spec.env:
+            raise InputError(f"{name} is both a secret and a variable in env: keep one")
     if spec.mounts:
         _check_mounts(spec)
     _check_resources(spec.resources)
@@ -258,6 +263,12 @@ def check_env(env: dict[str, str]) -> None:
                 " use letters, digits and _, with no digit first"
             )
         _refuse_nul(f"the variable {name}", value)
+
+
+def check_secret_name(name: str) -> None:
+    check_env({name: ""})
+    if name in NODE_VARIABLES:
+        raise InputError(f"the node sets {name} itself: give the secret another name")
 
 
 def _check_resources(need: Resources) -> None:

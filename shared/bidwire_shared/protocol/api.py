@@ -42,11 +42,12 @@ class Failure(Wire):
     by_caller: bool
 
 
-# Requests. `job` is a full id, else the caller's newest job of that name, else a unique prefix of an id.
+# Requests. `job` is the caller's own id or newest job of that name, else a unique prefix of anyone's id.
 
 
 class NewJob(Wire):
-    id: Id
+    # One form, so that no id can pass for a name that another client would type.
+    id: Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
     spec: JobSpec
 
 
@@ -57,11 +58,14 @@ class Submit(Wire, tag="submit"):
 
 
 class ListJobs(Wire, tag="jobs"):
-    """Answers a `JobPage`, newest first. `before` is the previous page's `next`."""
+    """Answers a `JobPage`, newest first. `before` is the previous page's `next`. `name` is a glob."""
 
     limit: Annotated[int, Meta(ge=1, le=10_000)] = 1000
     before: Amount | None = None
     states: tuple[TaskState, ...] = ()
+    name: Name | None = None
+    owner: Name | None = None
+    since: Seconds = 0
 
 
 class GetStatus(Wire, tag="status"):
@@ -87,10 +91,53 @@ class Wait(Wire, tag="wait"):
 
 
 class Cancel(Wire, tag="cancel"):
-    """Answers a `Change`. Running tasks end once their node has stopped them."""
+    """Answers a `Change`. Running tasks end once their node has stopped them, with `force` at once."""
 
     job: Name
     tasks: TaskRanges = None
+    force: bool = False
+
+
+class CancelAll(Wire, tag="cancel_all"):
+    """Answers `list[Change]`, for up to `MAX_JOBS_PER_REQUEST` jobs of the caller's, or of this `owner`."""
+
+    owner: Name | None = None
+    force: bool = False
+
+
+class Share(Wire, tag="share"):
+    """Lets every client read the job, or no longer. Answers its `JobSummary`."""
+
+    job: Name
+    shared: bool = True
+
+
+class SetSecret(Wire, tag="set_secret"):
+    """Answers None."""
+
+    name: Name
+    value: str
+
+    def __repr__(self) -> str:
+        return f"SetSecret({self.name!r})"
+
+
+class RemoveSecret(Wire, tag="remove_secret"):
+    """Answers None."""
+
+    name: Name
+
+
+class ListSecrets(Wire, tag="secrets"):
+    """Answers the caller's `list[SecretView]`, by name."""
+
+
+class GetAudit(Wire, tag="audit"):
+    """Answers the last `limit` that match, as a `list[AuditEntry]` with the oldest first."""
+
+    limit: Amount
+    since: Seconds = 0
+    by: Name | None = None
 
 
 class Retry(Wire, tag="retry"):
@@ -164,11 +211,25 @@ class Resume(Wire, tag="resume"):
     node: Name
 
 
+class Label(Wire, tag="label"):
+    """None removes a label. Answers the `NodeView`."""
+
+    node: Name
+    labels: Annotated[dict[Name, Name | None], Meta(max_length=256)]
+
+
+class Forget(Wire, tag="forget"):
+    """Answers the `NodeView` as it was."""
+
+    node: Name
+
+
 class AccessChanged(Wire, tag="access"):
     """An admin tells of a change in who may connect, made by `by` at the time `at`. Answers None.
 
     It is audited. A revoked client's jobs are cancelled unless `keep_jobs`, and a revoked node is
-    forgotten. Changes are numbered from 1 in each access `list_id`, and a repeat does nothing.
+    forgotten. Changes are numbered from 1 in each access `list_id`, and must come in order.
+    A repeat does nothing.
     """
 
     list_id: Id
@@ -218,6 +279,12 @@ Request = (
     | GetStatus
     | Wait
     | Cancel
+    | CancelAll
+    | Share
+    | SetSecret
+    | RemoveSecret
+    | ListSecrets
+    | GetAudit
     | Retry
     | Remove
     | MarkFetched
@@ -226,6 +293,8 @@ Request = (
     | ListNodes
     | Drain
     | Resume
+    | Label
+    | Forget
     | AccessChanged
     | ReadLogs
     | ReadBids

@@ -34,6 +34,7 @@ class JobSummary(View):
     ended_at: datetime | None
     revision: int
     type: str
+    shared: bool = False
 
 
 class JobPage(View):
@@ -92,12 +93,12 @@ class TaskView(View):
     result: str | None = None
 
 
-class JobStatus(JobSummary):
+class JobStatus(JobSummary, kw_only=True):
     """`reason` says why the job waits or how it failed.
 
     Only the owner and admins see `env` values. `spec.matrix` has only names: each task has its `parameters`.
     `logs_removed` says why some of the job's output is no longer kept, and `held_up` why some of it cannot
-    be stored yet.
+    be stored yet. A job that is not `readable` by the caller shows no command, values, errors or results.
     """
 
     reason: str | None
@@ -105,6 +106,7 @@ class JobStatus(JobSummary):
     tasks: list[TaskView]
     logs_removed: str | None = None
     held_up: str | None = None
+    readable: bool = True
 
 
 class NodeVerdict(View):
@@ -270,6 +272,25 @@ class Storage(View):
     free_bytes: int
     owners: list[OwnerStorage]
     jobs: list[JobStorage]
+
+
+class SecretView(View):
+    """One that is not `usable` was encrypted with a key that the requester does not have."""
+
+    name: str
+    set_at: datetime
+    usable: bool
+
+
+class AuditEntry(View):
+    """`action` is the command that was given. `owner` is the target's, if that is a job."""
+
+    time: datetime
+    by: str
+    action: str
+    target: str
+    owner: str | None
+    detail: str
 
 
 class LogPage(View):
