@@ -23,7 +23,8 @@ class Masker:
 
     def mask(self, chunk: bytes) -> bytes:
         """What can be written now. An empty chunk is the stream's end."""
-        data, parts, done = self._waiting + chunk, [], 0
+        data, done = self._waiting + chunk, 0
+        parts: list[bytes] = []
         wait_from = self._undecided_from(data, 0) if chunk else len(data)
         for match in self._pattern.finditer(data):
             if match.start() >= wait_from:
