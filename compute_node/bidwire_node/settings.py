@@ -57,6 +57,8 @@ class NodeSettings(msgspec.Struct, frozen=True, kw_only=True):
     container_flags: tuple[str, ...] = ()
     shared_paths: tuple[Path, ...] = ()
     allow_paths: tuple[Path, ...] = ()
+    # No flag: the files with the node's credentials, which confined tasks must not see.
+    private_paths: tuple[Path, ...] = ()
     allow_urls: tuple[str, ...] = ()
     cache_bytes: int = DEFAULT_CACHE_BYTES
     run_as: str | None = None

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from bidwire_node.bidding import bid_hook
 from bidwire_node.check_result import ACCEPTED, CheckResult
+from bidwire_node.engines.confinement import is_confined
 from bidwire_node.engines.engine_set import EngineSet
 from bidwire_node.hardware.capacity import file_system_of
 from bidwire_node.settings import NodeSettings
@@ -37,9 +38,13 @@ class LocalChecks:
         self._hook_slots = anyio.Semaphore(MAX_HOOKS)
 
     def check_job(self, job: str, spec: JobSpec) -> CheckResult | None:
-        """None when an engine's look-up or the bid hook has to run first: `consult` does that."""
+        """None when `consult` has to answer: for an engine's look-up, the bid hook, or the job's owner."""
+        depends_on_owner = spec.workdir or spec.inputs or spec.mounts or spec.publisher == "local"
+        return None if depends_on_owner else self._check(job, spec, "", False)
+
+    def _check(self, job: str, spec: JobSpec, owner: str, confined: bool) -> CheckResult | None:
         surcharge = 0.0
-        for cause, part in self._parts(job, spec):
+        for cause, part in self._parts(job, spec, owner, confined):
             if part is None:
                 return None
             if part.decline is not None:
@@ -47,7 +52,9 @@ class LocalChecks:
             surcharge += part.surcharge
         return CheckResult(surcharge=surcharge) if surcharge else ACCEPTED
 
-    def _parts(self, job: str, spec: JobSpec) -> Iterator[tuple[str, CheckResult | None]]:
+    def _parts(
+        self, job: str, spec: JobSpec, owner: str, confined: bool
+    ) -> Iterator[tuple[str, CheckResult | None]]:
         yield "engine", self._engines.check_job(spec)
         if spec.workdir and spec.engine == "process" and not os.path.isdir(spec.workdir):
             # Not for good: an earlier job may yet make the folder, or someone mount it.
@@ -55,7 +62,7 @@ class LocalChecks:
             yield "workdir", CheckResult(clip(reason))
         yield "disk", self._check_disk(spec)
         if spec.inputs or spec.outputs:
-            yield "input", self._files.check_job(spec)
+            yield "input", self._files.check_job(spec, owner, confined)
         if self._settings.bid_hook is not None:
             while self._answers and next(iter(self._answers.values()))[0] <= time.monotonic():
                 self._answers.popitem(last=False)
@@ -75,9 +82,10 @@ class LocalChecks:
             )
         return ACCEPTED
 
-    async def consult(self, job: str, spec: JobSpec) -> CheckResult:
+    async def consult(self, job: str, spec: JobSpec, owner: str = "", untrusted: bool = False) -> CheckResult:
         """Like `check_job`, but waits for what that lacks. Calls for one job share one run of the hook."""
-        while (checked := self.check_job(job, spec)) is None:
+        confined = is_confined(self._settings, owner, untrusted)
+        while (checked := self._check(job, spec, owner, confined)) is None:
             if self._engines.check_job(spec) is None:
                 await self._engines.look_up(spec)
                 continue

@@ -1,5 +1,6 @@
 """What a node's storages and publishers may reach, and their means of doing so."""
 
+import copy
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,6 +25,13 @@ class AccessRules:
         self.paths = sorted((path.resolve() for path in paths), key=lambda path: len(path.parts))
         self.urls, self.cache, self.link = urls, cache, link
         self.s3 = S3()
+        self.owner = ""
+
+    def for_owner(self, owner: str) -> "AccessRules":
+        """The same for one client's job. What a hash names in the cache is only for that client."""
+        rules = copy.copy(self)
+        rules.owner = owner
+        return rules
 
     def offers(self, name: str) -> bool:
         """Whether the storage or publisher is on offer. One that reaches outside the cluster is opt-in."""

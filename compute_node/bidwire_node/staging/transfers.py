@@ -79,14 +79,14 @@ class Files:
         self.storages = tuple(filter(rules.offers, STORAGES))
         self.publishers = tuple(filter(rules.offers, PUBLISHERS))
 
-    def check_job(self, spec: JobSpec) -> CheckResult:
-        surcharge = 0.0
+    def check_job(self, spec: JobSpec, owner: str = "", confined: bool = False) -> CheckResult:
+        surcharge, rules = 0.0, self._rules.for_owner(owner)
         try:
             for item in spec.inputs:
                 _require("storage", item.storage, self.storages)
                 start, placeholder, _ = item.source.partition("{{") if spec.matrix else (item.source, "", "")
                 storage = STORAGES[item.storage]
-                surcharge += storage.check_job(self._rules, replace(item, source=start), bool(placeholder))
+                surcharge += storage.check_job(rules, replace(item, source=start), bool(placeholder))
             if spec.outputs:
                 _require("publisher", spec.publisher, self.publishers)
                 PUBLISHERS[spec.publisher].check(self._rules, spec.publish)
@@ -95,12 +95,15 @@ class Files:
         spreads = spec.placement != "auto" or spec.keeps_running
         return CheckResult(surcharge=surcharge * _TIE_BREAK if spreads else surcharge)
 
-    async def stage(self, job: str, spec: JobSpec, folder: Path) -> None:
+    async def stage(
+        self, job: str, spec: JobSpec, folder: Path, owner: str = "", confined: bool = False
+    ) -> None:
         """Raises `TaskFailure`. An input that fills the folder itself comes first, and the others on top."""
+        rules = self._rules.for_owner(owner)
         for item in sorted(spec.inputs, key=lambda item: bool(parts_of(item.target))):
             try:
                 _require("storage", item.storage, self.storages)
-                await STORAGES[item.storage].fetch(self._rules, job, item, target_of(item, folder))
+                await STORAGES[item.storage].fetch(rules, job, item, target_of(item, folder))
             except (BidwireError, OSError) as error:
                 what = shown_address(item.source or item.target)
                 raise TaskFailure(f"cannot fetch the input {what}: {_cause(error)}") from None

@@ -53,14 +53,14 @@ def is_dead(pid_file):
         return True
 
 
-def test_an_engine_is_declined_for_good_and_a_workdir_until_it_exists(checks, tmp_path):
+async def test_an_engine_is_declined_for_good_and_a_workdir_until_it_exists(checks, tmp_path):
     node, spec = checks(), JobSpec(workdir=str(tmp_path / "data"))
     assert node.check_job("j", JobSpec(engine="wasm")).for_good
-    missing = node.check_job("j", spec)
+    missing = await node.consult("j", spec)
     assert "workdir" in missing.decline
     assert (missing.for_good, missing.cause) == (False, "workdir")
     (tmp_path / "data").mkdir()
-    assert node.check_job("j", spec) == CheckResult()
+    assert await node.consult("j", spec) == CheckResult()
 
 
 @pytest.mark.parametrize(
