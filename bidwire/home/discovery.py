@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from bidwire.home import tokens
-from bidwire.home.folder import home, private_folder
+from bidwire.home.folder import home, private_folder, up_folder
 from bidwire.home.stored import Versioned, read_stored
 from bidwire.home.tokens import Token, is_token, parse_token
 from bidwire_shared.errors import ClusterError, InputError
@@ -23,10 +23,26 @@ from bidwire_shared.transport.credentials import (
 )
 
 _RECORD_VERSION = 1
+ACCESS_VERSION = 2
+IF_ACCESS_DAMAGED = "restore it, or remove it, run `bidwire up` and invite everyone again"
 
 
 class _Record(Versioned, frozen=True):
     address: Address
+
+
+class _Member(msgspec.Struct, frozen=True):
+    password: str
+
+
+class _Up(Versioned, frozen=True):
+    """As much of `up`'s access list as a client needs."""
+
+    url: str
+    staff: dict[str, str]
+    members: list[_Member] = []
+    authority: bytes = b""
+    loopback_tls: bool = False
 
 
 def find_cluster(
@@ -104,12 +120,29 @@ def settle(url: str | None, given: Address | None, prefix: str | None) -> Addres
     prefix = Subjects(prefix or os.environ.get("BIDWIRE_PREFIX") or known.prefix).prefix
     address = msgspec.structs.replace(known, url=url or known.url, prefix=prefix)
     address.check()
-    return address
+    return address if address.credentials.wants_tls or address.server_folder else _verified_if_ours(address)
+
+
+def _verified_if_ours(address: Address) -> Address:
+    """The address of this home's `up` names that cluster, also while it is down and anyone can take its port.
+
+    Only credentials that are not that cluster's say that the user now has another server there.
+    """
+    up = read_stored(up_folder() / "access" / "roster.json", _Up, ACCESS_VERSION, IF_ACCESS_DAMAGED)
+    if up is None or not Address(up.url).is_at(str(address)):
+        return address
+    given = address.credentials_for(address.servers[0])
+    passwords = [*up.staff.values(), *(member.password for member in up.members)]
+    if given.has_proof and given.password not in passwords and not record_path().exists():
+        return address
+    return tokens.verifying(address, up.authority if up.loopback_tls or up.url.startswith("tls:") else b"")
 
 
 def recorded_cluster() -> Address | None:
     """The cluster that `up` started, as its owner enters it."""
     record = read_stored(record_path(), _Record, _RECORD_VERSION, "remove it and run `bidwire up` again")
+    if record and record.address.credentials.has_proof and not record.address.credentials.wants_tls:
+        return tokens.verifying(record.address, b"")  # Release 0.1 started it, without TLS.
     return record.address if record else None
 
 

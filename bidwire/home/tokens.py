@@ -10,6 +10,7 @@ from typing import Literal
 
 import msgspec
 
+from bidwire.home.folder import up_folder
 from bidwire_shared.errors import InputError
 from bidwire_shared.transport.address import Address
 from bidwire_shared.transport.credentials import MAX_FILE_BYTES, Credentials, as_text, read_secret
@@ -17,15 +18,12 @@ from bidwire_shared.wire import MALFORMED, Id, Name, Wire, encode
 
 VERSION = 1
 VARIABLE = "BIDWIRE_TOKEN"
-# The cluster's authority signs only the cluster's server, so the certificate need not name an address.
-# That keeps a token good behind a port forward, or under another host name.
-TLS_NAME = "bidwire"
 
 _TOKEN = re.compile(r"bidwire(\d{1,6})-([\w-]*)", re.ASCII)
 
 
 class Token(Wire):
-    """`authority` is a certificate in DER, and empty for a cluster without TLS."""
+    """`authority` is a certificate in DER, and empty in release 0.1's tokens for loopback."""
 
     url: str
     prefix: Id
@@ -35,6 +33,7 @@ class Token(Wire):
     password: str
     admin: bool = False
     authority: bytes = b""
+    expires_at: float | None = None
 
     def __repr__(self) -> str:
         return f"Token({self.url!r}, {self.role!r}, {self.name!r})"
@@ -48,13 +47,17 @@ class Token(Wire):
 
     def address(self, source: str | None = None) -> Address:
         credentials = Credentials(self.name, self.role, self.admin, self.user, self.password)
-        return Address(self.url, self.prefix, trusting(credentials, self.authority), source)
+        return verifying(
+            Address(self.url, self.prefix, credentials, source, None, self.expires_at), self.authority
+        )
 
 
-def trusting(credentials: Credentials, authority: bytes) -> Credentials:
+def verifying(address: Address, authority: bytes) -> Address:
+    """An address of `up`'s cluster, at which the server must prove itself, with or without an authority."""
     if not authority:
-        return credentials
-    return msgspec.structs.replace(credentials, ca=ssl.DER_cert_to_PEM_cert(authority), tls_name=TLS_NAME)
+        return msgspec.structs.replace(address, server_folder=str(up_folder() / "nats"))
+    credentials = address.credentials.trusting(ssl.DER_cert_to_PEM_cert(authority))
+    return msgspec.structs.replace(address, credentials=credentials)
 
 
 def is_token(text: str) -> bool:

@@ -1,5 +1,7 @@
 """The nodes: who is there under which name, what each reports, and when one counts as lost."""
 
+import shlex
+
 from bidwire_requester.attempts.delivery import Delivery
 from bidwire_requester.attempts.failures import Failures
 from bidwire_requester.attempts.reports import Reports
@@ -28,6 +30,7 @@ from bidwire_shared.protocol.messages import (
     Welcome,
 )
 from bidwire_shared.protocol.subjects import subject_id
+from bidwire_shared.wire import clip
 
 _MAX_RIVALS = 16
 _RIVAL_WAIT_S = 10.0
@@ -37,7 +40,11 @@ _LOST_NODES_KEPT_S = 30 * 86400.0
 
 
 class Registry:
-    """Silence is measured on `listened_s`, a clock that runs only while the requester can hear itself."""
+    """Silence is measured on `listened_s`, a clock that runs only while the requester can hear itself.
+
+    The name of each of `token_nodes` stays with the first agent that had it. `own_node` is the one that
+    `up` runs, which must start wherever the cluster is restored.
+    """
 
     def __init__(
         self, cluster: SchedulerState, scheduler: Scheduler, delivery: Delivery, failures: Failures
@@ -48,6 +55,8 @@ class Registry:
         self.heartbeat_s = min(cluster.config.lost_after_s / 6, 10.0)
         self.echo_s = min(self.heartbeat_s, 1.0)
         self.listened_s = 0.0
+        self.token_nodes: frozenset[str] = frozenset()
+        self.own_node: str | None = None
         self._echoed_at = cluster.clock.mono
         self._paused = False
 
@@ -86,6 +95,9 @@ class Registry:
         """A new agent takes a name over only when the old one has left, or does not answer a call."""
         cluster = self._cluster
         stored = cluster.stored(node)
+        if reason := self._why_taken(node):
+            self._tell(node.subject, up.node_id, up.incarnation, Refusal(clip(reason)))
+            return False
         if stored.stopped or stored.lost_at is not None:
             return True
         if up.node_id not in node.rivals and len(node.rivals) >= _MAX_RIVALS:
@@ -94,6 +106,24 @@ class Registry:
         node.rivals[up.node_id] = (up.incarnation, since)
         cluster.send(node, Introduce())
         return self.listened_s - since >= min(_RIVAL_WAIT_S, cluster.config.lost_after_s)
+
+    def _why_taken(self, node: NodeState) -> str | None:
+        """Why no other agent may have this name, whether or not the node answers."""
+        stored, name = self._cluster.stored(node), node.name
+        if stored.released:
+            return None
+        mend = f"If that one is gone for good, free the name with `bidwire forget {shlex.quote(name)}`"
+        if name in self.token_nodes:
+            return (
+                f"another machine, or another state folder, already has the name {name!r}, and its token is"
+                f" bound to that one: each node needs its own `bidwire invite node NAME`. {mend}"
+            )
+        if name != self.own_node and self._cluster.state.live[name]:
+            return (
+                f"an agent with another state folder already has the name {name!r}, and may be running"
+                f" tasks: choose another with --name. {mend}"
+            )
+        return None
 
     def _join(self, up: Up, beat: Heartbeat, info: NodeInfo) -> NodeState:
         cluster, name = self._cluster, info.name
@@ -216,7 +246,7 @@ class Registry:
         self._paused = paused
         for node in quiet:
             cluster.set_connected(node, False)
-            patient = paused or cluster.stored(node).stopped
+            patient = paused or cluster.stored(node).stopped or cluster.stored(node).released
             limit_s = max(config.lost_after_s, config.restart_grace_s if patient else 0)
             if self.listened_s - node.heard > limit_s:
                 cluster.note(
@@ -237,10 +267,11 @@ class Registry:
             self._forget(name)
 
     def forget_lost_nodes(self) -> None:
-        """A drained one stays, or it would come back undrained."""
+        """A drained one stays, or it would come back undrained. One with a token keeps its name."""
         cutoff = self._cluster.clock.wall - min(self._cluster.config.keep_jobs_s, _LOST_NODES_KEPT_S)
         for name, node in list(self._cluster.state.nodes.items()):
-            if node.lost_at is not None and node.lost_at < cutoff and not node.draining:
+            is_kept = node.draining or (name in self.token_nodes and not node.released)
+            if node.lost_at is not None and node.lost_at < cutoff and not is_kept:
                 self._forget(name)
 
     def _forget(self, name: str) -> None:

@@ -121,13 +121,11 @@ def test_revoking_cuts_off_a_waiting_client_and_a_running_node_and_nobody_else(h
     assert run.wait(PATIENCE_S) == 125
     said = run.stderr.read()
     assert "they were revoked" in said
-    until(lambda: "they were revoked" in log.read_text())
-    node.terminate()
+    assert node.wait(PATIENCE_S) == 125 and "they were revoked" in log.read_text()
     assert "they were revoked" in cluster.cli("node", code=125).stderr
 
     (job,) = [job for job in owner.jobs() if job.owner == "eve"]
-    assert job.state == "running"
-    owner.cancel(job.id)
+    assert owner.wait(job.id, PATIENCE_S).state == "cancelled"
     assert "lost the connection" not in (head.home / "up" / "up.log").read_text()
     written = [said, log.read_text(), *(path.read_text() for path in head.home.glob("up/*.log"))]
     secrets = [token, node_token, *(parse_token(one, "").password for one in (token, node_token))]

@@ -64,7 +64,7 @@ def test_the_first_format_of_a_plan_is_still_read(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "said"), [('{"version": 2}', "newer Bidwire"), ('{"version": 1, "url', "damaged")]
+    ("text", "said"), [('{"version": 3}', "newer Bidwire"), ('{"version": 1, "url', "damaged")]
 )
 def test_an_unreadable_roster_is_refused_and_left_alone(tmp_path, text, said):
     (tmp_path / "access").mkdir()

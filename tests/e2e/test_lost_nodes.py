@@ -65,9 +65,12 @@ def test_a_killed_keepers_task_is_killed_before_it_runs_again(live):
     assert finish(live, job.id) == [("a", "lost"), ("a", "succeeded")]
 
 
-def test_a_new_machine_takes_an_old_name_and_the_old_one_is_turned_away(live):
+def test_a_new_machine_takes_a_busy_nodes_name_only_once_that_is_forgotten(live):
     job, old = Held(live, "--select", "name=b").started(), live.nodes["b"]
     old.stop()
+    said = live.cli("node", "--name=b", "--state-dir", live.folder / "new-b", code=125).stderr
+    assert "may be running tasks" in said and len(job.pids) == 1
+    live.cli("forget", "b")
     live.add_node("b", "--state-dir", live.folder / "new-b")
     job.started(2)
     old.launch()

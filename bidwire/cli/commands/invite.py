@@ -1,91 +1,113 @@
 """`bidwire invite`: make a token with which another machine joins the cluster of `up`."""
 
+import asyncio
+from datetime import UTC, datetime
 from typing import Literal
 
 import click
 
-from bidwire.cli.display.output import json_flag, print_json, print_result, print_table, say
+from bidwire.cli.display.output import json_flag, local_time, print_json, print_table, say
+from bidwire.cli.flags.token import address_flag, check_may_expire, expires_flag, expiry_of, print_token
 from bidwire.home.folder import up_folder
 from bidwire.local.access.credential_issuer import LocalIssuer
-from bidwire.local.nats.accounts import member_name
+from bidwire.local.access.delivery import deliver_changes
+from bidwire.local.nats.accounts import Member, member_name
 from bidwire.local.nats.listening import url_for_tokens
-
-_address_flag = click.option(
-    "--address",
-    metavar="HOST[:PORT]",
-    help="Where the other machine reaches this one. Default: that of `up --listen`.",
-)
 
 
 @click.group()
 def invite() -> None:
     """Print a token that lets a node or a client join the cluster that `up` started here.
 
-    The token is a secret. Inviting a name again prints the same one; `bidwire revoke` ends it.
+    The token is a secret. Inviting a name again prints the same one. `bidwire renew` replaces it, and
+    `bidwire revoke` ends it.
 
     \b
     Examples:
       bidwire invite node gpu-1 | ssh gpu-1 bidwire join -
-      bidwire invite client ada --admin
+      bidwire invite client ada --expires 90d
       bidwire invite list
     """
 
 
 @invite.command()
 @click.argument("name")
-@_address_flag
+@expires_flag
+@address_flag
 @json_flag
-def node(name: str, address: str | None, as_json: bool) -> None:
-    """Print a token for `bidwire node --join`.
+def node(name: str, lifetime_s: float | None, address: str | None, as_json: bool) -> None:
+    """Print a token for `bidwire node --join`. It binds to the first machine that uses it.
 
     \b
     Example:
       bidwire invite node gpu-1
     """
-    _invite("node", name, False, address, as_json)
+    _invite("node", name, False, lifetime_s, address, as_json)
 
 
 @invite.command()
 @click.argument("name")
 @click.option("--admin", is_flag=True, help="Let it manage the cluster and others' jobs.")
-@_address_flag
+@expires_flag
+@address_flag
 @json_flag
-def client(name: str, admin: bool, address: str | None, as_json: bool) -> None:
-    """Print a token for `bidwire join`. A client can run commands on every node.
+def client(name: str, admin: bool, lifetime_s: float | None, address: str | None, as_json: bool) -> None:
+    """Print a token for `bidwire join`. A client can run jobs on the nodes.
 
     \b
     Example:
       bidwire invite client ada
     """
-    _invite("client", name, admin, address, as_json)
+    _invite("client", name, admin, lifetime_s, address, as_json)
 
 
 @invite.command("list")
 @json_flag
 def list_members(as_json: bool) -> None:
-    """List the nodes and clients that have credentials.
+    """List the nodes and clients that have credentials, and when those expire.
 
     \b
     Example:
       bidwire invite list --json
     """
-    members = sorted(
-        (one.role, one.name, one.admin) for one in LocalIssuer(up_folder()).access_list().members
-    )
+    members = sorted(LocalIssuer(up_folder()).access_list().members, key=lambda one: (one.role, one.name))
     if as_json:
-        print_json([{"name": name, "role": role, "admin": admin} for role, name, admin in members])
+        print_json([_described(one) for one in members])
     else:
-        print_table(("NAME", "ROLE"), [(name, "admin" if admin else role) for role, name, admin in members])
+        rows = [(one.name, "admin" if one.admin else one.role, _expiry_cell(one)) for one in members]
+        print_table(("NAME", "ROLE", "EXPIRES"), rows)
 
 
-def _invite(role: Literal["node", "client"], name: str, admin: bool, at: str | None, as_json: bool) -> None:
-    issuer = LocalIssuer(up_folder())
-    url = url_for_tokens(issuer.access_list().public_url, at)
-    access, member = issuer.add_member(role, member_name(name), admin, invited=True)
-    token = access.token(member).at(url)
-    described = {"token": token.encode(), "name": token.name, "role": role, "admin": admin, "url": url}
-    print_result(as_json, described, token.encode())
-    if token.address().is_loopback and not at:
-        say("this token works only on this machine: for others, start the cluster with `up --listen HOST`")
-    elif access.public_url != access.url and not at:
-        say(f"the token names {url}: if the other machine reaches this one elsewhere, give --address")
+def _described(member: Member) -> dict[str, object]:
+    expiry = {"expires_at": expiry_of(member), "expired": member.has_expired} if member.expires_at else {}
+    return {"name": member.name, "role": member.role, "admin": member.admin, **expiry}
+
+
+def _expiry_cell(member: Member) -> str:
+    if expiry := expiry_of(member):
+        return f"{'expired ' if member.has_expired else ''}{local_time(expiry)}"
+    return "never"
+
+
+def _invite(
+    role: Literal["node", "client"],
+    name: str,
+    admin: bool,
+    lifetime_s: float | None,
+    at: str | None,
+    as_json: bool,
+) -> None:
+    issuer, name = LocalIssuer(up_folder()), member_name(name)
+    before = issuer.access_list()
+    url = url_for_tokens(before.public_url, at)
+    check_may_expire(role, name, lifetime_s)
+    access, member = issuer.add_member(role, name, admin, invited=True, lifetime_s=lifetime_s)
+    asyncio.run(deliver_changes(issuer))
+    print_token(access, member, url, bool(at), as_json)
+    revoked = [one.at for one in before.former if (one.role, one.name) == ("client", name)]
+    if revoked and role == "client" and not before.member(role, name):
+        say(
+            f"a client named {name!r} was revoked at {local_time(datetime.fromtimestamp(revoked[-1], UTC))}."
+            " This token owns that one's jobs and files, and any secrets that were kept."
+            " If it is for someone else, revoke it and choose another name"
+        )

@@ -20,7 +20,8 @@ def join(token: str | None, url: str | None) -> None:
     """Use the cluster that a token from `bidwire invite` names, from now on.
 
     TOKEN is the token, a file that holds it, or - for standard input. Default: $BIDWIRE_TOKEN.
-    Nothing is kept unless the cluster accepts it. After a node's token, run `bidwire node`.
+    Nothing is kept unless the cluster accepts it. After a node's token, run `bidwire node`:
+    one that is running already takes a renewed token up by itself.
 
     \b
     Examples:

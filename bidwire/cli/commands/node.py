@@ -17,6 +17,7 @@ from bidwire.home import tokens
 from bidwire.home.discovery import given_credentials, keep_token, token_path
 from bidwire.home.folder import home
 from bidwire.local.access.daemon_address import node_address, node_cluster
+from bidwire.local.access.refused_node import run_while_admitted
 from bidwire.up.last_flags import (
     NO_FLAGS,
     VERSION,
@@ -26,6 +27,7 @@ from bidwire.up.last_flags import (
     remembered_nodes,
     write_flags,
 )
+from bidwire.up.running_node import RunningNode
 from bidwire_node.agent.daemon import run_agent
 from bidwire_node.settings import NodeSettings, node_settings
 from bidwire_shared.errors import ClusterError, InputError
@@ -64,6 +66,7 @@ def node(join: str | None, reset: bool, managed: bool, **typed: Any) -> None:
       bidwire node --join TOKEN --run-as nobody
     """
     token = tokens.given_token(join) if join else None
+    running = RunningNode(keeps_token=token is not None)
     if token:
         os.environ.pop("BIDWIRE_CREDENTIALS", None)  # The token takes their place, from now on too.
     identity = token.address() if token else given_credentials(typed["credentials"])
@@ -88,9 +91,12 @@ def node(join: str | None, reset: bool, managed: bool, **typed: Any) -> None:
                 node_path(name).unlink(missing_ok=True)
         except (OSError, ClusterError) as error:
             log.warning("cannot store the flags: give them again next time", cause=str(error))
+        running.serves(settings.name)
 
     # Only once the cluster has taken the node, so that a start that fails changes nothing.
-    run_daemon(partial(run_agent, address, settings, (lambda: None) if managed else remember))
+    agent = partial(run_agent, settings=settings, ready=(lambda: None) if managed else remember)
+    run_daemon(partial(run_while_admitted, agent, address, settings.state_dir))
+    running.restart_if_requested()
 
 
 def _name(asked: str | None, identity: Address | None, reset: bool) -> str | None:
@@ -126,7 +132,12 @@ def _join(
     settings = node_settings(home() / "nodes", **node_parameters(flags | {"name": name}))
     address = node_address(address, settings.name, may_admit=identity is None)
     if join and token:
-        anyio.run(try_entering, address)
+        try:
+            anyio.run(try_entering, address)
+        except ClusterError as error:
+            if error.code == "refused" and token_path(token).exists():
+                return address, settings  # It has run here before, so there may be a newer token, or tasks.
+            raise
         keep_token(token := token.at(address.url))
         # Every user of the machine can read a process's arguments, for as long as it runs.
         if tokens.is_token(join) and any(word.endswith(join) for word in sys.orig_argv):

@@ -34,11 +34,14 @@ def requester(
     Example:
       bidwire requester --url nats://10.0.0.5:4222 --config requester.toml
     """
+    from bidwire.home.folder import up_folder
     from bidwire.local.access.daemon_address import requester_address
-    from bidwire_requester.server.config_file import load_config
+    from bidwire.up.plan import read_plan
+    from bidwire_requester.server.config_file import load_config, with_secrets_key
 
     settings = load_config(config)
     address, issuer = requester_address(url, credentials, prefix)
+    settings = with_secrets_key(settings, up_folder() / "secrets.key")
     if issuer:
         settings = replace(settings, store_folder=issuer.server_folder)
     owner = issuer.access_list().builtin.owner_name if issuer else user_name()
@@ -50,5 +53,7 @@ def requester(
     configure_logging(log_format)
     ready = partial(log.info, "requester ready", url=str(address), prefix=address.prefix, version=VERSION)
     metrics = (metrics_host, metrics_port) if metrics_port else None
-    run_daemon(partial(serve, address, settings, ready, issuer, metrics))
+    plan = read_plan(up_folder()) if issuer else None
+    own_node = plan.node_name if plan else None
+    run_daemon(partial(serve, address, settings, ready, issuer, metrics, own_node=own_node))
     log.info("requester stopped")

@@ -1,5 +1,6 @@
 """The cluster's own certificate authority, and the one certificate that it signs."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -8,8 +9,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from bidwire.home.tokens import TLS_NAME
 from bidwire_shared.runtime.durable import write_whole
+from bidwire_shared.transport.credentials import TLS_NAME
+from bidwire_shared.transport.server_proof import vouchers
 
 # Nothing renews a token on another machine, so an expiry would only be an outage that is years away.
 _LIFE = timedelta(days=30 * 365)
@@ -17,10 +19,11 @@ _CLOCK_SKEW = timedelta(days=2)
 _SIGNS_CERTIFICATES = x509.KeyUsage(False, False, False, False, False, True, False, False, False)
 
 
-def make_certificate(path: Path) -> bytes:
+def make_certificate(path: Path, passwords: Sequence[str] = ()) -> bytes:
     """Write the server's key and certificate to `path`, and return the authority's certificate in DER.
 
-    The authority's key is never stored, so it can sign nothing else.
+    The authority's key is never stored, so it can sign nothing else. `passwords` are those of the tokens
+    that were made before there was an authority.
     """
     authority_key, key = ec.generate_private_key(ec.SECP256R1()), ec.generate_private_key(ec.SECP256R1())
     authority = (
@@ -30,10 +33,12 @@ def make_certificate(path: Path) -> bytes:
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(authority_key.public_key()), critical=False)
         .sign(authority_key, hashes.SHA256())
     )
+    der = authority.public_bytes(serialization.Encoding.DER)
+    uris = map(x509.UniformResourceIdentifier, vouchers(der, list(passwords)) if passwords else [])
     issuer_id = x509.AuthorityKeyIdentifier.from_issuer_public_key(authority_key.public_key())
     server = (
         _draft("Bidwire server", key)
-        .add_extension(x509.SubjectAlternativeName([x509.DNSName(TLS_NAME)]), critical=False)
+        .add_extension(x509.SubjectAlternativeName([x509.DNSName(TLS_NAME), *uris]), critical=False)
         .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
         .add_extension(issuer_id, critical=False)
         .sign(authority_key, hashes.SHA256())
@@ -41,7 +46,7 @@ def make_certificate(path: Path) -> bytes:
     pem = serialization.Encoding.PEM
     secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     write_whole(path, secret + server.public_bytes(pem))
-    return authority.public_bytes(serialization.Encoding.DER)
+    return der
 
 
 def _draft(subject: str, key: ec.EllipticCurvePrivateKey) -> x509.CertificateBuilder:

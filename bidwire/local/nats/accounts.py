@@ -5,6 +5,7 @@ whatever arrives on its subjects. So nodes and clients are in an account that ha
 """
 
 import os
+import time
 from collections.abc import Iterable
 from typing import Literal
 
@@ -18,19 +19,31 @@ from bidwire_shared.wire import Name, Wire
 # No other user can have these names: a member's starts with its role, and the owner's has no dot.
 _REQUESTER, _STORE = "requester.work", "requester.store"
 _MAX_NAME = 253
+_NO_RIGHTS = ', permissions { publish: { deny: [">"] }, subscribe: { deny: [">"] } }'
 
 
 class Member(Wire):
-    """A node or a client. One that is `invited` may be on another machine."""
+    """A node or a client. One that is `invited`, or `launched` by the autoscaler, was given a token.
+
+    That lasts for `lifetime_s` from each renewal. It is `expired` once the server has been told so.
+    """
 
     role: Literal["node", "client"]
     name: Name
     password: str
     admin: bool = False
     invited: bool = False
+    launched: bool = False
+    lifetime_s: float | None = None
+    expires_at: float | None = None
+    expired: bool = False
 
     def __repr__(self) -> str:
         return f"Member({self.role!r}, {self.name!r}, admin={self.admin})"
+
+    @property
+    def has_expired(self) -> bool:
+        return self.expired or (self.expires_at is not None and self.expires_at <= time.time())
 
     @property
     def credentials(self) -> Credentials:
@@ -73,12 +86,15 @@ def new_builtin_users(owner: str) -> BuiltinUsers:
     return BuiltinUsers(owner, new_password(), new_password())
 
 
-def accounts_config(prefix: str, builtin: BuiltinUsers, members: Iterable[Credentials]) -> str:
-    """A node with no name may act as any node."""
+def accounts_config(
+    prefix: str, builtin: BuiltinUsers, members: Iterable[Credentials], tombstones: Iterable[str] = ()
+) -> str:
+    """A node with no name may act as any node. A tombstone can connect, and do nothing else."""
     subjects = Subjects(prefix)
     users = [
         _user(builtin.requester),
         *(_user(one, _permissions(subjects, one)) for one in (builtin.owner, *members)),
+        *(_user(Credentials(user=one, password=one), _NO_RIGHTS) for one in tombstones),
     ]
     return (
         # The default of two seconds is too short for a client on a loaded machine.

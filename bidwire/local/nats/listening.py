@@ -3,10 +3,12 @@
 import ipaddress
 import os
 import socket
+import sys
 from urllib.parse import urlsplit
 
 import psutil
 
+from bidwire.local.nats.ipv4_only import SOCKET_CALL
 from bidwire.local.nats.nats_server import HOST, url_of
 from bidwire_shared.errors import ClusterError, InputError
 
@@ -27,6 +29,11 @@ def resolve(listen: str) -> str:
             f"--listen {listen!r} is no address of this machine: give one of"
             f" {', '.join(_own_addresses() or [HOST])}, or 0.0.0.0 for all"
         ) from None
+    if ip == "0.0.0.0" and not (sys.platform == "linux" and os.uname().machine in SOCKET_CALL):
+        raise InputError(
+            "on this system, --listen 0.0.0.0 would take every IPv6 address too: give one of"
+            f" {', '.join(_own_addresses() or [HOST])}, or :: for all of both kinds"
+        )
     return ip
 
 
@@ -45,7 +52,7 @@ def choose_port(ip: str, wanted: int | None, earlier: int | None) -> int:
 
 
 def urls(listen: str | None, ip: str, port: int) -> tuple[str, str]:
-    """For this machine, and for tokens. Only `listen` brings TLS."""
+    """For this machine, and for tokens. Only with `listen` does the server insist on TLS."""
     if listen is None:
         return url_of(port), url_of(port)
     if ipaddress.ip_address(ip).is_unspecified:

@@ -6,12 +6,14 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
 from bidwire.local.nats.accounts import quoted
 from bidwire.local.nats.programs import find_server
 from bidwire_shared.errors import ClusterError
+from bidwire_shared.transport.server_proof import listener, serves_from
 
 HOST = "127.0.0.1"
 START_S = 60.0
@@ -37,7 +39,9 @@ def server_command(
     config = folder / "server.conf"
     included = f'include "{os.path.relpath(access, folder)}"\n' if access else ""
     config.write_bytes(os.fsencode(f"jetstream {{ {', '.join(settings)} }}\n{included}"))
+    ipv4_only = [sys.executable, "-IS", str(Path(__file__).with_name("ipv4_only.py"))]
     return [
+        *(ipv4_only if host == "0.0.0.0" else []),
         program,
         *("--config", str(config)),
         *("--addr", host),
@@ -56,36 +60,21 @@ def listening_port(folder: Path) -> int | None:
     return None
 
 
-def serves_from(folder: Path, command: list[str]) -> bool:
-    return command[-2:] == ["--ports_file_dir", str(folder)]
-
-
 def is_running(folder: Path) -> bool:
     """Also while it starts, when it may have read its settings but takes no clients yet."""
     import psutil
 
-    if _listener(folder):
+    if listener(folder):
         return True
     return any(serves_from(folder, one.info["cmdline"] or []) for one in psutil.process_iter(["cmdline"]))
 
 
 def reload(folder: Path) -> bool:
     """Have the server read its settings again. False until it listens, since the signal could kill it."""
-    if pid := _listener(folder):
+    if found := listener(folder):
         with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGHUP)
-    return pid is not None
-
-
-def _listener(folder: Path) -> int | None:
-    import psutil
-
-    for path in folder.glob("*.ports"):
-        # A killed server leaves its file, and the pid in its name may be another process's by now.
-        with contextlib.suppress(psutil.Error, ValueError):
-            if serves_from(folder, psutil.Process(pid := int(path.stem.rpartition("_")[2])).cmdline()):
-                return pid
-    return None
+            os.kill(found[0], signal.SIGHUP)
+    return found is not None
 
 
 def url_of(port: int) -> str:

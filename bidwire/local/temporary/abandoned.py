@@ -10,11 +10,11 @@ from pathlib import Path
 import anyio
 import psutil
 
-from bidwire.local.nats.nats_server import serves_from
 from bidwire.local.temporary.cleanup import remove_cluster
 from bidwire.local.temporary.cluster import reopened
 from bidwire.local.temporary.results import save_all
 from bidwire_node.keeper.link import stop_keeper
+from bidwire_shared.transport.server_proof import serves_from
 
 
 async def _save_results(folder: Path) -> None:

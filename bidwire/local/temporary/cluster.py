@@ -48,7 +48,7 @@ async def temporary_cluster(nodes: Sequence[Mapping[str, Any]] = ({},)) -> Async
 
         settings = [node_settings(server.folder.parent / "nodes", **{**_OPEN, **flags}) for flags in nodes]
         server.wait_ready()
-        address_for = partial(Address, server.url, DEFAULT_PREFIX)
+        address_for = partial(_address, server)
         requester = partial(_serve, address_for(builtin.requester), server.folder)
         agents = [partial(run_agent, address_for(any_node), node) for node in settings]
         with _lone_error():
@@ -65,12 +65,17 @@ async def reopened(folder: Path) -> AsyncIterator[Address]:
     (folder / "accounts.conf").write_text(accounts_config(DEFAULT_PREFIX, builtin, []))
     try:
         server.start()
-        address_for = partial(Address, server.url, DEFAULT_PREFIX)
+        address_for = partial(_address, server)
         async with anyio.create_task_group() as tasks, contextlib.AsyncExitStack() as running:
             await _start(tasks, running, [partial(_serve, address_for(builtin.requester), server.folder)])
             yield address_for(builtin.owner)
     finally:
         server.kill()
+
+
+def _address(server: NatsServer, credentials: Credentials) -> Address:
+    """Our own child needs no certificate to prove itself, and making one would add a fifth to the start."""
+    return Address(server.url, DEFAULT_PREFIX, credentials, server_folder=str(server.folder))
 
 
 async def _serve(address: Address, store_folder: Path, ready: Callable[[], None]) -> None:

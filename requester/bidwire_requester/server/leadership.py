@@ -11,11 +11,12 @@ import anyio
 import msgspec
 from nats.aio.msg import Msg
 
-from bidwire_requester.autoscale.driver import CredentialIssuer, Driver
+from bidwire_requester.autoscale.driver import Driver
 from bidwire_requester.clock import read_clock
 from bidwire_requester.config.settings import Config
 from bidwire_requester.output import Output
 from bidwire_requester.provider_calls import ProviderCall
+from bidwire_requester.server.access import AccessWatch, Issuer
 from bidwire_requester.server.api_server import ApiServer
 from bidwire_requester.server.log_service import LogService
 from bidwire_requester.server.transfers import Transfers
@@ -59,11 +60,13 @@ class Leadership:
         config: Config,
         state: State,
         term: Term,
-        issuer: CredentialIssuer | None,
+        issuer: Issuer | None,
         metrics: "Metrics | None",
+        own_node: str | None = None,
     ) -> None:
         self._subjects, self._state, self._term, self._metrics = subjects, state, term, metrics
         self._machine = machine = Requester(state, config, term.leader, random.Random(), read_clock())
+        machine.registry.own_node, self._issuer = own_node, issuer
         self._control = Connection(address, on_connect=self._announce, on_trouble=log.warning)
         self._bulk = Connection(address)
         self._archive = Connection(address.for_store())
@@ -93,6 +96,10 @@ class Leadership:
             async with anyio.create_task_group() as self._tasks:
                 for loop in (self._term.keep, self._stepper.run, self._write, self._sender.run):
                     self._tasks.start_soon(loop)
+                if self._issuer:
+                    self._tasks.start_soon(
+                        AccessWatch(self._issuer, self._machine.registry, self._stepper.put).run
+                    )
                 await self._archive.open(patient=True)
                 await self._logs.store.open()
                 await self._bids.open()

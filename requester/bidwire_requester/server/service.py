@@ -6,8 +6,8 @@ from functools import partial
 
 import anyio
 
-from bidwire_requester.autoscale.driver import CredentialIssuer
 from bidwire_requester.config.settings import Config
+from bidwire_requester.server.access import Issuer
 from bidwire_requester.server.leadership import Leadership
 from bidwire_requester.state.durable import State
 from bidwire_requester.store.journal.election import take_lead
@@ -24,13 +24,15 @@ async def serve(
     address: Address,
     config: Config,
     ready: Callable[[], None] = lambda: None,
-    issuer: CredentialIssuer | None = None,
+    issuer: Issuer | None = None,
     metrics_at: tuple[str, int] | None = None,
     lasting: bool = True,
+    own_node: str | None = None,
 ) -> None:
     """Run until cancelled. `ready` is called when this requester first leads.
 
     A cluster that is not `lasting` takes any server, since it has nothing to keep through a power cut.
+    `own_node` is the one that `up` runs.
     """
     subjects, metrics = Subjects(address.prefix), None
     store = Connection(address.for_store(), on_trouble=log.warning)
@@ -56,7 +58,7 @@ async def serve(
             term = await take_lead(store, subjects, config, state, on_standby)
             log.info("leading", epoch=term.leader.epoch, jobs=len(state.jobs), nodes=len(state.nodes))
             try:
-                await Leadership(address, subjects, config, state, term, issuer, metrics).run(ready)
+                await Leadership(address, subjects, config, state, term, issuer, metrics, own_node).run(ready)
             except* Deposed:
                 log.warning("another requester has taken the lead")
             ready = lambda: None  # noqa: E731

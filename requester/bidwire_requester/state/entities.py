@@ -234,6 +234,8 @@ class Node(Struct, omit_defaults=True, gc=False):
     """`missing` maps the seq of each attempt lost with the node to its job and index, for adoption.
 
     `info` has the labels that an admin has set. `relabelled` has the agent's own value of each of those.
+    A node is `released` from when its token is renewed or expires until it joins again. It may be away for
+    as long as for a restart, and another machine may take its name.
     """
 
     id: str
@@ -247,6 +249,7 @@ class Node(Struct, omit_defaults=True, gc=False):
     lost_at: float | None = None
     missing: dict[int, tuple[str, int]] = {}
     relabelled: dict[str, str | None] = {}
+    released: bool = False
 
     def label(self, changes: dict[str, str | None]) -> None:
         """None removes a label."""

@@ -13,12 +13,18 @@ from bidwire_shared.wire import Wire
 
 
 class Address(Wire):
-    """`url` may list several servers of one NATS cluster, joined by commas. `source` is for messages."""
+    """`url` may list several servers of one NATS cluster, joined by commas. `source` is for messages.
+
+    With `server_folder`, nothing is sent in plain text but to the server that this user started from there.
+    `expires_at` is when a token ends, and only explains a refusal.
+    """
 
     url: str
     prefix: str = DEFAULT_PREFIX
     credentials: Credentials = Credentials()
     source: str | None = None
+    server_folder: str | None = None
+    expires_at: float | None = None
 
     @property
     def servers(self) -> list[str]:
@@ -49,7 +55,8 @@ class Address(Wire):
         return msgspec.structs.replace(own, user=unquote(parts.username), password=unquote(parts.password))
 
     def is_at(self, url: str) -> bool:
-        return Address(url).servers == self.servers
+        """Whether `url` names the same servers. The credentials, and not its scheme, decide on TLS then."""
+        return list(map(_place, Address(url).servers)) == list(map(_place, self.servers))
 
     def for_store(self) -> "Address":
         """How a requester reaches the account that has JetStream."""
@@ -81,6 +88,10 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def _place(url: str) -> str:
+    return re.sub(r"^localhost\b(?![.-])", "127.0.0.1", url.partition("://")[2].rstrip("/"))
 
 
 def _is_server(url: str) -> bool:

@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import logging
 import ssl
+import time
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 
 from nats.aio.client import Client
 from nats.aio.msg import Msg
@@ -14,7 +16,8 @@ from nats.errors import MaxPayloadError, SecureConnWantedError
 
 from bidwire_shared.errors import BidwireError, ClusterError
 from bidwire_shared.transport.address import Address
-from bidwire_shared.transport.credentials import connect_options
+from bidwire_shared.transport.credentials import Credentials, connect_options
+from bidwire_shared.transport.server_proof import holder_of, vouched_authority
 
 Handler = Callable[[Msg], Awaitable[None]]
 
@@ -24,6 +27,7 @@ _RETRY_S = 0.25
 _REFUSED_RETRY_S = 5.0
 # A server that reloads its users turns away whoever is in the middle of connecting, as if refused.
 _RELOAD_PAUSES_S = (0.02, 0.06, 0.2)
+_CLOCK_SKEW_S = 60.0
 _PING_S = 5
 _WATCH_S = 1.0
 _BACKLOG_BYTES = 2 * 2**20
@@ -33,7 +37,19 @@ _BACKLOG_POLL_S = 0.005
 logging.getLogger("asyncio").addFilter(lambda record: "eof_received() has no effect" not in str(record.msg))
 
 
+class _Unproved(NatsError):
+    """Something answers at the address, but has not shown that it is the cluster's server."""
+
+
 class _Client(Client):
+    is_proved: Callable[[], bool] = staticmethod(lambda: True)
+
+    async def _process_connect_init(self) -> None:
+        """The socket is connected by now, and nothing has been sent on it."""
+        if not self.is_proved():
+            raise ConnectionRefusedError
+        await super()._process_connect_init()
+
     async def _process_msg(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:
         """The server passes on any bytes as a reply subject or as headers, and nats-py would stop reading."""
         try:
@@ -168,8 +184,23 @@ class Connection:
             await asyncio.sleep(pause_s)
         return await self._connect_to(server)
 
+    async def _credentials_for(self, server: str, client: _Client) -> Credentials:
+        """Raises unless the server is bound to prove itself before `client` sends anything."""
+        credentials = self.address.credentials_for(server)
+        if self.address.server_folder is None or credentials.wants_tls:
+            return credentials
+        folder = Path(self.address.server_folder)
+        if pid := holder_of(server, folder):
+            client.is_proved = lambda: holder_of(server, folder) == pid
+            return credentials
+        async with asyncio.timeout(_CONNECT_S):
+            if authority := await vouched_authority(server, credentials.password or ""):
+                return credentials.trusting(authority)
+        raise _Unproved
+
     async def _connect_to(self, server: str) -> None:
         client, closed = _Client(), asyncio.Event()
+        credentials = await self._credentials_for(server, client)
         first_error: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
 
         async def on_error(error: Exception) -> None:
@@ -194,7 +225,7 @@ class Connection:
                 pending_size=-1,
                 ping_interval=_PING_S,
                 inbox_prefix=self._inbox,
-                **connect_options(self.address.credentials_for(server)),
+                **connect_options(credentials),
             )
         )
         # On a refused port the client retries by itself for minutes, and tells only `on_error`.
@@ -249,13 +280,29 @@ def _explain(error: Exception, address: Address) -> ClusterError:
         if not (address.credentials_for(address.servers[0]).has_proof or address.credentials.cert):
             advice = "ask its admin for a token from `bidwire invite`, or give --credentials"
             return ClusterError(f"{cluster} refuses anonymous connections: {advice}", "refused")
-        advice = "they were revoked, or are wrong for this cluster. Its admin can `bidwire invite` you again"
+        if address.expires_at and address.expires_at <= time.time() + _CLOCK_SKEW_S:
+            when = time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(address.expires_at))
+            advice = f"they expired at {when}. Ask for a new token from `bidwire renew`, and `bidwire join`"
+        else:
+            advice = (
+                "they were revoked or renewed, or are wrong for this cluster."
+                " Ask for a new token from `bidwire invite`, and `bidwire join`"
+            )
         return ClusterError(f"{cluster} refuses {these}: {advice}", "refused")
     if "permissions violation" in cause:
         advice = "check that their name, their admin setting and the prefix are what the server allows"
         return ClusterError(f"{cluster} does not let {these} do this ({cause}): {advice}", "forbidden")
+    if isinstance(error, _Unproved):
+        advice = (
+            "check that the cluster is up. With a token of Bidwire 0.1, have the head upgraded and restarted,"
+            " and `bidwire join` with what `bidwire invite` prints then"
+        )
+        doubt = f"the server at {address} has not proved that it is the cluster's, so nothing was sent to it"
+        return ClusterError(f"{doubt}: {advice}", "untrusted")
     if isinstance(error, SecureConnWantedError):
-        advice = "check the address, or start the cluster with `bidwire up --listen HOST`"
+        advice = "check the address, and that the cluster is up"
+        if address.is_loopback:
+            advice += ". A NATS of your own on the port that `bidwire up` last had needs another BIDWIRE_HOME"
         return ClusterError(f"{cluster} offers no TLS, so nothing was sent to it: {advice}", "no_tls")
     if isinstance(error, ssl.SSLCertVerificationError):
         advice = (

@@ -1,5 +1,6 @@
 """What proves a node, a client or a requester to NATS, and how that is read from a file or variables."""
 
+import hashlib
 import os
 import re
 import ssl
@@ -17,6 +18,9 @@ Role = Literal["node", "client", "requester"]
 VERSION = 1
 MAX_FILE_BYTES = 2**16
 VARIABLE = "BIDWIRE_NATS_"
+# The cluster's authority signs only the cluster's server, so the certificate need not name an address.
+# That keeps a token good behind a port forward, or under another host name.
+TLS_NAME = "bidwire"
 
 _PEM = "-----BEGIN "
 _FILES = ("creds", "ca", "cert", "key")
@@ -67,6 +71,10 @@ class Credentials(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknow
         inherited = {key: getattr(self.store, key) or getattr(self, key) for key in _TLS}
         return msgspec.structs.replace(self.store, **inherited)
 
+    def trusting(self, authority: str) -> "Credentials":
+        """With the authority of `up`'s cluster, in PEM."""
+        return msgspec.structs.replace(self, ca=authority, tls_name=TLS_NAME)
+
     def as_variables(self) -> dict[str, str]:
         """The proof and the TLS settings, as `credentials_from` reads them. Files are named, not copied."""
         values = {key: getattr(self, key) for key in ("user", *_PROOFS, *_TLS)}
@@ -79,6 +87,11 @@ _TLS = ("ca", "cert", "key", "tls_name", "tls_first")
 
 class _Versioned(msgspec.Struct):
     version: int = VERSION
+
+
+def tombstone_of(password: str) -> str:
+    """The name and password of a user with no rights, which tells a node that `password` was revoked."""
+    return f"revoked.{hashlib.sha256(password.encode()).hexdigest()}"
 
 
 def read_secret(path: str, what: str = "the credentials file") -> str:
