@@ -5,12 +5,11 @@ import os
 import threading
 import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import uvloop
-from anyio.from_thread import BlockingPortal
 
 from bidwire.client.arguments import JobSource, Tasks, several
 from bidwire.client.async_client import PATIENCE_S, AsyncClient, AsyncJob, Cluster, Handle, JobRef
@@ -92,14 +91,14 @@ class Client:
             on_outage=on_outage,
             on_transfer=on_transfer,
         )
-        # `start_blocking_portal` waits for its thread when it is collected, which would hang in a fork.
-        loop, stop, portal = uvloop.new_event_loop(), asyncio.Event(), Future[BlockingPortal]()
+        # anyio's `BlockingPortal` does the same, at more than twice the CPU for each call.
+        self._loop, stop = uvloop.new_event_loop(), asyncio.Event()
         self._thread = threading.Thread(
-            target=_serve, args=(loop, self._twin, portal, stop), name="bidwire-client", daemon=True
+            target=_serve, args=(self._loop, self._twin, stop), name="bidwire-client", daemon=True
         )
         self._thread.start()
-        self._stop = weakref.finalize(self, loop.call_soon_threadsafe, stop.set)
-        self._portal, self._pid, self._closing = portal.result(), os.getpid(), threading.Lock()
+        self._stop = weakref.finalize(self, self._loop.call_soon_threadsafe, stop.set)
+        self._pid, self._closing = os.getpid(), threading.Lock()
 
     @property
     def identity(self) -> str:
@@ -171,7 +170,7 @@ class Client:
         with self._closing:
             if not self._stop.alive:
                 raise ClusterError(_CLOSED, "closed")
-            future = self._portal.start_task_soon(_outcome, call)
+            future = asyncio.run_coroutine_threadsafe(_outcome(call), self._loop)
         try:
             outcome = future.result()
         except CancelledError:
@@ -186,18 +185,14 @@ class Client:
 async def _outcome(call: Callable[[], Awaitable[Result]]) -> Result | BaseException:
     try:
         return await call()
-    except (SystemExit, KeyboardInterrupt) as error:  # A callback's would end the portal.
+    except (SystemExit, KeyboardInterrupt) as error:  # A callback's would end the loop.
         return error
 
 
-def _serve(
-    loop: asyncio.AbstractEventLoop, twin: AsyncClient, started: Future[BlockingPortal], stop: asyncio.Event
-) -> None:
+def _serve(loop: asyncio.AbstractEventLoop, twin: AsyncClient, stop: asyncio.Event) -> None:
     async def until_stopped() -> None:
-        async with twin, BlockingPortal() as portal:
-            started.set_result(portal)
+        async with twin:
             await stop.wait()
-            await portal.stop(cancel_remaining=True)
 
     with asyncio.Runner(loop_factory=lambda: loop) as runner:
         runner.run(until_stopped())
