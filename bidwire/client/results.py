@@ -133,7 +133,7 @@ class Fetcher:
             for leftover in self._leftovers.pop(name, ()):
                 await in_thread(_remove_leftover, leftover, partial)
             if job.spec.publisher == "cluster":
-                await self._link.receive(result, draft)
+                await self._from_cluster(result, draft)
             elif job.spec.publisher == "s3":
                 await in_thread(_from_s3, self._s3, address, draft)
             else:
@@ -149,6 +149,16 @@ class Fetcher:
         finally:
             safe_paths.remove_tree(partial)
         self._written.add(task.index)
+
+    async def _from_cluster(self, result: Result, draft: Path) -> None:
+        try:
+            await self._link.receive(result, draft)
+        except ClusterError as error:
+            if error.code != "forbidden" or not self._channel.address.admin:
+                raise
+            # A requester learns from this that we are an admin, and it may be a new one.
+            await self._channel.ask(api.GetStatus(result.job, limit=0), JobStatus)
+            await self._link.receive(result, draft)
 
 
 def _leftovers_in(folder: Path) -> dict[str, list[Path]]:

@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -26,7 +26,7 @@ from bidwire_shared.files.safe_paths import Listing
 from bidwire_shared.runtime.disk import reserve_bytes
 from bidwire_shared.runtime.threads import in_thread
 
-# Each holds a few megabytes of memory.
+# For each owner, so that nobody's small input waits for another's large ones. Each holds a few megabytes.
 MAX_FETCHES = 8
 _LOOK_EVERY_S = 1.0
 _BLOCK_BYTES = 4096
@@ -58,7 +58,7 @@ class InputCache:
         self._root, self._limit_bytes = state_dir.resolve() / CACHE, limit_bytes
         self._locks: dict[str, anyio.Lock] = {}
         self._wanted: Counter[str] = Counter()
-        self._fetches = anyio.Semaphore(MAX_FETCHES)
+        self._fetches = defaultdict[str, anyio.Semaphore](lambda: anyio.Semaphore(MAX_FETCHES))
         self._doomed: list[_Entry] = []
 
     def has(self, source: str) -> bool:
@@ -66,7 +66,7 @@ class InputCache:
         return (key := _key(source)) in self._entries or key in self._wanted
 
     async def use(
-        self, source: str, fetch: Fetch, copy: Callable[[Listing], None], fixed: bool = False
+        self, owner: str, source: str, fetch: Fetch, copy: Callable[[Listing], None], fixed: bool = False
     ) -> None:
         """Call `copy`, in a thread, with the input's files. Tasks that want one source share its fetch.
 
@@ -77,7 +77,7 @@ class InputCache:
         try:
             async with self._locks.setdefault(key, anyio.Lock()):
                 cached = await self._sound(key)
-                entry = cached if cached and fixed else await self._current(key, cached, fetch)
+                entry = cached if cached and fixed else await self._current(owner, key, cached, fetch)
                 self._entries[key] = self._entries.pop(key)
                 os.utime(entry.path)
                 entry.copiers += 1
@@ -132,7 +132,7 @@ class InputCache:
         self._doomed.append(self._entries.pop(key))
         return None
 
-    async def _current(self, key: str, cached: _Entry | None, fetch: Fetch) -> _Entry:
+    async def _current(self, owner: str, key: str, cached: _Entry | None, fetch: Fetch) -> _Entry:
         def is_cached(version: str) -> bool:
             return cached is not None and cached.version == _key(version)
 
@@ -141,7 +141,7 @@ class InputCache:
         self._root.mkdir(0o700, exist_ok=True)
         fresh.path.mkdir()
         try:
-            async with self._fetches:
+            async with self._fetches[owner]:
                 version = await fetch(fresh.path / _CONTENT, is_cached)
             if cached and version is not None and is_cached(version):
                 fresh.path.rmdir()

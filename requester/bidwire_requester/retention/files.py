@@ -20,14 +20,14 @@ FOR_ROOM = "it had been fetched, and the store needed the room"
 
 
 class StoredFile(NamedTuple):
-    """A `result`, or else the upload `sha256` of its last `sender`. `at` is when it was last sent."""
+    """A `result`, or else the upload `sha256` for the jobs of its `owners`. `at` is when it was last sent."""
 
     key: str
     size_bytes: int
     at: float
     result: Result | None
     sha256: str = ""
-    sender: str = ""
+    owners: tuple[str, ...] = ()
 
 
 class Standing(NamedTuple):
@@ -43,6 +43,10 @@ class Standing(NamedTuple):
         return self.kind != "unfetched" and self.needed_until < math.inf
 
 
+def uploads_of(job: Job) -> list[str]:
+    return [item.sha256 for item in job.spec.inputs if item.storage == "upload"]
+
+
 class FileRules:
     """Judges files by the state as it is now. Make a new one after a job has been submitted."""
 
@@ -50,12 +54,12 @@ class FileRules:
         self._state, self._now = state, now
         self._users: defaultdict[str, list[Job]] = defaultdict(list)
         for job in state.jobs.values():
-            for item in job.spec.inputs:
-                if item.storage == "upload":
-                    self._users[item.sha256].append(job)
+            for sha256 in uploads_of(job):
+                self._users[sha256].append(job)
 
-    def is_used(self, sha256: str) -> bool:
-        return sha256 in self._users
+    def users(self, owners: tuple[str, ...], sha256: str) -> list[Job]:
+        """The jobs that an upload serves. Anyone else's job that names its hash does not count."""
+        return [job for job in self._users.get(sha256, ()) if job.owner in owners]
 
     def standing(self, file: StoredFile) -> Standing:
         return self._of_result(file, file.result) if file.result else self._of_upload(file)
@@ -72,11 +76,11 @@ class FileRules:
         return Standing(job.owner, job, "unfetched", max(file.at, ended_at))
 
     def _of_upload(self, file: StoredFile) -> Standing:
-        users = self._users.get(file.sha256, [])
+        users = self.users(file.owners, file.sha256)
         last_end = max((job.ended_at or math.inf for job in users), default=0)
         awaits_job = last_end < file.at and self._now < file.at + GRACE_S
         job = users[-1] if users else None
-        owner = job.owner if job else file.sender or NOBODY
+        owner = job.owner if job else file.owners[0]
         return Standing(owner, job, "upload", math.inf if awaits_job else max(file.at, last_end))
 
     def expired(self, files: Iterable[StoredFile], config: Config) -> dict[StoredFile, str]:

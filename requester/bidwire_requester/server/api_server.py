@@ -144,6 +144,7 @@ class ApiServer:
                 return await self._logs.read(caller.readable_job(cluster, request.job), request)
             case api.GetStatus():
                 job = lookup.job(client, request.job)
+                self._files.access.note_status_request(*caller, job)
                 chosen = chosen_tasks(job, request.tasks)
                 if request.wait_s:
                     await self._wait([job], api.Wait([job.id], request.wait_s, request.tasks))

@@ -1,4 +1,4 @@
-"""Serves the nodes' and clients' requests to store and read files, and says who may do which."""
+"""Serves the nodes' and clients' requests to store and read files."""
 
 import math
 from collections import Counter
@@ -10,14 +10,14 @@ import msgspec
 from anyio.abc import TaskGroup
 from nats.aio.msg import Msg
 
-from bidwire_requester.retention.jobs import was_removed_by_hand
+from bidwire_requester.server.file_access import FileAccess
 from bidwire_requester.state.records import ResultPublished
 from bidwire_requester.store.context import StoreContext
 from bidwire_requester.store.files.file_intake import IDLE_S, Intake
-from bidwire_requester.store.files.file_store import FileStore, footprint, result_key, upload_key
+from bidwire_requester.store.files.file_store import FileStore, footprint, result_key
 from bidwire_requester.store.journal.term import Deposed
 from bidwire_shared.errors import ClusterError
-from bidwire_shared.protocol.subjects import sender_of, subject_id
+from bidwire_shared.protocol.subjects import sender_of
 from bidwire_shared.protocol.transfer import (
     NO_ROOM,
     Answer,
@@ -36,8 +36,10 @@ from bidwire_shared.transport.connection import Connection
 from bidwire_shared.transport.incoming import decoded, drop, replies_to
 from bidwire_shared.wire import clip, encode
 
-# Each request in hand may hold a chunk, so these bound the memory that files take here.
-_MAX_REQUESTS = 96
+# Each request in hand may hold a chunk, so these bound the memory that files take here. The senders share
+# `_SHARED_REQUESTS` equally. The rest is for newcomers, until those who had more have been answered.
+_SHARED_REQUESTS = 96
+_MAX_REQUESTS = 192
 _MAX_REQUESTS_EACH = 32
 _BUSY = encode(Answer(code="busy", message="the requester is busy with other files"))
 _decode = msgspec.msgpack.Decoder(FileRequest).decode
@@ -49,13 +51,13 @@ class Transfers:
     def __init__(
         self, context: StoreContext, public: Connection, ran: Callable[[str, str, int, int], bool]
     ) -> None:
-        self._context, self._public, self._ran = context, public, ran
+        self._context, self._public = context, public
+        self.access = FileAccess(context.state, ran)
         self._subjects, self._config, self._state = context.subjects, context.config, context.state
         self._store = FileStore(context)
         self._intake = Intake(self._store, context)
         self.retention = self._intake.retention
         self._in_hand: Counter[str] = Counter()
-        self._node_names: dict[str, str] = {}
         # For each job, its results that wait on their nodes for room, and why.
         self._held: dict[str, dict[Result, str]] = {}
 
@@ -66,8 +68,10 @@ class Transfers:
             await self._public.subscribe(
                 self._subjects.client_files("*"), partial(self._receive, tasks, False)
             )
+            tasks.start_soon(self._migrate)
             while True:
-                await anyio.sleep(min(max(age_s / 10, 0.5), 5 * IDLE_S))
+                await anyio.sleep(min(max(age_s / 10, 0.5), IDLE_S))
+                self.access.forget_idle_admins()
                 self._held = {
                     job: held for job, held in self._held.items() if held and job in self._state.jobs
                 }
@@ -77,6 +81,14 @@ class Transfers:
                         await self.retention.sweep()
                 except ClusterError as error:
                     log.warning("cannot remove old files yet", cause=error.message)
+
+    async def _migrate(self) -> None:
+        while True:
+            try:
+                return await self.retention.record_owners()
+            except ClusterError as error:
+                log.warning("cannot yet record whose the old uploads are", cause=error.message)
+            await anyio.sleep(IDLE_S)
 
     def why_held(self, job: str) -> str | None:
         """Why results of this job are still on their nodes, if that is for lack of room."""
@@ -103,7 +115,8 @@ class Transfers:
         inbox = self._subjects.node_inbox(sender) if from_node else self._subjects.client_inbox(sender)
         if not replies_to(message, inbox):
             return
-        if self._in_hand.total() >= _MAX_REQUESTS or self._in_hand[inbox] >= _MAX_REQUESTS_EACH:
+        share = min(_SHARED_REQUESTS / (len(self._in_hand) or 1), _MAX_REQUESTS_EACH)
+        if self._in_hand[inbox] >= share or self._in_hand.total() >= _MAX_REQUESTS:
             await self._public.publish(message.reply, _BUSY)
             return
         request = decoded(message, _decode)
@@ -117,7 +130,7 @@ class Transfers:
         self, inbox: str, sender: str, from_node: bool, request: FileRequest, reply: str
     ) -> None:
         try:
-            answer = await self._answer(sender, sender if from_node else None, request)
+            answer = await self._answer(sender, from_node, request)
             await self._public.publish(reply, encode(answer))
         except Deposed:
             return
@@ -126,11 +139,15 @@ class Transfers:
         finally:
             self._in_hand -= Counter([inbox])
 
-    async def _answer(self, sender: str, node: str | None, request: FileRequest) -> Answer:
+    async def _answer(self, sender: str, from_node: bool, request: FileRequest) -> Answer:
         if isinstance(request, CheckSize):
             await self.retention.check_size(request.size)
             return Answer()
-        if refusal := self._refusal(node, request):
+        if isinstance(request, Get):
+            refusal = self.access.refuse_read(sender, from_node, request.file)
+        else:
+            refusal = self.access.refuse_write(sender, from_node, request.result)
+        if refusal:
             # A successor may have awarded the attempt.
             await self._context.confirm()
             raise refusal
@@ -159,41 +176,15 @@ class Transfers:
         """The node may remove its copy on our answer, or die before it reports the attempt's end."""
         await self._context.journal(ResultPublished(result.job, result.index, result.number))
         if result.job not in self._state.jobs:
-            raise self._not_its_own(result)
-
-    def _not_its_own(self, result: Result | None) -> ClusterError:
-        if result and was_removed_by_hand(self._state.forgotten.get(result.job)):
-            return ClusterError(f"job {result.job} has been deleted", "removed")
-        return ClusterError("a node stores only the results of its own attempts", "forbidden")
-
-    def _refusal(self, node: str | None, request: Put | Get | Report) -> ClusterError | None:
-        if not isinstance(request, Get):
-            result = request.result
-            if node is None:
-                return ClusterError("only nodes store results", "forbidden") if result else None
-            if result and self._ran(node, result.job, result.index, result.number):
-                return None
-            return self._not_its_own(result)
-        if node is None:
-            is_result = isinstance(request.file, Result)
-            return None if is_result else ClusterError("only nodes read uploads", "forbidden")
-        if isinstance(request.file, Upload) and self._needs(node, request.file):
-            return None
-        return ClusterError("a node reads only the uploads of jobs that it is running", "forbidden")
-
-    def _needs(self, node: str, upload: Upload) -> bool:
-        job, live = self._state.jobs.get(upload.job), self._state.live
-        if not job or not any(i.storage == "upload" and i.sha256 == upload.sha256 for i in job.spec.inputs):
-            return False
-        if node not in self._node_names:
-            self._node_names = {subject_id(name): name for name in live}
-        attempts = live.get(self._node_names.get(node, ""), {})
-        return any(attempt.job == job.id for attempt in attempts.values())
+            raise self.access.not_its_own(result)
 
     async def _get(self, request: Get) -> Answer:
         file = request.file
-        key = upload_key(file.sha256) if isinstance(file, Upload) else result_key(file)
-        if filed := await self._store.find(key):
+        if isinstance(file, Upload):
+            filed = await self._store.find_upload(self._state.jobs[file.job].owner, file.sha256)
+        else:
+            filed = await self._store.find(result_key(file))
+        if filed:
             record = filed.record
             if not record.draft:
                 return Answer(size=record.size, sha256=record.sha256, data=record.data)
@@ -203,7 +194,7 @@ class Transfers:
 
     def _why_gone(self, file: Upload | Result) -> str:
         if isinstance(file, Upload):
-            return "an upload may go once its jobs have ended, so submit the job again"
+            return "an upload is only for its sender's jobs, and may go once they end. Submit the job again"
         job = self._state.jobs.get(file.job)
         if (attempt := job and job.attempt(file.index, file.number)) and attempt.result_removed:
             return attempt.result_removed

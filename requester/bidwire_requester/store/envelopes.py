@@ -56,7 +56,10 @@ class StoredBids(Envelope):
 
 
 class FileRecord(Envelope):
-    """An upload, or a result of `job`, stored or last offered `at`. It has its `data`, or a `draft` has."""
+    """An upload, or a result of `job`, stored or last offered `at`. It has its `data`, or a `draft` has.
+
+    An upload is for the jobs of its `owners`. Only one that format 1 stored can have several.
+    """
 
     key: str
     size: Amount
@@ -65,7 +68,7 @@ class FileRecord(Envelope):
     job: str = ""
     draft: str = ""
     data: bytes = b""
-    sender: str = ""
+    owners: tuple[str, ...] = ()
 
 
 class FileChunk(Envelope):

@@ -164,9 +164,12 @@ async def test_a_damaged_or_half_written_cache_entry_is_fetched_again(node, web)
 
 
 async def test_a_cache_in_the_first_format_is_still_used(node, web):
-    key = "0f11dcbf0f040dea83f0dc73c1ff8456"
-    write_files(node.state, {f"cache-1/{key}.{key}.4101.2025015279.0a/content": "clean"})
-    assert (await node.staged(served(web, "data", b"clean")), web.requests) == ({"data": "clean"}, [])
+    item = served(web, "data", b"clean")
+    key, version = (
+        hashlib.sha256(f"{start}{item.sha256}".encode()).hexdigest()[:32] for start in ("download  ", "")
+    )
+    write_files(node.state, {f"cache-1/{key}.{version}.4101.2025015279.0a/content": "clean"})
+    assert (await node.staged(item), web.requests) == ({"data": "clean"}, [])
 
 
 async def test_a_download_without_a_checksum_is_reused_only_while_the_server_vouches_for_it(node, web):

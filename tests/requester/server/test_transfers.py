@@ -52,7 +52,10 @@ class Rig:
     def __init__(self, server, folder):
         self.server, self.folder, self.address = server, folder, Address(server.url)
         self.state, self.serving = State(), None
-        self.client = TransferLink(self.address, SUBJECTS.client_files("me"), SUBJECTS.client_inbox("me"), 30)
+        self.client, self.other = (
+            TransferLink(self.address, SUBJECTS.client_files(n), SUBJECTS.client_inbox(n), 30)
+            for n in ("me", "other")
+        )
         self.a, self.b = (
             TransferLink(self.address, SUBJECTS.up_files(n), SUBJECTS.node_inbox(n)) for n in "ab"
         )
@@ -91,7 +94,7 @@ class Rig:
 
     async def aclose(self):
         await self.stop()
-        for link in self.client, self.a, self.b:
+        for link in self.client, self.other, self.a, self.b:
             await link.aclose()
         await self.looking.close()
 
@@ -176,6 +179,7 @@ async def test_a_store_of_format_1_is_read(rig):
     for line in Path(__file__).with_name("files_1.txt").read_text().splitlines():
         subject, data = line.split()
         await rig.stream.publish(SUBJECTS.store(f"files.{subject}"), bytes.fromhex(data))
+    rig.add_job("job")
     for index in 0, 1:
         await rig.client.receive(Result("job", index, 1), rig.folder / str(index))
     assert read_files(rig.folder) == {"0/a": "in the record", "1/a": "in a chunk"}
@@ -201,6 +205,88 @@ async def test_each_may_read_and_write_only_what_is_theirs(rig):
     rig.state.live["a"].clear()
     with refused("forbidden"):
         await rig.read(rig.a, Upload("job", mine))
+
+
+async def test_a_result_is_for_its_owner_and_admins_until_it_is_shared(rig):
+    await rig.add_result("job", 9)
+    await rig.add_result("second", 9)
+    job, result = rig.state.jobs["job"], Result("job", 0, 1)
+    with refused("forbidden"):
+        await rig.read(rig.other, result)
+    rig.transfers.access.note_status_request("other", True, job)
+    assert len(await rig.read(rig.other, result)) == 9
+    with refused("forbidden"):
+        await rig.read(rig.other, Result("second", 0, 1))
+    rig.transfers.access.note_status_request("other", False, job)
+    with refused("forbidden"):
+        await rig.read(rig.other, result)
+    job.shared = True
+    assert len(await rig.read(rig.other, result)) == 9
+
+
+async def test_anothers_hash_neither_reads_nor_finds_nor_keeps_nor_removes_an_upload(rig):
+    sha256 = await rig.client.send(rig.archive(2 * MIB))
+    mine, theirs = rig.add_job("mine", sha256), rig.add_job("theirs", sha256, owner="other")
+    refusals = []
+    for name, wanted in ("theirs", sha256), (rig.add_job("none", "0" * 64, owner="other").id, "0" * 64):
+        with refused("expired") as caught:
+            await rig.read(rig.a, Upload(name, wanted))
+        refusals.append(caught.value.message)
+    assert refusals[0] == refusals[1]
+    retention = rig.transfers.retention
+    mine.ended_at = time.time()
+    assert [retention.rules().standing(file).may_go for file in await retention.files()] == [True]
+
+    steps = []
+    await rig.other.send(rig.archive(2 * MIB), progress=steps.append)
+    assert steps[0] == 0
+    assert [retention.rules().standing(file).owner for file in await retention.files()] == ["me", "other"]
+    del rig.state.jobs["theirs"], rig.state.jobs["mine"]
+    theirs.submitted_at = time.time()
+    await retention.drop_uploads([theirs])
+    assert [await rig.has(f"upload-{owner}.{sha256}") for owner in ("me", "other")] == [True, False]
+
+
+async def test_an_upload_of_format_1_stays_for_those_who_had_a_job_with_it(rig):
+    await rig.stop()
+    await provide(rig.stream, 1)
+    archive = rig.archive(9)
+    key, data = f"upload.{(sha256 := archive.sha256())}", archive.read(0, archive.size)
+    record = {"version": 1, "key": key, "size": len(data), "sha256": sha256, "at": 1.0, "data": data}
+    await rig.stream.publish(SUBJECTS.store(f"files.{key}.whole"), encode(record))
+    jobs = [rig.add_job(owner, sha256, owner=owner) for owner in ("me", "ada")]
+    await rig.serve()
+
+    async def migrated():
+        return (await rig.stream.state()).first_seq == 2
+
+    await until(migrated)
+    rig.add_job("later", sha256, owner="other")
+    await rig.serve()
+    for job in jobs:
+        assert len(await rig.read(rig.a, Upload(job.id, sha256))) == 9
+    with refused("expired"):
+        await rig.read(rig.a, Upload("later", sha256))
+    for job, stays in zip(jobs, (True, False), strict=True):
+        await rig.transfers.retention.drop_uploads([rig.state.jobs.pop(job.id)])
+        assert await rig.has(key) == stays
+
+
+async def test_senders_whose_requests_fill_the_requester_leave_room_for_another(rig, monkeypatch):
+    await rig.add_result("job", 9)
+    gate, busy = asyncio.Event(), []
+
+    async def hear(message):
+        busy.append(message.subject)
+
+    monkeypatch.setattr(rig.transfers.retention, "check_size", lambda _: gate.wait())
+    await rig.looking.subscribe(f"{SUBJECTS.client_inbox('*')}.test", hear)
+    for name in [f"busy-{n}" for n in range(4) for _ in range(100)]:
+        reply = f"{SUBJECTS.client_inbox(name)}.test"
+        await rig.looking.publish(SUBJECTS.client_files(name), encode(CheckSize(1)), reply)
+    await until(lambda: len(busy) >= 400 - 4 * 32)
+    assert len(await rig.read(rig.client, Result("job", 0, 1))) == 9
+    gate.set()
 
 
 async def test_only_the_senders_own_inbox_gets_an_answer(rig):
@@ -280,7 +366,7 @@ async def test_a_full_store_drops_the_oldest_that_no_unfinished_job_needs(rig, m
     hashes = [await rig.client.send(rig.archive(MIB, seed)) for seed in range(3)]
     rig.add_job("waiting", hashes[0])
     hashes.append(await rig.client.send(rig.archive(MIB, 3)))
-    assert [await rig.has(f"upload.{sha256}") for sha256 in hashes] == [True, False, True, True]
+    assert [await rig.has(f"upload-me.{sha256}") for sha256 in hashes] == [True, False, True, True]
     running = rig.add_job("running", hashes[2])
     await rig.a.send(rig.archive(MIB, 4), Result("running", 0, 1))
     with refused("store_full"):
@@ -300,6 +386,7 @@ async def test_room_is_taken_from_the_fetched_results_of_whoever_holds_most(rig)
     oldest = await rig.add_result("small", MIB, "ada", fetched=True)
     unfetched = await rig.add_result("unfetched", 2 * MIB, "bob")
     fetched = await rig.add_result("fetched", MIB, "bob", fetched=True)
+    rig.state.jobs["fetched"].shared = True
     with refused("store_full") as caught:
         await rig.client.send(rig.archive(3 * MIB))
     assert "bob has 2MiB of unfetched results" in caught.value.message.replace(".01", "")
@@ -341,10 +428,10 @@ async def test_files_expire_once_their_jobs_have_ended(rig):
     rig.state.record(ResultsFetched("done", [(0, 1)]))
 
     async def gone():
-        return not await rig.has("job-done.0-1") and not await rig.has(f"upload.{spent}")
+        return not await rig.has("job-done.0-1") and not await rig.has(f"upload-me.{spent}")
 
     await until(gone)
-    assert await rig.has(f"upload.{needed}") and await rig.has("job-waiting.0-1")
+    assert await rig.has(f"upload-me.{needed}") and await rig.has("job-waiting.0-1")
     assert await rig.has("job-unfetched.0-1")
     assert (await rig.stream.state()).bytes < 1.1 * MIB
     await rig.transfers.retention.forget(["waiting"])
@@ -352,9 +439,9 @@ async def test_files_expire_once_their_jobs_have_ended(rig):
 
 
 async def test_more_transfers_than_the_requester_takes_at_once_all_finish(rig, monkeypatch):
-    monkeypatch.setattr("bidwire_requester.server.transfers._MAX_REQUESTS", 3)
+    monkeypatch.setattr("bidwire_requester.server.transfers._SHARED_REQUESTS", 3)
     hashes = await asyncio.gather(*(rig.client.send(rig.archive(MIB, seed // 2)) for seed in range(8)))
-    assert len(set(hashes)) == 4 and all([await rig.has(f"upload.{sha256}") for sha256 in hashes])
+    assert len(set(hashes)) == 4 and all([await rig.has(f"upload-me.{sha256}") for sha256 in hashes])
 
 
 async def test_a_transfer_goes_on_when_one_server_of_three_dies(nats_cluster, tmp_path, monkeypatch):  # noqa: F811

@@ -15,7 +15,7 @@ PAUSES_S = (0.5, 2.0, 5.0)
 
 def check_job(rules: AccessRules, item: Input, unfinished: bool) -> float:
     rules.urls.check(item.source, unfinished)
-    return rules.surcharge(item.sha256 or item.source)
+    return rules.surcharge(_cached_as(rules, item))
 
 
 async def fetch(rules: AccessRules, job: str, item: Input, target: Target) -> None:
@@ -39,4 +39,9 @@ async def fetch(rules: AccessRules, job: str, item: Input, target: Target) -> No
             await anyio.sleep(PAUSES_S[failures])
             failures += 1
 
-    await rules.cache.use(item.sha256 or item.source, persist, target.copy, fixed=bool(item.sha256))
+    await rules.cache.use(rules.owner, _cached_as(rules, item), persist, target.copy, fixed=bool(item.sha256))
+
+
+def _cached_as(rules: AccessRules, item: Input) -> str:
+    """A hit by checksum asks no server, so it is only for the owner who has shown that they may fetch it."""
+    return f"download {rules.owner} {item.sha256}" if item.sha256 else item.source

@@ -30,4 +30,4 @@ async def fetch(rules: AccessRules, job: str, item: Input, target: Target) -> No
             check_file(path, item.sha256)
         return version
 
-    await rules.cache.use(item.source, lambda *args: in_thread(download, *args), target.copy)
+    await rules.cache.use(rules.owner, item.source, lambda *args: in_thread(download, *args), target.copy)

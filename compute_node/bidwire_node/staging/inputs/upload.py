@@ -10,7 +10,7 @@ from bidwire_shared.protocol.transfer import Upload
 
 
 def check_job(rules: AccessRules, item: Input, unfinished: bool) -> float:
-    return rules.surcharge(f"upload {item.sha256}")
+    return rules.surcharge(_cached_as(rules, item))
 
 
 async def fetch(rules: AccessRules, job: str, item: Input, target: Target) -> None:
@@ -18,4 +18,8 @@ async def fetch(rules: AccessRules, job: str, item: Input, target: Target) -> No
         await rules.link.receive(Upload(job, item.sha256), path)
         return item.sha256
 
-    await rules.cache.use(f"upload {item.sha256}", receive, target.copy, fixed=True)
+    await rules.cache.use(rules.owner, _cached_as(rules, item), receive, target.copy, fixed=True)
+
+
+def _cached_as(rules: AccessRules, item: Input) -> str:
+    return f"upload {rules.owner} {item.sha256}"

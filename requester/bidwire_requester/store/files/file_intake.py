@@ -51,14 +51,13 @@ class Intake:
     async def put(self, sender: str, put: Put) -> int:
         """How many of the file's chunks are stored. A chunk that is not the next one is passed over."""
         result = put.result
-        key = result_key(result) if result else upload_key(put.sha256)
+        key = result_key(result) if result else upload_key(sender, put.sha256)
         draft = hashlib.sha256(f"{sender} {key} {put.size} {put.sha256}".encode()).hexdigest()[:32]
         while True:
             if draft not in self._arrivals:
                 job, drafted = result.job if result else "", draft if put.size > CHUNK_BYTES else ""
-                record = FileRecord(
-                    FORMAT, key, put.size, put.sha256, time.time(), job, drafted, sender=sender
-                )
+                owners = () if result else (sender,)
+                record = FileRecord(FORMAT, key, put.size, put.sha256, time.time(), job, drafted, b"", owners)
                 self._arrivals[draft] = _Arrival(record)
             arrival = self._arrivals[draft]
             arrival.requests += 1
@@ -101,7 +100,7 @@ class Intake:
             return await self._store.find(record.key) is not None
         async with self.retention.lock:
             if filed := await self._store.find(record.key):
-                await self._store.renew(filed._replace(record=replace(filed.record, sender=record.sender)))
+                await self._store.renew(filed)
             return filed is not None
 
     async def _admit(self, arrival: _Arrival) -> None:

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import anyio
 from msgspec.structs import replace
 
-from bidwire_requester.retention.files import FOR_ROOM, GRACE_S, FileRules, StoredFile
+from bidwire_requester.retention.files import FOR_ROOM, GRACE_S, FileRules, StoredFile, uploads_of
 from bidwire_requester.state.entities import Job
 from bidwire_requester.state.records import ResultsRemoved
 from bidwire_requester.store.context import StoreContext
-from bidwire_requester.store.files.file_store import Filed, FileStore, footprint, result_of, upload_key
+from bidwire_requester.store.files.file_store import Filed, FileStore, footprint, result_of
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.model.units import format_size
 
@@ -44,14 +44,14 @@ class Retention:
         self._listed_through = 0
         self._listing = anyio.Lock()
         self._refusal: _Refusal | None = None
-        # For an upload that other jobs still use, when the last of its deleted jobs was submitted.
-        self._last_submitted: dict[str, float] = {}
+        # For an owner's upload that other jobs still use, when the last of its deleted jobs was submitted.
+        self._last_submitted: dict[tuple[str, str], float] = {}
 
     async def files(self) -> list[StoredFile]:
         async with self._listing:
             async for seq, record in self._store.files(self._listed_through):
                 size, result = footprint(record.size), result_of(record.key)
-                file = StoredFile(record.key, size, record.at, result, record.sha256, record.sender)
+                file = StoredFile(record.key, size, record.at, result, record.sha256, record.owners)
                 self._listed[record.key] = file, Filed(seq, replace(record, data=b""))
                 self._listed_through = seq
         return [file for file, _ in self._listed.values()]
@@ -114,6 +114,12 @@ class Retention:
             f" delete jobs with `bidwire rm`, or {fix}; `bidwire storage` shows what is there"
         )
 
+    async def record_owners(self) -> None:
+        while True:
+            async with self.lock:
+                if not await self._store.record_owners():
+                    return
+
     async def sweep(self) -> None:
         """Remove what is past a time that the cluster's owner has set."""
         await self._remove(self.rules().expired(await self.files(), self._config))
@@ -136,17 +142,20 @@ class Retention:
 
     async def drop_uploads(self, jobs: list[Job]) -> None:
         """Remove these forgotten jobs' uploads, unless another job uses them or is about to."""
-        used = {
-            (i.sha256, job.submitted_at) for job in jobs for i in job.spec.inputs if i.storage == "upload"
-        }
-        for sha256, at in used:
-            self._last_submitted[sha256] = max(at, self._last_submitted.get(sha256, 0))
+        for job in jobs:
+            for upload in [(job.owner, sha256) for sha256 in uploads_of(job)]:
+                self._last_submitted[upload] = max(job.submitted_at, self._last_submitted.get(upload, 0))
         async with self.lock:
             rules = self.rules()
-            for sha256 in [sha256 for sha256 in self._last_submitted if not rules.is_used(sha256)]:
-                submitted_at = self._last_submitted.pop(sha256, 0)
-                # If it was sent again since, a job is on its way.
-                if (filed := await self._store.find(upload_key(sha256))) and filed.record.at <= submitted_at:
+            for owner, sha256 in [
+                each for each in self._last_submitted if not rules.users(each[:1], each[1])
+            ]:
+                submitted_at = self._last_submitted.pop((owner, sha256), 0)
+                # Format 1 may have left a second copy.
+                while filed := await self._store.find_upload(owner, sha256):
+                    # If it was sent again since, a job is on its way.
+                    if filed.record.at > submitted_at or rules.users(filed.record.owners, sha256):
+                        break
                     await self._store.remove(filed)
                     self._listed.pop(filed.record.key, None)
 

@@ -1,19 +1,24 @@
 """Keeps uploads and results in one stream, which is made when the first file comes.
 
-A file's subjects start with its key, `upload.SHA256` or `job-ID.INDEX-ATTEMPT`:
+A file's subjects start with its key, `upload-OWNER.SHA256` or `job-ID.INDEX-ATTEMPT`:
 
     KEY.whole        the record that makes it visible. It holds the content too, if that is one chunk
     KEY.DRAFT.N      a chunk, written once. Each sender has a draft of its own
     KEY.DRAFT.open   marks a draft that has no record yet
+
+Format 1 kept everyone's uploads as `upload.SHA256`. Each stays there, for those who then had a job with it.
 """
 
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator
+from functools import cached_property
 from typing import NamedTuple
 
 import anyio
 from msgspec.structs import replace
 
+from bidwire_requester.retention.files import NOBODY, uploads_of
 from bidwire_requester.store.context import StoreContext
 from bidwire_requester.store.envelopes import FORMAT, FileChunk, FileRecord, unpack
 from bidwire_requester.store.jetstream import NO_STREAM, JetStreamError, Stored, Stream, unless
@@ -30,6 +35,7 @@ _ONLY_IF_NEW = {"Nats-Expected-Last-Subject-Sequence": "0"}
 _NOT_NEW = 10071
 # A cluster's answer while another write to the subject is on its way, which may yet fail.
 _UNDECIDED = 10164
+_OLD_UPLOAD = "upload."
 
 
 class Filed(NamedTuple):
@@ -39,8 +45,8 @@ class Filed(NamedTuple):
     record: FileRecord
 
 
-def upload_key(sha256: str) -> str:
-    return f"upload.{sha256}"
+def upload_key(owner: str, sha256: str) -> str:
+    return f"upload-{owner}.{sha256}"
 
 
 def result_key(result: Result) -> str:
@@ -49,7 +55,7 @@ def result_key(result: Result) -> str:
 
 def result_of(key: str) -> Result | None:
     kind, _, attempt = key.partition(".")
-    return None if kind == "upload" else Result(kind.removeprefix("job-"), *map(int, attempt.split("-")))
+    return Result(kind[4:], *map(int, attempt.split("-"))) if kind.startswith("job-") else None
 
 
 def footprint(size: int) -> int:
@@ -67,6 +73,7 @@ class FileStore:
         self._calls = anyio.Semaphore(_CALLS)
         self._providing = anyio.Lock()
         self._provided = False
+        self._state, self._last_inherited = context.state, context.state.last_order
 
     async def provide(self) -> None:
         """Make the stream, unless it is known to be there."""
@@ -81,6 +88,24 @@ class FileStore:
     async def find(self, key: str) -> Filed | None:
         stored = await self._read(f"{key}.whole")
         return self._filed(stored) if stored else None
+
+    async def find_upload(self, owner: str, sha256: str) -> Filed | None:
+        if filed := await self.find(upload_key(owner, sha256)):
+            return filed
+        filed = await self.find(_OLD_UPLOAD + sha256)
+        return filed if filed and owner in filed.record.owners else None
+
+    async def record_owners(self) -> bool:
+        """Rewrite the oldest upload of format 1 with its owners. False once all have theirs."""
+        stored = await self._read(f"{_OLD_UPLOAD}*.whole", 0)
+        if not stored or unpack(FileRecord, stored.data, self._stream.name, stored.seq).owners:
+            return False
+        record = replace(self._filed(stored).record, version=FORMAT)
+        # A crash may have come between these two steps.
+        if (newest := await self.find(record.key)) and newest.seq == stored.seq:
+            await self._write(f"{record.key}.whole", encode(record))
+        await self._stream.delete(stored.seq)
+        return True
 
     async def chunk(self, record: FileRecord, number: int, after: int | None) -> Stored | None:
         """A server that is read onwards from `after` frees each block at its end, not seconds later."""
@@ -139,7 +164,19 @@ class FileStore:
             yield self._filed(stored)
 
     def _filed(self, stored: Stored) -> Filed:
-        return Filed(stored.seq, unpack(FileRecord, stored.data, self._stream.name, stored.seq))
+        record = unpack(FileRecord, stored.data, self._stream.name, stored.seq)
+        if record.key.startswith(_OLD_UPLOAD) and not record.owners:
+            record = replace(record, owners=tuple(sorted(self._old_owners[record.sha256])) or (NOBODY,))
+        return Filed(stored.seq, record)
+
+    @cached_property
+    def _old_owners(self) -> defaultdict[str, set[str]]:
+        """By hash. A job that came in this term may only have copied the hash."""
+        owners = defaultdict(set)
+        for job in self._state.jobs.values():
+            for sha256 in uploads_of(job) if job.order <= self._last_inherited else ():
+                owners[sha256].add(job.owner)
+        return owners
 
     async def _read(self, subject: str, after: int | None = None) -> Stored | None:
         """The next message after a sequence, or else the last."""

@@ -1,0 +1,81 @@
+"""Says which node or client may store or read which file."""
+
+import time
+from collections.abc import Callable
+
+from bidwire_requester.retention.files import uploads_of
+from bidwire_requester.retention.jobs import was_removed_by_hand
+from bidwire_requester.state.durable import State
+from bidwire_requester.state.entities import Job
+from bidwire_shared.errors import ClusterError
+from bidwire_shared.protocol.subjects import subject_id
+from bidwire_shared.protocol.transfer import Result, Upload
+
+_ADMIN_IDLE_S = 300.0
+
+
+class FileAccess:
+    """`ran` says whether an attempt was a node's."""
+
+    def __init__(self, state: State, ran: Callable[[str, str, int, int], bool]) -> None:
+        self._state, self._ran = state, ran
+        self._node_names: dict[str, str] = {}
+        # By client and job, when an admin last asked for another's job or read a file of it.
+        self._admins: dict[tuple[str, str], float] = {}
+
+    def note_status_request(self, client: str, admin: bool, job: Job) -> None:
+        """The subject for files has no form for admins. But `get` first asks for the job on one that has."""
+        if admin and client != job.owner:
+            self._admins[client, job.id] = time.monotonic()
+        else:
+            self._admins.pop((client, job.id), None)
+
+    def forget_idle_admins(self) -> None:
+        long_ago = time.monotonic() - _ADMIN_IDLE_S
+        self._admins = {key: at for key, at in self._admins.items() if at > long_ago}
+
+    def refuse_write(self, sender: str, from_node: bool, result: Result | None) -> ClusterError | None:
+        """Without a `result`, it is an upload."""
+        if not from_node:
+            return ClusterError("only nodes store results", "forbidden") if result else None
+        if result and self._ran(sender, result.job, result.index, result.number):
+            return None
+        return self.not_its_own(result)
+
+    def not_its_own(self, result: Result | None) -> ClusterError:
+        if result and was_removed_by_hand(self._state.forgotten.get(result.job)):
+            return ClusterError(f"job {result.job} has been deleted", "removed")
+        return ClusterError("a node stores only the results of its own attempts", "forbidden")
+
+    def refuse_read(self, sender: str, from_node: bool, file: Upload | Result) -> ClusterError | None:
+        job = self._state.jobs.get(file.job)
+        if from_node:
+            if (
+                job
+                and isinstance(file, Upload)
+                and file.sha256 in uploads_of(job)
+                and self._runs(sender, job)
+            ):
+                return None
+            return ClusterError("a node reads only the uploads of jobs that it is running", "forbidden")
+        if isinstance(file, Upload):
+            return ClusterError("only nodes read uploads", "forbidden")
+        if not job:
+            forgotten = self._state.forgotten.get(file.job)
+            why = forgotten.reason if forgotten else "its job is gone"
+            return ClusterError(f"the cluster no longer has it: {why}", "expired")
+        if admin := (sender, job.id) in self._admins:
+            self._admins[sender, job.id] = time.monotonic()
+        if job.readable_by(sender, admin):
+            return None
+        return ClusterError(
+            f"job {job.id} belongs to {job.owner}, who can let others read it with `bidwire share`",
+            "forbidden",
+        )
+
+    def _runs(self, node: str, job: Job) -> bool:
+        live = self._state.live
+        if node not in self._node_names:
+            self._node_names = {subject_id(name): name for name in live}
+        attempts = live.get(self._node_names.get(node, ""), {})
+        return any(attempt.job == job.id for attempt in attempts.values())
