@@ -61,6 +61,11 @@ class Fetcher:
         return self._outcome()
 
     async def _take(self, page: JobStatus, number: int | None) -> None:
+        if not page.readable:
+            raise InputError(
+                f"job {page.id} belongs to {page.owner}: ask them to run `bidwire share {page.id}`",
+                "forbidden",
+            )
         chosen = [(task, found) for task in page.tasks if (found := _chosen_attempt(page, task, number))]
         if not chosen:
             return

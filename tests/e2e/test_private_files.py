@@ -36,7 +36,7 @@ def run_as(lab, token, job, **fields):
 def test_only_the_owner_and_an_admin_get_a_result_until_it_is_shared(lab, tokens):
     job = lab.cli("submit", "--output=out", "--shell", "echo mine > out", env=tokens["ada"]).stdout.strip()
     lab.cli("wait", job)
-    assert lab.cli("get", job, "-o", "bob", env=tokens["bob"], code=None).returncode
+    assert "belongs to ada" in lab.cli("get", job, "-o", "bob", env=tokens["bob"], code=2).stderr
     assert not (lab.work / "bob" / "0").exists()
     lab.cli("get", job, "-o", "ada", env=tokens["ada"])
     lab.cli("get", job, "-o", "admin")

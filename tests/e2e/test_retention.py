@@ -44,6 +44,7 @@ def test_a_full_store_keeps_what_was_not_fetched_and_holds_new_results_on_their_
     assert [(job["id"], job["unfetched_bytes"] // MIB) for job in held["jobs"]][:1] == [(model, 3)]
     assert held["owners"][0]["owner"] == "ada" and "model" in cluster.cli("storage").stdout
 
+    cluster.cli("share", model, **ada)
     cluster.cli("get", model, "-o", "by-bob", **bob)
     assert not look(cluster, "status", model)["tasks"][0]["attempts"][0]["fetched"]
     cluster.cli("get", "model", "-o", "by-ada", **ada)

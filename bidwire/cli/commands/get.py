@@ -44,7 +44,7 @@ async def get(
     """
     handle = await client.job(job)
     status = await handle.status(tasks=tasks, limit=0)
-    if not status.spec.outputs:
+    if status.readable and not status.spec.outputs:
         raise InputError(
             f"job {handle.id} has no outputs: name them with --output when you submit;"
             f" `bidwire logs {handle.id}` gives what it printed",

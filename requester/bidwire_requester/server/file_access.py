@@ -69,7 +69,7 @@ class FileAccess:
         if job.readable_by(sender, admin):
             return None
         return ClusterError(
-            f"job {job.id} belongs to {job.owner}, who can let others read it with `bidwire share`",
+            f"job {job.id} belongs to {job.owner}: ask them to run `bidwire share {job.id}`",
             "forbidden",
         )
 
