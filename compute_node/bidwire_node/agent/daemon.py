@@ -1,10 +1,12 @@
 """The node's agent: connects its state machine to NATS, the keeper, the disk and the GPUs."""
 
 import math
+import os
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 import anyio
@@ -13,6 +15,7 @@ from anyio.abc import TaskGroup
 from msgspec.structs import replace
 from nats.aio.msg import Msg
 
+from bidwire_node.agent.keeper_abilities import KeeperAbilities, load_cuda_module
 from bidwire_node.agent.state_folder import StateFolder, open_state_folder
 from bidwire_node.agent.state_machine import ComputeNode
 from bidwire_node.bidding.local_checks import LocalChecks
@@ -54,6 +57,8 @@ async def run_agent(
     address: Address, settings: NodeSettings, ready: Callable[[], None] = lambda: None
 ) -> None:
     """Run until cancelled, and leave the tasks running. `ready` is called once the cluster has the node."""
+    if address.source and os.path.isfile(address.source):
+        settings = replace(settings, private_paths=(*settings.private_paths, Path(address.source)))
     with open_state_folder(settings.state_dir) as folder:
         async with anyio.create_task_group() as tasks:
             await _Agent(address, settings, folder, tasks, ready).run()
@@ -75,7 +80,9 @@ class _Agent:
         self._engines = EngineSet(settings, folder.node_id)
         self._files = Files(settings, address)
         self._local_checks = LocalChecks(settings, self._engines, self._files)
-        self._launcher = Launcher(settings, self._hardware.info)
+        self._launcher = Launcher(settings, self._hardware.info, self._hardware.detected)
+        self._keeper = KeeperLink(settings.state_dir, self._on_notices, self._on_keeper_lost)
+        self._abilities = KeeperAbilities(self._launcher, self._keeper)
         self._machine = ComputeNode(
             folder.node_id,
             folder.incarnation,
@@ -83,12 +90,12 @@ class _Agent:
             folder.applied,
             self._hardware.info,
             self._check_job,
+            refuse=self._abilities.refusal,
         )
         self._stepper = Stepper(self._step)
         self._stager = Stager(
             settings, self._launcher, self._engines, self._files, tasks, self._stepper.put, self._describe
         )
-        self._keeper = KeeperLink(settings.state_dir, self._on_notices, self._on_keeper_lost)
         self._shipper = LogShipper(
             address, settings.name, settings.state_dir, lambda seq: self._stepper.put(Shipped(seq))
         )
@@ -113,6 +120,7 @@ class _Agent:
         try:
             # First, so that a new keeper starts while a temporary cluster imports its requester.
             inventory = await self._keeper.open()
+            keeper_checked = self._abilities.check(inventory)
             self._stager.sweep(inventory)
             self._tasks.start_soon(self._files.watch_disk)
             await self._connection.open()
@@ -122,6 +130,11 @@ class _Agent:
             down, announced = partial(self._receive, _decode_down), partial(self._receive, _decode_leader)
             await self._connection.subscribe(self._subjects.down(self._subject_id), down)
             await self._connection.subscribe(self._subjects.leader_announcement, announced)
+            await keeper_checked()
+            if self._abilities.cannot_confine:
+                log.info("this node cannot confine others' tasks", reason=self._abilities.cannot_confine)
+            elif self._hardware.detected:
+                await load_cuda_module()
             # The first heartbeat must list what the keeper holds, and not withhold those tasks' GPUs.
             running = (kept for kept in inventory.attempts if not kept.exited)
             in_use = frozenset(device for kept in running for device, _ in kept.identity.shares)
@@ -159,6 +172,8 @@ class _Agent:
     def _with_features(self, info: NodeInfo) -> NodeInfo:
         files = self._files
         features = Features(self._engines.offered, files.storages, files.publishers, verifiers=("hash",))
+        trouble = self._abilities.cannot_confine
+        info = replace(info, confines=not trouble, cannot_confine=trouble)
         return replace(info, features=features, keeps_results=self._stager.keeps_results)
 
     async def _check_engines(self, staged: list[Staged]) -> None:
@@ -199,7 +214,7 @@ class _Agent:
                 raise ClusterError(message, "state_unusable") from error
         orders: list[Order] = [*commands.spawns]
         for launch in commands.launches:
-            spawn = self._launcher.spawn_order(*launch[:4])
+            spawn = self._launcher.spawn_order(launch)
             self._machine.launched(launch.seq, spawn.identity)
             orders.append(spawn)
         orders += commands.kills
@@ -225,12 +240,16 @@ class _Agent:
         return BidEvent(now, "bid", ask.job, name, job_name=ask.spec.name, **details)
 
     def _check_job(self, job: str, spec: JobSpec) -> CheckResult | None:
+        if reason := self._abilities.obstacle(spec):
+            return CheckResult(reason, cause="engine")
         if spec.outputs and (reason := self._stager.obstacle(job, bool(spec.matrix))):
             return CheckResult(clip(reason), cause="busy")
         return self._local_checks.check_job(job, spec)
 
     async def _consult(self, ask: Ask) -> None:
-        self._stepper.put(Checked(ask, await self._local_checks.consult(ask.job, ask.spec)))
+        self._stepper.put(
+            Checked(ask, await self._local_checks.consult(ask.job, ask.spec, ask.owner, ask.untrusted))
+        )
 
     def _on_notices(self, notices: list[Notice]) -> None:
         self._stepper.step_now([*(self._gpus.sift(notices) if self._gpus else notices)])
@@ -240,7 +259,11 @@ class _Agent:
         self._tasks.start_soon(self._replace_keeper)
 
     async def _replace_keeper(self) -> None:
-        self._stepper.step_now([await self._keeper.open()])
+        inventory = await self._keeper.open()
+        keeper_checked = self._abilities.check(inventory)
+        self._stepper.step_now([inventory])
+        await keeper_checked()
+        self._describe()
 
     def _on_connect(self) -> None:
         if self._started:

@@ -69,6 +69,7 @@ _GATHER_S = 0.008
 
 class ComputeNode:
     """`check_job` gives what only this machine knows about a job, or None if that has to be looked up.
+    `refuse` says why an award may not run here, if so.
 
     `applied` is the last award dealt with. No award up to it is ever started again, so it is stored
     before a step's output is carried out.
@@ -83,9 +84,10 @@ class ComputeNode:
         info: NodeInfo,
         check_job: Callable[[str, JobSpec], CheckResult | None],
         make_pricer: Callable[[Mix], Pricer] = Pricer,
+        refuse: Callable[[Launch], str | None] = lambda _: None,
     ) -> None:
         self._id, self._incarnation, self._boot = node_id, incarnation, boot
-        self._check_job, self._make_pricer = check_job, make_pricer
+        self._check_job, self._make_pricer, self._refuse = check_job, make_pricer, refuse
         self.applied = applied
         self.info = info
         self.table = AttemptTable(info)
@@ -258,6 +260,8 @@ class ComputeNode:
             self.table.add(held)
             if not suits(self.info.hardware, need, grant.shares):
                 self._hand_back(held, "its GPUs have changed")
+            elif reason := self._refuse(launch):
+                self._hand_back(held, clip(reason))
             elif not grant.follow_on and not self._start(held):
                 self._hand_back(held, f"busy: {shortage(self.info.hardware, self.table.room, taken)}")
 
@@ -273,7 +277,11 @@ class ComputeNode:
                 # The machine has no wall clock, and an attempt that never started has no time of its own.
                 self._fail(held, Unprepared(held.seq, 0.0, NODE_FAILED, error.message))
                 return True
-        if launch.secrets:
+        if launch.spec.secrets:
+            if gone := next((name for name in launch.spec.secrets if name not in launch.secrets), None):
+                cause = f"the secret {gone} is gone: store it with `bidwire secret set {gone}`, and retry"
+                self._fail(held, Unprepared(held.seq, 0.0, NODE_FAILED, cause))
+                return True
             launch = launch._replace(spec=replace(launch.spec, env=launch.spec.env | launch.secrets))
         if launch.spec.is_staged:
             self.table.move(held, "preparing")

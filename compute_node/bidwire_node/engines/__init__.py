@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class Site(NamedTuple):
     """`folder` has the inputs. `private` is beside it, and only the agent can open it.
 
-    `user` is the tasks' if that is not the agent's. `devices` are the ids of the real GPUs awarded.
+    `user` is the task's if that is not the agent's. `devices` are the ids of the real GPUs awarded.
     """
 
     folder: Path

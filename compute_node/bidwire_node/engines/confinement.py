@@ -11,7 +11,7 @@ from pathlib import Path
 
 import platformdirs
 
-from bidwire_node.keeper.sandbox.view import View
+from bidwire_node.keeper.view import View
 from bidwire_node.settings import NodeSettings
 from bidwire_shared.model.node_info import is_trusted
 
@@ -98,6 +98,7 @@ def _packages() -> Iterator[str]:
 
 def _private(settings: NodeSettings) -> Iterator[str | Path]:
     yield from (settings.state_dir, "/etc/bidwire", platformdirs.user_state_path("bidwire"))
+    yield from settings.private_paths
     yield from (os.path.expanduser(path) for path in map(os.environ.get, _PRIVATE_VARIABLES) if path)
     for name in _SOCKET_VARIABLES:
         yield from _SOCKET_PATH.findall(os.environ.get(name, ""))

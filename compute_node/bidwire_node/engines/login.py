@@ -31,6 +31,18 @@ _SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|AUTH|_KEY", re.IGNOREC
 
 def login_variables(other: pwd.struct_passwd | None) -> dict[str, str]:
     """`other` is the tasks' account, unless that is the agent's own."""
+    return _variables(other, same_user=other is None)
+
+
+def confined_variables(other: pwd.struct_passwd | None, own_path: bool) -> dict[str, str]:
+    """For a colleague's task, which still lacks its HOME. `own_path` gives it the agent's PATH."""
+    env = _variables(other, same_user=False) | {"TMPDIR": "/tmp"}
+    if own_path and (path := os.environ.get("PATH")):
+        env["PATH"] = path.encode(errors="replace").decode()
+    return env
+
+
+def _variables(other: pwd.struct_passwd | None, same_user: bool) -> dict[str, str]:
     env = {"PATH": _SYSTEM_PATH, "HOME": "/", "SHELL": "/bin/sh", "LANG": "C.UTF-8", "TMPDIR": "/tmp"}
     # A container's uid may have no account.
     env["USER"] = env["LOGNAME"] = os.environ.get("USER") or str(os.geteuid())
@@ -41,7 +53,7 @@ def login_variables(other: pwd.struct_passwd | None) -> dict[str, str]:
     # Programs run commands through it, which a service account's shell refuses.
     if env["SHELL"].endswith(("/nologin", "/false")):
         env["SHELL"] = "/bin/sh"
-    env |= _from_system() | _from_agent(other is None)
+    env |= _from_system() | _from_agent(same_user)
     # An order is UTF-8, and one stray byte in the agent's PATH must not stop every task.
     return {name: value.encode(errors="replace").decode() for name, value in env.items()}
 

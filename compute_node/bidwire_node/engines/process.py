@@ -1,6 +1,7 @@
 """Runs a job's command as a plain process on the node."""
 
 import os
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -23,14 +24,25 @@ class Runner(Engine):
 
     async def prepare(self, spec: JobSpec, order: Spawn, site: Site) -> Spawn:
         order = await with_task_folder(spec, order, site)
-        return _with_script_file(spec.command[0], order, site) if spec.has_own_interpreter else order
+        if spec.has_own_interpreter:
+            order = _with_script_file(spec.command[0], order, site)
+        if confinement := order.confinement:
+            # Not the folder above, so that the task can put nothing else in their place.
+            view, script = confinement.view, str(_script_file(site))
+            view = replace(view, open=(*view.open, str(site.folder)), read_only=(*view.read_only, script))
+            order = replace(order, confinement=replace(confinement, view=view))
+        return order
+
+
+def _script_file(site: Site) -> Path:
+    """Beside the task's folder, where it cannot pass for an output."""
+    return site.folder.with_name("command")
 
 
 def _with_script_file(script: str, order: Spawn, site: Site) -> Spawn:
     """A real file, because Python's multiprocessing reads it again in each worker."""
     interpreter = interpreter_of("command", script.encode())
-    # Beside the task's folder, where it cannot pass for an output.
-    file = site.folder.with_name("command")
+    file = _script_file(site)
     file.write_bytes(script.encode())
     file.chmod(0o500)
     if site.user:

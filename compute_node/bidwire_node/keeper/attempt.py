@@ -14,6 +14,7 @@ from bidwire_node.keeper.processes.oom import OomKills
 from bidwire_node.keeper.processes.spawn import cause
 from bidwire_node.keeper.processes.stop_rule import Stopping
 from bidwire_node.keeper.protocol import NODE_FAILED, OUT_OF_MEMORY, TIMED_OUT, Exited, Spawn
+from bidwire_node.keeper.sandbox.sandboxes import Sandbox
 from bidwire_shared.model.units import format_duration, format_size
 
 NEVER = math.inf
@@ -52,6 +53,7 @@ class Attempt:
     pump_at: float = NEVER
     give_up_output_at: float = NEVER
     told_output_at: float = -NEVER
+    sandbox: Sandbox | None = None
     returncode: int | None = None
     end_reason: EndReason | None = None
     # The stream that grew last.
@@ -68,6 +70,7 @@ class Attempt:
 
 
 _ORDINARY = EndReason()
+SANDBOX_KILLED = EndReason("lost", error="the task's sandbox was killed")
 _NODE_OUT_OF_MEMORY = EndReason(
     exit_code=OUT_OF_MEMORY,
     error="killed, most likely by the kernel because the node ran out of memory:"

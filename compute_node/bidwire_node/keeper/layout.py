@@ -26,6 +26,9 @@ class Layout:
         self.stops_by_rule = f"{self.private}/stops-by-rule"
         self.trash = f"{self.private}/trash"
         self.work = f"{self.state}/work"
+        # Real, as all that a sandbox mounts must be.
+        self.sandboxes = f"{os.path.realpath(self.state)}/sandboxes"
+        self.homes = f"{self.state}/homes"
 
     def log(self, seq: int, stream: str) -> str:
         return f"{self.logs}/{seq}.{stream}"
@@ -37,7 +40,8 @@ class Layout:
         return f"{self.work}/{seq}"
 
     def create(self) -> None:
-        for path, mode in (self.private, 0o700), (self.logs, 0o700), (self.trash, 0o700), (self.work, 0o711):
+        closed = dict.fromkeys((self.private, self.logs, self.trash, self.sandboxes), 0o700)
+        for path, mode in (closed | {self.work: 0o711}).items():
             os.makedirs(path, mode, exist_ok=True)
             os.chmod(path, mode)
 

@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 from typing import Literal, cast
@@ -20,7 +20,7 @@ import anyio
 import msgspec
 
 from bidwire_node.keeper.layout import CACHE, Layout
-from bidwire_node.keeper.protocol import Inventory, Notice, Order, frame, take_frames
+from bidwire_node.keeper.protocol import Inventory, Notice, Order, Probe, Probed, frame, take_frames
 from bidwire_shared.errors import ClusterError
 
 _KEEPER_MODULE = "bidwire_node.keeper"
@@ -31,7 +31,7 @@ _RETRY_S = 0.01
 _MAX_SOCKET_PATH_BYTES = 100
 
 _decode_inventory = msgspec.msgpack.Decoder(Inventory).decode
-_decode_notices = msgspec.msgpack.Decoder(list[Notice]).decode
+_decode_notices = msgspec.msgpack.Decoder(list[Notice | Probed]).decode
 
 
 def log_path(state_dir: Path, seq: int, stream: Literal["stdout", "stderr"]) -> Path:
@@ -50,6 +50,7 @@ class _Connection(asyncio.Protocol):
         self.inventory: Inventory | None = None
         self.answered = asyncio.Event()
         self.closed = asyncio.Event()
+        self.probed: asyncio.Future[str] | None = None
         self._buffer = bytearray()
         self._bodies: list[bytearray] = []
 
@@ -67,12 +68,23 @@ class _Connection(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self.answered.set()
         self.closed.set()
+        self._answer_probe("its keeper died")
         self.deliver()
+
+    def _answer_probe(self, trouble: str) -> None:
+        if self.probed and not self.probed.done():
+            self.probed.set_result(trouble)
 
     def deliver(self) -> None:
         if self.delivering and self._bodies:
             bodies, self._bodies = self._bodies, []
-            self._on_notices([notice for body in bodies for notice in _decode_notices(body)])
+            notices = []
+            for notice in (notice for body in bodies for notice in _decode_notices(body)):
+                if isinstance(notice, Probed):
+                    self._answer_probe(notice.trouble)
+                else:
+                    notices.append(notice)
+            self._on_notices(notices)
         if self.delivering and self.closed.is_set():
             self.delivering = False
             self._on_lost()
@@ -158,6 +170,15 @@ class KeeperLink:
         """Never blocks. Without a keeper the orders are dropped, as the next inventory will show."""
         if orders and self._connection and not self._connection.transport.is_closing():
             self._connection.transport.write(frame(orders))
+
+    def probe(self, order: Probe) -> Awaitable[str]:
+        """Gives `Probed.trouble`. Call it right after `open`, if the inventory has `confines`."""
+        assert self._connection
+        self._connection.probed = asyncio.get_running_loop().create_future()
+        if self._connection.closed.is_set():
+            self._connection.probed.set_result("its keeper died")
+        self.send([order])
+        return self._connection.probed
 
     async def close(self) -> None:
         """Deliver the orders sent and detach. Tasks run on; with none, this waits for the keeper to exit."""

@@ -5,6 +5,7 @@ A keeper outlives upgrades of the agent, so these may gain fields but never lose
 
 from typing import Literal
 
+from bidwire_node.keeper.view import View
 from bidwire_shared.wire import Wire, encode
 
 # The exit codes that Bidwire gives a task itself.
@@ -38,7 +39,7 @@ class Staged(Wire):
     """All that an agent needs to finish an attempt that an earlier one prepared.
 
     `outputs` lie below `folder`, and are read with the rights of `user`. `hashed` asks for a digest.
-    `boot` names the machine's start during which the task ran.
+    `boot` names the machine's start during which the task ran. A `confined` task has only its view's rights.
     """
 
     engine: str
@@ -49,6 +50,7 @@ class Staged(Wire):
     user: str | None = None
     container: Container | None = None
     boot: str = ""
+    confined: bool = False
 
 
 class Identity(Wire):
@@ -66,6 +68,18 @@ class Identity(Wire):
 
 
 # From the agent.
+
+
+class Confinement(Wire):
+    """A sandbox. `home` is a lasting folder, which the keeper makes.
+
+    `user` is as in its tasks' orders. `devices` are its files in /dev, besides the likes of /dev/null.
+    """
+
+    home: str
+    view: View
+    user: str | None = None
+    devices: tuple[str, ...] = ()
 
 
 class Spawn(Wire, tag="spawn"):
@@ -102,6 +116,7 @@ class Spawn(Wire, tag="spawn"):
     merge_output: bool = False
     # Values to mask in its output. Like `env`, they are never written to disk.
     secrets: tuple[str, ...] = ()
+    confinement: Confinement | None = None
 
 
 class Kill(Wire, tag="kill"):
@@ -117,7 +132,13 @@ class Forget(Wire, tag="forget"):
     seqs: list[int]
 
 
-Order = Spawn | Kill | Forget
+class Probe(Wire, tag="probe"):
+    """Try whether this confinement holds. The answer is `Probed`."""
+
+    confinement: Confinement
+
+
+Order = Spawn | Kill | Forget | Probe
 
 
 # From the keeper.
@@ -163,6 +184,12 @@ class Exited(Wire, tag="exited"):
 Notice = Running | LogGrew | Exited
 
 
+class Probed(Wire, tag="probed"):
+    """`trouble` says why tasks cannot be confined, and how to mend that."""
+
+    trouble: str = ""
+
+
 class Kept(Wire):
     """An attempt that the keeper holds: running unless it has `exited`."""
 
@@ -180,9 +207,12 @@ class Inventory(Wire):
     attempts: list[Kept]
     # Why the keeper cannot serve this folder. It exits after saying so.
     refusal: str | None = None
+    # An older keeper would ignore these parts of an order: `confinement`, with `Probe`, and `secrets`.
+    confines: bool = False
+    masks: bool = False
 
 
-def frame(message: Inventory | list[Order] | list[Notice]) -> bytes:
+def frame(message: Inventory | list[Order] | list[Notice | Probed]) -> bytes:
     """A message as it travels: its length in four bytes, then MessagePack."""
     body = encode(message)
     return len(body).to_bytes(4) + body

@@ -12,7 +12,7 @@ import msgspec
 
 from bidwire_node.keeper.layout import Layout
 from bidwire_node.keeper.ledger import Ledger
-from bidwire_node.keeper.protocol import Kill, LogGrew, Order, Spawn, frame, take_frames
+from bidwire_node.keeper.protocol import Kill, LogGrew, Order, Probe, Spawn, frame, take_frames
 from bidwire_node.keeper.supervisor import Supervisor
 from bidwire_shared.wire import MALFORMED
 
@@ -70,7 +70,7 @@ class Server:
         supervisor = self._supervisor
         if first_agent:
             self._attach(first_agent)
-        while supervisor.running or (self._agent and not self._stopping) or supervisor.upkeep():
+        while supervisor.running or (self._agent and not self._stopping) or supervisor.upkeep(last=True):
             if self._leaving and supervisor.running:
                 self._leaving.close()
                 self._leaving = None
@@ -87,10 +87,12 @@ class Server:
             if key.data:
                 key.data()
             else:
+                # A signal, or the exit of a task in a sandbox.
                 signalled = True
+                if key.fd == self._signals:
+                    os.read(self._signals, 4096)
         # Reaping closes pipes, so it comes after every event that may name one.
         if signalled:
-            os.read(self._signals, 4096)
             # First, since a shutdown signals the tasks too, and those are lost rather than failed.
             if self._stopping:
                 supervisor.kill_all()
@@ -150,6 +152,8 @@ class Server:
                     self._supervisor.spawn(order)
             elif isinstance(order, Kill):
                 self._supervisor.kill(order)
+            elif isinstance(order, Probe):
+                self._supervisor.probe(order)
             else:
                 self._supervisor.forget(order.seqs)
         if not data:

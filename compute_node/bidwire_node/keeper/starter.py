@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pwd
 import resource
 import time
 from pathlib import Path
@@ -17,14 +18,23 @@ from bidwire_node.keeper.processes import memory, tree
 from bidwire_node.keeper.processes.io_counts import ended_tasks_wrote
 from bidwire_node.keeper.processes.oom import TASK_SCORE, OomScore
 from bidwire_node.keeper.processes.spawn import cause, find_user, start_process
-from bidwire_node.keeper.protocol import NODE_FAILED, Spawn, StartError
+from bidwire_node.keeper.protocol import CANNOT_RUN, NODE_FAILED, Spawn, StartError
+from bidwire_node.keeper.sandbox.sandboxes import Sandbox, Sandboxes
 
 _SETTLE_S = 0.01
 
 
 class Starter:
-    def __init__(self, layout: Layout, ledger: Ledger, folders: Folders, subreaper: tree.Subreaper) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        ledger: Ledger,
+        folders: Folders,
+        subreaper: tree.Subreaper,
+        sandboxes: Sandboxes,
+    ) -> None:
         self._layout, self._ledger, self._folders, self._subreaper = layout, ledger, folders, subreaper
+        self._sandboxes = sandboxes
         self._mark = tree.first_mark()
         self._file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._oom_score = OomScore()
@@ -34,15 +44,22 @@ class Starter:
     def start(self, order: Spawn, running: int) -> Attempt:
         """Raises StartError. `running` counts the other attempts."""
         self._mark += 1
-        user = outside = refusal = None
+        user = outside = refusal = sandbox = None
+        if order.confinement:
+            sandbox = self._sandboxes.choose(order.confinement, shared=not order.identity.staged)
         try:
-            if (user := find_user(order.user)) and order.cwd is None:
+            user = find_user(order.user)
+            if sandbox and order.cwd is None:
+                outside = f"{sandbox.work}/{order.seq}"
+            elif user and order.cwd is None:
                 # Somewhere else, if the user could not reach the folder by its path in the state folder.
                 outside = outside_name() if closed_folder(Path(self._layout.state), user) else None
         except (StartError, OSError) as error:
             refusal = StartError(NODE_FAILED, cause(error))
         cgroup = self._cgroups.path_for(self._mark) if order.memory_bytes else None
-        temp = temp_name(order)
+        temp = seen_temp = temp_name(order)
+        if sandbox and temp:
+            temp = f"{sandbox.temp_folders['/tmp']}/{os.path.basename(temp)}"
         intent = Intent(order.seq, order.identity, time.time(), self._mark, cgroup, outside, temp)
         pipes: list[int] = []
         step = "record the task"
@@ -50,24 +67,25 @@ class Starter:
             self._ledger.intend(intent, running)
             if refusal:
                 raise refusal
+            self._allow_enough_files(running)
+            if sandbox:
+                step = "make the task's sandbox"
+                _check_visible(order.cwd, sandbox)
+                self._sandboxes.make(sandbox)
             step = "make the task's folder"
             cwd = self._folders.make(intent, user) if order.cwd is None else order.cwd
             if outside and (usual := order.env.get("PWD")):
                 # The agent wrote the folder's usual path into PWD, and wherever the job refers to that.
                 order = replace(order, env={k: v.replace(usual, outside) for k, v in order.env.items()})
-            if temp:
+            if temp and seen_temp:
                 self._folders.create(temp, user)
-                order = replace(order, env=order.env | {"TMPDIR": temp})
+                order = replace(order, env=order.env | {"TMPDIR": seen_temp})
             step = "start the task"
-            self._allow_enough_files(running)
             pipes += os.pipe()
             pipes += os.pipe()
             join_file = memory.make_cgroup(cgroup, order.memory_bytes) if cgroup else None
-            self._subreaper.set_mark(intent.mark)
-            self._oom_score.set(TASK_SCORE)
-            pid = start_process(
-                order, cwd, (pipes[1], pipes[1 if order.merge_output else 3]), user, join_file
-            )
+            outputs = pipes[1], pipes[1 if order.merge_output else 3]
+            pid = self._spawn(order, cwd, outputs, user, join_file, sandbox)
         except (StartError, OSError) as error:
             for fd in pipes:
                 os.close(fd)
@@ -76,15 +94,16 @@ class Starter:
             if isinstance(error, OSError):
                 raise StartError(NODE_FAILED, f"cannot {step}: {cause(error)}") from None
             raise
-        finally:
-            self._oom_score.set(None)
-            self._subreaper.set_mark(None)
         for reader, writer in pipes[:2], pipes[2:]:
             os.close(writer)
             os.set_blocking(reader, False)
         now, limit = time.monotonic(), order.max_log_bytes
         own = {cwd if order.cwd is None else order.task_folder: order.input_bytes, temp: 0}
-        shared = None if order.identity.fresh_folder else order.cwd, None if temp else host_temp(order)
+        shared = [None if order.identity.fresh_folder else order.cwd]
+        if sandbox:
+            shared += *sandbox.temp_folders.values(), sandbox.confinement.home
+        if not (temp or (sandbox and host_temp(order) in sandbox.temp_folders)):
+            shared.append(host_temp(order))
         return Attempt(
             order,
             intent,
@@ -99,14 +118,52 @@ class Starter:
             settle_at=now + _SETTLE_S if self._subreaper.marks else now,
             timeout_at=NEVER if order.timeout_s is None else now + order.timeout_s,
             memory_at=now + memory.EVERY_S if order.memory_bytes else NEVER,
+            sandbox=sandbox,
         )
+
+    def _spawn(
+        self,
+        order: Spawn,
+        cwd: str,
+        outputs: tuple[int, int],
+        user: pwd.struct_passwd | None,
+        join_file: str | None,
+        sandbox: Sandbox | None,
+    ) -> int:
+        if user and tree.LINUX:
+            # Or the task could not open /dev/stdout.
+            for fd in outputs:
+                os.fchown(fd, user.pw_uid, user.pw_gid)
+        # Opened here, because the kernel goes by the rights of whoever opened it.
+        joins = [os.open(join_file, os.O_WRONLY)] if join_file else []
+        try:
+            if sandbox:
+                return sandbox.start(order, cwd, self._mark, [*outputs, *joins])
+            self._subreaper.set_mark(self._mark)
+            self._oom_score.set(TASK_SCORE)
+            return start_process(order, cwd, outputs, user, *joins)
+        finally:
+            self._oom_score.set(None)
+            self._subreaper.set_mark(None)
+            for fd in joins:
+                os.close(fd)
 
     def _allow_enough_files(self, running: int) -> None:
         """Only when needed, because tasks inherit the limit and old programs dislike a high one."""
-        if 0 <= self._file_limit < (needed := 4 * running + 64):
+        if 0 <= self._file_limit < (needed := 4 * running + 2 * len(self._sandboxes.by_spawner) + 64):
             hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             self._file_limit = 2 * needed if hard < 0 else min(2 * needed, hard)
             with contextlib.suppress(ValueError):
                 resource.setrlimit(resource.RLIMIT_NOFILE, (self._file_limit, hard))
             if self._file_limit < needed:
                 raise StartError(NODE_FAILED, f"the node may open only {hard} files: raise its `ulimit -n`")
+
+
+def _check_visible(cwd: str | None, sandbox: Sandbox) -> None:
+    """In a sandbox, a hidden folder may exist and be empty."""
+    if cwd and sandbox.view.access(os.path.realpath(cwd)) == "hidden":
+        raise StartError(
+            CANNOT_RUN,
+            f"cannot enter the folder {cwd!r}: the node hides it from your tasks."
+            " Its owner can open it with --shared-path",
+        )

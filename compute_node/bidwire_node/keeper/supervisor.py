@@ -13,6 +13,7 @@ import time
 
 from bidwire_node.keeper.attempt import (
     NEVER,
+    SANDBOX_KILLED,
     Attempt,
     EndReason,
     describe_exit,
@@ -27,7 +28,7 @@ from bidwire_node.keeper.ledger import Ledger, Started
 from bidwire_node.keeper.output.interleaving import note_switch
 from bidwire_node.keeper.output.log_file import Log
 from bidwire_node.keeper.processes import memory, tree
-from bidwire_node.keeper.processes.io_counts import ended_tasks_wrote
+from bidwire_node.keeper.processes.io_counts import Written, count_as_ended, ended_tasks_wrote
 from bidwire_node.keeper.processes.oom import OomKills
 from bidwire_node.keeper.processes.process_table import describe
 from bidwire_node.keeper.processes.stop_rule import Stopping
@@ -39,10 +40,14 @@ from bidwire_node.keeper.protocol import (
     Kill,
     LogGrew,
     Notice,
+    Probe,
+    Probed,
     Running,
     Spawn,
     StartError,
 )
+from bidwire_node.keeper.sandbox.probe import probe
+from bidwire_node.keeper.sandbox.sandboxes import Sandbox, Sandboxes
 from bidwire_node.keeper.starter import Starter
 from bidwire_shared.wire import clip
 
@@ -59,7 +64,7 @@ class Supervisor:
     """The server calls `tick` at `wake_at`, `reap` on SIGCHLD, and sends on what gathers in `notices`."""
 
     def __init__(self, layout: Layout, ledger: Ledger, selector: selectors.BaseSelector) -> None:
-        self.notices: list[Notice] = []
+        self.notices: list[Notice | Probed] = []
         self.running: dict[int, Attempt] = {}
         self.wake_at = self._upkeep_at = 0.0
         self._layout = layout
@@ -69,7 +74,8 @@ class Supervisor:
         self._subreaper = tree.Subreaper()
         self._folders = Folders(layout)
         self._folders.sweep(ledger.entries)
-        self._starter = Starter(layout, ledger, self._folders, self._subreaper)
+        self._sandboxes = Sandboxes(layout, self._folders.remove, self._subreaper, selector)
+        self._starter = Starter(layout, ledger, self._folders, self._subreaper, self._sandboxes)
         self._oom_kills = OomKills()
         self._disks = DiskWatch(layout, self.running, self._members)
         # Before the server makes its socket, which takes an inode.
@@ -85,7 +91,11 @@ class Supervisor:
             else:
                 sizes = self.running[seq].stdout.size, self.running[seq].stderr.size
             attempts.append(Kept(seq, entry.intent.identity, entry.intent.at, *sizes, ended))
-        return Inventory(attempts)
+        return Inventory(attempts, confines=True, masks=True)
+
+    def probe(self, order: Probe) -> None:
+        self.notices.append(Probed(clip(probe(order, self._sandboxes, self._layout))))
+        self._plan_upkeep()
 
     def spawn(self, order: Spawn) -> None:
         if order.seq in self._ledger.entries:
@@ -137,6 +147,8 @@ class Supervisor:
         self._plan_upkeep()
 
     def reap(self) -> None:
+        for sandbox in self._sandboxes.by_spawner.values():
+            self._take_exits(sandbox)
         while True:
             before = ended_tasks_wrote()
             try:
@@ -145,17 +157,47 @@ class Supervisor:
                 break
             if not pid:
                 break
-            if attempt := self._by_pid.pop(pid, None):
-                attempt.returncode = os.waitstatus_to_exitcode(status)
-                attempt.timeout_at = NEVER
+            if attempt := self._reaped(pid, status):
+                if attempt.sandbox:
+                    self._end(attempt, SANDBOX_KILLED, 0)
+                    attempt.sandbox.pids.discard(pid)
                 # Only these are ever measured after their end.
                 if attempt.returncode or attempt.order.identity.disk_bytes:
                     attempt.written = ended_tasks_wrote().minus(before)
+            elif pid in self._sandboxes.by_spawner:
+                self._spawner_ended(self._sandboxes.by_spawner.pop(pid))
             elif pid == self._folders.cleaner:
                 self._folders.cleaner = None
         if len(self._by_pid) < len(self.running):
             for attempt in [a for a in self.running.values() if a.returncode is not None]:
                 self._finish_if_gone(attempt)
+
+    def _reaped(self, pid: int, status: int) -> Attempt | None:
+        if attempt := self._by_pid.pop(pid, None):
+            attempt.returncode = os.waitstatus_to_exitcode(status)
+            attempt.timeout_at = NEVER
+        return attempt
+
+    def _take_exits(self, sandbox: Sandbox) -> None:
+        for pid, status, written in sandbox.take_exits():
+            count_as_ended(written)
+            if attempt := self._reaped(pid, status):
+                attempt.written = written
+            elif pid == sandbox.init:
+                self._sandboxes.drop(sandbox)
+
+    def _spawner_ended(self, sandbox: Sandbox) -> None:
+        """The kernel kills the tasks that are still there, and the keeper has adopted them."""
+        self._take_exits(sandbox)
+        # The keeper's own counts include it now.
+        count_as_ended(Written().minus(sandbox.written))
+        self._sandboxes.drop(sandbox)
+        adopted = self._subreaper.children()
+        while sandbox.pids:
+            if attempt := self._by_pid.get(pid := sandbox.pids.pop()):
+                self._end(attempt, SANDBOX_KILLED, 0)
+                if pid not in adopted:
+                    self._reaped(pid, signal.SIGKILL)
 
     def tick(self, now: float) -> None:
         self.wake_at = NEVER
@@ -184,20 +226,26 @@ class Supervisor:
             for entry in self._ledger.entries.values():
                 if entry.exited:
                     self._folders.release_scratch(entry.intent)
+            self._sandboxes.drop_idle(at_once=True)
             self._disks.drop_spare_if_full()
 
-    def upkeep(self) -> bool:
+    def upkeep(self, last: bool = False) -> bool:
         """Do what was put off. Returns whether a folder is still being removed."""
         self._upkeep_at = NEVER
+        self._sandboxes.drop_idle(at_once=last)
         self._make_room()
         self._ledger.maintain()
         if not self.running:
             # An orphan that shed both its mark and its session can now be nobody's.
-            strays = set(self._subreaper.children()) - {self._folders.cleaner or 0}
+            strays = set(self._subreaper.children()) - {
+                self._folders.cleaner or 0,
+                *self._sandboxes.by_spawner,
+            }
             tree.send_signal(tree.with_descendants(strays) if strays else (), signal.SIGKILL)
         self._folders.tidy()
         # While ended attempts are held, the disk may yet run low and need their room.
-        if self._folders.untidy or self._ledger.behind or len(self._ledger.entries) > len(self.running):
+        holds_ended = len(self._ledger.entries) > len(self.running)
+        if self._folders.untidy or self._ledger.behind or holds_ended or self._sandboxes.any_idle:
             self._plan_upkeep()
         return self._folders.cleaner is not None
 
@@ -313,13 +361,18 @@ class Supervisor:
         self.wake_at = min(self.wake_at, now)
 
     def _members(self, attempt: Attempt) -> set[int]:
-        members = self._subreaper.members(attempt.pid, attempt.intent.mark, self._by_pid)
+        if attempt.sandbox:
+            members = tree.orphans_in_sandbox(attempt.sandbox.init, attempt.pid, attempt.intent.mark)
+        else:
+            members = self._subreaper.members(attempt.pid, attempt.intent.mark, self._by_pid)
         if attempt.returncode is None:
             members |= tree.with_descendants([attempt.pid])
         return members | memory.cgroup_pids(attempt.cgroup) if attempt.cgroup else members
 
     def _finish_if_gone(self, attempt: Attempt) -> bool:
-        alone = not attempt.cgroup and self._subreaper.has_only(len(self._by_pid))
+        # A spawner is the keeper's child in place of its tasks.
+        children = len(self._by_pid) + sum(1 - len(s.pids) for s in self._sandboxes.by_spawner.values())
+        alone = not (attempt.cgroup or attempt.sandbox) and self._subreaper.has_only(children)
         if not alone and self._subreaper.drop_dead(self._members(attempt)):
             now = time.monotonic()
             if attempt.kill_at == NEVER:
@@ -336,6 +389,8 @@ class Supervisor:
         del self.running[attempt.order.seq]
         self._disks.remove(attempt)
         self._folders.release_temp(attempt.intent)
+        if attempt.sandbox:
+            self._sandboxes.release(attempt.sandbox)
         for log in attempt.stdout, attempt.stderr:
             if attempt.settle_at == NEVER and log.pipe in self._selector.get_map():
                 self._selector.unregister(log.pipe)

@@ -22,9 +22,8 @@ from bidwire_shared.runtime.threads import checkpoint
 
 
 class StagingArea:
-    def __init__(self, state_dir: Path, user: pwd.struct_passwd | None) -> None:
+    def __init__(self, state_dir: Path) -> None:
         self._root = state_dir.resolve() / "staged"
-        self._user = user
         self.unpublished = self._root.with_name("unpublished")
 
     def folder(self, seq: int) -> AttemptFolder:
@@ -37,11 +36,11 @@ class StagingArea:
     def kept(self) -> list[AttemptFolder]:
         return _folders_in(self.unpublished)
 
-    def make(self, seq: int) -> AttemptFolder:
+    def make(self, seq: int, user: pwd.struct_passwd | None = None) -> AttemptFolder:
         self._make_roots()
         folder = self.folder(seq)
         place = folder.path
-        if self._user and closed_folder(self._root, self._user):
+        if user and closed_folder(self._root, user):
             # The link comes first, so that the folder never exists without a sweep finding it.
             outside = Path(outside_name())
             place.symlink_to(outside)
@@ -64,13 +63,12 @@ class StagingArea:
             name += f"-{os.urandom(4).hex()}"
         return AttemptFolder(folder.path.rename(self.unpublished / name))
 
-    def hand_over(self, folder: AttemptFolder) -> None:
+    def hand_over(self, folder: AttemptFolder, user: pwd.struct_passwd) -> None:
         """Give the task's folder to its user, who cannot reach it by its path before `let_in`. Blocks."""
-        if user := self._user:
-            for parent, folders, files in os.walk(folder.task):
-                checkpoint()
-                for name in ".", *folders, *files:
-                    os.lchown(os.path.join(parent, name), user.pw_uid, user.pw_gid)
+        for parent, folders, files in os.walk(folder.task):
+            checkpoint()
+            for name in ".", *folders, *files:
+                os.lchown(os.path.join(parent, name), user.pw_uid, user.pw_gid)
 
     async def remove(self, folder: AttemptFolder) -> None:
         """It is taken out of use in one step. What cannot be removed now is swept by the next agent."""
@@ -98,7 +96,7 @@ def rescue(state_dir: Path, target: Path) -> bool:
 
     False if there was none.
     """
-    area = StagingArea(state_dir, None)
+    area = StagingArea(state_dir)
     for folder in area.folders():
         drop_claim(folder.private)
     named = [(folder, folder.unpublished_name()) for folder in area.folders() if is_wanted(folder)]

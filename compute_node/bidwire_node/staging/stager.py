@@ -88,7 +88,7 @@ class Stager:
     ) -> None:
         self._launcher, self._engines, self._files = launcher, engines, files
         self._state_dir, self._tasks, self._put, self._boot = settings.state_dir, tasks, put, boot_id()
-        self._area = StagingArea(settings.state_dir, launcher.user)
+        self._area = StagingArea(settings.state_dir)
         self._claims = Claims(settings.state_dir, settings.shared_paths)
         self._late, self._changed = LateDelivery(self._area, files, changed), changed
         self.deliver_late, self.obstacle = self._late.run, self._claims.obstacle
@@ -211,22 +211,31 @@ class Stager:
             self._put(Unprepared(launch.seq, time.time(), code, explain("prepare the task", error)))
 
     async def _order(self, launch: Launch) -> Spawn:
-        seq, job, spec, grant = launch[:4]
-        launcher, area = self._launcher, self._area
+        spec, launcher, area = launch.spec, self._launcher, self._area
+        user, confined = launcher.user_of(launch), launcher.is_confined(launch)
         engine = await self._engines.working(spec.engine)
-        folder = area.make(seq)
-        site = Site(folder.task, folder.private, launcher.user, launcher.devices(grant))
-        order = launcher.spawn_order(seq, job, spec, grant, str(site.folder))
+        folder = area.make(launch.seq, user)
+        site = Site(folder.task, folder.private, user, launcher.devices(launch.grant))
+        order = launcher.spawn_order(launch, str(site.folder))
         if order.cwd and spec.outputs:
             await self._claims.take(folder.private, order.identity, order.cwd, spec.outputs)
         if spec.inputs:
-            await self._files.stage(job, spec, site.folder)
+            await self._files.stage(launch.job, spec, site.folder, launch.owner, confined)
         cwd, hashed = order.cwd or str(site.folder), spec.verify is not None
-        staged = Staged(spec.engine, cwd, spec.outputs, spec.publish, hashed, order.user, boot=self._boot)
+        staged = Staged(
+            spec.engine,
+            cwd,
+            spec.outputs,
+            spec.publish,
+            hashed,
+            order.user,
+            boot=self._boot,
+            confined=confined,
+        )
         order = replace(order, identity=replace(order.identity, staged=staged), cwd=cwd, hash_stdout=hashed)
         order = await engine.prepare(spec, order, site)
         if site.user:
-            await in_thread(area.hand_over, folder)
+            await in_thread(area.hand_over, folder, site.user)
         if spec.outputs:
             # Last, since a change of a file's owner or mode would pass for a write.
             await read_as_user.stamp(folder, staged, order.identity.fresh_folder)

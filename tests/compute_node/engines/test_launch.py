@@ -6,6 +6,7 @@ import pytest
 
 from bidwire_node.engines import login
 from bidwire_node.engines.launch import Launcher
+from bidwire_node.events import Launch
 from bidwire_node.hardware.inventory import HardwareInventory
 from bidwire_node.keeper.protocol import Identity
 from bidwire_node.settings import NodeSettings
@@ -22,7 +23,9 @@ def launcher(state_dir, **settings):
 
 
 def order(launcher, shares=(), **spec):
-    return launcher.spawn_order(5, "job", JobSpec(**{"command": ("true",)} | spec), Grant(3, 1, shares))
+    return launcher.spawn_order(
+        Launch(5, "job", JobSpec(**{"command": ("true",)} | spec), Grant(3, 1, shares))
+    )
 
 
 def test_an_order_carries_the_jobs_command_and_limits(tmp_path):

@@ -36,6 +36,7 @@ class Card:
     # Each is its type, its data and its GPU instance.
     events: list = field(default_factory=list)
     hangs: bool = False
+    minor: int | None = None
 
     def xid(self, number, instance=0xFFFFFFFF):
         self.events.append((nv.nvmlEventTypeXidCriticalError, number, instance))
@@ -145,6 +146,11 @@ class Library:
     @_on_device
     def nvmlDeviceGetPciInfo_v3(self, card, pci):
         pci._obj.bus = card.bus or [other.uuid for other in self.cards].index(card.uuid)
+
+    @_on_device
+    def nvmlDeviceGetMinorNumber(self, card, minor):
+        minor._obj.value = card.minor or 0
+        return nv.NVML_ERROR_NOT_SUPPORTED if card.minor is None else nv.NVML_SUCCESS
 
     @_on_device
     def nvmlDeviceGetComputeMode(self, card, mode):

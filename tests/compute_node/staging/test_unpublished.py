@@ -35,7 +35,7 @@ class Node:
     def __init__(self, base, user=None):
         self.state, self.results, self.user, self.events = base / "state", base / "results", user, []
         write_files(base, {"state": None, "results": None})
-        self.area = StagingArea(self.state, user and pwd.getpwnam(user))
+        self.area = StagingArea(self.state)
 
     @asynccontextmanager
     async def agent(self):
@@ -49,9 +49,11 @@ class Node:
         await files.close()
 
     def ran(self, seq, files=WORK, publish="file:///not-allowed", exit_code=0, ran_s=1):
-        made = self.area.make(seq)
+        account = self.user and pwd.getpwnam(self.user)
+        made = self.area.make(seq, account)
         folder = write_files(made.task, files)
-        self.area.hand_over(made)
+        if account:
+            self.area.hand_over(made, account)
         staged = Staged("process", str(folder), ("out",), publish, user=self.user, boot=boot_id())
         identity = Identity("job", seq, 1, fresh_folder=True, staged=staged)
         made.expect_outputs(identity)

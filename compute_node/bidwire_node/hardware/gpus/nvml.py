@@ -41,6 +41,9 @@ class Gpu(msgspec.Struct, frozen=True):
     instance: int | None = None
     # CUDA's number for it in the order of PCI addresses, where that is sure.
     cuda_index: int | None = None
+    # The N of its card's /dev/nvidiaN, which need not follow any other order.
+    minor: int = 0
+    compute_instance: int | None = None
 
 
 class _Card(msgspec.Struct, frozen=True):
@@ -96,11 +99,13 @@ def _read_card(index: int, place: int) -> _Card:
     card_id = pynvml.nvmlDeviceGetUUID(card)
     mig_mode = ask(pynvml.nvmlDeviceGetMigMode, card)
     split = bool(mig_mode) and mig_mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE
-    gpus = []
+    gpus, minor = [], ask(pynvml.nvmlDeviceGetMinorNumber, card)
     for part in _instances(card) if split else [card]:
         instance = ask(pynvml.nvmlDeviceGetGpuInstanceId, part) if split else None
         uuid = pynvml.nvmlDeviceGetUUID(part)
-        gpus.append(Gpu(uuid, _device(part, split), place, card_id, part, card, instance=instance))
+        gpu = Gpu(uuid, _device(part, split), place, card_id, part, card, instance=instance)
+        compute = ask(pynvml.nvmlDeviceGetComputeInstanceId, part) if split else None
+        gpus.append(replace(gpu, minor=index if minor is None else minor, compute_instance=compute))
     if not gpus:
         log.warning("a GPU is in MIG mode but has no instances, so it is not offered", gpu=card_id)
     pci = ask(pynvml.nvmlDeviceGetPciInfo, card)

@@ -48,7 +48,8 @@ def temp_name(order: Spawn) -> str | None:
     """A process with a disk limit gets a TMPDIR to itself, to be measured, unless its job names one."""
     if not (order.identity.disk_bytes and (given := host_temp(order))):
         return None
-    if given not in ("/tmp", os.environ.get("TMPDIR")) or not os.path.isdir(given):
+    usual = ("/tmp",) if order.confinement else ("/tmp", os.environ.get("TMPDIR"))
+    if given not in usual or not os.path.isdir(given):
         return None
     # Short, because programs make sockets there.
     return f"{given}/bidwire-{os.urandom(6).hex()}"
@@ -70,7 +71,7 @@ class Folders:
 
     def make(self, intent: Intent, user: pwd.struct_passwd | None) -> str:
         path = intent.outside_folder or self._layout.folder(intent.seq)
-        if self._spare and not user:
+        if self._spare and not (user or intent.outside_folder):
             # Fails only if someone has removed the spare.
             with contextlib.suppress(FileNotFoundError):
                 spare = path if path in self._spare else next(iter(self._spare))
@@ -79,7 +80,7 @@ class Folders:
                 return path
         if path in self._spare:
             del self._spare[path]
-            self._remove(path)
+            self.remove(path)
         self.create(path, user)
         return path
 
@@ -90,12 +91,7 @@ class Folders:
 
     def release_temp(self, intent: Intent) -> None:
         if intent.temp_folder:
-            try:
-                os.rmdir(intent.temp_folder)
-            except FileNotFoundError:
-                return
-            except OSError:
-                self._doomed.append(intent.temp_folder)
+            self._remove_in_place(intent.temp_folder)
 
     def release_scratch(self, intent: Intent) -> None:
         """Ahead of `release`, remove what an ended attempt left, unless some of it may be an output."""
@@ -107,8 +103,7 @@ class Folders:
     def release(self, intent: Intent) -> None:
         self.release_temp(intent)
         if intent.outside_folder:
-            if os.path.lexists(intent.outside_folder):
-                self._doomed.append(intent.outside_folder)
+            self._remove_in_place(intent.outside_folder)
             return
         path = self._layout.folder(intent.seq)
         try:
@@ -116,19 +111,20 @@ class Folders:
             if info.st_mode == stat.S_IFDIR | _MODE and info.st_uid == os.geteuid() and not os.listdir(path):
                 self._spare[path] = None
             else:
-                self._remove(path)
+                self.remove(path)
         except OSError:
             return  # It had none, or removed it itself.
 
     def sweep(self, entries: dict[int, Entry]) -> None:
         """Remove what earlier keepers left, except the folders of the attempts still held."""
         self._doomed += (entry.path for entry in os.scandir(self._layout.trash))
+        self._doomed += (entry.path for entry in os.scandir(self._layout.sandboxes))
         for name in set(os.listdir(self._layout.work)).difference(map(str, entries)):
-            self._remove(f"{self._layout.work}/{name}")
+            self.remove(f"{self._layout.work}/{name}")
 
     def tidy(self) -> None:
         while self._spare:
-            self._remove(self._spare.popitem()[0])
+            self.remove(self._spare.popitem()[0])
         if self._doomed and self.cleaner is None:
             argv = ["sh", "-c", REMOVE_SCRIPT, "sh", *self._doomed[-_BATCH:]]
             del self._doomed[-_BATCH:]
@@ -136,9 +132,19 @@ class Folders:
             with contextlib.suppress(OSError):
                 self.cleaner = os.posix_spawn("/bin/sh", argv, {"PATH": os.environ.get("PATH", os.defpath)})
 
-    def _remove(self, path: str) -> None:
+    def _remove_in_place(self, path: str) -> None:
         try:
             os.rmdir(path)
+        except FileNotFoundError:
+            return
+        except OSError:
+            self._doomed.append(path)
+
+    def remove(self, path: str) -> None:
+        try:
+            os.rmdir(path)
+        except FileNotFoundError:
+            return
         except OSError:
             # Moving it frees the name at once. On a full disk even that fails, and it goes in place.
             with contextlib.suppress(OSError):

@@ -25,16 +25,29 @@ class Written(NamedTuple):
         return self.to_storage if os.major(device) else max(self)
 
 
+_reaped_by_others = [Written()]
+
+
 def written_by(pids: Iterable[int]) -> Written:
     """A process's counts include those of the children that it has reaped. Zero where there is no /proc."""
     total = Written()
     for pid in pids:
-        with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/io", "rb", buffering=0) as file:
-            words = file.read(512).split()
-            total = total.plus(Written(int(words[3]), int(words[11])))
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/io", "rb", buffering=0) as file:
+            total = total.plus(parse_written(file.fileno()))
     return total
+
+
+def parse_written(io_file: int | None) -> Written:
+    """From a process's open /proc/PID/io."""
+    words = [] if io_file is None else os.pread(io_file, 512, 0).split()
+    return Written(int(words[3]), int(words[11])) if len(words) > 11 else Written()
 
 
 def ended_tasks_wrote() -> Written:
     """The kernel adds the counts of each process that the keeper reaps to the keeper's."""
-    return written_by([os.getpid()]) if LINUX else Written()
+    return written_by([os.getpid()]).plus(_reaped_by_others[0]) if LINUX else Written()
+
+
+def count_as_ended(written: Written) -> None:
+    """For a task that a child of the keeper's has reaped."""
+    _reaped_by_others[0] = _reaped_by_others[0].plus(written)

@@ -36,13 +36,17 @@ def become(user: pwd.struct_passwd) -> None:
 
 
 def start_process(
-    order: Spawn, cwd: str, outputs: tuple[int, int], user: pwd.struct_passwd | None, cgroup_file: str | None
+    order: Spawn,
+    cwd: str,
+    outputs: tuple[int, int],
+    user: pwd.struct_passwd | None,
+    cgroup_file: int | None = None,
 ) -> int:
     """Returns the pid once the program runs. It inherits the keeper's stdin, which is /dev/null."""
     if not order.argv or not order.argv[0]:
         raise StartError(NOT_FOUND, "the command is empty")
     if user or cgroup_file or not LINUX:
-        return _fork(lambda: _become_task(order, cwd, outputs, user, cgroup_file))
+        return fork_program(lambda: _become_task(order, cwd, outputs, user, cgroup_file))
     # posix_spawn copies no page tables, but cannot change folder. With one thread, the keeper can.
     _enter(cwd)
     try:
@@ -83,7 +87,7 @@ def cause(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error)
 
 
-def _fork(become_task: Callable[[], NoReturn]) -> int:
+def fork_program(become_task: Callable[[], NoReturn]) -> int:
     """Returns the child's pid once it runs its program. Its `StartError` is raised here."""
     reader, writer = os.pipe()
     with open(reader, "rb") as failure:
@@ -105,19 +109,15 @@ def _fork(become_task: Callable[[], NoReturn]) -> int:
 
 
 def _become_task(
-    order: Spawn, cwd: str, outputs: tuple[int, int], user: pwd.struct_passwd | None, cgroup_file: str | None
+    order: Spawn, cwd: str, outputs: tuple[int, int], user: pwd.struct_passwd | None, cgroup_file: int | None
 ) -> NoReturn:
     try:
         os.setsid()
         os.dup2(outputs[0], 1)
         os.dup2(outputs[1], 2)
         if cgroup_file:
-            os.write(os.open(cgroup_file, os.O_WRONLY), b"0")
+            os.write(cgroup_file, b"0")
         if user:
-            # Or the task could not open /dev/stdout.
-            if LINUX:
-                os.fchown(1, user.pw_uid, user.pw_gid)
-                os.fchown(2, user.pw_uid, user.pw_gid)
             become(user)
     except OSError as error:
         raise StartError(NODE_FAILED, f"cannot set the task's user or cgroup: {cause(error)}") from None

@@ -19,6 +19,7 @@ LINUX = sys.platform == "linux"
 _RLIMIT_LOCKS = 10
 _PR_SET_CHILD_SUBREAPER = 36
 _PAGE_BYTES = 4096
+_MOST_LISTINGS = 8
 _MARKS = range(1 << 61, 1 << 62)
 _LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 
@@ -80,6 +81,19 @@ class Subreaper:
     def drop_dead(self, pids: set[int]) -> set[int]:
         """A subreaper's zombies count until it reaps them, since they may have just forked."""
         return pids if self._children_fd is not None else set(filter(is_alive, pids))
+
+
+def orphans_in_sandbox(init: int, session: int, mark: int) -> set[int]:
+    """An attempt's processes that the init of its pid namespace has adopted, with their descendants."""
+    seen: set[int] = set()
+    # That init reaps at once, so one that was listed may have forked and gone before it is looked at.
+    for _ in range(_MOST_LISTINGS):
+        if not (new := set(_listed_children(init) if _LISTS_CHILDREN else all_pids()) - seen):
+            break
+        if roots := [pid for pid in new if belongs(pid, session, mark)]:
+            return with_descendants(roots)
+        seen |= new
+    return set()
 
 
 def belongs(pid: int, session: int | None, mark: int) -> bool:

@@ -1,0 +1,218 @@
+"""The keeper's child that makes one sandbox, starts its tasks and tells the keeper how they ended.
+
+Entering a sandbox from the keeper would cost each task two forks of Python. This process is in it already,
+except that only its children are in the pid namespace. So it spawns as cheaply as the keeper does, it knows
+the machine's pids, and no task can see it. Once inside, Bidwire is hidden from it too.
+"""
+
+import contextlib
+import gc
+import os
+import pwd
+import select
+import shutil
+import signal
+import socket
+import struct
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+import msgspec
+
+from bidwire_node.keeper.processes.io_counts import parse_written
+from bidwire_node.keeper.processes.oom import TASK_SCORE, OomScore
+from bidwire_node.keeper.processes.spawn import cause, fork_program, start_process
+from bidwire_node.keeper.processes.tree import Subreaper
+from bidwire_node.keeper.protocol import NODE_FAILED, Spawn, StartError
+from bidwire_node.keeper.sandbox import syscalls
+from bidwire_node.keeper.sandbox.mounts import build_root
+from bidwire_node.keeper.view import View
+from bidwire_shared.wire import Wire, encode
+
+# A task's pid, its wait status, and the two counts of what it wrote.
+EXIT = struct.Struct("4q")
+_MOST_FDS = 3
+_CAT = shutil.which("cat", path=f"{os.defpath}:/run/current-system/sw/bin") or "/bin/cat"
+
+
+class Request(Wire):
+    """It comes with the task's stdout, its stderr and, if it has one, the file that joins its cgroup."""
+
+    order: Spawn
+    cwd: str
+    mark: int
+
+
+class Reply(Wire):
+    """The first has the pid of the sandbox's init. Without a `pid`, the rest is a StartError."""
+
+    pid: int = 0
+    exit_code: int = 0
+    error: str = ""
+
+
+class Plan(NamedTuple):
+    view: View
+    devices: tuple[str, ...]
+    scratch: str
+    user: pwd.struct_passwd | None
+
+
+_decode_request = msgspec.msgpack.Decoder(Request).decode
+
+
+def send(link: socket.socket, message: Request | Reply, fds: Sequence[int] = ()) -> None:
+    body = encode(message)
+    data = len(body).to_bytes(4) + body
+    if rest := data[socket.send_fds(link, [data], fds) :]:
+        link.sendall(rest)
+
+
+def receive(link: socket.socket) -> tuple[bytes, list[int]]:
+    """One message's body. Raises EOFError once the other end is closed."""
+    head, fds, _, _ = socket.recv_fds(link, 4, _MOST_FDS)
+    for fd in fds:
+        os.set_inheritable(fd, False)
+    body, size = b"", int.from_bytes(head)
+    while len(body) < size and (part := link.recv(size - len(body))):
+        body += part
+    if not head or len(body) < size:
+        raise EOFError
+    return body, fds
+
+
+def run(plan: Plan, link: socket.socket, exits: int, subreaper: Subreaper) -> NoReturn:
+    """In a fork of the keeper. It ends, and the sandbox with it, when the keeper closes `link`."""
+    try:
+        # The keeper's objects must not close descriptors whose numbers are used again.
+        gc.freeze()
+        signal.set_wakeup_fd(-1)
+        for fd in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, link.fileno(), exits}:
+            with contextlib.suppress(OSError):
+                os.close(fd)
+        _Spawner(link, exits, subreaper).serve(plan)
+    except (EOFError, ConnectionError):
+        pass
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
+
+
+class _Spawner:
+    def __init__(self, link: socket.socket, exits: int, subreaper: Subreaper) -> None:
+        self._link, self._exits, self._subreaper = link, exits, subreaper
+        # While the machine's /proc is still there.
+        self._oom_score = OomScore()
+        self._io_counts = os.open("/proc/self/io", os.O_RDONLY) if os.path.exists("/proc/self/io") else None
+
+    def serve(self, plan: Plan) -> None:
+        ended, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        try:
+            init = _make_sandbox(plan)
+        except StartError as error:
+            return self._refuse(error)
+        send(self._link, Reply(init))
+        waiting = select.poll()
+        for fd in self._link.fileno(), ended:
+            waiting.register(fd, select.POLLIN)
+        while True:
+            ready = dict(waiting.poll())
+            if ended in ready:
+                os.read(ended, 4096)
+                if init in self._reap():
+                    return None
+            if self._link.fileno() in ready:
+                self._start(*receive(self._link))
+
+    def _start(self, body: bytes, fds: list[int]) -> None:
+        request = _decode_request(body)
+        self._subreaper.set_mark(request.mark)
+        self._oom_score.set(TASK_SCORE)
+        try:
+            pid = start_process(request.order, request.cwd, (fds[0], fds[1]), None, *fds[2:])
+        except StartError as error:
+            self._refuse(error)
+        except OSError as error:
+            self._refuse(StartError(NODE_FAILED, f"cannot start the task: {cause(error)}"))
+        else:
+            send(self._link, Reply(pid))
+        finally:
+            self._oom_score.set(None)
+            self._subreaper.set_mark(None)
+            for fd in fds:
+                os.close(fd)
+
+    def _refuse(self, error: StartError) -> None:
+        send(self._link, Reply(0, error.exit_code, str(error).encode(errors="replace").decode()))
+
+    def _reap(self) -> list[int]:
+        pids = []
+        with contextlib.suppress(ChildProcessError):
+            while os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                before = parse_written(self._io_counts)
+                pid, status = os.wait()
+                os.write(self._exits, EXIT.pack(pid, status, *parse_written(self._io_counts).minus(before)))
+                pids.append(pid)
+        return pids
+
+
+def _make_sandbox(plan: Plan) -> int:
+    """Returns the pid of its init, with this process inside and without privileges."""
+    uid, gid, user = os.geteuid(), os.getegid(), plan.user
+    if uid == 0 and not user:
+        raise StartError(NODE_FAILED, "a confined task may not run as root")
+    groups = os.getgrouplist(user.pw_name, user.pw_gid) if user else []
+
+    def give_up_rights() -> None:
+        if user:
+            os.setgroups(groups)
+            os.setgid(user.pw_gid)
+            os.setuid(user.pw_uid)
+        syscalls.drop_privileges()
+        syscalls.forbid_inspection()
+
+    def become_init() -> NoReturn:
+        """Any program that waits will do: the kernel reaps for one that ignores SIGCHLD."""
+        step = "mount the sandbox's folders"
+        try:
+            os.setsid()
+            os.umask(0o022)
+            build_root(plan.view, plan.devices, plan.scratch)
+            step = "start the sandbox's first process"
+            give_up_rights()
+            syscalls.die_with_parent()
+            signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+            os.dup2(lifeline, 0)
+            for fd in 1, 2:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
+            os.execve(_CAT, ["cat"], {})
+        except OSError as error:
+            raise _failed(step, error, f"{plan.scratch}/root") from None
+
+    try:
+        # Root needs no user namespace, so it can confine where those are forbidden.
+        own_users = syscalls.NEW_USERS if uid else 0
+        syscalls.unshare(own_users | syscalls.NEW_MOUNTS | syscalls.NEW_PIDS | syscalls.NEW_IPC)
+        if own_users:
+            for name, text in (
+                ("setgroups", "deny"),
+                ("uid_map", f"{uid} {uid} 1"),
+                ("gid_map", f"{gid} {gid} 1"),
+            ):
+                Path("/proc/self", name).write_bytes(text.encode())
+        # Its other end stays open for as long as this process lives.
+        lifeline, _ = os.pipe()
+        init = fork_program(become_init)
+        give_up_rights()
+    except OSError as error:
+        raise _failed("make namespaces", error) from None
+    return init
+
+
+def _failed(step: str, error: OSError, root: str = "") -> StartError:
+    where = f" ({os.fsdecode(error.filename).removeprefix(root) or '/'})" if error.filename else ""
+    return StartError(NODE_FAILED, f"cannot {step}: {cause(error)}{where}")
