@@ -56,6 +56,7 @@ COMMANDS = {
     "node": "Run a compute node in the foreground.",
     "invite": "Print a token that lets a node or a client join.",
     "join": "Use the cluster that a token invites you to.",
+    "renew": "Replace a token, or your own credentials.",
     "revoke": "Cut off a node or a client.",
     "schema": "Print the JSON Schema of job files.",
     "completion": "Print a shell's completion script.",

@@ -103,6 +103,9 @@ class Admin:
             return
         if change.action == "revoke" and change.role == "node":
             self._retire(change.name, f"{by.client} revoked its node")
+        elif change.role == "node":
+            if change.name in cluster.nodes:
+                cluster.record(records.NodeReleased(change.name))
         elif change.action == "revoke" and not change.keep_jobs:
             self._jobs.cancel_all(by, api.CancelAll(name), most=None)
             for secret in list(cluster.state.secrets.get(name, ())):

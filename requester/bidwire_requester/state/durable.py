@@ -386,6 +386,9 @@ class State:
     def _labelled(self, record: records.NodeLabelled) -> None:
         self.nodes[record.node].label(record.labels)
 
+    def _released(self, record: records.NodeReleased) -> None:
+        self.nodes[record.node].released = True
+
     def _node_forgotten(self, record: records.NodeForgotten) -> None:
         del self.nodes[record.node], self.live[record.node]
 
@@ -445,6 +448,7 @@ _APPLY: dict[type, Callable[[State, Any], Attempt | None]] = {
     records.NodeLost: State._node_lost,
     records.NodeDrained: State._drained,
     records.NodeLabelled: State._labelled,
+    records.NodeReleased: State._released,
     records.NodeForgotten: State._node_forgotten,
     records.SecretSet: State._secret_set,
     records.SecretRemoved: State._secret_removed,

@@ -217,6 +217,12 @@ class NodeLabelled(Wire, tag="labelled"):
     labels: dict[str, str | None]
 
 
+class NodeReleased(Wire, tag="released"):
+    """Its token has changed, so another machine may take its name."""
+
+    node: str
+
+
 class NodeForgotten(Wire, tag="node_forgotten"):
     node: str
 
@@ -275,6 +281,7 @@ Record = (
     | NodeLost
     | NodeDrained
     | NodeLabelled
+    | NodeReleased
     | NodeForgotten
     | SecretSet
     | SecretRemoved
