@@ -248,6 +248,11 @@ class State:
             job.logs_removed = record.reason
             job.revision += 1
 
+    def _restored(self, record: records.Restored) -> None:
+        for job in self.jobs.values():
+            used = max((task.last_number for task in job.tasks.values()), default=0)
+            job.numbered_after = max(used, job.numbered_after) + record.skip
+
     def _awarded(self, record: records.Awarded) -> None:
         job, node, live = self.jobs[record.job], self.nodes[record.node], self.live[record.node]
         _take_unstarted(job, [grant.index for grant in record.grants if grant.index not in job.tasks])
@@ -437,6 +442,7 @@ _APPLY: dict[type, Callable[[State, Any], Attempt | None]] = {
     records.ResultsFetched: State._fetched_or_removed,
     records.ResultsRemoved: State._fetched_or_removed,
     records.LogsRemoved: State._logs_removed,
+    records.Restored: State._restored,
     records.Awarded: State._awarded,
     records.Placed: State._placed,
     records.AttemptStarted: State._started,

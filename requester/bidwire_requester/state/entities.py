@@ -152,6 +152,7 @@ class Job(Struct, omit_defaults=True, gc=False):
     shared: bool = False
     # Who last cancelled any of it, unless that was its owner.
     cancelled_by: str = ""
+    numbered_after: int = 0
 
     def readable_by(self, client: str, admin: bool) -> bool:
         """Whether they may see its command, values, logs and files."""
@@ -168,6 +169,10 @@ class Job(Struct, omit_defaults=True, gc=False):
 
     def attempt(self, index: int, number: int) -> Attempt | None:
         return self.tasks[index].attempt(number) if index in self.tasks else None
+
+    def next_number(self, index: int) -> int:
+        """A restore raises `numbered_after`, so that no number is used twice."""
+        return max(self.tasks[index].last_number if index in self.tasks else 0, self.numbered_after) + 1
 
     def is_unfetched(self, attempt: Attempt) -> bool:
         """Whether the cluster has the only copy of the attempt's result."""

@@ -120,6 +120,17 @@ class LogsRemoved(Wire, tag="logs_removed"):
 StoreRecord = ResultPublished | ResultsFetched | ResultsRemoved | LogsRemoved
 
 
+class Restored(Wire, tag="restored"):
+    """The journal came back from a backup. Each job's attempts pass over `skip` numbers.
+
+    Nodes may hold the output of attempts that were awarded after the backup, and would store it as that of
+    a new attempt with the same number.
+    """
+
+    at: float
+    skip: int
+
+
 class Awarded(Wire, tag="awarded"):
     job: str
     node: str
@@ -270,6 +281,7 @@ Record = (
     | Shared
     | JobsForgotten
     | StoreRecord
+    | Restored
     | Awarded
     | Placed
     | AttemptStarted
