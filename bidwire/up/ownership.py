@@ -10,13 +10,17 @@ import psutil
 from bidwire.up.plan import MARK, Plan
 from bidwire.up.supervisor import STOP_S
 from bidwire_shared.runtime.locks import try_lock
+from bidwire_shared.transport.server_proof import serves_from
 
 
 class Lock:
     """Held by `up` for as long as it lives, and so never stale. The file names the holder."""
 
-    def __init__(self, folder: Path) -> None:
-        self.fd = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+    def __init__(self, folder: Path, name: str = "lock") -> None:
+        self.fd = os.open(folder / name, os.O_RDWR | os.O_CREAT, 0o600)
+
+    def close(self) -> None:
+        os.close(self.fd)
 
     def take(self) -> bool:
         if taken := try_lock(self.fd):
@@ -46,6 +50,13 @@ def leftovers(folder: Path, plan: Plan) -> list[psutil.Process]:
                 if words[-len(wanted) :] == wanted and process.environ().get(MARK) == str(folder):
                     found.append((place, process))
     return [process for _, process in sorted(found, key=lambda pair: -pair[0])]
+
+
+def end_servers(folder: Path) -> None:
+    """A backup or a restore that was killed leaves its server, and two on one store would damage it."""
+    for process in psutil.process_iter(["cmdline"]):
+        if serves_from(folder / "nats", process.info["cmdline"] or []):
+            end_process(process)
 
 
 def end_process(process: psutil.Process, grace_s: float = STOP_S) -> None:

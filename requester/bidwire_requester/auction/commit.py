@@ -25,7 +25,7 @@ def commit(cluster: SchedulerState, delivery: Delivery, auction: Auction) -> Non
             grants = _granted(cluster, auction, bidder, indices)
         if grants:
             awards.append(Awarded(job.id, node.name, cluster.stored(node).last_seq + 1, grants))
-            first_runs = sum(grant.number == 1 for grant in grants)
+            first_runs = sum(grant.number == job.numbered_after + 1 for grant in grants)
             output.waits += [max(cluster.clock.wall - job.ready_at, 0)] * first_runs
     if awards:
         cluster.record(Placed(awards))
@@ -69,8 +69,8 @@ def _granted(cluster: SchedulerState, auction: Auction, bidder: Bidder, indices:
         if not (room.holds(need, offer.shares) and suits(node.info.hardware, need, offer.shares)):
             break
         room = room.take(need, offer.shares)
-        task = job.tasks.get(index := indices.pop(0))
-        grants.append(Grant(index, task.last_number + 1 if task else 1, offer.shares))
+        index = indices.pop(0)
+        grants.append(Grant(index, job.next_number(index), offer.shares))
     if grants:
         queued.declines.pop(node, None)
         auction.log(cluster, "awarded", bidder, **offer_details(offers[: len(grants)], 0, node.info.gpu_ids))
@@ -84,6 +84,7 @@ def _granted(cluster: SchedulerState, auction: Auction, bidder: Bidder, indices:
 def _prefetched(cluster: SchedulerState, auction: Auction, bidder: Bidder, indices: list[int]) -> list[Grant]:
     is_at_work = auction.queued.job.spec.resources in bidder.node.prefetch_queues
     tasks = bidder.answer.follow_on if isinstance(bidder.answer, Bid) and is_at_work else 0
-    if grants := [Grant(index, 1, (), True) for index in indices[:tasks]]:
+    first = auction.queued.job.numbered_after + 1
+    if grants := [Grant(index, first, (), True) for index in indices[:tasks]]:
         auction.log(cluster, "awarded", bidder, **offer_details([], len(grants), ()))
     return grants
