@@ -4,13 +4,12 @@ import re
 import shutil
 import subprocess
 import sys
-from importlib import import_module
 from pathlib import Path
 
 import click
 import pytest
 
-from bidwire.cli import COMMANDS
+from bidwire.cli import COMMANDS, cli
 from tests.cluster import BIDWIRE
 from tests.e2e.scene import start
 from tests.places import ROOT
@@ -71,10 +70,10 @@ def flags_of(command):
 def test_commands_and_flags_in_the_manual_exist(page):
     text = page.read_text().replace("\\\n", " ")
     for name, rest in re.findall(
-        r"(?:^|`|[|$] +)bidwire ([a-z]+)((?:(?! -- | \\?\| | && )[^`#\n])*)", text, re.M
+        r"(?:^|`|[|$] +)bidwire ([a-z][a-z-]*)((?:(?! -- | \\?\| | && )[^`#\n])*)", text, re.M
     ):
         assert name in COMMANDS
-        known = flags_of(getattr(import_module(f"bidwire.cli.commands.{name}"), name))
+        known = flags_of(cli.get_command(click.Context(cli), name))
         assert set(re.findall(r" (--[a-z][a-z-]*)", rest)) <= known, (name, rest)
 
 

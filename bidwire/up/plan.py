@@ -9,7 +9,6 @@ from bidwire_shared.runtime.daemon_log import LogFormat
 from bidwire_shared.runtime.durable import write_whole
 
 VERSION = 1
-_FILE = "plan.json"
 # Set to the plan's folder in each child, which is how they are found when their supervisor is gone.
 MARK = "BIDWIRE_STARTED_BY"
 
@@ -37,9 +36,13 @@ class Plan(Versioned, frozen=True):
     flags: list[str] = []
 
 
+def plan_path(folder: Path) -> Path:
+    return folder / "plan.json"
+
+
 def read_plan(folder: Path) -> Plan | None:
-    return read_stored(folder / _FILE, Plan, VERSION, "remove it and run `bidwire up` again")
+    return read_stored(plan_path(folder), Plan, VERSION, "remove it and run `bidwire up` again")
 
 
 def write_plan(folder: Path, plan: Plan) -> None:
-    write_whole(folder / _FILE, msgspec.json.encode(plan))
+    write_whole(plan_path(folder), msgspec.json.encode(plan))

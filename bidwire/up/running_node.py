@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bidwire.home import tokens
 from bidwire.home.folder import private_folder
-from bidwire.up.last_flags import node_path
+from bidwire.up.last_flags import NO_FLAGS, node_path, read_flags
 from bidwire.up.restart_request import restart_if_requested
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.runtime.locks import try_lock
@@ -18,12 +18,20 @@ def node_pid_file(name: str) -> Path:
     return node_path(name).with_suffix(".pid")
 
 
+def beside_token(name: str) -> dict[str, str]:
+    """A token in the environment displaces the remembered address, so a restart must give that again."""
+    flags = (read_flags(node_path(name)) or NO_FLAGS).flags
+    return {
+        f"BIDWIRE_{word.upper()}": value for word in ("url", "prefix") for value in flags.get(f"--{word}", [])
+    }
+
+
 class RunningNode:
     """Make it before the node drops its token from the environment, since a restart needs that again."""
 
     def __init__(self, keeps_token: bool) -> None:
         self._token = None if keeps_token else os.environ.get(tokens.VARIABLE)
-        self._pid_file: Path | None = None
+        self._name: str | None = None
 
     def serves(self, name: str) -> None:
         path = node_pid_file(name)
@@ -34,9 +42,9 @@ class RunningNode:
             try_lock(descriptor)
             os.write(descriptor, f"{os.getpid()} {secrets.token_hex(8)}\n".encode())
             draft.replace(path)
-            self._pid_file = path
+            self._name = name
 
     def restart_if_requested(self) -> None:
-        if self._pid_file:
-            token = {tokens.VARIABLE: self._token} if self._token else {}
-            restart_if_requested(self._pid_file, os.environ | token)
+        if name := self._name:
+            token = {tokens.VARIABLE: self._token, **beside_token(name)} if self._token else {}
+            restart_if_requested(node_pid_file(name), os.environ | token)

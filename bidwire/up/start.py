@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ipaddress
 import os
 import signal
 import sys
@@ -20,7 +21,7 @@ from bidwire.local.nats import listening, nats_server
 from bidwire.local.nats.output import ServerOutput
 from bidwire.local.nats.programs import lasting_server
 from bidwire.up.last_flags import LastFlags, last_up_flags, up_path, write_flags
-from bidwire.up.ownership import Lock, end_process, leftovers
+from bidwire.up.ownership import Lock, end_process, end_servers, leftovers
 from bidwire.up.plan import VERSION, Child, Plan, read_plan, write_plan
 from bidwire.up.spare_space import make_room
 from bidwire.up.supervisor import Process
@@ -33,6 +34,7 @@ from bidwire_shared.transport.address import Address, is_loopback
 from bidwire_shared.transport.credentials import VARIABLE
 
 _READY_S = 180.0
+_LOOKS, _LOOK_S = 20, 0.01
 _LAST_WORDS_BYTES = 4000
 
 
@@ -40,10 +42,11 @@ _LAST_WORDS_BYTES = 4000
 class UpOptions:
     """A `port` of 0 is any, and None prefers the usual one. Without `node`, none is started.
 
-    `flags` are stored once the cluster is up.
+    One that is `lasting` stays known when it stops. `flags` are stored once the cluster is up.
     """
 
     detached: bool
+    lasting: bool
     port: int | None
     listen: str | None
     requester_arguments: list[str]
@@ -82,9 +85,14 @@ def start_cluster(options: UpOptions, stops: set[signal.Signals]) -> Started:
     earlier = read_plan(folder)
     for leftover in leftovers(folder, earlier) if earlier else []:
         end_process(leftover)
+    end_servers(folder)
 
     port = listening.choose_port(ip, options.port, earlier.port if earlier else None)
-    access = issuer.prepare(*listening.urls(options.listen, ip, port), prefix)
+    url, public_url = listening.urls(options.listen, ip, port)
+    # At a boot the network may have no address yet, and tokens must not name loopback from then on.
+    if before and before.url == url == public_url and ipaddress.ip_address(ip).is_unspecified:
+        public_url = before.public_url
+    access = issuer.prepare(url, public_url, prefix)
     if options.node:
         issuer.add_member("node", options.node.name)  # Now, it takes no reload.
     address = access.address(access.builtin.owner)
@@ -98,8 +106,8 @@ def start_cluster(options: UpOptions, stops: set[signal.Signals]) -> Started:
         [Child("nats-server", server, str(folder / "nats.log")), *_daemons(options, address, log)],
         node_name=options.node.name if options.node else None,
         node_state_dir=str(options.node.state_dir) if options.node else None,
-        # A detached cluster that a shutdown stopped stays known, so that no job runs elsewhere by surprise.
-        remove_on_stop=[] if options.detached else [str(record_path())],
+        # A cluster that a shutdown stopped stays known, so that no job runs elsewhere by surprise.
+        remove_on_stop=[] if options.lasting else [str(record_path())],
     )
     write_plan(folder, plan)
 
@@ -127,7 +135,12 @@ def _claim(folder: Path) -> Lock:
         lock = Lock(private_folder(folder))
     except OSError as error:
         raise ClusterError(f"cannot use {folder}: {error.strerror}. Check BIDWIRE_HOME") from None
-    if not lock.take():
+    # A look at the lock by `restart` holds it for an instant.
+    for _ in range(_LOOKS):
+        if lock.take():
+            break
+        time.sleep(_LOOK_S)
+    else:
         raise ClusterError(
             f"a cluster is already {f'up at {known}' if known else 'starting'} for {home()}:"
             " stop it with `bidwire down`, or set another BIDWIRE_HOME for a second one",

@@ -12,8 +12,11 @@ from bidwire.client.async_client import AsyncClient
 from bidwire.home.discovery import forget_cluster
 from bidwire.home.folder import home, up_folder
 from bidwire.local.access.credential_issuer import LocalIssuer
+from bidwire.up.daemons import UP
 from bidwire.up.ownership import Lock, end_process, leftovers
 from bidwire.up.plan import Plan, read_plan, write_plan
+from bidwire.up.service.systemd import running_unit
+from bidwire.up.service.unit_file import installed_unit
 from bidwire.up.spare_space import make_room
 from bidwire.up.supervisor import STOP_S
 from bidwire_node.keeper.layout import Layout
@@ -41,6 +44,10 @@ def stop_cluster(force: bool) -> bool:
         if running:
             raise _busy(running, "wait for them, cancel them, or use `bidwire down --force`")
 
+    # systemd would start it again, also one that is between two tries.
+    process = UP.process()
+    if unit := (process and running_unit(process.pid)) or installed_unit(UP):
+        unit.do("stop")
     while not lock.take():
         if pid := lock.holder():
             with contextlib.suppress(psutil.NoSuchProcess):

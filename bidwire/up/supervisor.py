@@ -15,6 +15,7 @@ from typing import NoReturn
 
 from bidwire.local.nats.output import ServerOutput
 from bidwire.up.plan import MARK, Child, Plan, read_plan
+from bidwire.up.restart_request import restart_if_requested
 from bidwire.up.spare_space import hold_spare_space, make_room
 from bidwire_shared.runtime.daemon_log import configure_logging, log
 
@@ -162,8 +163,6 @@ def _supervise(folder: Path, plan: Plan, processes: list[Process]) -> None:
     finally:
         for process in reversed(processes):
             process.stop()
-        for path in plan.remove_on_stop:
-            Path(path).unlink(missing_ok=True)
 
 
 def _tend(folder: Path, process: Process) -> str | None:
@@ -191,6 +190,9 @@ def _main(folder: Path, lock_fd: int, output_fd: int, *pids: int) -> None:
     processes = [Process(child, folder, pid) for child, pid in zip(plan.children, pids, strict=True)]
     processes[0].output = ServerOutput(str(plan.children[0].log), output_fd)
     _supervise(folder, plan, processes)
+    restart_if_requested(folder / "lock", os.environ)
+    for path in plan.remove_on_stop:
+        Path(path).unlink(missing_ok=True)
 
 
 if __name__ == "__main__":

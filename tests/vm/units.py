@@ -1,33 +1,32 @@
-"""A cluster under our systemd units, set up as docs/reference/deployment.md says, with root as its client."""
+"""A head and a node that root has given to systemd with `install-service`, with root as their client."""
 
 import json
 import shlex
 
 AS_HEAD = "sudo -u bidwire BIDWIRE_HOME=/var/lib/bidwire /opt/bidwire/bin/bidwire"
+AS_NODE = "BIDWIRE_HOME=/var/lib/bidwire-node bidwire"
 
 
 def start_cluster(vm):
     """Its node may publish to /results."""
-    vm.run("""
-        useradd --system bidwire
-        cp /src/deploy/systemd/bidwire-up.service /etc/systemd/system/
-        systemctl enable --now bidwire-up
-    """)
-    vm.until("test -e /var/lib/bidwire/cluster.json")
     vm.run(f"""
+        useradd --system bidwire
+        install -d -o bidwire -m 711 /var/lib/bidwire
+        {AS_HEAD} up --detach --no-node --listen 0.0.0.0
+        BIDWIRE_HOME=/var/lib/bidwire bidwire install-service
         {AS_HEAD} invite client ada --admin | bidwire join -
         useradd --system --create-home bidwire-task
-        {AS_HEAD} invite node gpu-1 |
-            install -D -m 600 /dev/stdin /etc/bidwire/node.token
-        cp /src/deploy/systemd/bidwire-node.service /etc/systemd/system/
-        mkdir /results /etc/systemd/system/bidwire-node.service.d
-        printf '[Service]\\nEnvironment=BIDWIRE_NODE_ALLOW_PATH=/results\\n' \\
-            >/etc/systemd/system/bidwire-node.service.d/results.conf
-        systemctl enable --now bidwire-node
+        mkdir /results
+        {AS_HEAD} invite node gpu-1 >/root/token
+        {AS_NODE} node --join /root/token --run-as bidwire-task --allow-path /results \\
+            </dev/null &>/root/node.log &
+    """)
+    vm.until("ls /var/lib/bidwire-node/node-flags/*.pid")
+    vm.run(f"""
+        {AS_NODE} install-service
         # Only the owner's files: those of Bidwire must get to the disk by themselves.
         find /etc -type f -newer /etc/hostname -exec sync {{}} +
     """)
-    vm.until("bidwire nodes | grep gpu-1")
 
 
 def submit(vm, flags, script):

@@ -4,6 +4,8 @@ import click
 
 from bidwire.cli.display.output import say
 from bidwire.home.folder import home
+from bidwire.up.daemons import UP
+from bidwire.up.service.unit_file import installed_unit
 from bidwire.up.stop import stop_cluster
 
 
@@ -21,3 +23,5 @@ def down(force: bool) -> None:
       bidwire down --force
     """
     say("the cluster is down" if stop_cluster(force) else f"no cluster was up for {home()}")
+    if unit := installed_unit(UP):
+        say(f"{unit.name} starts it again at a reboot, or with `bidwire up --detach`")

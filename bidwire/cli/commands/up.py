@@ -8,8 +8,10 @@ from bidwire.cli.display.output import say
 from bidwire.cli.flags.daemon import requester_flags
 from bidwire.cli.flags.node import NODE_FLAGS, node_arguments, node_flags, node_parameters
 from bidwire.cli.flags.remembered import MergedFlags, reset_flags
+from bidwire.up.daemons import UP
 from bidwire.up.detach import fork_to_background
 from bidwire.up.last_flags import NO_FLAGS, last_up_flags
+from bidwire.up.service.unit_file import installed_unit
 from bidwire.up.supervisor import become_supervisor, hold_signals
 from bidwire_shared.errors import InputError
 from bidwire_shared.runtime.daemon_log import (
@@ -41,7 +43,9 @@ if TYPE_CHECKING:
 @requester_flags
 @node_flags
 @reset_flags
-def up(detach: bool, reset: bool, **_: Any) -> None:
+# For a service or a restart: stay in this process, log there, and leave the cluster known when it stops.
+@click.option("--lasting", type=click.Choice(["log", "stderr"]), hidden=True)
+def up(detach: bool, reset: bool, lasting: str | None, **_: Any) -> None:
     """Start NATS, a requester and a node on this machine, and restart any that dies.
 
     Other commands then find this cluster by themselves. Its state lasts, under BIDWIRE_HOME.
@@ -61,6 +65,8 @@ def up(detach: bool, reset: bool, **_: Any) -> None:
         advice = ". It is remembered: add --forget no-node" if "--no-node" in merged.remembered else ""
         raise InputError(f"{flag} describes the node, and --no-node starts none{advice}")
     fill_standard_streams()
+    if detach and _start_as_service(merged):
+        return
     # Both come before the imports, since a library may start threads.
     let_go = fork_to_background() if detach else None
     stops = hold_signals()
@@ -80,7 +86,8 @@ def up(detach: bool, reset: bool, **_: Any) -> None:
             f"--metrics-host={given['metrics_host']}",
         ]
     options = UpOptions(
-        detached=detach,
+        detached=detach or lasting == "log",
+        lasting=detach or lasting is not None,
         port=given["port"],
         listen=given["listen"],
         requester_arguments=for_requester,
@@ -91,14 +98,26 @@ def up(detach: bool, reset: bool, **_: Any) -> None:
         reset=reset,
     )
     started = start_cluster(options, stops)
-    _announce(started, log_format)
+    _announce(started, log_format, as_log=not detach)
     if let_go and started.log:
         let_go(started.log)
     become_supervisor(started.folder, started.lock.fd, started.processes)
 
 
-def _announce(started: "Started", log_format: LogFormat) -> None:
-    if started.log:
+def _start_as_service(merged: MergedFlags) -> bool:
+    """False if there is no service to start."""
+    if not (unit := installed_unit(UP)) or UP.process():
+        return False
+    from bidwire.up.service.install import start_up_service
+
+    merged.announce(as_json=False)
+    start_up_service(unit, merged.record())
+    say(f"the cluster is up, run by {unit.name}. Its log: {unit.journal_command}")
+    return True
+
+
+def _announce(started: "Started", log_format: LogFormat, as_log: bool) -> None:
+    if not as_log:
         for warning in started.warnings:
             say(warning)
         say(f"the cluster is up at {started.public_url}, and logs to {started.log}")

@@ -15,7 +15,7 @@ from bidwire_shared.runtime.daemon_log import configure_logging, flush_logs, log
 from bidwire_shared.transport.address import Address
 
 # These are about one start. The token of --join is kept in a file of its own.
-_NOT_REMEMBERED = {"--detach", "--join", "--reset", "--forget", "--managed"}
+_NOT_REMEMBERED = {"--detach", "--join", "--reset", "--forget", "--managed", "--lasting"}
 _PATHS = {"--config", "--credentials", "--state-dir", "--shared-path", "--allow-path"}
 # The variables that click does not read for their flags.
 _VARIABLES = {"--url": "BIDWIRE_URL", "--credentials": "BIDWIRE_CREDENTIALS", "--prefix": "BIDWIRE_PREFIX"}
