@@ -105,7 +105,7 @@ def test_an_id_has_one_form_and_own_names_come_first(team):
     own = team.ada.submit(["true"], name=name)
     submit(name)
     assert (team.ada.job(name).id, team.bob.job(name).id) == (own.id, name)
-    team.eve.cancel(name)
+    team.eve.wait(name, PATIENCE_S)
     team.eve.rm(name)
     assert refusal(submit, name).code == "conflict"
 
