@@ -28,6 +28,7 @@ from bidwire_shared.protocol.views import (
     BidEvent as BidEvent,
     Change as Change,
     Explanation as Explanation,
+    Finding as Finding,
     GpuShare as GpuShare,
     GpuView as GpuView,
     InstanceView as InstanceView,

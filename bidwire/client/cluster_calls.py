@@ -11,7 +11,15 @@ from bidwire_shared.model.node_description import parse_labels
 from bidwire_shared.model.secrets import check_secret
 from bidwire_shared.model.units import quoted
 from bidwire_shared.protocol import api
-from bidwire_shared.protocol.views import AuditEntry, NodeView, PoolView, SecretView, Storage, UsageView
+from bidwire_shared.protocol.views import (
+    AuditEntry,
+    Finding,
+    NodeView,
+    PoolView,
+    SecretView,
+    Storage,
+    UsageView,
+)
 from bidwire_shared.wire import MAX_AMOUNT
 
 Period = Literal["hour", "day", "week", "month", "all"]
@@ -78,6 +86,12 @@ class ClusterCalls:
         limit = MAX_AMOUNT if limit is None else whole_number("`limit`", limit, 1, MAX_AMOUNT)
         request = api.GetAudit(limit, epoch_seconds("`since`", since) or 0, checked_client(by))
         return await self._channel.ask(request, list[AuditEntry])
+
+    async def doctor(self) -> list[Finding]:
+        """A cluster that cannot be reached is a finding too, and no error."""
+        from bidwire.client.doctor import diagnose
+
+        return await diagnose(self._channel)
 
     async def secret_set(self, name: str, value: str) -> None:
         """Store a secret, which the caller's jobs get as a variable by naming it in `secrets`."""

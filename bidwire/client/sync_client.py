@@ -163,6 +163,7 @@ class Client:
     label = _blocking(AsyncClient.label)
     forget = _blocking(AsyncClient.forget)
     audit = _blocking(AsyncClient.audit)
+    doctor = _blocking(AsyncClient.doctor)
     secret_set = _blocking(AsyncClient.secret_set)
     secret_list = _blocking(AsyncClient.secret_list)
     secret_rm = _blocking(AsyncClient.secret_rm)

@@ -164,6 +164,8 @@ class Registry:
         stored, live = cluster.stored(node), cluster.state.live[node.name]
         node.heard = self.listened_s
         node.applied = max(node.applied, up.applied)
+        if up.self_check:
+            node.self_check, node.clock_offset_s = up.self_check, up.self_check.time - cluster.clock.wall
         ack, strays = Ack(), []
         for item in up.items:
             if isinstance(item, Ended | Returned):

@@ -8,6 +8,7 @@ import click
 from bidwire.cli.display.output import print_json, print_lines, print_table, say, shown_state
 from bidwire.cli.session import client_command
 from bidwire.client.async_client import AsyncClient
+from bidwire_shared.model.node_description import OWN_LABELS
 from bidwire_shared.model.resources import WHOLE_GPU
 from bidwire_shared.model.units import format_milli, format_size
 from bidwire_shared.protocol.views import GpuView, NodeView
@@ -21,7 +22,6 @@ _CLASSES = {
     "xr_lack_cpu": "the task needs no GPU, and the node lacks CPU",
     "no_access": "the task wants another model",
 }
-_BUILT_IN_LABELS = ("name", "pool", "os", "arch")
 
 
 @click.command()
@@ -51,6 +51,9 @@ def print_nodes(views: list[NodeView]) -> None:
     )
     notes = [f"{v.name} withholds {g.id}: {g.withheld}" for v in views for g in v.gpus if g.withheld]
     notes += [f"{view.name} is suspended {view.suspended}" for view in views if view.suspended]
+    if names := [view.name for view in views if view.cannot_confine and not view.trusts]:
+        nodes = names[0] if len(names) == 1 else f"{len(names):,} nodes"
+        notes.append(f"{nodes} cannot confine invited clients' processes: see `bidwire doctor`")
     if notes:
         print_lines("", *notes)
     _print_idle_gpu([view for view in views if view.state != "lost"])
@@ -67,7 +70,7 @@ def _row(node: NodeView) -> list[object]:
         f"{format_size(total.memory_bytes - free.memory_bytes)}/{format_size(total.memory_bytes)}",
         _gpu_use(node.gpus),
         f"{node.fragmentation / WHOLE_GPU:.2f}" if node.gpus else None,
-        ",".join(f"{key}={value}" for key, value in node.labels.items() if key not in _BUILT_IN_LABELS),
+        ",".join(f"{key}={value}" for key, value in node.labels.items() if key not in OWN_LABELS),
     ]
 
 

@@ -33,7 +33,16 @@ from bidwire_node.staging.transfers import Files
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.node_info import Features, NodeInfo
-from bidwire_shared.protocol.messages import Ask, Bid, Decline, Down, Leader, encode_in_parts
+from bidwire_shared.protocol.messages import (
+    Ask,
+    Bid,
+    Decline,
+    Down,
+    Heartbeat,
+    Leader,
+    SelfCheck,
+    encode_in_parts,
+)
 from bidwire_shared.protocol.offers import offer_details
 from bidwire_shared.protocol.subjects import Subjects, subject_id
 from bidwire_shared.protocol.views import BidEvent
@@ -222,8 +231,11 @@ class _Agent:
             orders.append(Forget(commands.forgets))
         self._keeper.send(orders)
         self._stager.carry_out(commands)
-        if commands.up:
-            for data in encode_in_parts(commands.up):
+        if up := commands.up:
+            if any(isinstance(item, Heartbeat) for item in up.items):
+                disk, gpus = self._local_checks.measure_disk() or "", clip(self._hardware.gpu_trouble)
+                up = replace(up, self_check=SelfCheck(time.time(), disk, gpus))
+            for data in encode_in_parts(up):
                 self._sender.send(self._up_subject, data)
         for growth in commands.growths:
             self._shipper.grew(*growth)

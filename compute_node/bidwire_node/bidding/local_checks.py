@@ -72,7 +72,7 @@ class LocalChecks:
         now = time.monotonic()
         if now >= self._disk_until:
             self._disk_until = now + _DISK_KEPT_S
-            self._disk_trouble = self._measure_disk()
+            self._disk_trouble = self.measure_disk()
         if self._disk_trouble:
             return CheckResult(self._disk_trouble)
         if spec.resources.disk_bytes > self._spare_bytes:
@@ -111,7 +111,7 @@ class LocalChecks:
         finally:
             self._hook_slots.release()
 
-    def _measure_disk(self) -> str | None:
+    def measure_disk(self) -> str | None:
         """Note the spare space, and return what keeps every task from running, if anything."""
         try:
             disk = file_system_of(self._settings.state_dir)

@@ -38,6 +38,7 @@ class HardwareInventory:
 
     def __init__(self, settings: NodeSettings) -> None:
         found, self.detected = _detect_gpus() if settings.gpus is None and _has_nvml() else ([], [])
+        self._has_no_driver = not found and settings.gpus is None and _has_nvml()
         # Cards that are not ours are read too, since one that fails shifts CUDA's numbers for the rest.
         ids = {gpu.id for gpu in self.detected}
         self._others = [gpu for gpu in found if gpu.id not in ids and gpu.cuda_index is not None]
@@ -53,6 +54,12 @@ class HardwareInventory:
 
             self.read = Reader(self.detected + self._others).read
             self._update(self.read(), frozenset(), ())
+
+    @property
+    def gpu_trouble(self) -> str:
+        if self._has_no_driver:
+            return "it has NVIDIA's library, but the driver gives it no GPU"
+        return "; ".join(f"{self.detected[at].id}: {fault.reason}" for at, fault in self.faults.items())
 
     def refresh(self, in_use: frozenset[int]) -> NodeInfo:
         """Blocks on the driver. `in_use` are the devices that tasks hold. No change gives the same object."""

@@ -180,4 +180,6 @@ def node_view(cluster: SchedulerState, node: NodeState) -> NodeView:
         fragmentation=pricer.fragmentation(hardware, room) if hardware.gpus else 0.0,
         idle_gpu_milli=pricer.classes(hardware, room) if hardware.gpus else {},
         suspended=cluster.suspensions.describe(node),
+        cannot_confine=None if info.confines else info.cannot_confine or "it is too old: upgrade it",
+        trusts=list(info.trusts),
     )

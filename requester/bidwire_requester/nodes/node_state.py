@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from bidwire_shared.model.node_info import NodeInfo, offered_room
 from bidwire_shared.model.resources import Resources, Room, Shares
+from bidwire_shared.protocol.messages import SelfCheck
 from bidwire_shared.protocol.subjects import subject_id
 
 
@@ -31,6 +32,9 @@ class NodeState:
         self.resting = False
         # How many jobs it has declined since its last bid.
         self.declined_jobs = 0
+        # What it last said of itself, and how far its clock was ahead then.
+        self.self_check: SelfCheck | None = None
+        self.clock_offset_s = 0.0
         self.applied = 0
         self.mix_version = 0
         # For the autoscaler: its awards but for daemons, and the last one that it had seen when empty.

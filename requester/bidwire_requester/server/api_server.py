@@ -14,6 +14,7 @@ from bidwire_requester.api import views
 from bidwire_requester.api.audit import audit_entries
 from bidwire_requester.api.caller import Caller
 from bidwire_requester.api.commands import Command
+from bidwire_requester.api.doctor import node_findings
 from bidwire_requester.api.pools import pool_views
 from bidwire_requester.api.secrets import secret_views
 from bidwire_requester.api.storage import storage_view
@@ -32,8 +33,9 @@ from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.units import format_size
 from bidwire_shared.protocol import api
 from bidwire_shared.protocol.transfer import CHUNK_BYTES
-from bidwire_shared.protocol.views import BidEvent, BidPage, JobSummary, Receipt
+from bidwire_shared.protocol.views import BidEvent, BidPage, Finding, Health, JobSummary, Receipt
 from bidwire_shared.runtime.daemon_log import log
+from bidwire_shared.version import VERSION
 from bidwire_shared.wire import MALFORMED, MAX_MESSAGE_BYTES, clip, encode
 
 # For each client, so that one who floods the requester shuts out nobody else.
@@ -153,6 +155,10 @@ class ApiServer:
                 status = views.job_status(job, trusted, self._reason(job), chosen, request.limit)
                 status = replace(status, held_up=self._held_up(job))
                 return status if job.readable_by(*caller) else views.outside_view(status)
+            case api.GetHealth():
+                findings = [await self._store_finding(), *node_findings(cluster)]
+                server = self._context.connection.client.connected_server_version
+                return Health(VERSION, f"{server.major}.{server.minor}.{server.patch}", time.time(), findings)
             case api.ListSecrets():
                 return secret_views(cluster, client)
             case api.GetAudit():
@@ -175,6 +181,12 @@ class ApiServer:
             case api.ReadBids():
                 return await self._read_bids(caller, request)
         raise AssertionError(request)
+
+    async def _store_finding(self) -> Finding:
+        if why := self._context.space.failure or await self._files.why_no_room(CHUNK_BYTES):
+            return Finding("disks", "trouble", why, "`bidwire storage` shows what to `get` or `rm`")
+        free = format_size(max(await self._files.retention.free_bytes(), 0))
+        return Finding("disks", "ok", f"the store has {free} free for files")
 
     def _held_up(self, job: Job) -> str | None:
         """What the stores know, and the state machine does not."""

@@ -132,6 +132,10 @@ class ListSecrets(Wire, tag="secrets"):
     """Answers the caller's `list[SecretView]`, by name."""
 
 
+class GetHealth(Wire, tag="health"):
+    """Answers a `Health`."""
+
+
 class GetAudit(Wire, tag="audit"):
     """Answers the last `limit` that match, as a `list[AuditEntry]` with the oldest first."""
 
@@ -285,6 +289,7 @@ Request = (
     | RemoveSecret
     | ListSecrets
     | GetAudit
+    | GetHealth
     | Retry
     | Remove
     | MarkFetched

@@ -118,6 +118,14 @@ class Returned(Wire, tag="returned"):
 UpItem = Heartbeat | Goodbye | Bid | Decline | Started | Ended | Returned
 
 
+class SelfCheck(Wire):
+    """For `doctor`: the node's clock, and what is wrong with its disk and its GPUs, if anything."""
+
+    time: Seconds
+    disk: Reason = ""
+    gpus: Reason = ""
+
+
 class Up(Wire):
     """`incarnation` counts the agent's starts. Every award up to `applied` has been dealt with."""
 
@@ -126,6 +134,8 @@ class Up(Wire):
     # Well below the bound of a seq, since the requester counts on from here.
     applied: Annotated[int, Meta(ge=0, le=2**53)]
     items: list[UpItem]
+    # It comes with each heartbeat.
+    self_check: SelfCheck | None = None
 
 
 # From the requester.

@@ -8,6 +8,11 @@ import msgspec
 from bidwire_shared.model.job import AttemptState, JobSpec, TaskState
 from bidwire_shared.protocol.messages import Fragmentation, LogChunk
 
+Check = Literal["server", "disks", "clocks", "versions", "nodes", "gpus", "confinement"]
+# Nothing depends on equal clocks, but the times that users see come from both nodes and the head.
+MAX_CLOCK_OFFSET_S = 5.0
+SET_CLOCK = "turn on time synchronisation on both, such as with `timedatectl set-ntp true`"
+
 
 @dataclass_transform(frozen_default=True)
 class View(msgspec.Struct, frozen=True, gc=False):
@@ -179,7 +184,8 @@ class GpuView(View):
 class NodeView(View):
     """`idle_gpu_milli` is the free GPU by class. A node that is not `connected` is not asked.
 
-    `suspended` says why it gets no tasks for now, although nobody drained it.
+    `suspended` says why it gets no tasks for now, although nobody drained it. One that `cannot_confine`
+    says why, and runs the processes of the cluster's owner alone, and of the clients that it `trusts`.
     """
 
     id: str
@@ -196,6 +202,8 @@ class NodeView(View):
     fragmentation: float
     idle_gpu_milli: dict[str, float]
     suspended: str | None = None
+    cannot_confine: str | None = None
+    trusts: list[str] = []
 
 
 class InstanceView(View):
@@ -291,6 +299,25 @@ class AuditEntry(View):
     target: str
     owner: str | None
     detail: str
+
+
+class Finding(View):
+    """One result of `doctor`. `nodes` has the names of all that it concerns."""
+
+    check: Check
+    level: Literal["ok", "note", "trouble"]
+    text: str
+    fix: str = ""
+    nodes: list[str] = []
+
+
+class Health(View):
+    """`time` is the requester's, in seconds since the Unix epoch."""
+
+    version: str
+    server_version: str
+    time: float
+    findings: list[Finding]
 
 
 class LogPage(View):

@@ -34,8 +34,16 @@ def loaded():
 
 def test_the_fixture_has_every_kind_of_record_of_its_format():
     kinds = {record["type"] for payload in STORED["journal"] for record in msgspec.msgpack.decode(payload)}
-    since_format_2 = {"published", "fetched", "results_removed", "logs_removed", "placed", "shared", "audited"}
-    since_format_2 |= {"labelled", "released", "secret_set", "secret_removed", "restored"}
+    since_format_2 = {
+        "published",
+        "fetched",
+        "results_removed",
+        "logs_removed",
+        "placed",
+        "shared",
+        "audited",
+    }
+    since_format_2 |= {"labelled", "released", "secret_set", "secret_removed", "restored", "audited"}
     assert kinds | since_format_2 == {kind.__struct_config__.tag for kind in (Record | Fragment).__args__}
 
 
