@@ -21,6 +21,8 @@ from bidwire_shared.runtime.threads import checkpoint
 MAX_ENTRIES = 500_000
 BLOCK_BYTES = 2**20
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+# A folder that is only passed through need not be readable.
+_PASSAGE = _FOLDER | getattr(os, "O_PATH", 0)
 
 Kind = Literal["folder", "file", "program", "link"]
 
@@ -132,13 +134,24 @@ def files_of(listing: Listing) -> Iterator[tuple[str, str]]:
 
 @contextlib.contextmanager
 def open_folder(root: Path, name: str, create: bool = False) -> Iterator[int]:
-    folder = os.open(root, _FOLDER)
+    with _reach(root, name, create) as reached:
+        folder = os.open(".", _FOLDER, dir_fd=reached)
+    try:
+        yield folder
+    finally:
+        os.close(folder)
+
+
+@contextlib.contextmanager
+def _reach(root: Path, name: str, create: bool = False) -> Iterator[int]:
+    """A descriptor of the folder that serves only as a `dir_fd`."""
+    folder = os.open(root, _PASSAGE)
     try:
         for part in name.split("/") if name else ():
             if create:
                 with contextlib.suppress(FileExistsError):
                     os.mkdir(part, dir_fd=folder)
-            parent, folder = folder, os.open(part, _FOLDER, dir_fd=folder)
+            parent, folder = folder, os.open(part, _PASSAGE, dir_fd=folder)
             os.close(parent)
         yield folder
     finally:
@@ -150,7 +163,7 @@ def _beside(root: Path, name: str, create: bool = False) -> Iterator[tuple[int, 
     """The open folder that holds `name`, and its last part. An error gets the whole name."""
     parent, _, last = name.rpartition("/")
     try:
-        with open_folder(root, parent, create) as folder:
+        with _reach(root, parent, create) as folder:
             yield folder, last or "."
     except OSError as error:
         raise OSError(error.errno, error.strerror, name or None) from None
