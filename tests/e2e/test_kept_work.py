@@ -4,6 +4,8 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import psutil
 import pytest
@@ -129,17 +131,25 @@ def test_a_full_store_holds_results_and_a_cancel_keeps_them_for_later(site, tmp_
         assert site.results(job) == {"0/model": "y\n" * 1_500_000}
 
 
+@pytest.fixture
+def open_folder():
+    """Another user can write in it, unlike in pytest's."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        os.chmod(folder, 0o777)
+        yield Path(folder)
+
+
 @pytest.mark.parametrize("flags", [[], ["--run-as=nobody"]])
-def test_a_result_that_could_not_be_published_follows_once_it_can(site, tmp_path, flags):
+def test_a_result_that_could_not_be_published_follows_once_it_can(site, open_folder, flags):
     if flags and os.geteuid():
         pytest.skip("--run-as needs root")
     site.cluster.start_requester()
-    agent = site.add_node("a", "--allow-path", tmp_path, *flags)
-    (tmp_path / "results").touch()
-    job = site.submit("echo 1 > model", publish=f"file://{tmp_path}/results")
+    agent = site.add_node("a", "--allow-path", open_folder, *flags)
+    (open_folder / "results").touch()
+    job = site.submit("echo 1 > model", publish=f"file://{open_folder}/results")
     assert "will try again" in site.end(job).error
     until(lambda: "for later" in agent.log, "a later try to fail too")
-    (tmp_path / "results").unlink()
+    (open_folder / "results").unlink()
     assert fetched(site, job, 1) == "1\n"
     until(lambda: not unpublished(site, "a"), "the kept folder to go")
 

@@ -13,9 +13,12 @@ from bidwire_node.bidding import bid_hook
 from bidwire_node.check_result import ACCEPTED, CheckResult
 from bidwire_node.engines.confinement import is_confined
 from bidwire_node.engines.engine_set import EngineSet
+from bidwire_node.engines.mount_rules import find_source
+from bidwire_node.engines.rights import Rights
 from bidwire_node.hardware.capacity import file_system_of
 from bidwire_node.settings import NodeSettings
 from bidwire_node.staging.transfers import Files
+from bidwire_shared.errors import InputError
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.units import format_size, quoted
 from bidwire_shared.runtime.disk import reserve_bytes
@@ -30,6 +33,7 @@ _RESERVE_FILES = 16
 class LocalChecks:
     def __init__(self, settings: NodeSettings, engines: EngineSet, files: Files) -> None:
         self._settings, self._engines, self._files = settings, engines, files
+        self._allowed = [path.resolve() for path in settings.allow_paths]
         self._disk_until = -math.inf
         self._spare_bytes = 0
         self._disk_trouble: str | None = None
@@ -56,10 +60,11 @@ class LocalChecks:
         self, job: str, spec: JobSpec, owner: str, confined: bool
     ) -> Iterator[tuple[str, CheckResult | None]]:
         yield "engine", self._engines.check_job(spec)
-        if spec.workdir and spec.engine == "process" and not os.path.isdir(spec.workdir):
-            # Not for good: an earlier job may yet make the folder, or someone mount it.
-            reason = f"the node has no folder {quoted(spec.workdir, 200)}, the job's workdir"
-            yield "workdir", CheckResult(clip(reason))
+        if spec.workdir and spec.engine == "process":
+            yield "workdir", _check_workdir(self._files.rights.of_job(confined), spec.workdir)
+        for mount in spec.mounts:
+            found = find_source(self._files.rights.of_job(confined), mount, self._allowed)
+            yield "engine", found if isinstance(found, CheckResult) else ACCEPTED
         yield "disk", self._check_disk(spec)
         if spec.inputs or spec.outputs:
             yield "input", self._files.check_job(spec, owner, confined)
@@ -127,3 +132,18 @@ class LocalChecks:
         if disk.f_files and disk.f_favail < _RESERVE_FILES:
             return "the node's disk is full: it has no inodes left"
         return None
+
+
+def _check_workdir(rights: Rights, workdir: str) -> CheckResult:
+    """Never for good: an earlier job may yet make the folder, or someone mount it."""
+    try:
+        real, name = rights.resolve(workdir), quoted(workdir, 200)
+    except InputError as error:
+        return CheckResult(clip(f"the workdir {error.message}"))
+    if not rights.sees(real):
+        reason = f"the workdir {name} is hidden from the tasks of invited clients: use a folder that"
+        return CheckResult(clip(f"{reason} the node opens with --shared-path or --allow-path"))
+    # What the user cannot reach fails when the task starts, whether or not it exists.
+    if rights.reaches(real) and not os.path.isdir(real):
+        return CheckResult(clip(f"the node has no folder {name}, the job's workdir"))
+    return ACCEPTED

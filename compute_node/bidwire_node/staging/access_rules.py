@@ -1,17 +1,14 @@
 """What a node's storages and publishers may reach, and their means of doing so."""
 
 import copy
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from bidwire_node.engines.rights import AGENTS, Rights
 from bidwire_node.staging.cache import InputCache
 from bidwire_node.staging.url_rules import UrlRules
-from bidwire_shared.errors import InputError
 from bidwire_shared.files.s3 import S3, is_installed
-from bidwire_shared.files.safe_paths import resolved_name
 from bidwire_shared.files.transfer_link import TransferLink
-from bidwire_shared.model.units import quoted
 
 # The price of fetching, against 1,000 for a whole GPU left unusable.
 FETCH_SURCHARGE = 10.0
@@ -25,32 +22,18 @@ class AccessRules:
         self.paths = sorted((path.resolve() for path in paths), key=lambda path: len(path.parts))
         self.urls, self.cache, self.link = urls, cache, link
         self.s3 = S3()
-        self.owner = ""
+        self.owner, self.rights = "", AGENTS
 
-    def for_owner(self, owner: str) -> "AccessRules":
+    def for_task(self, owner: str, rights: Rights) -> "AccessRules":
         """The same for one client's job. What a hash names in the cache is only for that client."""
         rules = copy.copy(self)
-        rules.owner = owner
+        rules.owner, rules.rights = owner, rights
         return rules
 
     def offers(self, name: str) -> bool:
         """Whether the storage or publisher is on offer. One that reaches outside the cluster is opt-in."""
         opened = {"local": self.paths, "http": self.urls.any_http, "s3": self.urls.any_s3 and is_installed()}
         return bool(opened.get(name, True))
-
-    def locate(self, address: str) -> tuple[Path, str]:
-        """The allowed folder that a `file://` address leads into, and the name below it."""
-        path = address.removeprefix("file://")
-        for root in self.paths if path.startswith("/") else ():
-            if (name := resolved_name(root, path)) is not None:
-                return root, name
-        raise InputError(f"the node's --allow-path does not cover {quoted(path, 200)}")
-
-    def check_unfinished(self, address: str) -> None:
-        """For what precedes a sweep's placeholder. It passes if some ending would."""
-        folder = os.path.dirname(address.removeprefix("file://")) or "/"
-        if not any(root.is_relative_to(os.path.realpath(folder)) for root in self.paths):
-            self.locate(folder)
 
     def surcharge(self, source: str) -> float:
         return 0.0 if self.cache.has(source) else FETCH_SURCHARGE

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from bidwire_node.engines.rights import AGENTS, Rights
 from bidwire_node.staging.output_locks import SHARED_CLAIMS
 from bidwire_shared.files import safe_paths
 from bidwire_shared.files.safe_paths import Entry, Listing
@@ -30,12 +31,12 @@ class Found(NamedTuple):
     note: str | None
 
 
-def stamp_outputs(folder: Path, outputs: Sequence[str]) -> bytes:
+def stamp_outputs(folder: Path, outputs: Sequence[str], rights: Rights = AGENTS) -> bytes:
     """What lies at the outputs before the task starts, for `find_outputs`. Blocks.
 
     It returns once a write would change a file's times, however lately the file was written.
     """
-    listing, _ = _list(folder, outputs)
+    listing, _ = _list(folder, outputs, rights)
     stamps = [_stamp(listing.root, entry) for entry in listing.entries]
     newest_ns = max((changed_ns for _, changed_ns in stamps), default=0)
     if time.time() - newest_ns / 1e9 < _SKEW_S:
@@ -43,9 +44,9 @@ def stamp_outputs(folder: Path, outputs: Sequence[str]) -> bytes:
     return b"".join(stamp for stamp, _ in stamps)
 
 
-def find_outputs(folder: Path, outputs: Sequence[str], before: bytes = b"") -> Found:
-    """The outputs, less whatever is still as `stamp_outputs` found it. Blocks."""
-    listing, faults = _list(folder, outputs)
+def find_outputs(folder: Path, outputs: Sequence[str], before: bytes = b"", rights: Rights = AGENTS) -> Found:
+    """The outputs, less whatever is still as `stamp_outputs` found it. `folder` is a real path. Blocks."""
+    listing, faults = _list(folder, outputs, rights)
     notes = []
     if before:
         written = _written(listing, before)
@@ -65,25 +66,24 @@ def find_outputs(folder: Path, outputs: Sequence[str], before: bytes = b"") -> F
     return Found(listing, "; ".join(faults) or None, note)
 
 
-def _list(folder: Path, outputs: Iterable[str]) -> tuple[Listing, list[str]]:
+def _list(root: Path, outputs: Iterable[str], rights: Rights) -> tuple[Listing, list[str]]:
     """The outputs that are there, and what is wrong with the others."""
-    root = folder.resolve()
     picks, faults = {}, []
     for output in outputs:
         name = safe_paths.plain_name(output)
-        if (source := safe_paths.resolved_name(root, name)) is None:
+        if not (real := rights.resolve(root / name)).is_relative_to(root):
             faults.append(f"the output {quoted(output, 200)} is a link that leads out of the task's folder")
-        elif os.path.isfile(root / source) or os.path.isdir(root / source):
-            picks[name] = source
+        elif not rights.sees(real):
+            faults.append(f"the output {quoted(output, 200)} is hidden from the task")
+        elif os.path.isfile(real) or os.path.isdir(real):
+            picks[name] = "/".join(real.relative_to(root).parts)
         else:
             faults.append(f"missing output: the task left no file or folder {quoted(output, 200)}")
     paths = set(map(PurePosixPath, picks))
     outermost = {
         name: source for name, source in picks.items() if paths.isdisjoint(PurePosixPath(name).parents)
     }
-    return safe_paths.list_tree(
-        root, outermost, lambda path, _: posixpath.basename(path) == SHARED_CLAIMS
-    ), faults
+    return rights.list_tree(root, outermost, SHARED_CLAIMS), faults
 
 
 def _stamp(root: Path, entry: Entry) -> tuple[bytes, int]:

@@ -1,27 +1,34 @@
-"""Reads an attempt's outputs with the rights of its user: to stamp them, to publish them or to save them."""
+"""Reads an attempt's outputs with its task's rights: to stamp them, to publish them or to save them.
 
-import json
+A task can swap any path for a link at any moment. So where it has fewer rights than the agent, the agent
+publishes a copy, which no task can change, and which holds nothing that the task could not read.
+"""
+
 import os
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from bidwire_node.engines.as_task import as_task
+from bidwire_node.engines.rights import AGENTS, Rights
 from bidwire_node.keeper.protocol import Identity, Staged
-from bidwire_node.programs import ask, remove_path
+from bidwire_node.programs import remove_path
+from bidwire_node.staging import local_files
 from bidwire_node.staging.attempt_folder import AttemptFolder
-from bidwire_node.staging.find_outputs import stamp_outputs
-from bidwire_node.staging.transfers import Files, Published, TaskFailure
+from bidwire_node.staging.transfers import Files, Published, TaskFailure, cause_of
+from bidwire_shared.errors import BidwireError
 from bidwire_shared.protocol.transfer import Result
-from bidwire_shared.runtime.threads import in_thread
-
-_CHILD = (sys.executable, "-P", "-m", "bidwire_node.staging.read_as_user_child")
 
 
-async def stamp(folder: AttemptFolder, staged: Staged, fresh: bool) -> None:
-    """Note what lies at the outputs, just before the task starts."""
-    if staged.user and not fresh:
-        await _run_child(staged, staged.folder, "", folder.before)
-    elif stamps := await in_thread(stamp_outputs, Path(staged.folder), staged.outputs):
+async def stamp(files: Files, folder: AttemptFolder, staged: Staged, fresh: bool) -> None:
+    """Note what lies at the outputs, just before the task starts. Raises `TaskFailure` or `OSError`."""
+    await files.check_place(staged)
+    # No task has been in a fresh folder yet.
+    rights = AGENTS if fresh else files.rights.of_attempt(staged)
+    try:
+        stamps = await as_task(local_files.stamp, rights, staged.folder, staged.outputs)
+    except (BidwireError, OSError) as error:
+        raise _failure("read", rights, error) from None
+    if stamps:
         folder.before.write_bytes(stamps)
 
 
@@ -33,26 +40,31 @@ async def publish(
     stalled: Callable[[], None] = lambda: None,
 ) -> Published:
     """Raises `TaskFailure` or `OSError`. See `Files.publish` for the last two arguments."""
-    staged, fault, note = identity.staged, None, None
+    staged, fault, note, before = identity.staged, None, None, b""
     assert staged
-    source, before = folder.task if identity.fresh_folder else Path(staged.folder), b""
+    rights = files.rights.of_attempt(staged)
+    # A fresh folder is the task's own, though it lies in the hidden state folder.
+    reading = Rights(rights.user) if identity.fresh_folder else rights
+    source = folder.task if identity.fresh_folder else Path(staged.folder)
     if folder.saved.exists():
-        source = folder.saved
-    elif staged.user:
-        folder.let_in(staged.user)
-        source, fault, note = await _copy(folder, staged, source)
+        source = folder.saved.resolve()
+    elif reading.are_the_agents:
+        # A confined task's fresh folder must not be followed as a link.
+        source, before = source if identity.fresh_folder else source.resolve(), folder.stamps()
     else:
-        before = folder.stamps()
+        if staged.user:
+            folder.let_in(staged.user)
+        source, fault, note = await _copy(folder, reading, str(source), staged.outputs)
     result = Result(identity.job, identity.index, identity.number)
     published = await files.publish(
-        result, staged.outputs, staged.publish, source, staged.hashed, before, patience_s, stalled
+        result, staged.outputs, staged.publish, source, staged.hashed, before, patience_s, stalled, rights
     )
     return published._replace(error=fault or published.error, note=note or published.note)
 
 
-async def save(folder: AttemptFolder, staged: Staged) -> None:
+async def save(files: Files, folder: AttemptFolder, staged: Staged) -> None:
     """Copy the outputs from a caller's folder or a workdir, where the next task may overwrite them."""
-    copy, _, _ = await _copy(folder, staged, Path(staged.folder))
+    copy, _, _ = await _copy(folder, files.rights.of_attempt(staged), staged.folder, staged.outputs)
     copy.rename(folder.saved)
 
 
@@ -61,20 +73,21 @@ async def drop_copies(folder: AttemptFolder) -> None:
         await remove_path(copy)
 
 
-async def _copy(folder: AttemptFolder, staged: Staged, source: Path) -> tuple[Path, str | None, str | None]:
+async def _copy(
+    folder: AttemptFolder, rights: Rights, source: str, outputs: tuple[str, ...]
+) -> tuple[Path, str | None, str | None]:
     """The copy, and the outputs' fault and note."""
     # An earlier agent's copy takes the room, and its child may still be writing it.
     await drop_copies(folder)
-    copy = folder.private / f"copy-{os.urandom(4).hex()}"
+    copy = folder.private.resolve() / f"copy-{os.urandom(4).hex()}"
     copy.mkdir()
-    before = folder.before if folder.before.exists() else Path(os.devnull)
-    fault, note = json.loads(await _run_child(staged, str(source), str(copy), before))
+    try:
+        fault, note = await as_task(local_files.copy_outputs, rights, source, outputs, folder.stamps(), copy)
+    except (BidwireError, OSError) as error:
+        raise _failure("copy", rights, error) from None
     return copy, fault, note
 
 
-async def _run_child(staged: Staged, source: str, copy: str, before: Path) -> str:
-    answer = await ask((*_CHILD, staged.user or "", source, copy, str(before), *staged.outputs))
-    if answer.complaint:
-        whom = f" as {staged.user}" if staged.user else ""
-        raise TaskFailure(f"cannot {'copy' if copy else 'read'} the outputs{whom}: {answer.complaint}")
-    return answer.stdout
+def _failure(verb: str, rights: Rights, error: BidwireError | OSError) -> TaskFailure:
+    whom = f" as {rights.user}" if rights.user else ""
+    return TaskFailure(f"cannot {verb} the outputs{whom}: {cause_of(error)}")

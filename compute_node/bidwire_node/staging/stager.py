@@ -190,7 +190,7 @@ class Stager:
         """Whether the folder now has a copy of the outputs."""
         try:
             if not folder.saved.exists() and not await self._claims.was_taken(folder.private):
-                await read_as_user.save(folder, staged)
+                await read_as_user.save(self._files, folder, staged)
         except Exception as error:
             cause = explain("copy the outputs", error)
             log.warning("a task's outputs stay only in its folder", folder=staged.folder, cause=cause)
@@ -238,7 +238,7 @@ class Stager:
             await in_thread(area.hand_over, folder, site.user)
         if spec.outputs:
             # Last, since a change of a file's owner or mode would pass for a write.
-            await read_as_user.stamp(folder, staged, order.identity.fresh_folder)
+            await read_as_user.stamp(self._files, folder, staged, order.identity.fresh_folder)
             folder.expect_outputs(order.identity)
         # An engine that opens the folder as root keeps it closed, so that no other task can swap a mount.
         if order.user:

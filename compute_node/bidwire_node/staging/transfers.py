@@ -8,14 +8,18 @@ import anyio
 from msgspec.structs import replace
 
 from bidwire_node.check_result import CheckResult
+from bidwire_node.engines.as_task import as_task
+from bidwire_node.engines.node_rights import NodeRights
+from bidwire_node.engines.rights import AGENTS, Rights
 from bidwire_node.keeper.processes.spawn import cause
-from bidwire_node.keeper.protocol import StartError
+from bidwire_node.keeper.protocol import Staged, StartError
 from bidwire_node.settings import NodeSettings
 from bidwire_node.staging.access_rules import AccessRules
 from bidwire_node.staging.cache import InputCache
 from bidwire_node.staging.find_outputs import find_outputs
 from bidwire_node.staging.inputs import STORAGES
 from bidwire_node.staging.inputs.target import target_of
+from bidwire_node.staging.local_files import check_result_place
 from bidwire_node.staging.publishers import PUBLISHERS
 from bidwire_node.staging.url_rules import UrlRules
 from bidwire_shared.errors import BidwireError, InputError
@@ -75,12 +79,13 @@ class Files:
             TransferLink(address, subjects.up_files(node), subjects.node_inbox(node)),
         )
         self.close, self.watch_disk = rules.link.aclose, rules.cache.watch_disk
+        self.rights = NodeRights(settings)
         self._publishing = anyio.Semaphore(_MAX_PUBLISHING)
         self.storages = tuple(filter(rules.offers, STORAGES))
         self.publishers = tuple(filter(rules.offers, PUBLISHERS))
 
     def check_job(self, spec: JobSpec, owner: str = "", confined: bool = False) -> CheckResult:
-        surcharge, rules = 0.0, self._rules.for_owner(owner)
+        surcharge, rules = 0.0, self._rules.for_task(owner, self.rights.of_job(confined))
         try:
             for item in spec.inputs:
                 _require("storage", item.storage, self.storages)
@@ -89,7 +94,7 @@ class Files:
                 surcharge += storage.check_job(rules, replace(item, source=start), bool(placeholder))
             if spec.outputs:
                 _require("publisher", spec.publisher, self.publishers)
-                PUBLISHERS[spec.publisher].check(self._rules, spec.publish)
+                PUBLISHERS[spec.publisher].check(rules, spec.publish)
         except InputError as error:
             return CheckResult(clip(error.message), for_good=True)
         spreads = spec.placement != "auto" or spec.keeps_running
@@ -99,14 +104,24 @@ class Files:
         self, job: str, spec: JobSpec, folder: Path, owner: str = "", confined: bool = False
     ) -> None:
         """Raises `TaskFailure`. An input that fills the folder itself comes first, and the others on top."""
-        rules = self._rules.for_owner(owner)
+        rules = self._rules.for_task(owner, self.rights.of_job(confined))
         for item in sorted(spec.inputs, key=lambda item: bool(parts_of(item.target))):
             try:
                 _require("storage", item.storage, self.storages)
                 await STORAGES[item.storage].fetch(rules, job, item, target_of(item, folder))
             except (BidwireError, OSError) as error:
                 what = shown_address(item.source or item.target)
-                raise TaskFailure(f"cannot fetch the input {what}: {_cause(error)}") from None
+                raise TaskFailure(f"cannot fetch the input {what}: {cause_of(error)}") from None
+
+    async def check_place(self, staged: Staged) -> None:
+        """Raises `TaskFailure` now, and not after a long run, if the task's user may not write its result."""
+        if staged.user and JobSpec(publish=staged.publish).publisher == "local":
+            rights = self.rights.of_attempt(staged)
+            try:
+                await as_task(check_result_place, rights, self._rules.paths, staged.publish)
+            except (BidwireError, OSError) as error:
+                where = shown_address(staged.publish)
+                raise TaskFailure(f"cannot publish to {where}: {cause_of(error)}") from None
 
     async def publish(
         self,
@@ -118,31 +133,33 @@ class Files:
         before: bytes = b"",
         patience_s: float | None = None,
         stalled: Callable[[], None] = lambda: None,
+        rights: Rights = AGENTS,
     ) -> Published:
         """Raises `TaskFailure`. The `digest`, of the outputs' names and contents, is made only if `hashed`.
 
         What has its stamp in `before` is left out. Without `patience_s` there is one try. With it, a store
         that is down or full is tried for that long, and the cluster's own until it has room. `stalled` is
-        called before the first wait.
+        called before the first wait. The agent reads `folder`, a real path, and writes with `rights`.
         """
         try:
             listing, fault, note = await in_thread(find_outputs, folder, outputs, before)
             digest = await in_thread(content_digest, listing) if hashed else ""
         except (BidwireError, OSError) as error:
-            raise TaskFailure(f"cannot read the outputs: {_cause(error)}") from None
+            raise TaskFailure(f"cannot read the outputs: {cause_of(error)}") from None
         if not listing.entries:
             return Published(None, digest, fault)
         name, address = JobSpec(publish=publish).publisher, location(publish, result)
+        rules = self._rules.for_task("", rights)
         began, pause_s = anyio.current_time(), FIRST_PAUSE_S
         while True:
             try:
                 _require("publisher", name, self.publishers)
-                PUBLISHERS[name].check(self._rules, address)
+                PUBLISHERS[name].check(rules, address)
                 async with self._publishing:
-                    await PUBLISHERS[name].publish(self._rules, listing, result, address)
+                    await PUBLISHERS[name].publish(rules, listing, result, address)
                 return Published(address, digest, fault, note)
             except (BidwireError, OSError) as error:
-                failure = TaskFailure(f"cannot publish to {shown_address(publish)}: {_cause(error)}", error)
+                failure = TaskFailure(f"cannot publish to {shown_address(publish)}: {cause_of(error)}", error)
             if patience_s is None or not failure.may_pass:
                 raise failure
             if not failure.store_full and anyio.current_time() + pause_s > began + patience_s:
@@ -177,5 +194,5 @@ def _require(kind: str, name: str, offered: tuple[str, ...]) -> None:
         raise InputError(f"the node does not offer the {kind} {shown_address(name)}")
 
 
-def _cause(error: BidwireError | OSError) -> str:
+def cause_of(error: BidwireError | OSError) -> str:
     return describe(error) if isinstance(error, OSError) else error.message

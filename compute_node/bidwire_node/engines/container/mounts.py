@@ -6,13 +6,12 @@ import stat
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-from bidwire_node.check_result import CheckResult
+from bidwire_node.engines.container.init import FOLDER
 from bidwire_node.engines.task_paths import names_a_file, within
 from bidwire_node.keeper.protocol import NODE_FAILED, StartError
-from bidwire_shared.model.job import JobSpec, Mount
+from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.units import quoted
 from bidwire_shared.runtime.threads import checkpoint
-from bidwire_shared.wire import clip
 
 WORKING_FOLDER = "/bidwire"
 _UNTOUCHED_NS = 10**9
@@ -40,27 +39,12 @@ def make_mounts(spec: JobSpec, folder: Path) -> tuple[str, dict[str, Path]]:
     return workdir, mounts
 
 
-def find_source(mount: Mount, allowed: Sequence[Path]) -> Path | CheckResult:
-    """Where a job's mount leads on this node, or why the node declines it."""
-    source, name = Path(os.path.realpath(mount.source)), quoted(mount.source, 200)
-    if not any(source.is_relative_to(os.path.realpath(folder)) for folder in allowed):
-        is_link = source != Path(mount.source)
-        where = ", or a link on its way leads out" if is_link else ""
-        reason = f"the node's --allow-path does not cover the mount {name}{where}"
-        return CheckResult(clip(reason), for_good=not is_link)
-    # A socket would give the task whatever listens there, such as Docker's daemon.
-    if not (os.path.isdir(source) or os.path.isfile(source)):
-        return CheckResult(clip(f"the node has no file or folder {name} to mount"))
-    return source
-
-
-def volume_flags(spec: JobSpec, own: dict[str, Path], allowed: Sequence[Path]) -> list[str]:
-    """For the attempt's `own` folders by their targets, and for the job's mounts. Blocks."""
-    flags = [_volume(source, target, "Z") for target, source in own.items()]
-    for mount in spec.mounts:
-        source, target = find_source(mount, allowed), PurePosixPath(mount.target)
-        if isinstance(source, CheckResult):
-            raise StartError(NODE_FAILED, str(source.decline))
+def volume_flags(spec: JobSpec, own: dict[str, Path], sources: Sequence[Path]) -> list[str]:
+    """For the attempt's `own` folders by their targets, and for the job's mounts from `sources`. Blocks."""
+    # The scripts that start a task are mounted even where the container's user is root.
+    flags = [_volume(source, target, "ro,Z" if target == FOLDER else "Z") for target, source in own.items()]
+    for mount, source in zip(spec.mounts, sources, strict=True):
+        target = PurePosixPath(mount.target)
         if str(target) in own:
             raise StartError(
                 NODE_FAILED,

@@ -10,19 +10,21 @@ from msgspec.structs import replace
 
 from bidwire_node.check_result import CheckResult
 from bidwire_node.engines import Engine, Site, with_task_folder
+from bidwire_node.engines.as_task import as_task
 from bidwire_node.engines.container import stop
 from bidwire_node.engines.container.gpus import GpuRuntime
 from bidwire_node.engines.container.images import Image, Images
 from bidwire_node.engines.container.init import Start, make_start
 from bidwire_node.engines.container.mounts import (
     drop_unwritten,
-    find_source,
     make_mounts,
     open_to_all,
     volume_flags,
 )
 from bidwire_node.engines.container.runtime import Runtime, find_runtimes
 from bidwire_node.engines.container.user import account_of, home_folder, make_account
+from bidwire_node.engines.mount_rules import find_sources
+from bidwire_node.engines.node_rights import NodeRights
 from bidwire_node.engines.task_defaults import default_variables
 from bidwire_node.hardware.capacity import detect_memory_bytes
 from bidwire_node.keeper.processes.oom import TASK_SCORE
@@ -38,11 +40,13 @@ from bidwire_node.keeper.protocol import (
 )
 from bidwire_node.programs import remove_path
 from bidwire_node.settings import NodeSettings
+from bidwire_shared.errors import InputError
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.task_env import NODE_VARIABLES, job_variables
 from bidwire_shared.model.units import format_size
 from bidwire_shared.runtime.daemon_log import log
 from bidwire_shared.runtime.threads import in_thread
+from bidwire_shared.wire import clip
 
 _REMOVE_AGAIN_S = 5.0
 _STOPPER = (sys.executable, "-P", "-m", stop.__name__)
@@ -55,6 +59,7 @@ class Runner(Engine):
         super().__init__(settings, node_id)
         self._node = node_id[:12]
         self._images, self._gpus = Images(), GpuRuntime()
+        self._rights, self._allowed = NodeRights(settings), [path.resolve() for path in settings.allow_paths]
         self._has_gpus = False
         self._stores: dict[Runtime, str] = {}
 
@@ -82,9 +87,6 @@ class Runner(Engine):
         return self._gpus.found if self._has_gpus and spec.resources.gpu_count else self._runtime
 
     def check_job(self, spec: JobSpec) -> CheckResult | None:
-        for mount in spec.mounts:
-            if isinstance(found := find_source(mount, self._settings.allow_paths), CheckResult):
-                return found
         if isinstance(runtime := self._runtime_for(spec), str):
             self._gpus.doubt()
             return CheckResult(runtime)
@@ -106,7 +108,11 @@ class Runner(Engine):
             raise StartError(NODE_FAILED, runtime)
         name = f"bidwire-{identity.job}-{identity.index}-{identity.number}-{self._node}"
         image = await self._images.have(runtime, spec.image)
-        start = await in_thread(self._lay_out, runtime, image, spec, order, site)
+        sources = await self._mount_sources(spec, identity.staged)
+        start = await in_thread(self._lay_out, runtime, image, spec, order, site, sources)
+        if identity.staged.confined:
+            # Or a setuid program of the image would make it root in what is mounted.
+            start.flags.append("--security-opt=no-new-privileges")
         if not self._stores.get(runtime):
             self._stores[runtime] = await runtime.store()
         container = Container(runtime.client, name, order.memory_bytes, self._stores[runtime])
@@ -124,7 +130,17 @@ class Runner(Engine):
             kill_with=(runtime.client, "kill", name),
         )
 
-    def _lay_out(self, runtime: Runtime, image: Image, spec: JobSpec, order: Spawn, site: Site) -> Start:
+    async def _mount_sources(self, spec: JobSpec, staged: Staged) -> list[Path]:
+        if not spec.mounts:
+            return []
+        try:
+            return await as_task(find_sources, self._rights.of_attempt(staged), spec.mounts, self._allowed)
+        except InputError as error:
+            raise StartError(NODE_FAILED, clip(error.message)) from None
+
+    def _lay_out(
+        self, runtime: Runtime, image: Image, spec: JobSpec, order: Spawn, site: Site, sources: list[Path]
+    ) -> Start:
         """Makes the files and folders that the container needs, and gathers all its flags. Blocks."""
         workdir, mounts = make_mounts(spec, site.folder)
         flags, user_env = _limit_flags(runtime, spec), {}
@@ -141,7 +157,7 @@ class Runner(Engine):
                 mounts = {target: path for target, path in made.items() if target not in taken} | mounts
         env = _variables(runtime, image, spec, order.env, user_env)
         start = make_start(spec, order.argv, env, image, site.private)
-        flags += start.flags + volume_flags(spec, mounts | start.mounts, self._settings.allow_paths)
+        flags += start.flags + volume_flags(spec, mounts | start.mounts, sources)
         if not (site.user or os.geteuid()):
             open_to_all(site.folder)
         return start._replace(flags=flags)

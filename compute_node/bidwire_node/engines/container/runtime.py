@@ -18,6 +18,10 @@ _PULL_S = 3600.0
 # Some storage drivers copy the whole image for each container.
 _PROBE_S = 600.0
 _EVERY_GPU = ("--privileged", "--privileged=true", "--gpus=all", "--device=nvidia.com/gpu=all")
+_TRANSPORTS = (
+    *("dir:", "oci:", "oci-archive:", "docker-archive:", "docker-daemon:", "containers-storage:"),
+    *("sif:", "tarball:", "ostree:"),
+)
 _TAG_BEFORE_DIGEST = re.compile(r":[^:/@]+(?=@)")
 
 
@@ -56,6 +60,9 @@ class Runtime(NamedTuple):
     async def pull(self, image: str) -> Answer:
         # Podman would take a name such as dir:etc for a path on the node.
         source = f"docker://{_pinned(image)}" if self.is_podman else _pinned(image)
+        if not self.is_podman and source.startswith(_TRANSPORTS):
+            # It may be Podman under another name. To Docker, this names the same image.
+            source = f"docker.io/library/{source}"
         return await ask((self.client, "pull", "--quiet", "--", source), _PULL_S)
 
     async def import_image(self, archive: str, image: str) -> Answer:

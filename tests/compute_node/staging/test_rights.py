@@ -1,0 +1,162 @@
+"""What the agent reads and writes for a task whose rights are fewer than its own."""
+
+import os
+import pwd
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from bidwire_node.check_result import CheckResult
+from bidwire_node.engines.as_task import as_task
+from bidwire_node.engines.mount_rules import find_source, find_sources
+from bidwire_node.engines.rights import Rights
+from bidwire_node.keeper.view import View
+from bidwire_node.settings import NodeSettings
+from bidwire_node.staging import local_files
+from bidwire_node.staging.transfers import Files
+from bidwire_shared.errors import InputError
+from bidwire_shared.files import safe_paths
+from bidwire_shared.model.job import Input, JobSpec, Mount
+from bidwire_shared.transport.address import Address
+
+pytestmark = pytest.mark.anyio
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="another user takes root")
+
+
+@pytest.fixture
+def data():
+    """An opened folder with the node's state in it. Unlike pytest's, another user can reach it."""
+    folder = Path(tempfile.mkdtemp(dir="/tmp")).resolve()
+    for name in "state/key", "set/a", "set/deep/b", "code/lib.py":
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(name)
+    for path in folder, *folder.rglob("*"):
+        path.chmod(0o755 if path.is_dir() else 0o644)
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def confined(data):
+    """As on a node of an ordinary user, where only the view keeps a task from the agent's files."""
+    return Rights(view=View(open=(str(data),), read_only=(f"{data}/code",), hidden=(f"{data}/state",)))
+
+
+def names(folder):
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+
+
+async def fetch(rights, data, source, folder):
+    await as_task(local_files.copy_input, rights, [data], f"file://{data}/{source}", folder, "in", "in")
+
+
+async def test_an_input_lacks_what_is_hidden_below_it(confined, data, tmp_path):
+    await fetch(confined, data, "", tmp_path)
+    assert names(tmp_path) == ["in/code/lib.py", "in/set/a", "in/set/deep/b"]
+
+
+@pytest.mark.parametrize("source", ["state/key", "state/absent", "set/../state", "link/key", "set"])
+async def test_no_path_or_link_makes_a_hidden_file_an_input(confined, data, tmp_path, source):
+    (data / "link").symlink_to("state")
+    (data / "set/key").symlink_to("../state/key")
+    with pytest.raises(InputError, match="its link 'key'" if source == "set" else "is hidden from"):
+        await fetch(confined, data, source, tmp_path)
+    assert not names(tmp_path)
+
+
+def test_a_folder_that_is_swapped_after_the_check_is_not_read(confined, data, monkeypatch):
+    monkeypatch.chdir("/")
+    (data / "state/a").write_text("the agent's")
+    listing = confined.list_tree(data / "set", {"a": "a"})
+    (data / "set").rename(data / "moved")
+    (data / "set").symlink_to("state")
+    assert b"".join(safe_paths.blocks(listing.root, listing.entries[0])) == b"set/a"
+    with pytest.raises(OSError, match="replaced by a link"):
+        confined.list_tree(data / "set", {"a": "a"})
+
+
+async def test_outputs_in_a_workdir_hold_nothing_that_is_hidden(confined, data, tmp_path):
+    (data / "set/key").symlink_to("../state/key")
+    (data / "out").symlink_to("state/key")
+    outputs = "set", "out", "state/key"
+    fault, note = await as_task(local_files.copy_outputs, confined, str(data), outputs, b"", tmp_path)
+    assert names(tmp_path) == ["set/a", "set/deep/b"]
+    assert (fault.count("is hidden from the task"), "'set/key'" in note) == (2, True)
+    (data / "workdir").symlink_to("state")
+    with pytest.raises(InputError, match="is hidden from"):
+        await as_task(local_files.copy_outputs, confined, f"{data}/workdir", ("key",), b"", tmp_path)
+
+
+async def test_a_result_goes_only_where_its_task_could_write(confined, data, tmp_path):
+    (tmp_path / "model").write_text("weights")
+    (data / "link").symlink_to("state")
+    listing = safe_paths.list_tree(tmp_path, {"model": "model"})
+    for place, words in ("link", "is hidden from"), ("code", "is read-only for"):
+        with pytest.raises(InputError, match=words):
+            await as_task(local_files.copy_result, confined, [data], f"{data}/{place}/j/0/1", listing)
+    await as_task(local_files.copy_result, confined, [data], f"{data}/set/j/0/1", listing)
+    assert [name for name in names(data) if "model" in name] == ["set/j/0/1/model"]
+
+
+def test_a_bid_does_not_tell_whether_a_hidden_file_exists(data):
+    settings = NodeSettings(name="a", state_dir=data / "state", allow_paths=(data,))
+    files = Files(settings, Address("nats://127.0.0.1:1"))
+    (data / "state/lnk").symlink_to("/etc")
+
+    def answer(name, confined=True):
+        spec = JobSpec(inputs=(Input(f"file://{data}/{name}", "in"),))
+        return repr(files.check_job(spec, "ada", confined)).replace(name, "")
+
+    assert answer("state/key") == answer("state/not") == answer("state/lnk")
+    assert "is hidden from" in answer("state/key")
+    assert answer("set/a") == answer("state/key", confined=False) == repr(CheckResult())
+
+
+@needs_root
+def test_a_bid_does_not_tell_what_is_in_a_folder_that_is_closed_to_the_user(data):
+    settings = NodeSettings(name="a", state_dir=data / "state", allow_paths=(data,), run_as="nobody")
+    files = Files(settings, Address("nats://127.0.0.1:1"))
+    (data / "set/link").symlink_to("/etc")
+    (data / "set").chmod(0o700)
+    inputs = (Input(f"file://{data}/set/{name}", "in") for name in ("a", "absent", "link"))
+    assert len({files.check_job(JobSpec(inputs=(item,))) for item in inputs}) == 1
+
+
+@needs_root
+async def test_a_hard_link_gives_the_user_nothing_more(data, tmp_path):
+    (data / "state/key").chmod(0o600)
+    (data / "set/key").hardlink_to(data / "state/key")
+    with pytest.raises(PermissionError):
+        await fetch(Rights("nobody"), data, "set/key", tmp_path)
+    with pytest.raises(PermissionError):
+        await as_task(local_files.copy_outputs, Rights("nobody"), str(data), ("set/key",), b"", tmp_path)
+    assert not names(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("source", "read_only", "words"),
+    [
+        ("state", True, "state' is hidden from"),
+        ("", True, "state' is hidden from"),
+        ("code", False, "code' is read-only for"),
+        ("set/deep", True, "a task could swap it for a link, so mount all of"),
+        ("loop", True, "too many links"),
+    ],
+)
+def test_a_mount_gives_no_more_than_the_view(confined, data, source, read_only, words):
+    (data / "loop").symlink_to("loop")
+    assert words in find_source(confined, Mount(f"{data}/{source}", "/in", read_only), [data]).decline
+
+
+@needs_root
+async def test_a_mount_takes_a_way_that_the_user_can_pass_and_not_change(confined, data):
+    rights, mounts = confined._replace(user="nobody"), [Mount(f"{data}/set/deep", "/in")]
+    assert await as_task(find_sources, rights, mounts, [data]) == [data / "set/deep"]
+    (data / "set").chmod(0o700)
+    with pytest.raises(InputError, match="nobody, cannot pass through"):
+        await as_task(find_sources, Rights("nobody"), mounts, [data])
+    os.chown(data / "set", pwd.getpwnam("nobody").pw_uid, -1)
+    with pytest.raises(InputError, match="could swap it"):
+        await as_task(find_sources, rights, mounts, [data])
