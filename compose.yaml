@@ -55,10 +55,11 @@ services:
       start_period: 60s
 
   # A node's state folder goes by its host's name, so that has to outlast the container.
+  # A container seldom lets a node confine tasks, so these trust the cluster's one client.
   cpu-node:
     <<: *daemon
     hostname: cpu-node
-    command: [node, --reset, --name, cpu-node, --gpus, none]
+    command: [node, --reset, --name, cpu-node, --trust, admin, --gpus, none]
     environment:
       BIDWIRE_URL: nats://nats:4222
       BIDWIRE_NATS_USER: cpu-node
@@ -69,7 +70,7 @@ services:
   gpu-node:
     <<: *daemon
     hostname: gpu-node
-    command: [node, --reset, --name, gpu-node, --gpus, "2xT4:16GiB"]
+    command: [node, --reset, --name, gpu-node, --trust, admin, --gpus, "2xT4:16GiB"]
     environment:
       BIDWIRE_URL: nats://nats:4222
       BIDWIRE_NATS_USER: gpu-node

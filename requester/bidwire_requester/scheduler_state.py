@@ -31,7 +31,8 @@ class SchedulerState:
         self.first_number = leader.epoch % 2**16 << 40
         self.clock = Clock(now)
         self.node_index = node_index
-        self.queue = Queue(self.clock)
+        self.queue = Queue(self.clock, self._for_owner)
+        node_index.on_more_trusted = self.queue.renew_requests
         self.lookup = Lookup(state)
         self.suspensions = Suspensions(state, node_index, self.clock)
         # By name, and by the id in their subjects.
@@ -68,6 +69,12 @@ class SchedulerState:
 
     def request(self, spec: JobSpec) -> PlacementRequest:
         return self.node_index.request(demand_of(spec, self.config.min_version), spec.placement)
+
+    def request_of(self, job: Job) -> PlacementRequest:
+        return self._for_owner(self.request(job.spec), job.owner)
+
+    def _for_owner(self, request: PlacementRequest, owner: str) -> PlacementRequest:
+        return self.node_index.for_untrusted(request, owner) if self.config.distrusts(owner) else request
 
     def set_connected(self, node: NodeState, connected: bool) -> None:
         node.connected = connected

@@ -14,7 +14,7 @@ esac
 """
 RANKERS = {
     *("labels", "max_usage", "min_version", "engines", "storages", "publishers", "verifiers"),
-    *("previous_executions", "random"),
+    *("confinement", "previous_executions", "random"),
 }
 
 

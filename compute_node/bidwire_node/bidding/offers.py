@@ -1,7 +1,7 @@
 """A node's answer to an ask: its offers, or why it declines."""
 
 from bidwire_node.check_result import CheckResult
-from bidwire_shared.model.node_info import NodeInfo
+from bidwire_shared.model.node_info import HOW_TO_TRUST, NodeInfo, is_trusted
 from bidwire_shared.model.resources import Room, shortage, with_unified_memory
 from bidwire_shared.pricing.pricer import Pricer
 from bidwire_shared.protocol.messages import Ask, Bid, Decline, Fragmentation, Offer
@@ -12,6 +12,9 @@ def answer(
     ask: Ask, checked: CheckResult, info: NodeInfo, room: Room, pricer: Pricer, can_follow: int
 ) -> Bid | Decline:
     """`room` is what is free here, and `can_follow` how many tasks could wait behind running ones."""
+    if _lacks_confinement(ask, info):
+        reason = f"the node cannot confine the task: {info.cannot_confine} ({HOW_TO_TRUST})"
+        return Decline(ask.auction, clip(reason), cause="confinement")
     if checked.decline is not None:
         busy = checked.cause == "busy"
         return Decline(ask.auction, clip(checked.decline), checked.for_good, busy, checked.cause)
@@ -39,6 +42,11 @@ def answer(
         return Bid(ask.auction, offers, follow_on, pricer.mix.version)
     reason = f"busy: {shortage(hardware, room, taken)}" if ask.tasks else "busy"
     return Decline(ask.auction, reason, busy=True, cause="busy")
+
+
+def _lacks_confinement(ask: Ask, info: NodeInfo) -> bool:
+    needs_it = ask.untrusted and ask.spec.engine == "process" and not is_trusted(ask.owner, info.trusts)
+    return needs_it and not info.confines
 
 
 def _within(room: Room, other: Room) -> Room:

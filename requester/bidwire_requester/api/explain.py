@@ -69,7 +69,7 @@ class Explainer:
 
     def explanation(self, job: Job, only: NodeState | None, bids: list[BidEvent]) -> Explanation:
         cluster, queued = self._cluster, self._cluster.queue.jobs.get(job.id)
-        demand, standing, verdicts = cluster.request(job.spec).demand, _standing(cluster, job), []
+        demand, standing, verdicts = cluster.request_of(job).demand, _standing(cluster, job), []
         history = histories(cluster, queued, next_task(queued)) if queued else {}
         for node in [only] if only else cluster.nodes.values():
             ranking = rank_node(

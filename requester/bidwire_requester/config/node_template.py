@@ -8,7 +8,14 @@ from typing import Any
 
 from bidwire_requester.config.table import Reader, boolean, read_table, text, text_table, texts
 from bidwire_shared.errors import InputError
-from bidwire_shared.model.node_description import ARCHES, parse_engines, parse_gpus, parse_labels, parse_name
+from bidwire_shared.model.node_description import (
+    ARCHES,
+    parse_engines,
+    parse_gpus,
+    parse_labels,
+    parse_name,
+    parse_trust,
+)
 from bidwire_shared.model.node_info import Features, NodeInfo
 from bidwire_shared.model.resources import Device, Hardware
 from bidwire_shared.model.units import exact_size, format_milli, parse_cpu, parse_size, quoted
@@ -19,6 +26,7 @@ _LISTS = {
     "allow_paths": "--allow-path",
     "allow_urls": "--allow-url",
     "shared_paths": "--shared-path",
+    "trust": "--trust",
 }
 _TEXTS = {"run_as": "--run-as", "bid_hook": "--bid-hook"}
 
@@ -38,6 +46,7 @@ def read_node(value: object, pool: str, here: Path | None) -> tuple[NodeInfo, tu
         "allow_paths": partial(_folders, here),
         "allow_urls": texts,
         "shared_paths": partial(_folders, here),
+        "trust": lambda value: parse_trust(texts(value)),
     }
     found = {"cpu": 1000, "gpus": (), "labels": {}, "declare_gpus": here is not None}
     found |= read_table(value, readers | dict.fromkeys(_TEXTS, text))
@@ -80,6 +89,7 @@ def _info(found: dict[str, Any], pool: str) -> NodeInfo:
             storages=("upload", "inline", *local, *http, *s3),
             publishers=("cluster", *local, *s3),
         ),
+        confines=True,
     )
 
 

@@ -7,7 +7,7 @@ are cached on classes and prices on groups, so a shortlist prices only the state
 import random
 from bisect import bisect_left, insort
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain, count, islice
 from operator import attrgetter
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from weakref import WeakValueDictionary
 from msgspec.structs import replace
 
 from bidwire_requester.nodes.node_state import NodeState
-from bidwire_requester.ranking.chain import draw_tiebreak, rank_node
+from bidwire_requester.ranking.chain import draw_tiebreak, rank_node, uses_node_files
 from bidwire_requester.ranking.ranker import Demand
 from bidwire_shared.model.job import JobSpec, Placement
 from bidwire_shared.model.node_info import NodeInfo
@@ -97,6 +97,9 @@ class NodeIndex:
         self._members: dict[NodeState, tuple[NodeClass, NodeClass]] = {}
         self._named: dict[str, NodeState] = {}
         self._requests: dict[tuple[Demand, Placement], PlacementRequest] = {}
+        # The clients that some node has trusted by name, and what to call when there are more.
+        self._trusted: set[str] = set()
+        self.on_more_trusted: Callable[[], None] = lambda: None
         self._turns = count()
         # It grows whenever a node enters or leaves.
         self.membership = 0
@@ -111,6 +114,13 @@ class NodeIndex:
                 self._requests.clear()
             request = self._requests[demand, placement] = PlacementRequest(demand, placement)
         return request
+
+    def for_untrusted(self, request: PlacementRequest, owner: str) -> PlacementRequest:
+        """The same request from a client who does not own the cluster."""
+        if not uses_node_files(request.demand):
+            return request
+        demand = replace(request.demand, untrusted=True, owner=owner if owner in self._trusted else "")
+        return self.request(demand, request.placement)
 
     def observe(self, spec: JobSpec) -> None:
         """Count a submitted job toward the mix of demand that prices fragmentation."""
@@ -139,6 +149,9 @@ class NodeIndex:
         self._named[node.name] = node
         self.supply[info.hardware] += 1
         self.membership += 1
+        if not self._trusted.issuperset(info.trusts):
+            self._trusted.update(info.trusts)
+            self.on_more_trusted()
 
     def leave(self, node: NodeState) -> None:
         if node in self._members:

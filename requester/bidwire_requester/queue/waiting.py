@@ -182,8 +182,10 @@ def _most_at_once(spec: JobSpec) -> int | None:
 
 
 class Queue:
-    def __init__(self, clock: Clock) -> None:
-        self._clock = clock
+    """`for_owner` adds to a request what the rankers must know of the job's owner."""
+
+    def __init__(self, clock: Clock, for_owner: Callable[[PlacementRequest, str], PlacementRequest]) -> None:
+        self._clock, self._for_owner = clock, for_owner
         # Every unfinished job, by its id.
         self.jobs: dict[str, QueuedJob] = {}
         # The shapes that wait, by their first job. The `fresh` ones need a look at every node.
@@ -204,6 +206,7 @@ class Queue:
 
     def open(self, job: Job, request: PlacementRequest) -> QueuedJob:
         """It is not in line until `wake`."""
+        request = self._for_owner(request, job.owner)
         cpu_milli, is_bound = request.need.cpu_milli, kind_of(job.spec).is_bound
         self.least_cpu_milli = min(self.least_cpu_milli, cpu_milli) if self.jobs else cpu_milli
         key = ShapeKey(request, job.spec.longest_hold_s(), job.owner, job.id if is_bound else "")
@@ -223,6 +226,15 @@ class Queue:
         self.relist(shape)
         if not shape.jobs:
             del self._shapes[shape.key]
+
+    def renew_requests(self) -> None:
+        """Call when `for_owner` may answer otherwise. A shape has one owner, so none splits."""
+        for shape in self._shapes.values():
+            shape.request = self._for_owner(shape.request, shape.key.owner)
+            shape.key = shape.key._replace(request=shape.request)
+        self._shapes = {shape.key: shape for shape in self._shapes.values()}
+        for queued in self.jobs.values():
+            queued.request = queued.shape.request
 
     def rebind(self, queued: QueuedJob | None = None) -> None:
         """Have this job, or else every one, look at the nodes again if its tasks are bound to them."""

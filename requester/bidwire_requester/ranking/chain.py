@@ -6,6 +6,7 @@ from functools import partial
 
 import msgspec
 
+from bidwire_requester.ranking.confinement import rank_confinement
 from bidwire_requester.ranking.features import rank_feature
 from bidwire_requester.ranking.labels import rank_labels
 from bidwire_requester.ranking.max_usage import rank_max_usage
@@ -25,6 +26,7 @@ RANKERS: dict[str, Callable[[Demand, NodeInfo, History], RankerResult]] = {
     "storages": partial(rank_feature, "storages"),
     "publishers": partial(rank_feature, "publishers"),
     "verifiers": partial(rank_feature, "verifiers"),
+    "confinement": rank_confinement,
     "previous_executions": rank_previous_executions,
 }
 _NO_HISTORY = History()
@@ -63,6 +65,13 @@ def demand_of(spec: JobSpec, cluster_min_version: str) -> Demand:
         cluster_sets_version=cluster_sets_version,
         pools=tuple(sorted(name for name, its in spec.pools.items() if its.max != 0)) if spec.pools else (),
     )
+
+
+def uses_node_files(demand: Demand) -> bool:
+    """Mounts are not counted, since only a node that holds them to the task's rights takes any."""
+    features = demand.features
+    places = *(features.storages or ()), *(features.publishers or ())
+    return features.engines == ("process",) or "local" in places
 
 
 def objections(demand: Demand, info: NodeInfo) -> list[RankerResult]:

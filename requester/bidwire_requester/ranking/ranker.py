@@ -11,7 +11,11 @@ SUITED = 10
 
 
 class Demand(msgspec.Struct, frozen=True, cache_hash=True):
-    """All that the rankers know of a job. Equal demands rank every node alike. No `pools` means any."""
+    """All that the rankers know of a job. Equal demands rank every node alike. No `pools` means any.
+
+    An `untrusted` job would use the node's files. Its `owner` is there only if a node trusts that name,
+    so that all other clients share their cached ranks and prices.
+    """
 
     resources: Resources = Resources()
     select: str = ""
@@ -19,6 +23,8 @@ class Demand(msgspec.Struct, frozen=True, cache_hash=True):
     features: Features = Features()
     cluster_sets_version: bool = False
     pools: tuple[str, ...] = ()
+    untrusted: bool = False
+    owner: str = ""
 
 
 class History(msgspec.Struct, frozen=True):

@@ -12,6 +12,7 @@ MAX_INFO_BYTES = 256 * 1024
 MAX_TRUSTED = 256
 # Among the clients that a node trusts. No name has this form in a subject.
 EVERYONE = "*"
+HOW_TO_TRUST = "mend that, or start the node with --trust NAME to run that client's tasks unconfined"
 
 Names = Annotated[tuple[Name, ...], Meta(max_length=64)]
 DeviceIndex = Annotated[int, Meta(ge=0, lt=MAX_GPUS)]

@@ -36,7 +36,11 @@ def test_the_chain_adds_every_rank_and_merit_leaves_out_luck():
     )
     ranking = rank_node(demand("0.1.0", select="zone=eu"), info, tiebreak=3)
     tens = ("labels", "max_usage", "min_version", "engines", "storages", "publishers", "verifiers")
-    assert ranking.ranks == dict.fromkeys(tens, 10) | {"previous_executions": 30, "random": 3}
+    assert ranking.ranks == dict.fromkeys(tens, 10) | {
+        "confinement": 0,
+        "previous_executions": 30,
+        "random": 3,
+    }
     assert (ranking.total, ranking.rank, ranking.exclusion) == (103, 100, None)
     assert ranking.reasons.keys() == ranking.ranks.keys()
     assert all(ranking.reasons.values())
