@@ -1,7 +1,6 @@
 """This machine's `up` and nodes, as those that restart them see them."""
 
 import contextlib
-import os
 import sys
 import time
 from collections.abc import Callable
@@ -94,14 +93,6 @@ def known_daemons() -> list[Daemon]:
     except OSError as error:
         raise ClusterError(f"cannot read {home()}: {error.strerror}. Check BIDWIRE_HOME") from None
     return ups + [Daemon("node", name) for name in remembered_nodes()]
-
-
-def environment_of(process: psutil.Process | None) -> dict[str, str]:
-    """With this home. Without a process, it is this one's."""
-    try:
-        return (process.environ() if process else dict(os.environ)) | {"BIDWIRE_HOME": str(home())}
-    except psutil.Error as error:
-        raise ClusterError(f"cannot look at a daemon ({error}): do this as the user who runs it") from None
 
 
 def has_ended(process: psutil.Process) -> bool:

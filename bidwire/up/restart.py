@@ -10,10 +10,11 @@ from pathlib import Path
 import psutil
 
 from bidwire.home.folder import home, up_folder
-from bidwire.up.daemons import UP, Daemon, environment_of, has_ended, known_daemons
+from bidwire.up.daemons import UP, Daemon, has_ended, known_daemons
+from bidwire.up.environment import next_environment
 from bidwire.up.ownership import Lock, end_process, leftovers
 from bidwire.up.plan import read_plan
-from bidwire.up.restart_request import python_path, request_path, request_restart, with_python_path
+from bidwire.up.restart_request import request_path, request_restart
 from bidwire.up.service.systemd import running_unit
 from bidwire.up.supervisor import STOP_S
 from bidwire.up.trial import check_start
@@ -40,7 +41,7 @@ def restart_daemons(tell: Tell) -> list[Daemon]:
                 raise ClusterError(f"{daemon} is still starting: try again when it is up", "busy")
             if process.uids().real != os.getuid():
                 raise ClusterError(f"{daemon} runs as {process.username()}: restart it as that user")
-            check_start(daemon, _new_environment(process))
+            check_start(daemon, next_environment(process))
         for daemon, process in running:
             _restart(daemon, process, tell)
     if others := _other_nodes([daemon for daemon, _ in running]):
@@ -54,10 +55,6 @@ def _orphan_of(daemon: Daemon) -> psutil.Process | None:
     return next(iter(leftovers(up_folder(), plan)), None) if plan else None
 
 
-def _new_environment(process: psutil.Process) -> dict[str, str]:
-    return with_python_path(environment_of(process), python_path())
-
-
 def _restart(daemon: Daemon, process: psutil.Process, tell: Tell) -> None:
     before, unit = daemon.serving(), running_unit(process.pid)
     plan = read_plan(up_folder()) if daemon == UP else None
@@ -67,7 +64,7 @@ def _restart(daemon: Daemon, process: psutil.Process, tell: Tell) -> None:
         tell(f"{unit.name} starts another installation at a reboot: run `bidwire install-service` again")
     if before and daemon.restarts_in_place(process):
         mode = [] if not plan or plan.remove_on_stop else ["--lasting=log" if log else "--lasting=stderr"]
-        request_restart(daemon.pid_file, process.pid, [*daemon.command, *mode])
+        request_restart(daemon.pid_file, process.pid, [*daemon.command, *mode], next_environment(process))
         process.terminate()
         process.resume()
         try:
@@ -83,7 +80,7 @@ def _restart(daemon: Daemon, process: psutil.Process, tell: Tell) -> None:
 
 
 def _start_detached(process: psutil.Process, was_detached: bool, tell: Tell) -> None:
-    environment = _new_environment(process)
+    environment = next_environment(process)
     end_process(process, 4 * STOP_S)
     started = subprocess.run(
         [*UP.command, "--detach"],

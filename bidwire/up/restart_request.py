@@ -19,34 +19,24 @@ from bidwire_shared.runtime.durable import write_whole
 VERSION = 1
 # An older request is from a `restart` that died before it sent its signal.
 _FRESH_S = 120.0
+_PROGRAM_VARIABLES = ("PYTHONPATH", "PATH", "BIDWIRE_NATS_SERVER")
 
 
 class RestartRequest(Versioned, frozen=True):
-    """The first word of `command` and `python_path` choose the code."""
+    """The first word of `command` and `variables` choose the programs."""
 
     pid: int
     command: list[str]
-    python_path: str
+    variables: dict[str, str]
 
 
 def request_path(pid_file: Path) -> Path:
     return pid_file.with_suffix(".restart")
 
 
-def request_restart(pid_file: Path, pid: int, command: list[str]) -> None:
-    request = RestartRequest(VERSION, pid, command, python_path())
-    write_whole(request_path(pid_file), msgspec.json.encode(request))
-
-
-def python_path() -> str:
-    """This process's, as it means the same in any working folder."""
-    folders = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    return os.pathsep.join(os.path.abspath(folder) for folder in folders if folder)
-
-
-def with_python_path(environment: Mapping[str, str], path: str) -> dict[str, str]:
-    others = {name: value for name, value in environment.items() if name != "PYTHONPATH"}
-    return others | {"PYTHONPATH": path} if path else others
+def request_restart(pid_file: Path, pid: int, command: list[str], environment: Mapping[str, str]) -> None:
+    variables = {name: environment[name] for name in _PROGRAM_VARIABLES if name in environment}
+    write_whole(request_path(pid_file), msgspec.json.encode(RestartRequest(VERSION, pid, command, variables)))
 
 
 def restart_if_requested(pid_file: Path, environment: Mapping[str, str]) -> None:
@@ -57,5 +47,6 @@ def restart_if_requested(pid_file: Path, environment: Mapping[str, str]) -> None
             request = read_stored(path, RestartRequest, VERSION, "remove it")
         path.unlink()
     if request and request.pid == os.getpid():
+        others = {name: value for name, value in environment.items() if name not in _PROGRAM_VARIABLES}
         flush_logs()
-        os.execve(request.command[0], request.command, with_python_path(environment, request.python_path))
+        os.execve(request.command[0], request.command, others | request.variables)

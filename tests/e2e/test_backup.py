@@ -9,7 +9,9 @@ import pytest
 from msgspec.structs import replace
 
 from bidwire.up.backup.file import PrivateFile, read_parts, writing
+from bidwire.up.backup.take import take_backup
 from bidwire_requester.store.envelopes import FORMAT
+from bidwire_shared.errors import InputError
 from tests.cluster import Cluster, until
 from tests.e2e.scene import Held, attempts, finish, is_gone, lines, look
 
@@ -27,7 +29,7 @@ def taken(module_cluster):
     (work / "in").write_bytes(os.urandom(1_500_000))
     (work / "settings.toml").write_text('secrets_key = "own.key"\nkeep_jobs_for = "90d"\n')
     flags = ("--config=settings.toml", "--name=head", f"--state-dir={work}/state", "--label=zone=eu")
-    cluster.cli("up", "--detach", "--port=0", *flags)
+    cluster.cli("up", "--detach", "--port=0", f"--allow-path={cluster.tmp}", *flags)
     cluster.token = cluster.cli("invite", "client", "ada").stdout
     with open(work / "settings.toml") as value:
         cluster.cli("secret", "set", "KEPT", stdin=value)
@@ -61,6 +63,13 @@ def test_a_backup_brings_everything_back_in_another_home_and_for_another_user(ta
     assert next(cluster.work.rglob("model")).read_bytes() == (old.work / "in").read_bytes()
     assert finish(cluster, old.queued) == [("head", "succeeded")]
     cluster.cli("nodes", env={"BIDWIRE_TOKEN": old.token})
+
+
+def test_no_backup_goes_where_a_colleagues_task_could_read_it(taken, module_cluster, monkeypatch):
+    monkeypatch.setenv("BIDWIRE_HOME", str(module_cluster.home))
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    with pytest.raises(InputError, match="--allow-path opens"):
+        take_backup(module_cluster.tmp / "leak")
 
 
 def rewritten(taken, path, change):

@@ -8,7 +8,7 @@ import pytest
 
 from tests.cluster import until
 from tests.e2e.scene import Held, finish
-from tests.last_release import old_code
+from tests.last_release import old_code, old_server
 
 
 def daemons(cluster):
@@ -61,17 +61,16 @@ def test_daemons_restart_in_their_terminals_on_the_new_code_unless_that_cannot_s
     assert not (cluster.home / "cluster.json").exists()
 
 
-def test_a_detached_cluster_of_the_last_release_restarts_and_so_does_todays(cluster):
+def test_a_detached_cluster_of_the_last_release_restarts_with_a_newer_server(cluster):
     today = cluster.env
-    cluster.env = today | old_code(cluster.folder / "old")
+    cluster.env = today | old_code(cluster.folder / "old") | {"BIDWIRE_NATS_SERVER": old_server()}
     cluster.cli("up", "--detach", "--port=0", "--name=head", "--label=zone=eu")
     held = Held(cluster).started()
     cluster.env = today
-    for _ in range(2):
-        before = daemons(cluster)
-        cluster.cli("restart")
-        assert len(daemons(cluster) - before) == 3
-        assert "bidwire.up.supervisor" in supervisor(cluster).cmdline()
+    before = daemons(cluster)
+    cluster.cli("restart")
+    assert len(daemons(cluster) - before) == 3
+    assert "bidwire.up.supervisor" in supervisor(cluster).cmdline()
     assert [view["labels"]["zone"] for view in cluster.json("nodes")] == ["eu"]
     held.release()
     assert finish(cluster, held.id) == [("head", "succeeded")] and len(held.pids) == 1

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import re
 import time
 import tomllib
@@ -15,6 +16,7 @@ from bidwire.local.nats import nats_server
 from bidwire.up.backup import file
 from bidwire.up.backup.file import CONFIG_NAME, KEY_NAME, PRIVATE_NAME, Header, PrivateFile, Writer
 from bidwire.up.backup.private_server import private_server
+from bidwire.up.daemons import known_daemons
 from bidwire.up.last_flags import LastFlags, last_up_flags
 from bidwire.up.ownership import Lock
 from bidwire.up.plan import read_plan
@@ -38,6 +40,7 @@ def take_backup(path: Path) -> int:
             " machine that ran it. With a NATS server of your own, back up its streams with its own tools",
             "no_cluster",
         )
+    _refuse_an_open_folder(path.resolve(), access)
     flags = last_up_flags()
     header = Header(
         FORMAT,
@@ -61,6 +64,22 @@ def take_backup(path: Path) -> int:
         return path.stat().st_size
     except OSError as error:
         raise ClusterError(f"cannot write the backup {path}: {error.strerror}", "system") from None
+
+
+def _refuse_an_open_folder(path: Path, access: AccessList) -> None:
+    """Without root, others' tasks run as this user, and only their confinement keeps them from a file."""
+    if os.geteuid() == 0 or all(one.admin or one.role == "node" for one in access.members):
+        return
+    hidden = [Path(one).resolve() for one in (home(), os.path.expanduser("~"))]
+    for daemon in known_daemons():
+        for flag in ("--shared-path", "--allow-path"):
+            for folder in (Path(one).resolve() for one in daemon.flags.get(flag, []) if one.strip()):
+                is_hidden = any(path.is_relative_to(one) and folder in one.parents for one in hidden)
+                if path.is_relative_to(folder) and not is_hidden:
+                    raise InputError(
+                        f"{flag} opens {folder} to everyone's tasks, and a backup has the cluster's keys:"
+                        " write it somewhere else"
+                    )
 
 
 @contextlib.contextmanager

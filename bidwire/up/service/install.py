@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from bidwire.home import tokens
 from bidwire.home.folder import home
-from bidwire.up.daemons import UP, Daemon, environment_of, known_daemons
+from bidwire.up.daemons import UP, Daemon, known_daemons
+from bidwire.up.environment import next_environment
 from bidwire.up.last_flags import LastFlags, last_up_flags, up_path, write_flags
 from bidwire.up.ownership import end_process
-from bidwire.up.restart_request import python_path, with_python_path
 from bidwire.up.running_node import beside_token
 from bidwire.up.service import systemd, unit_file
 from bidwire.up.service.systemd import USER, Unit
@@ -45,13 +45,7 @@ def choose_daemons(kind: str | None, name: str | None) -> list[Daemon]:
 def describe_service(daemon: Daemon) -> Service:
     """It gets the variables of the daemon that runs, or else of this process."""
     process, unit = daemon.process(), unit_file.unit_for(daemon)
-    environment = with_python_path(environment_of(process), python_path())
-    folders = [*os.get_exec_path(environment), *os.get_exec_path()]
-    environment["PATH"] = os.pathsep.join(dict.fromkeys(filter(os.path.isabs, folders)))
-    if os.sep in (server := environment.get("BIDWIRE_NATS_SERVER", "")):
-        start = process.cwd() if process else os.getcwd()
-        environment["BIDWIRE_NATS_SERVER"] = os.path.join(start, os.path.expanduser(server))
-    variables = unit_file.kept_variables(environment)
+    variables = unit_file.kept_variables(next_environment(process))
     if not process and unit.environment_path.exists():
         variables = unit_file.read_environment(unit.environment_path) | variables
     if daemon.name and tokens.VARIABLE in variables:
@@ -90,7 +84,7 @@ def start_up_service(unit: Unit, flags: LastFlags) -> None:
     unit.do("stop")
     write_flags(up_path(), flags)
     try:
-        check_start(UP, environment_of(None))
+        check_start(UP, next_environment(None))
         _start(UP, unit)
     except BaseException:
         write_flags(up_path(), before)
