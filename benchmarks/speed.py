@@ -34,15 +34,17 @@ from measuring import (
 # Each system's workloads. It has a driver, peers/on_NAME.py, in lower case.
 SYSTEMS = {
     "Popen": ("one_job",),
-    "Bidwire": ("one_job", "separate", "submit_many", "single"),
+    "Bidwire": ("one_job", "colleague", "separate", "submit_many", "single"),
     "Ray": ("separate", "single"),
     "Dask": ("one_job", "separate", "single"),
     "HyperQueue": ("one_job", "separate", "single"),
 }
 PEERS = ("Ray", "Dask", "HyperQueue")
-PARTS = ("one_job", "separate", "submit_many", "latency", "cli", "start", "idle")
+PARTS = ("one_job", "colleague", "separate", "submit_many", "latency", "cli", "start", "idle")
 ROWS = {
     "one_job": "one job, tasks/s",
+    "colleague": "one job of a colleague's, confined, tasks/s",
+    "colleague_ratio": "the colleague's over the owner's",
     "separate": "separate jobs, a call each, jobs/s",
     "submit_many": "separate jobs, `submit_many`, jobs/s",
     "p50": "idle submit to result, p50, ms",
@@ -165,7 +167,11 @@ def measure(system: str, plan: Plan, namespace: Namespace) -> Turn:
                 figures |= cli_cost(folder)
             wanted = {comparable(part, workloads) for part in plan.parts}
             for workload in filter(wanted.__contains__, workloads):
+                if workload == "colleague":
+                    driver.seconds(workload, _WARM_UP_TASKS)  # It has yet to be invited.
                 figures[workload] = plan.tasks / driver.seconds(workload, plan.tasks)
+    if "colleague" in figures and "one_job" in figures:
+        figures["colleague_ratio"] = figures["colleague"] / figures["one_job"]
     if "start" in plan.parts and system == "Bidwire":
         figures["start"] = cold_start(namespace)
     return Turn(figures, latencies_ms)

@@ -113,7 +113,12 @@ class Lab(Cluster):
         # Entering leaves the caller's folder, so `popen` names that in place of the empty word.
         self.wrapper = ["nsenter", f"--mount=/proc/{holder.pid}/ns/mnt", "sh", "-c", 'cd "$0"; exec "$@"', ""]
         if self._owner == "user":
-            self.wrapper += ["setpriv", f"--reuid={ORDINARY_UID}", f"--regid={ORDINARY_UID}", "--clear-groups"]
+            self.wrapper += [
+                "setpriv",
+                f"--reuid={ORDINARY_UID}",
+                f"--regid={ORDINARY_UID}",
+                "--clear-groups",
+            ]
 
     def popen(self, *args, **options):
         if self.wrapper:

@@ -21,7 +21,8 @@ import multiprocessing, os, pty, socket
 from multiprocessing import shared_memory
 
 def fill(name):
-    shared_memory.SharedMemory(name).buf[0] = 7
+    block = shared_memory.SharedMemory(name)
+    block.buf[0] = 7
 
 if __name__ == "__main__":
     block = shared_memory.SharedMemory(create=True, size=1)
@@ -122,7 +123,9 @@ def test_two_colleagues_tasks_are_kept_apart(lab):
 @pytest.mark.skipif(not IS_ROOT, reason="needs root, for the stand-in devices")
 @with_each_mechanism
 def test_a_colleague_can_open_only_the_gpus_awarded(lab):
-    script = 'for f in /dev/nvidia*; do cat $f 2>/dev/null && echo ${f#/dev/}; done; echo "=$CUDA_VISIBLE_DEVICES"'
+    script = (
+        'for f in /dev/nvidia*; do cat $f 2>/dev/null && echo ${f#/dev/}; done; echo "=$CUDA_VISIBLE_DEVICES"'
+    )
     card = "--gpu", 1, "--gpu-model", "C"
     assert sorted(facts(lab, "ada", script, *card)) == ["=0", "nvidia-uvm", "nvidia1", "nvidiactl"]
     assert facts(lab, "ada", script) == ["="]
@@ -150,7 +153,9 @@ def test_a_colleague_installs_packages_in_a_home_that_lasts(lab):
     with zipfile.ZipFile(wheel, "w") as files:
         files.writestr("tiny.py", "print('tiny')")
         files.writestr("tiny-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1\n")
-        files.writestr("tiny-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        files.writestr(
+            "tiny-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+        )
         files.writestr("tiny-1.dist-info/RECORD", "")
     install = f"python -m pip --python ~/env/bin/python install -q --no-index {shlex.quote(str(wheel))}"
     facts(lab, "ada", f"python -m venv --without-pip ~/env && {install}")

@@ -91,7 +91,7 @@ class _Agent:
         self._local_checks = LocalChecks(settings, self._engines, self._files)
         self._launcher = Launcher(settings, self._hardware.info, self._hardware.detected)
         self._keeper = KeeperLink(settings.state_dir, self._on_notices, self._on_keeper_lost)
-        self._abilities = KeeperAbilities(self._launcher, self._keeper)
+        self._abilities = KeeperAbilities(settings, self._launcher, self._keeper, self._describe)
         self._machine = ComputeNode(
             folder.node_id,
             folder.incarnation,
@@ -129,7 +129,7 @@ class _Agent:
         try:
             # First, so that a new keeper starts while a temporary cluster imports its requester.
             inventory = await self._keeper.open()
-            keeper_checked = self._abilities.check(inventory)
+            self._abilities.check(inventory, self._tasks)
             self._stager.sweep(inventory)
             self._tasks.start_soon(self._files.watch_disk)
             await self._connection.open()
@@ -139,10 +139,8 @@ class _Agent:
             down, announced = partial(self._receive, _decode_down), partial(self._receive, _decode_leader)
             await self._connection.subscribe(self._subjects.down(self._subject_id), down)
             await self._connection.subscribe(self._subjects.leader_announcement, announced)
-            await keeper_checked()
-            if self._abilities.cannot_confine:
-                log.info("this node cannot confine others' tasks", reason=self._abilities.cannot_confine)
-            elif self._hardware.detected:
+            await self._abilities.checked.wait()
+            if self._hardware.detected:
                 await load_cuda_module()
             # The first heartbeat must list what the keeper holds, and not withhold those tasks' GPUs.
             running = (kept for kept in inventory.attempts if not kept.exited)
@@ -208,6 +206,9 @@ class _Agent:
         self._carry_out(machine.step(events, time.monotonic()))
         if machine.refusal:
             raise ClusterError(machine.refusal, "name_taken")
+        if self._abilities.is_outdated and not machine.table.running:
+            self._abilities.is_outdated = False
+            self._tasks.start_soon(self._replace_keeper)
         if machine.welcomed and not self._joined.is_set():
             log.info("joined the cluster", node=self._settings.name, address=str(self._connection.address))
             self._ready()
@@ -271,11 +272,11 @@ class _Agent:
         self._tasks.start_soon(self._replace_keeper)
 
     async def _replace_keeper(self) -> None:
+        # One that is merely old exits when it is left with no task.
+        await self._keeper.close()
         inventory = await self._keeper.open()
-        keeper_checked = self._abilities.check(inventory)
+        self._abilities.check(inventory, self._tasks)
         self._stepper.step_now([inventory])
-        await keeper_checked()
-        self._describe()
 
     def _on_connect(self) -> None:
         if self._started:

@@ -1,7 +1,10 @@
 """What the node's keeper can do for a task: confine it, and mask its secrets."""
 
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+
+import anyio
+from anyio.abc import TaskGroup
 
 from bidwire_node.engines.launch import Launcher
 from bidwire_node.events import Launch
@@ -9,38 +12,65 @@ from bidwire_node.hardware.gpus.device_files import UVM_DEVICE
 from bidwire_node.keeper.link import KeeperLink
 from bidwire_node.keeper.protocol import Inventory, Probe, StartError
 from bidwire_node.programs import ask
+from bidwire_node.settings import NodeSettings
 from bidwire_shared.model.job import JobSpec
+from bidwire_shared.model.node_info import EVERYONE
+from bidwire_shared.runtime.daemon_log import log
 
-_OLD_KEEPER = "its keeper is from an older release: restart the node while it runs no task"
+_OLD_KEEPER = "its keeper is from an older release, and is replaced once the node runs no task"
 # Its home is removed again. No client has this name.
 _PROBE_OWNER = "the node's check"
+_CHECK_AGAIN_S = 60.0
 _MODPROBE_S = 20.0
 
 
 class KeeperAbilities:
-    """`cannot_confine` says why not and how to mend that, and is empty if it can."""
+    """`cannot_confine` says why not and how to mend that, and is empty if it can.
 
-    def __init__(self, launcher: Launcher, keeper: KeeperLink) -> None:
-        self._launcher, self._keeper = launcher, keeper
-        self._masks = False
+    `checked` is set once that is first known, and `changed` is called whenever it changes.
+    """
+
+    def __init__(
+        self, settings: NodeSettings, launcher: Launcher, keeper: KeeperLink, changed: Callable[[], None]
+    ) -> None:
+        self._settings, self._launcher, self._keeper, self._changed = settings, launcher, keeper, changed
+        self._masks = self.is_outdated = False
+        self._checking = anyio.CancelScope()
+        self.checked = anyio.Event()
         self.cannot_confine = "it has not checked yet"
 
-    def check(self, inventory: Inventory) -> Callable[[], Awaitable[None]]:
-        """Begin to check a keeper that has just answered. The result waits for the end of that."""
-        self._masks, answer = inventory.masks, None
-        try:
-            if inventory.confines:
-                answer = self._keeper.probe(Probe(self._launcher.confinement(_PROBE_OWNER)))
-            else:
-                self.cannot_confine = _OLD_KEEPER
-        except StartError as error:
-            self.cannot_confine = str(error)
+    def check(self, inventory: Inventory, tasks: TaskGroup) -> None:
+        """Begin to check a keeper that has just answered."""
+        self._masks, self.is_outdated = inventory.masks, not inventory.confines
+        self._checking.cancel()
+        self._checking = anyio.CancelScope()
+        if EVERYONE in self._settings.trust:
+            self.cannot_confine = "it trusts every client, and so has not tried"
+            self.checked.set()
+        elif not inventory.confines:
+            self._found(_OLD_KEEPER)
+        else:
+            tasks.start_soon(self._probe_until_it_holds, self._checking)
 
-        async def finish() -> None:
-            if answer is not None:
-                self.cannot_confine = await answer
+    async def _probe_until_it_holds(self, scope: anyio.CancelScope) -> None:
+        """The cause may pass, as a full disk does."""
+        with scope:
+            while True:
+                try:
+                    self._found(await self._keeper.probe(Probe(self._launcher.confinement(_PROBE_OWNER))))
+                except StartError as error:
+                    self._found(str(error))
+                if not self.cannot_confine:
+                    return
+                await anyio.sleep(_CHECK_AGAIN_S)
 
-        return finish
+    def _found(self, trouble: str) -> None:
+        if trouble != self.cannot_confine:
+            if trouble:
+                log.info("this node cannot confine others' process tasks", reason=trouble)
+            self.cannot_confine = trouble
+            self._changed()
+        self.checked.set()
 
     def obstacle(self, spec: JobSpec) -> str | None:
         """To any task of this job, whoever's it is."""

@@ -18,7 +18,7 @@ class Runner(Engine):
         if spec.stop_signal != "TERM" and not os.path.exists(Layout(self._settings.state_dir).stops_by_rule):
             return CheckResult(
                 "the node's keeper is from an older release, and has no --stop-signal:"
-                " restart the node while it runs no task"
+                " it is replaced once the node runs no task"
             )
         return ACCEPTED
 

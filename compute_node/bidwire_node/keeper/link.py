@@ -28,6 +28,7 @@ _OPEN_TIMEOUT_S = 30.0
 _CLOSE_TIMEOUT_S = 5.0
 _STOP_TIMEOUT_S = 10.0
 _RETRY_S = 0.01
+_DIED = "its keeper died"
 _MAX_SOCKET_PATH_BYTES = 100
 
 _decode_inventory = msgspec.msgpack.Decoder(Inventory).decode
@@ -50,7 +51,7 @@ class _Connection(asyncio.Protocol):
         self.inventory: Inventory | None = None
         self.answered = asyncio.Event()
         self.closed = asyncio.Event()
-        self.probed: asyncio.Future[str] | None = None
+        self.probes: list[asyncio.Future[str]] = []
         self._buffer = bytearray()
         self._bodies: list[bytearray] = []
 
@@ -68,12 +69,13 @@ class _Connection(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self.answered.set()
         self.closed.set()
-        self._answer_probe("its keeper died")
+        while self.probes:
+            self._answer_probe(_DIED)
         self.deliver()
 
     def _answer_probe(self, trouble: str) -> None:
-        if self.probed and not self.probed.done():
-            self.probed.set_result(trouble)
+        if self.probes and not (answer := self.probes.pop(0)).cancelled():
+            answer.set_result(trouble)
 
     def deliver(self) -> None:
         if self.delivering and self._bodies:
@@ -172,13 +174,14 @@ class KeeperLink:
             self._connection.transport.write(frame(orders))
 
     def probe(self, order: Probe) -> Awaitable[str]:
-        """Gives `Probed.trouble`. Call it right after `open`, if the inventory has `confines`."""
-        assert self._connection
-        self._connection.probed = asyncio.get_running_loop().create_future()
-        if self._connection.closed.is_set():
-            self._connection.probed.set_result("its keeper died")
-        self.send([order])
-        return self._connection.probed
+        """Gives `Probed.trouble`. Only for a keeper whose inventory has `confines`."""
+        answer: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        if self._connection and not self._connection.closed.is_set():
+            self._connection.probes.append(answer)
+            self.send([order])
+        else:
+            answer.set_result(_DIED)
+        return answer
 
     async def close(self) -> None:
         """Deliver the orders sent and detach. Tasks run on; with none, this waits for the keeper to exit."""

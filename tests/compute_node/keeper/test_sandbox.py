@@ -192,3 +192,13 @@ async def test_what_is_hidden_in_an_open_folder_cannot_be_read_or_moved(agent, o
     script = "".join(f"({each}) && echo done; " for each in tries)
     ended = await agent.run(f"cd {link} && touch a/b/new && echo new; {script}", **fields)
     assert agent.output(ended.seq) == "new\n" and token.read_text() == "decoy"
+
+
+async def test_a_sandbox_that_cannot_be_made_runs_nothing_and_leaves_nothing(agent, opened, tmp_path):
+    fields = confined(agent, shared_paths=(opened,))
+    opened.rmdir()
+    opened.symlink_to(agent.state_dir)
+    assert "a link has taken its place" in await agent.link.probe(Probe(fields["confinement"]))
+    ended = await agent.run("echo ran", **fields)
+    assert (ended.exit_code, ended.stdout_bytes, ended.started_at) == (125, 0, None)
+    assert os.listdir(agent.state_dir / "sandboxes") == []

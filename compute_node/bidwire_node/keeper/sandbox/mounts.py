@@ -55,7 +55,7 @@ def build_root(view: View, devices: Iterable[str], scratch: str) -> None:
         above = rules.get(nearest_above(path, rules), "hidden")
         if path in temp:
             root.bind(f"{scratch}/{temp[path]}", path, "open")
-        elif path in _FRESH:
+        elif path in _FRESH and rules.get(path) != "open":
             root.mount_fresh(path, *_FRESH[path])
         elif rules[path] == "hidden":
             if above != "hidden" or any(other.startswith(f"{path}/") for other in rules):

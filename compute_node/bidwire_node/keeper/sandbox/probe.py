@@ -37,7 +37,7 @@ def probe(order: Probe, sandboxes: Sandboxes, layout: Layout) -> str:
     except StartError as error:
         return f"{error}. {_advice()}"
     except OSError as error:
-        return f"cannot make a sandbox: {cause(error)}. Mend that, and restart the node"
+        return f"cannot make a sandbox: {cause(error)}"
     finally:
         sandboxes.drop(sandbox)
         with contextlib.suppress(OSError):
@@ -55,7 +55,7 @@ def _run_checks(sandbox: Sandbox, env: dict[str, str]) -> str:
     waiting.register(sandbox.exits, select.POLLIN)
     waiting.poll(1000 * _PATIENCE_S)
     if not (exits := list(sandbox.take_exits())):
-        return "its test task did not end. Restart the node"
+        return "its test task did not end"
     if not (code := os.waitstatus_to_exitcode(exits[0].status)):
         return ""
     found = dict(enumerate(_CHECKS.values(), _FIRST_CODE)).get(code, f"its test task exited with {code}")

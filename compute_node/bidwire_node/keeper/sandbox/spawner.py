@@ -10,11 +10,10 @@ import gc
 import os
 import pwd
 import select
-import shutil
 import signal
 import socket
 import struct
-import traceback
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, NoReturn
@@ -34,7 +33,7 @@ from bidwire_shared.wire import Wire, encode
 # A task's pid, its wait status, and the two counts of what it wrote.
 EXIT = struct.Struct("4q")
 _MOST_FDS = 3
-_CAT = shutil.which("cat", path=f"{os.defpath}:/run/current-system/sw/bin") or "/bin/cat"
+_PROGRAMS = "/usr/bin:/bin:/run/current-system/sw/bin"
 
 
 class Request(Wire):
@@ -95,8 +94,8 @@ def run(plan: Plan, link: socket.socket, exits: int, subreaper: Subreaper) -> No
         _Spawner(link, exits, subreaper).serve(plan)
     except (EOFError, ConnectionError):
         pass
-    except BaseException:
-        traceback.print_exc()
+    except BaseException as error:
+        sys.excepthook(type(error), error, error.__traceback__)
     finally:
         os._exit(0)
 
@@ -189,7 +188,7 @@ def _make_sandbox(plan: Plan) -> int:
             os.dup2(lifeline, 0)
             for fd in 1, 2:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
-            os.execve(_CAT, ["cat"], {})
+            os.execvpe("cat", ["cat"], {"PATH": _PROGRAMS})
         except OSError as error:
             raise _failed(step, error, f"{plan.scratch}/root") from None
 
