@@ -21,7 +21,8 @@ from bidwire_shared.protocol.messages import Award, Down, Grant, Leader, Returne
         ({"owner": "owner"}, {}, None),
     ],
 )
-def test_a_keeper_of_the_last_release_gets_only_what_it_can_run(tmp_path, fields, secrets, refusal):
+@pytest.mark.anyio
+async def test_a_keeper_of_the_last_release_gets_only_what_it_can_run(tmp_path, fields, secrets, refusal):
     settings = NodeSettings(name="n", state_dir=tmp_path, gpus=(), trust=("bo",))
     info = HardwareInventory(settings).info
     abilities = KeeperAbilities(settings, Launcher(settings, info), None, lambda: None)

@@ -143,7 +143,9 @@ def test_a_colleague_starts_in_the_callers_folder_only_if_that_is_open(lab):
 def test_a_staged_script_with_workers_and_shared_memory_delivers_its_output(lab):
     job = {"command": WORKERS, "outputs": ["answer"], "env": {"PATH": lab.env["PATH"]}}
     (lab.work / "job.json").write_text(json.dumps(job))
-    lab.as_client("ada", "run", "-f", "job.json")
+    job = lab.as_client("ada", "submit", "-f", "job.json").stdout.strip()
+    lab.as_client("ada", "wait", job)
+    lab.as_client("ada", "get", job)
     assert [file.read_text() for file in lab.work.rglob("answer")] == ["7 127.0.0.1"]
 
 

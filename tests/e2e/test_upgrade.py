@@ -83,6 +83,8 @@ def test_a_store_tokens_flags_and_a_running_task_survive_the_upgrade(cluster):
     (work / "go").touch()
     cluster.cli("wait", running)
     assert (work / "starts").read_text() == "start\n"
+    until(lambda: keeper not in cluster.processes(), "the idle keeper to be replaced")
+    cluster.cli("run", "--select=name=head", "--", "true", env=ada)
     assert cluster.cli("logs", running).stdout == "before\nafter\n"
     assert cluster.cli("logs", failed).stdout == "out\n"
     logs = cluster.cli("logs", in_snapshot)

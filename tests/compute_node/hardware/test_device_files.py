@@ -6,7 +6,12 @@ from bidwire_node.hardware.gpus import device_files
 from bidwire_node.hardware.gpus.nvml import Gpu
 from bidwire_shared.model.resources import Device
 
-PRESENT = ["/dev/nvidia0", "/dev/nvidia3", "/dev/nvidiactl", *(f"/dev/nvidia-caps/nvidia-cap{n}" for n in range(9))]
+PRESENT = [
+    "/dev/nvidia0",
+    "/dev/nvidia3",
+    "/dev/nvidiactl",
+    *(f"/dev/nvidia-caps/nvidia-cap{n}" for n in range(9)),
+]
 
 
 def test_a_mig_instance_gets_its_card_and_only_its_own_capabilities(tmp_path, monkeypatch):
