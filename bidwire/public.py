@@ -11,6 +11,7 @@ from bidwire_shared.errors import (
     InputError as InputError,
 )
 from bidwire_shared.model.job import (
+    GitState as GitState,
     Input as Input,
     JobSpec as JobSpec,
     Mount as Mount,

@@ -29,6 +29,8 @@ COMMANDS = {
     "get": "Fetch a job's result files.",
     "cancel": "Stop jobs, or some of their tasks.",
     "retry": "Run a job's failed and cancelled tasks again.",
+    "update": "Give a job more time, or change it while it waits.",
+    "rerun": "Submit a past job again, with the changes that you name.",
     "scale": "Change how many tasks a service keeps running.",
     "rm": "Delete ended jobs, with their logs and files.",
     "share": "Let every client read a job.",

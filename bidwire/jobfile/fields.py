@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 import msgspec
 
-from bidwire.jobfile import inputs, spreading, sweeps, value_schemas, values, variables
+from bidwire.jobfile import inputs, spreading, sweeps, times, value_schemas, values, variables
 from bidwire.jobfile.value_schemas import Schema
 from bidwire.jobfile.values import is_unset, kind_of, one_of, or_none, parsed_by, suggestion, whole_number
 from bidwire_shared.errors import InputError
@@ -223,6 +223,21 @@ FIELDS: dict[str, Field | Section] = {
         has_paths=True,
         flag="mount",
     ),
+    "checkpoint": Field(
+        "checkpoint",
+        or_none(values.text, ""),
+        value_schemas.TEXT,
+        "DIR",
+        "A folder to save while the task runs, and to put back for its next attempt, on any node.",
+    ),
+    "checkpoint_every": Field(
+        "checkpoint_every_s",
+        values.duration,
+        value_schemas.DURATION,
+        "TIME",
+        "How often to save it. Default: 10m.",
+        exact_duration,
+    ),
     "publish": Field(
         "publish",
         inputs.publish,
@@ -246,7 +261,7 @@ FIELDS: dict[str, Field | Section] = {
         values.duration,
         value_schemas.DURATION,
         "TIME",
-        "From the stop signal to SIGKILL. Default: 10s.",
+        "From the stop signal to SIGKILL. Default: 10s, or 5m with a checkpoint.",
         exact_duration,
     ),
     "stop_signal": Field(
@@ -260,6 +275,22 @@ FIELDS: dict[str, Field | Section] = {
     "on_lost": _choice("on_lost", ("retry", "fail"), "retry|fail", "When a task's node is lost."),
     "priority": _number("priority", -MAX_PRIORITY, MAX_PRIORITY, "Higher goes first."),
     "after": _list("after", values.dependencies, "JOB", "Start once this job has succeeded."),
+    "after_any": _list("after_any", values.dependencies, "JOB", "Start once this job has ended, however."),
+    "at": Field(
+        "start_at",
+        or_none(times.start_time, None),
+        value_schemas.TEXT,
+        "TIME",
+        "Start no earlier: 2026-03-01T14:30, 14:30 or +2h.",
+        times.write_time,
+    ),
+    "cron": Field(
+        "cron",
+        or_none(times.cron_line, ""),
+        value_schemas.TEXT,
+        "LINE",
+        "Make a new job each time, such as '0 3 * * *'.",
+    ),
     "placement": _choice("placement", get_args(Placement), "POLICY", "auto, binpack, spread or balanced."),
     "pools": Field(
         "pools",
@@ -282,6 +313,8 @@ _OTHER_WORDS = {
         "'max_running'": "parallelism concurrency",
         "'select'": "labels constraints",
         "'mounts'": "volumes binds",
+        "'cron'": "schedule",
+        "'at'": "begin start start_time",
         "'workdir'": "cwd chdir",
         "'timeout'": "time walltime time_limit",
         "'pools'": "queue partition",

@@ -13,9 +13,10 @@ from bidwire.jobfile.values import absolute, inside
 from bidwire.jobfile.warnings import warnings_for
 from bidwire.manifests.detect import is_bacalhau_template, scheduler_of
 from bidwire_shared.files.text_file import STDIN, read_text
-from bidwire_shared.model.job import JobSpec, Origin
+from bidwire_shared.model.job import CHECKPOINT_GRACE_S, JobSpec, Origin
 from bidwire_shared.model.job_check import check_job, on_every_node_error
 from bidwire_shared.model.resources import Resources
+from bidwire_shared.model.units import exact_duration
 from bidwire_shared.runtime.host_id import machine_id
 
 _REPLACED_LISTS = {
@@ -25,6 +26,8 @@ _REPLACED_LISTS = {
     "mounts": "--mount",
     "select": "--select",
     "after": "--after",
+    "after_any": "--after-any",
+    "secrets": "--secret",
 }
 
 
@@ -89,6 +92,8 @@ def job_document(spec: JobSpec) -> dict[str, Any]:
     document = write_fields(spec)
     if spec.shell:
         document["command"] = spec.command[0]
+    if spec.checkpoint:
+        document["kill_grace"] = exact_duration(spec.kill_grace_s)
     if spec.env:
         document["env"] = variables.write_variables(spec)
     return document
@@ -124,6 +129,8 @@ def _checked(settings: Settings, warn: Callable[[str], None], from_caller: bool 
         found["pools"] = spreading.pools_of(found["pools"])
     if "env" in found:
         found["env"], found["env_templates"] = variables.resolve(found["env"], said.append)
+    if found.get("checkpoint"):
+        found.setdefault("kill_grace_s", CHECKPOINT_GRACE_S)
     _settle_count(found)
     _settle_paths(found)
     if found["engine"] == "process":

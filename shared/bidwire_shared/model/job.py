@@ -20,6 +20,8 @@ MAX_JOB_SECRETS = 32
 MAX_SPEC_BYTES = 256 * 1024
 MAX_SWEEP_BYTES = 64 * 2**20
 MAX_TASK_VALUES_BYTES = 16 * 1024
+# The `kill_grace` of a job that has a checkpoint and names none: long enough to write a large model.
+CHECKPOINT_GRACE_S = 300.0
 # A job's timeout bounds its preparing too, but a short one must leave time to fetch an image.
 LEAST_PREPARING_S = 600.0
 
@@ -95,6 +97,13 @@ class PoolShare(Wire):
     max: Count | None = None
 
 
+class GitState(Wire):
+    """Of the repository that a job was submitted from. It is `dirty` if the tree differed from the commit."""
+
+    commit: Annotated[str, Meta(pattern=r"\A[0-9a-f]{40,64}\Z")]
+    dirty: bool = False
+
+
 class JobSpec(Wire):
     """With `shell`, `command` has one item, which runs through `sh -c` or by its `#!` line.
 
@@ -142,12 +151,21 @@ class JobSpec(Wire):
     merge_output: bool = False
     # Names of its owner's stored secrets, each of which becomes a variable.
     secrets: Annotated[tuple[Name, ...], Meta(max_length=MAX_JOB_SECRETS)] = ()
+    # A folder in the task's own, which is saved at intervals and is in place for the next attempt.
+    checkpoint: str = ""
+    checkpoint_every_s: Seconds = 600.0
+    after_any: Annotated[tuple[Name, ...], Meta(max_length=MAX_DEPENDENCIES)] = ()
+    # In seconds since the Unix epoch.
+    start_at: Seconds | None = None
+    # A job with a cron line is a schedule: it never runs, and makes a job each time. See `cron.py`.
+    cron: Annotated[str, Meta(max_length=512)] = ""
+    git: GitState | None = None
 
     @property
     def oldest_node(self) -> str:
         """An older node would pass over some of the job's fields, and run it all the same."""
-        is_new = self.env_templates or self.mounts or self.secrets or self.stop_signal != "TERM"
-        return "0.2.0" if is_new else ""
+        is_new = self.env_templates or self.mounts or self.secrets or self.checkpoint
+        return "0.2.0" if is_new or self.stop_signal != "TERM" else ""
 
     @property
     def publisher(self) -> str:
@@ -162,7 +180,7 @@ class JobSpec(Wire):
     @property
     def is_staged(self) -> bool:
         """Whether its tasks need work of the agent's before or after they run. A plain task needs none."""
-        has_files = bool(self.inputs or self.outputs or self.verify)
+        has_files = bool(self.inputs or self.outputs or self.verify or self.checkpoint)
         return has_files or self.engine != "process" or self.has_own_interpreter
 
     @property

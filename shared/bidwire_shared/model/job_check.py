@@ -13,7 +13,7 @@ from bidwire_shared.model.resources import Resources
 from bidwire_shared.model.selectors import parse_selectors
 from bidwire_shared.model.task_env import NODE_VARIABLES
 from bidwire_shared.model.units import check_gpu_milli, format_size, quoted
-from bidwire_shared.wire import encode
+from bidwire_shared.wire import MAX_SECONDS, encode
 
 if TYPE_CHECKING:
     from semver import Version
@@ -67,8 +67,10 @@ def check_job(spec: JobSpec) -> None:
         _check_verify(spec.verify)
     if spec.pools:
         _check_pools(spec.pools, spec.count)
-    for name in spec.after:
+    for name in spec.after + spec.after_any:
         _check_name("job in after", name)
+    if spec.cron:
+        _check_cron(spec)
     if spec.select:
         parse_selectors(spec.select)
     if spec.min_version:
@@ -220,6 +222,15 @@ def on_every_node_error(job_type: str, key: str) -> InputError:
         f"a job of type {job_type} has one task on each matching node, so it cannot have {key}:"
         " leave that out, and choose the nodes with select"
     )
+
+
+def _check_cron(spec: JobSpec) -> None:
+    from bidwire_shared.model.cron import next_firing
+
+    if spec.keeps_running:
+        raise InputError(f"a {spec.type} never ends, so cron cannot start it again and again: use at")
+    if next_firing(spec.cron, spec.start_at or 0) > MAX_SECONDS:
+        raise InputError(f"the cron line {quoted(spec.cron)} names a day that never comes: change it")
 
 
 def _check_verify(verify: Verify) -> None:
