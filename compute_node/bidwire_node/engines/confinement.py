@@ -27,7 +27,7 @@ _REPLACED = ("/proc", "/dev", "/run", "/var/tmp")
 _PACKAGES = ("bidwire", "bidwire_node", "bidwire_requester", "bidwire_shared")
 _PRIVATE_VARIABLES = (
     *("BIDWIRE_HOME", "BIDWIRE_CREDENTIALS", "CREDENTIALS_DIRECTORY", "XDG_RUNTIME_DIR"),
-    *("AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE"),
+    *("BIDWIRE_REQUESTER_CONFIG", "AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE"),
 )
 _SOCKET_VARIABLES = ("SSH_AUTH_SOCK", "DOCKER_HOST", "CONTAINER_HOST", "DBUS_SESSION_BUS_ADDRESS")
 _SOCKET_PATH = re.compile(r"^/.*|(?<=^unix://)/.*|(?<=[:,]path=)/[^,;]*")
@@ -58,13 +58,16 @@ def confined_view(settings: NodeSettings) -> View:
     ]
     system = [path for path in _SYSTEM if os.path.exists(path) and path not in opened]
     packages = _real(_packages())
-    # Whoever can write beside the packages can have the agent import anything.
-    beside = [folder for folder in map(os.path.dirname, packages) if _is_below(folder, _real(opened))]
+    # The agent runs what lies beside its packages, and its bid hook.
+    hook = filter(os.path.isfile, re.split(r"""[\s'"]+""", settings.bid_hook or ""))
+    code = [
+        path for path in (*map(os.path.dirname, packages), *_real(hook)) if _is_below(path, _real(opened))
+    ]
     private = _real(map(str, _private(settings)))
     own_tmp = () if "/tmp" in opened else ("/tmp",)
     return View(
         open=_real(opened),
-        read_only=_real([*system, *pythons, *beside]),
+        read_only=_real([*system, *pythons, *code]),
         hidden=_real([*homes, *packages, *private, *_REPLACED, *own_tmp]),
         links=tuple(dict(link for path in (*opened, *system, *pythons) for link in _links_to(path)).items()),
     )
