@@ -68,7 +68,10 @@ def describe(error: OSError) -> str:
 
 
 def list_tree(
-    root: Path, picks: Mapping[str, str], ignored: Callable[[str, bool], bool] = lambda *_: False
+    root: Path,
+    picks: Mapping[str, str],
+    ignored: Callable[[str, bool], bool] = lambda *_: False,
+    resolve: Callable[[Path, str], str | None] = resolved_name,
 ) -> Listing:
     """What lies at each source in `picks` (name to source), under that name, with each folder first.
 
@@ -84,7 +87,7 @@ def list_tree(
         checkpoint()
         name, source, status = waiting.pop()
         if stat.S_ISLNK(status.st_mode):
-            if entry := _follow(root, names, name, source):
+            if entry := _follow(root, names, name, resolve(root, source)):
                 listing.entries.append(entry)
             else:
                 listing.strays.append(name)
@@ -107,8 +110,8 @@ def _file_entry(name: str, source: str, status: os.stat_result) -> Entry:
     return Entry(name, "program" if status.st_mode & stat.S_IXUSR else "file", status.st_size, source)
 
 
-def _follow(root: Path, names: Mapping[str, str], name: str, source: str) -> Entry | None:
-    if (target := resolved_name(root, source)) is None:
+def _follow(root: Path, names: Mapping[str, str], name: str, target: str | None) -> Entry | None:
+    if target is None:
         return None
     parts = target.split("/")
     for depth in range(len(parts) + 1):
