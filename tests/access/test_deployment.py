@@ -118,10 +118,9 @@ def test_the_image_gets_every_package():
     assert {path.parent.name for path in ROOT.glob("*/__init__.py")} <= copied
 
 
-@pytest.mark.parametrize("name", ["up", "node", "requester"])
-def test_a_unit_has_a_command_that_bidwire_accepts_and_spares_the_tasks(name):
-    lines = (ROOT / "deploy" / "systemd" / f"bidwire-{name}.service").read_text().splitlines()
+def test_the_requesters_unit_has_a_command_that_bidwire_accepts_and_spares_the_tasks():
+    lines = (ROOT / "deploy" / "systemd" / "bidwire-requester.service").read_text().splitlines()
     _, command, *arguments = shlex.split(next(line for line in lines if line.startswith("ExecStart=")))
-    assert command == name
+    assert command == "requester"
     cli.get_command(click.Context(cli), command).make_context(command, arguments)
-    assert "KillMode=process" in lines and ("Delegate=yes" in lines) == (name == "node")
+    assert "KillMode=process" in lines

@@ -8,6 +8,7 @@ from typing import Any
 
 import anyio
 import click
+from msgspec.structs import replace
 
 from bidwire.cli.flags.cluster import cluster_flags
 from bidwire.cli.flags.daemon import log_format_flag
@@ -130,6 +131,8 @@ def _join(
     if name is None and address.credentials.role == "node":
         name = address.name
     settings = node_settings(home() / "nodes", **node_parameters(flags | {"name": name}))
+    if join and os.path.isfile(path := os.path.expanduser(join)):
+        settings = replace(settings, private_paths=(*settings.private_paths, Path(path).absolute()))
     address = node_address(address, settings.name, may_admit=identity is None)
     if join and token:
         try:

@@ -27,7 +27,7 @@ from bidwire_shared.runtime.durable import write_whole
 from bidwire_shared.runtime.host_id import user_name
 from bidwire_shared.transport.address import Address
 from bidwire_shared.transport.connection import try_entering
-from bidwire_shared.transport.credentials import tombstone_of
+from bidwire_shared.transport.credentials import Credentials, tombstone_of
 
 _RELOAD_S = 30.0
 _SIGNAL_AGAIN_S = 2.0
@@ -49,6 +49,11 @@ class LocalIssuer:
     def is_at(self, url: str) -> bool:
         access = self.stored_access_list()
         return access is not None and Address(access.url).is_at(url)
+
+    def daemon_address(self, access: AccessList, credentials: Credentials) -> Address:
+        """On loopback, a daemon of this user does without TLS, which would add a tenth to a short task."""
+        address = access.address(credentials)
+        return address if access.has_tls else replace(address, server_folder=str(self.server_folder))
 
     def stored_access_list(self) -> AccessList | None:
         return read_stored(self._list_path, AccessList, ACCESS_VERSION, IF_ACCESS_DAMAGED)

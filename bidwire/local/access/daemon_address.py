@@ -19,7 +19,7 @@ def requester_address(
     issuer = LocalIssuer(up_folder())
     if given is None and issuer.is_at(address.url):
         access = _same_prefix(issuer.access_list(), address)
-        return access.address(access.builtin.requester), issuer
+        return issuer.daemon_address(access, access.builtin.requester), issuer
     if (role := address.credentials.role) in ("node", "client"):
         raise InputError(
             f"the credentials for {address} are a {role}'s: a requester runs on the machine that ran"
@@ -51,7 +51,7 @@ def node_address(address: Address, name: str, may_admit: bool) -> Address:
     if may_admit and issuer.is_at(address.url):
         _same_prefix(issuer.access_list(), address)
         access, member = issuer.add_member("node", name)
-        return access.address(member.credentials)
+        return issuer.daemon_address(access, member.credentials)
     advice = "use `bidwire node --join TOKEN`, with a token from `bidwire invite node NAME`"
     if address.credentials.role == "client":
         raise ClusterError(f"the credentials for {address} are a client's: {advice}", "forbidden")

@@ -99,7 +99,7 @@ def _kept_addresses(address: Address) -> Iterator[Address]:
         if (issuer := LocalIssuer(up_folder())).is_at(address.url) and address.name:
             access = issuer.access_list()
             if (member := access.member("node", address.name)) and not (member.invited or member.launched):
-                found.append(access.address(member.credentials))
+                found.append(issuer.daemon_address(access, member.credentials))
     except BidwireError:
         return  # A file may be half written.
     # They must be for the same node of the same cluster.

@@ -15,7 +15,7 @@ from bidwire_shared.wire import Wire
 class Address(Wire):
     """`url` may list several servers of one NATS cluster, joined by commas. `source` is for messages.
 
-    With `server_folder`, nothing is sent in plain text but to the server that this user started from there.
+    The server that this user started from `server_folder` needs no TLS to prove itself. Any other does.
     `expires_at` is when a token ends, and only explains a refusal.
     """
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
+from msgspec.structs import replace
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
@@ -17,7 +18,7 @@ from nats.errors import MaxPayloadError, SecureConnWantedError
 from bidwire_shared.errors import BidwireError, ClusterError
 from bidwire_shared.transport.address import Address
 from bidwire_shared.transport.credentials import Credentials, connect_options
-from bidwire_shared.transport.server_proof import holder_of, vouched_authority
+from bidwire_shared.transport.server_proof import holder_of, still_listens, vouched_authority
 
 Handler = Callable[[Msg], Awaitable[None]]
 
@@ -187,11 +188,12 @@ class Connection:
     async def _credentials_for(self, server: str, client: _Client) -> Credentials:
         """Raises unless the server is bound to prove itself before `client` sends anything."""
         credentials = self.address.credentials_for(server)
-        if self.address.server_folder is None or credentials.wants_tls:
+        if self.address.server_folder is None:
             return credentials
-        folder = Path(self.address.server_folder)
-        if pid := holder_of(server, folder):
-            client.is_proved = lambda: holder_of(server, folder) == pid
+        if pid := holder_of(server, Path(self.address.server_folder)):
+            client.is_proved = lambda: still_listens(pid, server)
+            return replace(credentials, ca=None, tls_name=None)
+        if credentials.wants_tls:
             return credentials
         async with asyncio.timeout(_CONNECT_S):
             if authority := await vouched_authority(server, credentials.password or ""):

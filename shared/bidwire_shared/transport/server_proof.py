@@ -1,8 +1,9 @@
-"""How a server proves itself to credentials that have no authority to check it against."""
+"""How a server proves itself but by a known authority: as this user's own process, or by a voucher."""
 
 import asyncio
 import contextlib
 import hmac
+import os
 import re
 import ssl
 from pathlib import Path
@@ -37,6 +38,21 @@ def holder_of(url: str, folder: Path) -> int | None:
             if f'://{host}:{parts.port}"' in found[1].read_text():
                 return found[0]
     return None
+
+
+def still_listens(pid: int, url: str) -> bool:
+    """A server that is stopping has given up its port a moment before its ports file."""
+    import psutil
+
+    try:
+        server = psutil.Process(pid)
+        if server.ppid() == os.getpid():
+            # A temporary cluster's is only ever killed, and listing the sockets would slow each start.
+            return bool(server.cmdline())
+        sockets = server.net_connections("tcp4")
+    except psutil.Error:
+        return False
+    return any(one.status == psutil.CONN_LISTEN and one.laddr.port == urlsplit(url).port for one in sockets)
 
 
 def vouchers(authority: bytes, passwords: list[str]) -> list[str]:
