@@ -3,11 +3,13 @@
 import json
 import signal
 
+import anyio
 import msgspec
 import pytest
 
 import bidwire
 from bidwire.home.tokens import parse_token
+from bidwire.local.access import refused_node
 from bidwire_shared.errors import ClusterError
 from tests.cluster import PATIENCE_S, until
 from tests.e2e.scene import Held, attempts, finish, is_gone, look, node, start
@@ -168,3 +170,18 @@ def test_the_owner_and_a_node_on_the_head_renew_their_credentials_under_a_runnin
     assert head.issuer.access_list().member("node", "a").password != before.member("node", "a").password
     job.release()
     assert finish(head, job.id) == [("a", "succeeded")] and len(attempts(head, job.id)) == 1
+
+
+@pytest.mark.anyio
+async def test_an_agent_that_gets_no_renewed_token_in_time_kills_its_tasks(head, tmp_path, monkeypatch):
+    address, stopped = head.login("node", "late"), []
+    monkeypatch.setattr(refused_node, "RENEWAL_S", -1)
+    monkeypatch.setattr(refused_node, "stop_keeper", stopped.append)
+
+    async def agent(_):
+        await anyio.to_thread.run_sync(head.issuer.renew_member, "node", "late", None)
+        await anyio.sleep_forever()
+
+    with pytest.raises(ClusterError, match="its tasks are stopped"):
+        await refused_node.run_while_admitted(agent, address, tmp_path)
+    assert stopped == [tmp_path]

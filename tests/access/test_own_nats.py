@@ -23,7 +23,7 @@ from tests.cluster import PATIENCE_S
 from tests.nats_cluster import CustomServer, custom_server  # noqa: F401
 from tests.places import ROOT
 
-PAGE = (ROOT / "docs" / "reference" / "security.md").read_text()
+PAGE = (ROOT / "docs" / "reference" / "own-nats.md").read_text()
 
 
 @pytest.fixture

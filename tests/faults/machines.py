@@ -61,6 +61,8 @@ class RequesterProcess(Stepped):
         journal.append(len(journal.payloads), encode([]))
         self._sequence = len(journal.payloads)
         self.machine = Requester(state, world.config, leader, random.Random(world.rng.random()), world.now)
+        self.machine.registry.token_nodes = world.token_nodes
+        self.machine.registry.own_node = world.own_node
         self._outbox = Outbox()
         self._writing = False
         for machine in world.machines:

@@ -207,6 +207,7 @@ def run_seed(seed):
     world = World(seed, replace(CONFIG, reserve_after_s=2.0) if elaborate else CONFIG)
     rng = world.rng
     gpus = rng.choice([0, 0, 2])
+    world.token_nodes, world.own_node = frozenset({"b.example"}), "a"
     world.start_requester()
     infos = [node("a", 2, gpus), node("b.example", 3), node("c", 2, gpus, pool="far")]
     infos = infos[: rng.choice([1, 2, 3, 3, 3] if elaborate else [1, 2, 3])]
@@ -268,6 +269,11 @@ def _retire(world):
     promises.check_results(world)
 
 
+def _await(world, command):
+    token = world.call(command)
+    assert world.run(CALM_S, lambda: token in world.answers)
+
+
 def _calm(world, infos):
     """End the faults, let the last delayed messages land, and do what an operator would."""
     world.heal()
@@ -278,5 +284,7 @@ def _calm(world, infos):
     world.run(14)
     for info in infos:
         if not any(machine.on and machine.info.name == info.name for machine in world.machines):
+            if info.name in world.token_nodes:
+                _await(world, api.Forget(info.name))
             world.add_machine(info)
         world.call(api.Resume(info.name))

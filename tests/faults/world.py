@@ -57,6 +57,7 @@ class World:
         self.store = Store(self)
         self.requesters = []
         self.machines = []
+        self.token_nodes, self.own_node = frozenset(), None
         self.loss = self.repeats = self.delays = 0.0
         self.cut_off = set()
         self.nats_down = False

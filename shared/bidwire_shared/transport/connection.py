@@ -8,7 +8,6 @@ import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from msgspec.structs import replace
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
@@ -43,12 +42,15 @@ class _Unproved(NatsError):
 
 
 class _Client(Client):
-    is_proved: Callable[[], bool] = staticmethod(lambda: True)
+    # For a server that proves itself as this user's own process, and so needs no TLS.
+    is_own_server: Callable[[], bool] | None = None
 
     async def _process_connect_init(self) -> None:
         """The socket is connected by now, and nothing has been sent on it."""
-        if not self.is_proved():
-            raise ConnectionRefusedError
+        if self.is_own_server:
+            if not self.is_own_server():
+                raise ConnectionRefusedError
+            self._tls_required = False  # The server may still insist.
         await super()._process_connect_init()
 
     async def _process_msg(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:
@@ -191,9 +193,8 @@ class Connection:
         if self.address.server_folder is None:
             return credentials
         if pid := holder_of(server, Path(self.address.server_folder)):
-            client.is_proved = lambda: still_listens(pid, server)
-            return replace(credentials, ca=None, tls_name=None)
-        if credentials.wants_tls:
+            client.is_own_server = lambda: still_listens(pid, server)
+        if pid or credentials.wants_tls:
             return credentials
         async with asyncio.timeout(_CONNECT_S):
             if authority := await vouched_authority(server, credentials.password or ""):
