@@ -1,5 +1,6 @@
 """What becomes of a node's agent and tasks once the cluster refuses its credentials."""
 
+import asyncio
 import time
 from collections.abc import Callable, Coroutine, Iterator
 from pathlib import Path
@@ -58,8 +59,8 @@ async def run_while_admitted(
 async def _renewed(address: Address) -> Address:
     """Wait until `address` is refused, and another is there that is not."""
     connection = Connection(address)
+    opening = asyncio.create_task(connection.open(patient=True))  # It may be refused from the start.
     try:
-        await connection.open(patient=True)
         refused_at, probe_at, tried = None, 0.0, set[Credentials]()
         while True:
             await anyio.sleep(_LOOK_S)
@@ -77,6 +78,7 @@ async def _renewed(address: Address) -> Address:
             if other := await _other_way_in(address, tried):
                 return other
     finally:
+        opening.cancel()
         with anyio.CancelScope(shield=True):
             await connection.close()
 
