@@ -29,7 +29,11 @@ from bidwire_shared.wire import MAX_SECONDS
 Service = Callable[[Callable[[], None]], Awaitable[None]]
 
 # The caller is the node's only client, and could reach all of this directly.
-_OPEN: dict[str, Any] = {"allow_paths": ["/"], "allow_urls": ["*", "localhost", "127.0.0.1", "s3://*"]}
+_OPEN: dict[str, Any] = {
+    "allow_paths": ["/"],
+    "allow_urls": ["*", "localhost", "127.0.0.1", "s3://*"],
+    "trust": ["*"],
+}
 
 
 @contextlib.asynccontextmanager
