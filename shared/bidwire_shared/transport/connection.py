@@ -17,7 +17,7 @@ from nats.errors import MaxPayloadError, SecureConnWantedError
 from bidwire_shared.errors import BidwireError, ClusterError
 from bidwire_shared.transport.address import Address
 from bidwire_shared.transport.credentials import Credentials, connect_options
-from bidwire_shared.transport.server_proof import holder_of, vouched_authority
+from bidwire_shared.transport.server_proof import holder_of, still_listens, vouched_authority
 
 Handler = Callable[[Msg], Awaitable[None]]
 
@@ -42,12 +42,15 @@ class _Unproved(NatsError):
 
 
 class _Client(Client):
-    is_proved: Callable[[], bool] = staticmethod(lambda: True)
+    # For a server that proves itself as this user's own process, and so needs no TLS.
+    is_own_server: Callable[[], bool] | None = None
 
     async def _process_connect_init(self) -> None:
         """The socket is connected by now, and nothing has been sent on it."""
-        if not self.is_proved():
-            raise ConnectionRefusedError
+        if self.is_own_server:
+            if not self.is_own_server():
+                raise ConnectionRefusedError
+            self._tls_required = False  # The server may still insist.
         await super()._process_connect_init()
 
     async def _process_msg(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:
@@ -187,11 +190,11 @@ class Connection:
     async def _credentials_for(self, server: str, client: _Client) -> Credentials:
         """Raises unless the server is bound to prove itself before `client` sends anything."""
         credentials = self.address.credentials_for(server)
-        if self.address.server_folder is None or credentials.wants_tls:
+        if self.address.server_folder is None:
             return credentials
-        folder = Path(self.address.server_folder)
-        if pid := holder_of(server, folder):
-            client.is_proved = lambda: holder_of(server, folder) == pid
+        if pid := holder_of(server, Path(self.address.server_folder)):
+            client.is_own_server = lambda: still_listens(pid, server)
+        if pid or credentials.wants_tls:
             return credentials
         async with asyncio.timeout(_CONNECT_S):
             if authority := await vouched_authority(server, credentials.password or ""):
