@@ -27,8 +27,10 @@ from bidwire.client.cluster_calls import ClusterCalls
 from bidwire.client.log_reader import Attempt, LogPiece, LogReader, read_stdout
 from bidwire.client.waiting import HOLD_S, OnProgress, status_pages, wait_for
 from bidwire.home.discovery import require_cluster
+from bidwire.jobfile.changes import UPDATABLE, job_update, read_changes
 from bidwire_shared.errors import BidwireError, InputError
 from bidwire_shared.model.job import ENDED_STATES, MAX_TASKS, TASK_STATES, JobSpec, TaskState
+from bidwire_shared.model.job_update import JobUpdate
 from bidwire_shared.protocol import api
 from bidwire_shared.protocol.views import (
     BidEvent,
@@ -111,8 +113,11 @@ class AsyncJob(Handle["AsyncClient"]):
     async def rm(self) -> None:
         await self.client.rm(self)
 
-    async def retry(self, *, tasks: Tasks = None) -> Change:
-        return await self.client.retry(self, tasks=tasks)
+    async def retry(self, /, *, tasks: Tasks = None, **fields: Any) -> Change:
+        return await self.client.retry(self, tasks=tasks, **fields)
+
+    async def update(self, /, **fields: Any) -> None:
+        await self.client.update(self, **fields)
 
     async def scale(self, count: int) -> Change:
         return await self.client.scale(self, count)
@@ -304,9 +309,29 @@ class AsyncClient(ClusterCalls):
         """Let every client read the job's command, logs and files, though not the values in its `env`."""
         return await self._channel.ask(api.Share(_ref(job), not undo), JobSummary)
 
-    async def retry(self, job: JobRef, *, tasks: Tasks = None) -> Change:
-        """Queue the failed and cancelled tasks again."""
-        return await self._channel.ask(api.Retry(_ref(job), os.urandom(8).hex(), task_ranges(tasks)), Change)
+    async def retry(self, /, job: JobRef, *, tasks: Tasks = None, **fields: Any) -> Change:
+        """Queue the failed and cancelled tasks again, after changing the `fields` as `update` does."""
+        ref, update = await self._job_update(job, fields)
+        return await self._channel.ask(
+            api.Retry(ref, os.urandom(8).hex(), task_ranges(tasks), update), Change
+        )
+
+    async def update(self, job: JobRef, **fields: Any) -> AsyncJob:
+        """Change these job-file fields of a job that has not ended. Its running tasks get a new timeout."""
+        if not fields:
+            raise InputError(f"there is nothing to change: give one of {', '.join(UPDATABLE)}")
+        receipt = await self._channel.ask(api.Update(*await self._job_update(job, fields)), Receipt)
+        return AsyncJob(self, receipt.id, receipt.never_fits)
+
+    async def _job_update(self, job: JobRef, fields: dict[str, Any]) -> tuple[str, JobUpdate]:
+        if not (settings := read_changes(fields)):
+            return _ref(job), JobUpdate()
+        status = await self.status(job, limit=0)
+        return status.id, job_update(status.spec, settings)
+
+    async def spec(self, job: JobRef) -> JobSpec:
+        """The job as it is stored, with its sweep's values. `submit` takes it."""
+        return await self._channel.ask(api.GetSpec(_ref(job)), JobSpec)
 
     async def scale(self, job: JobRef, count: int) -> Change:
         """Set how many tasks a service keeps running. Those that stay are not disturbed."""

@@ -60,6 +60,7 @@ class Job(Handle["Client"]):
     share = _blocking(AsyncJob.share)
     rm = _blocking(AsyncJob.rm)
     retry = _blocking(AsyncJob.retry)
+    update = _blocking(AsyncJob.update)
     scale = _blocking(AsyncJob.scale)
     why = _blocking(AsyncJob.why)
 
@@ -127,6 +128,9 @@ class Client:
     def job(self, job: JobRef) -> Job:
         return self._handle(self._call(partial(self._twin.job, job)))
 
+    def update(self, job: JobRef, **fields: Any) -> Job:
+        return self._handle(self._call(partial(self._twin.update, job, **fields)))
+
     def wait_many(
         self,
         jobs: Iterable[JobRef],
@@ -147,6 +151,7 @@ class Client:
     cancel_all = _blocking(AsyncClient.cancel_all)
     share = _blocking(AsyncClient.share)
     retry = _blocking(AsyncClient.retry)
+    spec = _blocking(AsyncClient.spec)
     scale = _blocking(AsyncClient.scale)
     logs = _iterating(AsyncClient.logs)
     stdout = _blocking(AsyncClient.stdout)

@@ -187,6 +187,7 @@ class Registry:
                 ack.started.append(item.seq)
             elif isinstance(item, Heartbeat):
                 strays += self._reconcile(node, item, up.applied)
+                self._delivery.send_timeouts(node)
             elif isinstance(item, Goodbye) and not stored.stopped:
                 cluster.record(records.NodeStopped(node.name))
                 cluster.note("info", "node stopped", node=node.name, running=len(live))

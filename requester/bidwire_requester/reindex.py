@@ -3,6 +3,7 @@
 So a command only has to write its record. Nothing here decides anything, or writes a record.
 """
 
+import heapq
 from collections.abc import Callable
 from functools import partial
 from itertools import islice
@@ -45,10 +46,16 @@ class Reindexer:
     # Jobs.
 
     def _open(self, job: Job) -> QueuedJob:
-        queued = self._queue.jobs.get(job.id) or self._queue.open(job, self._cluster.request(job.spec))
+        if not (queued := self._queue.jobs.get(job.id)):
+            queued = self._queue.open(job, self._cluster.request(job.spec))
+            self._note_start_time(job)
         if job.spec.queue_timeout_s and not queued.timed:
             self._queue.untimed.append(queued)
         return queued
+
+    def _note_start_time(self, job: Job) -> None:
+        if job.not_before is not None:
+            heapq.heappush(self._cluster.start_times, (job.not_before, job.id, job.not_before))
 
     def _job_changed(self, job: Job) -> None:
         self._cluster.output.changed_jobs.add(job.id)
@@ -59,13 +66,31 @@ class Reindexer:
             for dependant in self._state.dependants.get(job.id, {}).values():
                 self._job_changed(dependant)
 
-    def _submitted(self, record: records.Submitted) -> None:
+    def _submitted(self, record: records.Submitted | records.Fired) -> None:
         job = self._state.jobs[record.job]
         self._queue.arrive(self._open(job))
         self._cluster.lookup.add(job)
         self._node_index.observe(job.spec)
 
-    def _tasks_added(self, record: records.Extended | records.Pinned) -> None:
+    def _fired(self, record: records.Fired) -> None:
+        self._submitted(record)
+        self._note_start_time(self._state.jobs[record.schedule])
+        self._cluster.output.changed_jobs.add(record.schedule)
+
+    def _updated(self, record: records.Updated) -> None:
+        """The job enters the queue anew, with its new shape and order. Its open auctions award nothing."""
+        cluster, job = self._cluster, self._state.jobs[record.job]
+        if old := self._queue.jobs.get(job.id):
+            self._queue.close(old)
+            for node in [node for node, holder in cluster.reserved.items() if holder is old]:
+                cluster.release_reservation(node)
+            queued = self._open(job)
+            for task in job.tasks.values():
+                for attempt in task.running():
+                    queued.count_placed(cluster.nodes[attempt.node], 1)
+        self._job_changed(job)
+
+    def _tasks_added(self, record: records.Extended | records.Pinned | records.BecameDue) -> None:
         self._job_changed(self._state.jobs[record.job])
 
     def _tasks_dropped(self, record: records.Cancelled | records.GivenUp) -> None:
@@ -216,6 +241,9 @@ class Reindexer:
 
 _FOLLOW: dict[type, Callable[[Reindexer, Any], None]] = {
     records.Submitted: Reindexer._submitted,
+    records.BecameDue: Reindexer._tasks_added,
+    records.Fired: Reindexer._fired,
+    records.Updated: Reindexer._updated,
     records.Extended: Reindexer._tasks_added,
     records.Pinned: Reindexer._tasks_added,
     records.Cancelled: Reindexer._tasks_dropped,

@@ -42,6 +42,8 @@ class SchedulerState:
         self.reserved: dict[NodeState, QueuedJob] = {}
         # The tasks in open auctions, by the key of their claim on the node.
         self.planned: dict[int, tuple[NodeState, Job]] = {}
+        # A heap of when to look at a job with a `not_before`, its id, and that time.
+        self.start_times: list[tuple[float, str, float]] = []
         self.output = Output()
         # What this step has to say to each node. It goes out as one message.
         self.mail: dict[NodeState, list[DownItem]] = {}

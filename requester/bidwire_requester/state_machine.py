@@ -26,6 +26,7 @@ from bidwire_requester.reserving import review_reservations
 from bidwire_requester.retention.jobs import JobRetention
 from bidwire_requester.scheduler import Scheduler
 from bidwire_requester.scheduler_state import SchedulerState
+from bidwire_requester.start_times import start_due_jobs
 from bidwire_requester.state import records
 from bidwire_requester.state.durable import State
 from bidwire_shared.errors import BidwireError
@@ -77,6 +78,7 @@ class Requester:
     ) -> None:
         self.cluster = cluster = SchedulerState(state, config, leader, node_index or NodeIndex(rng), now)
         Reindexer(cluster)
+        self._rng = rng
         self._delivery, failures = Delivery(cluster), Failures(cluster)
         self.auctions = Auctions(cluster)
         self._scheduler = Scheduler(cluster, self.auctions, self._delivery)
@@ -85,7 +87,7 @@ class Requester:
         self.explainer = Explainer(cluster, self.autoscaler)
         self._timeouts = QueueTimeouts(cluster.queue, cluster.clock, self.explainer.reason, cluster.record)
         self._retention = JobRetention(cluster)
-        jobs = JobChanges(cluster, self._delivery, self._retention)
+        jobs = JobChanges(cluster, self._delivery, self._retention, self.explainer)
         admin = Admin(cluster, self._delivery, failures, jobs, self.registry.retire)
         self._handlers = handlers(cluster, Submission(cluster, self.explainer, self._retention), jobs, admin)
 
@@ -107,6 +109,7 @@ class Requester:
             else:
                 self.registry.echo()
                 self._retention.review()
+                start_due_jobs(cluster, self._rng)
                 self.registry.forget_lost_nodes()
                 echoed = True
         self._scheduler.expire_auctions()

@@ -17,6 +17,7 @@ Command = (
     | api.Cancel
     | api.CancelAll
     | api.Retry
+    | api.Update
     | api.Scale
     | api.Share
     | api.Remove
@@ -40,6 +41,7 @@ def handlers(
         api.Cancel: jobs.cancel,
         api.CancelAll: jobs.cancel_all,
         api.Retry: jobs.retry,
+        api.Update: jobs.update,
         api.Scale: jobs.scale,
         api.Share: jobs.share,
         api.Remove: jobs.remove,

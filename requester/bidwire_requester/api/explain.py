@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from functools import partial
 from itertools import islice
 
+from bidwire_requester.api.explain_start import why_deferred
 from bidwire_requester.autoscale.scaler import Autoscaler
 from bidwire_requester.kinds import kind_of
 from bidwire_requester.nodes.node_index import NodeIndex, PlacementRequest
@@ -99,8 +100,8 @@ class Explainer:
 
     def _waiting(self, queued: QueuedJob) -> str:
         cluster, job = self._cluster, queued.job
-        if job.awaits:
-            return _dependencies(cluster, job)
+        if job.is_deferred:
+            return why_deferred(cluster, job)
         if cause := self.never_fits(queued):
             return cause
         if queued.limit and queued.active >= queued.limit:
@@ -174,7 +175,7 @@ def _failure(job: Job) -> str:
 
 
 def _suspensions(cluster: SchedulerState, queued: QueuedJob) -> str:
-    if queued.job.awaits or not (reasons := cluster.suspensions.reasons(queued)):
+    if queued.job.is_deferred or not (reasons := cluster.suspensions.reasons(queued)):
         return ""
     node, reason = next(iter(reasons.items()))
     more = f", like {len(reasons) - 1:,} more," if len(reasons) > 1 else ""
@@ -187,19 +188,6 @@ def _past_suspensions(cluster: SchedulerState, job: Job) -> str:
     more = f", like {len(names) - 1:,} more," if names[1:] else ""
     advice = f": `bidwire retry {job.id}` runs the failed ones elsewhere" if job.counts["failed"] else ""
     return f". Node {names[0]}{more} was suspended for it, since its tasks kept failing there{advice}"
-
-
-def _dependencies(cluster: SchedulerState, job: Job) -> str:
-    if gone := next((job_id for job_id in job.awaits if job_id not in cluster.state.jobs), None):
-        return f"it runs after job {gone}, which did not succeed and is past retention: submit both again"
-    others = [cluster.state.jobs[job_id] for job_id in job.awaits]
-    first = next((other for other in others if other.ended_at is not None), others[0])
-    named = f"job {first.id} ({first.spec.name})" if first.spec.name else f"job {first.id}"
-    if first.ended_at is not None:
-        fate = "failed" if first.state == "failed" else "was cancelled"
-        return f"it runs after {named}, which {fate}: `bidwire retry {first.id}` releases it"
-    more = f", and for {len(others) - 1:,} more" if others[1:] else ""
-    return f"waiting for {named} to succeed, which is {first.state}{more}"
 
 
 def _between_attempts(cluster: SchedulerState, queued: QueuedJob) -> str:

@@ -1,4 +1,4 @@
-"""What a job's owner, or an admin, changes of it: cancel, retry, scale, share and remove."""
+"""What a job's owner, or an admin, changes of it: cancel, retry, update, scale, share and remove."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -6,6 +6,8 @@ from functools import partial
 from itertools import islice
 
 from bidwire_requester.api.caller import Caller
+from bidwire_requester.api.explain import Explainer
+from bidwire_requester.api.update import update_job
 from bidwire_requester.api.views import counts_among, job_summary
 from bidwire_requester.attempts.delivery import Delivery
 from bidwire_requester.kinds import kind_of
@@ -16,10 +18,11 @@ from bidwire_requester.state import ranges, records
 from bidwire_requester.state.entities import Attempt, Job, Task
 from bidwire_requester.state.lookup import chosen_tasks
 from bidwire_requester.state.ranges import Ranges
+from bidwire_shared.errors import InputError
 from bidwire_shared.model.units import plural
 from bidwire_shared.protocol import api
 from bidwire_shared.protocol.subjects import subject_id
-from bidwire_shared.protocol.views import Change, JobSummary
+from bidwire_shared.protocol.views import Change, JobSummary, Receipt
 
 # A job chooses its own grace, and must not outlast an admin that way.
 _GRACE_FROM_OTHERS_S = 300.0
@@ -30,6 +33,7 @@ class JobChanges:
     _cluster: SchedulerState
     _delivery: Delivery
     _retention: JobRetention
+    _explainer: Explainer
 
     def cancel(self, caller: Caller, command: api.Cancel) -> Change:
         job = caller.own_job(self._cluster, command.job)
@@ -69,9 +73,20 @@ class JobChanges:
         counts = counts_among(job, chosen)
         changed = 0 if job.retry_token == command.token else counts["failed"] + counts["cancelled"]
         if changed:
+            update_job(cluster, self._delivery, caller, job, command.update)
             cluster.record(records.Retried(job.id, chosen, command.token, cluster.clock.wall))
             caller.audit(cluster, "retry", job, plural(changed, "task"))
         return Change(job_summary(job), changed)
+
+    def update(self, caller: Caller, command: api.Update) -> Receipt:
+        cluster, job = self._cluster, caller.own_job(self._cluster, command.job)
+        if job.ended_at is not None:
+            again = "rerun" if job.state == "succeeded" else "retry"
+            message = f"job {job.id} has ended ({job.state}): give the change to `bidwire {again}`"
+            raise InputError(message, "cannot_update")
+        update_job(cluster, self._delivery, caller, job, command.update)
+        waits = job.counts["queued"] > 0
+        return Receipt(job.id, self._explainer.never_fits(cluster.queue.jobs[job.id]) if waits else None)
 
     def scale(self, caller: Caller, command: api.Scale) -> Change:
         cluster, job = self._cluster, caller.own_job(self._cluster, command.job)

@@ -9,6 +9,7 @@ from bidwire_requester.planning.pools import known_pools
 from bidwire_requester.queue.waiting import Shape
 from bidwire_requester.retention.jobs import JobRetention
 from bidwire_requester.scheduler_state import SchedulerState
+from bidwire_requester.start_times import first_start
 from bidwire_requester.state import records
 from bidwire_requester.state.entities import Job
 from bidwire_shared.errors import ClusterError, InputError
@@ -71,19 +72,29 @@ class Submission:
             after = {
                 self._dependency(client, text, new.get(text) or named.get(text)): None for text in spec.after
             }
+            ending = [
+                self._other(client, text, new.get(text) or named.get(text))[0] for text in spec.after_any
+            ]
+            after_any = tuple(other for other in dict.fromkeys(ending) if other not in after)
+            now = cluster.clock.wall
             new[job.id] = named[spec.name] = records.Submitted(
-                job.id, client, spec, cluster.clock.wall, tuple(after)
+                job.id, client, spec, now, tuple(after), after_any, first_start(spec, now)
             )
         return new
 
     def _dependency(self, client: str, text: str, beside: records.Submitted | None) -> str:
+        job_id, spec = self._other(client, text, beside)
+        if spec.cron or kind_of(spec).restarts:
+            kind = "schedule" if spec.cron else spec.type
+            raise InputError(f"after: {quoted(text)} is a {kind}, so it never succeeds")
+        return job_id
+
+    def _other(self, client: str, text: str, beside: records.Submitted | None) -> tuple[str, JobSpec]:
         try:
             other = beside or self._cluster.lookup.job(client, text)
         except InputError as error:
             raise InputError(f"after: {error}", error.code) from None
-        if kind_of(other.spec).restarts:
-            raise InputError(f"after: {quoted(text)} is a {other.spec.type}, so it never succeeds")
-        return other.id if isinstance(other, Job) else other.job
+        return other.id if isinstance(other, Job) else other.job, other.spec
 
 
 def _check_secrets(cluster: SchedulerState, client: str, spec: JobSpec) -> None:

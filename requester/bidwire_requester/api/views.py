@@ -93,9 +93,13 @@ def job_page(cluster: SchedulerState, request: api.ListJobs) -> JobPage:
     return JobPage([job_summary(job) for job in page[: request.limit]], page[-2].order if more else None)
 
 
+def stored_spec(job: Job) -> JobSpec:
+    return replace(job.spec, after=job.after, after_any=job.after_any)
+
+
 def job_status(job: Job, trusted: bool, reason: str | None, chosen: Ranges, limit: int) -> JobStatus:
     """Only a `trusted` reader, the owner or an admin, sees the values in its `env`."""
-    summary, spec = job_summary(job), replace(job.spec.without_values(), count=job.count, after=job.after)
+    summary, spec = job_summary(job), replace(stored_spec(job).without_values(), count=job.count)
     return JobStatus(
         **{name: getattr(summary, name) for name in summary.__struct_fields__},
         reason=reason,

@@ -1,5 +1,6 @@
 """Sends each node its awards and stops, again and again until it has acted on them."""
 
+from collections import defaultdict
 from functools import partial
 
 from msgspec.structs import replace
@@ -7,11 +8,16 @@ from msgspec.structs import replace
 from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.scheduler_state import SchedulerState
 from bidwire_requester.state.records import Awarded
-from bidwire_shared.protocol.messages import Award, Grant, Stop
+from bidwire_shared.protocol.messages import Award, Grant, NewTimeout, Stop
 
 RESEND_S = 1.0
 # So many tasks with the longest values of a sweep still fit one message, beside the largest job.
 _SWEEP_GRANTS = 32
+
+
+def takes_new_timeouts(node: NodeState) -> bool:
+    """A node of 0.1 would drop the whole message that has one."""
+    return not node.info.version.startswith("0.1.")
 
 
 class Delivery:
@@ -52,6 +58,15 @@ class Delivery:
         for grace_s, seqs in stops.items():
             cluster.send(node, Stop(seqs, grace_s))
             self._await(node)
+
+    def send_timeouts(self, node: NodeState) -> None:
+        """Nothing acknowledges these, so they follow each of the node's heartbeats."""
+        jobs, seqs = self._cluster.state.jobs, defaultdict(list)
+        for seq, attempt in self._cluster.state.live[node.name].items():
+            if jobs[attempt.job].has_new_timeout:
+                seqs[jobs[attempt.job].spec.timeout_s].append(seq)
+        for timeout_s, those in seqs.items() if takes_new_timeouts(node) else ():
+            self._cluster.send(node, NewTimeout(those, timeout_s))
 
     def settled(self, node: NodeState) -> int:
         """The seq after which every attempt is a running one that the node has yet to apply."""

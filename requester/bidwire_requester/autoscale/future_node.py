@@ -40,7 +40,7 @@ class FutureNode:
         self._refusals = {key: each for key, each in self._refusals.items() if now < each.until + _DAY_S}
         self.room = whole_room(self.hardware)
         for queued in self._cluster.queue.bound:
-            if queued.kind.restarts and not queued.job.awaits and self.holds(queued.request):
+            if queued.kind.restarts and not queued.job.is_deferred and self.holds(queued.request):
                 self.room = room_after(self.hardware, self.room, queued.request.need, 1)
 
     @property

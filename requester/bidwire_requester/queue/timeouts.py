@@ -33,7 +33,7 @@ class QueueTimeouts:
         untimed, self._queue.untimed = self._queue.untimed, []
         for queued in untimed:
             job, timeout_s = queued.job, queued.job.spec.queue_timeout_s
-            if timeout_s and job.counts["queued"] and not (queued.timed or job.awaits):
+            if timeout_s and job.counts["queued"] and not (queued.timed or job.is_deferred):
                 queued.timed = True
                 times = [job.tasks[i].queued_at for i in job.again if job.task_state(i) == "queued"]
                 since = min([*times, job.ready_at] if job.unstarted else times)

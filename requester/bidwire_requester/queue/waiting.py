@@ -128,7 +128,7 @@ class QueuedJob:
     @property
     def unplanned(self) -> int:
         """Its unstarted tasks that are free to start and in no auction."""
-        if self.closed or self.job.awaits:
+        if self.closed or self.job.is_deferred:
             return 0
         unstarted = self.kind.unstarted(self.job)
         return unstarted - self.planned if unstarted > self.planned else 0
@@ -245,7 +245,7 @@ class Queue:
 
     def to_bind(self, membership: int) -> list[QueuedJob]:
         stale = [
-            queued for queued, seen in self.bound.items() if seen != membership and not queued.job.awaits
+            queued for queued, seen in self.bound.items() if seen != membership and not queued.job.is_deferred
         ]
         self.bound.update(dict.fromkeys(stale, membership))
         return stale

@@ -91,9 +91,8 @@ def must_stay(state: State, job: Job) -> bool:
 
 def _waiting_for(state: State, job: Job) -> Job | None:
     """A job that a `retry` of this one would release."""
-    if job.id not in state.dependants or job.state == "succeeded":
-        return None
-    return next((other for other in state.dependants[job.id].values() if other.ended_at is None), None)
+    others = state.dependants.get(job.id, {}).values()
+    return next((other for other in others if other.ended_at is None and job.id in other.awaits), None)
 
 
 def _ended_at(job: Job) -> float:

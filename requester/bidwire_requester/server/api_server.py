@@ -155,6 +155,10 @@ class ApiServer:
                 status = views.job_status(job, trusted, self._reason(job), chosen, request.limit)
                 status = replace(status, held_up=self._held_up(job))
                 return status if job.readable_by(*caller) else views.outside_view(status)
+            case api.GetSpec():
+                job = caller.readable_job(cluster, request.job)
+                spec = views.stored_spec(job)
+                return spec if admin or client == job.owner else spec.without_secrets()
             case api.GetHealth():
                 findings = [await self._store_finding(), *node_findings(cluster)]
                 server = self._context.connection.client.connected_server_version

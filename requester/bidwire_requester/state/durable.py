@@ -123,8 +123,8 @@ class State:
             job.ended_at = at
             self.ended[job.id] = job
             self.ended_tasks += len(job.tasks)
-            if job.id in self.dependants and job.state == "succeeded":
-                for dependant in self.dependants[job.id].values():
+            for dependant in self.dependants.get(job.id, {}).values():
+                if job.id in dependant.awaits and (job.state == "succeeded" or job.id in dependant.after_any):
                     del dependant.awaits[job.id]
                     dependant.ready_at = at
                     dependant.revision += 1
@@ -134,13 +134,38 @@ class State:
         counts = dict.fromkeys(TASK_STATES, 0)
         counts["queued"] = count = record.spec.count
         job = Job(record.job, record.owner, record.spec, self.last_order, record.at, counts, [(0, count)])
-        job.ready_at = record.at
-        if record.after:
-            job.after = record.after
+        job.ready_at, job.not_before = record.at, record.not_before
+        if record.after or record.after_any:
+            job.after, job.after_any = record.after, record.after_any
             job.awaits = {other: None for other in record.after if self.jobs[other].state != "succeeded"}
+            job.awaits |= {other: None for other in record.after_any if self.jobs[other].ended_at is None}
             self._await_dependencies(job)
         self.jobs[job.id] = job
         self.unfinished[job.owner] += 1
+
+    def _became_due(self, record: records.BecameDue) -> None:
+        job = self.jobs[record.job]
+        job.not_before, job.ready_at = None, record.at
+        self._touch(job)
+
+    def _fired(self, record: records.Fired) -> None:
+        schedule = self.jobs[record.schedule]
+        spec = replace(schedule.spec, name=record.name, cron="", start_at=None)
+        self._submitted(records.Submitted(record.job, schedule.owner, spec, record.at))
+        self.jobs[record.job].shared = schedule.shared
+        schedule.not_before, schedule.last_made = record.next_at, record.job
+        self._touch(schedule)
+
+    def _updated(self, record: records.Updated) -> None:
+        job = self.jobs[record.job]
+        old, job.spec = job.spec, record.update.applied_to(job.spec)
+        job.has_new_timeout |= job.spec.timeout_s != old.timeout_s and job.counts["running"] > 0
+        if job.not_before != record.not_before:
+            job.not_before, job.ready_at = record.not_before, record.at
+        # A lost attempt that turns up again has the old resources, and so cannot be adopted.
+        for node in self.nodes.values() if job.spec.resources != old.resources else ():
+            node.missing = {seq: task for seq, task in node.missing.items() if task[0] != job.id}
+        job.revision += 1
 
     def _cancelled(self, record: records.Cancelled) -> None:
         job = self.jobs[record.job]
@@ -218,7 +243,7 @@ class State:
             self.ended_tasks -= len(job.tasks)
             del self.jobs[job_id]
             self.dependants.pop(job_id, None)
-            for other in job.after:
+            for other in job.after + job.after_any:
                 self.dependants.get(other, {}).pop(job_id, None)
             if record.reason:
                 self.forgotten[job_id] = Forgotten(job.owner, job.spec.name, record.reason)
@@ -430,6 +455,9 @@ def _begin_attempt(job: Job, index: int, task: Task) -> None:
 
 _APPLY: dict[type, Callable[[State, Any], Attempt | None]] = {
     records.Submitted: State._submitted,
+    records.BecameDue: State._became_due,
+    records.Fired: State._fired,
+    records.Updated: State._updated,
     records.Cancelled: State._cancelled,
     records.Retried: State._retried,
     records.GivenUp: State._given_up,

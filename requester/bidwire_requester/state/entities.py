@@ -152,7 +152,19 @@ class Job(Struct, omit_defaults=True, gc=False):
     shared: bool = False
     # Who last cancelled any of it, unless that was its owner.
     cancelled_by: str = ""
+    # The ids of the jobs that only have to end. They are in `awaits` until then.
+    after_any: tuple[str, ...] = ()
+    # Its start time, until that has come. A schedule's next firing, and the job of its last.
+    not_before: float | None = None
+    last_made: str = ""
+    # Whether nodes may run its tasks under an earlier timeout.
+    has_new_timeout: bool = False
     numbered_after: int = 0
+
+    @property
+    def is_deferred(self) -> bool:
+        """Whether it may not start yet, for another job or for the time. A schedule never may."""
+        return self.not_before is not None or bool(self.awaits)
 
     def readable_by(self, client: str, admin: bool) -> bool:
         """Whether they may see its command, values, logs and files."""

@@ -7,19 +7,46 @@ a field that an older requester must not ignore, needs a new `FORMAT` in `store/
 from bidwire_requester.state.entities import Vote
 from bidwire_requester.state.fleet_records import FleetRecord
 from bidwire_shared.model.job import AttemptState, JobSpec, TaskState
+from bidwire_shared.model.job_update import JobUpdate
 from bidwire_shared.model.node_info import NodeInfo
 from bidwire_shared.protocol.messages import Grant
 from bidwire_shared.wire import Wire
 
 
 class Submitted(Wire, tag="submitted"):
-    """`after` has the ids that the names in `spec.after` stood for."""
+    """`after` and `after_any` have the ids that the names in `spec` stood for."""
 
     job: str
     owner: str
     spec: JobSpec
     at: float
     after: tuple[str, ...] = ()
+    after_any: tuple[str, ...] = ()
+    not_before: float | None = None
+
+
+class BecameDue(Wire, tag="due"):
+    """The job's start time has come."""
+
+    job: str
+    at: float
+
+
+class Fired(Wire, tag="fired"):
+    """A schedule makes this job, and next fires at `next_at`."""
+
+    schedule: str
+    job: str
+    name: str
+    at: float
+    next_at: float
+
+
+class Updated(Wire, tag="updated"):
+    job: str
+    update: JobUpdate
+    not_before: float | None
+    at: float
 
 
 class Cancelled(Wire, tag="cancelled"):
@@ -272,6 +299,9 @@ class Fragment(Wire, tag="fragment"):
 
 Record = (
     Submitted
+    | BecameDue
+    | Fired
+    | Updated
     | Cancelled
     | Retried
     | GivenUp

@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from bidwire_shared.model.job import MAX_SWEEP_BYTES, MAX_TASKS, Count, Index, JobSpec, TaskState
+from bidwire_shared.model.job_update import JobUpdate
 from bidwire_shared.wire import MAX_MESSAGE_BYTES, Amount, Id, Name, Seconds, Wire
 
 MAX_WAIT_S = 30.0
@@ -150,6 +151,20 @@ class Retry(Wire, tag="retry"):
     job: Name
     token: Id
     tasks: TaskRanges = None
+    update: JobUpdate = JobUpdate()
+
+
+class Update(Wire, tag="update"):
+    """Answers a `Receipt`."""
+
+    job: Name
+    update: JobUpdate
+
+
+class GetSpec(Wire, tag="spec"):
+    """Answers the `JobSpec` with its sweep's values, and with ids for the jobs that it runs after."""
+
+    job: Name
 
 
 class Scale(Wire, tag="scale"):
@@ -291,6 +306,8 @@ Request = (
     | GetAudit
     | GetHealth
     | Retry
+    | Update
+    | GetSpec
     | Remove
     | MarkFetched
     | GetStorage

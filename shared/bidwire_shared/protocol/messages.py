@@ -209,6 +209,13 @@ class Stop(Wire, tag="stop"):
     grace_s: Seconds | None = None
 
 
+class NewTimeout(Wire, tag="timeout"):
+    """It replaces these attempts' timeout, and counts from their start as that did."""
+
+    seqs: list[Amount]
+    timeout_s: Seconds | None
+
+
 class Ack(Wire, tag="ack"):
     """The journal has these attempts' starts, or their ends."""
 
@@ -216,7 +223,7 @@ class Ack(Wire, tag="ack"):
     ended: list[Amount] = []
 
 
-DownItem = Welcome | Introduce | Refusal | NewMix | Ask | Award | Stop | Ack
+DownItem = Welcome | Introduce | Refusal | NewMix | Ask | Award | Stop | NewTimeout | Ack
 
 
 class Leader(Wire):
