@@ -67,7 +67,7 @@ def test_a_result_is_written_as_the_tasks_user_and_only_where_it_may(owner, data
     refused = owner.submit("echo ran", publish=f"file://{data}/set", **fields)
     assert owner.end(job).state == "succeeded"
     assert (data / f"results/{job.id}/0/1/out/a").read_text() == "set/a"
-    assert {path.stat().st_uid for path in data.glob("results/**/*")} == {pwd.getpwnam("nobody").pw_uid}
+    assert {path.stat().st_uid for path in (data / "results" / job.id).rglob("*")} == {pwd.getpwnam("nobody").pw_uid}
     assert "nobody, may not write in" in owner.end(refused).error
     assert (refused.stdout(), os.listdir(data / "set")) == (b"", ["a"])
 
@@ -77,6 +77,9 @@ def test_an_invited_client_gets_the_data_but_not_the_agents_home_or_state(ada, d
         "find in -type f; cp in/a out", inputs=(Input(f"file://{data}/set", "in"),), outputs=("out",)
     )
     assert (ada.end(job).state, ada.results(job)) == ("succeeded", {"0/out": "set/a"})
+    script = f"mkdir made; echo 1 > made/a; ln -s {data}/home/key made/key"
+    job = ada.submit(script, workdir=f"{data}/results", outputs=("made",))
+    assert (ada.end(job).state, ada.results(job)) == ("succeeded", {"0/made/a": "1\n"})
     for fields in [
         {"inputs": (Input(f"file://{data}/home/key", "in"),)},
         {"outputs": ("out",), "publish": f"file://{data}/state"},

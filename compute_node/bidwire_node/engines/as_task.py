@@ -4,17 +4,16 @@ A process has one user and one working folder, so a thread would not do. The chi
 agent's, so the task can neither signal nor trace it.
 """
 
-import contextlib
 import os
 import pickle
 import pwd
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple, cast
 
-from bidwire_node.engines.rights import Rights
+from bidwire_node.engines.rights import Rights, as_agent
 from bidwire_node.programs import running
 from bidwire_shared.errors import BidwireError, ClusterError
 from bidwire_shared.runtime.threads import in_thread
@@ -40,19 +39,6 @@ async def as_task(work: Callable[[Rights, *_Args], _T], rights: Rights, *args: *
     if error:
         raise error
     return cast(_T, result)
-
-
-@contextlib.contextmanager
-def as_agent() -> Iterator[None]:
-    """Within `as_task`, for the agent's own files."""
-    if (uid := os.geteuid()) == os.getuid():
-        yield
-        return
-    os.seteuid(os.getuid())
-    try:
-        yield
-    finally:
-        os.seteuid(uid)
 
 
 def _end_with_the_agent() -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bidwire_node.check_result import CheckResult
-from bidwire_node.engines.rights import Rights
+from bidwire_node.engines.rights import Rights, as_agent
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.job import Mount
 from bidwire_shared.model.units import quoted
@@ -36,7 +36,9 @@ def _find_source(rights: Rights, mount: Mount, allowed: Sequence[Path]) -> Path 
     if not rights.reaches(source):
         return source
     # A socket would give the task whatever listens there, such as Docker's daemon.
-    if not (os.path.isdir(source) or os.path.isfile(source)):
+    with as_agent():
+        is_there = os.path.isdir(source) or os.path.isfile(source)
+    if not is_there:
         return CheckResult(clip(f"the node has no file or folder {name} to mount"))
     if folder := _changeable_above(rights, source):
         raise InputError(f"a task could swap it for a link, so mount all of {quoted(str(folder), 200)}")
@@ -77,8 +79,9 @@ def _changeable_above(rights: Rights, source: Path) -> Path | None:
     for part in reversed((source, *source.parents[:-1])):
         folder = part.parent
         if rights.view.access(folder) == "open":
-            found = folder.stat()
-            is_protected = found.st_mode & stat.S_ISVTX and part.lstat().st_uid != rights.uid
+            with as_agent():
+                found = folder.stat()
+                is_protected = found.st_mode & stat.S_ISVTX and part.lstat().st_uid != rights.uid
             if found.st_uid == rights.uid or (rights.may(folder, os.W_OK) and not is_protected):
                 return folder
     return None

@@ -5,9 +5,12 @@ here, on real paths. Files are then opened below an entered folder and through n
 swapped in after the check gives an error.
 """
 
+import contextlib
 import errno
 import os
 import pwd
+from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,22 +49,35 @@ class Rights(NamedTuple):
                 f"{quoted(str(real), 200)} is {how} the tasks of invited clients: use another folder"
             )
 
-    def may(self, path: Path, mode: int) -> bool:
-        """As `os.access` for the user. In the agent it is a guess from the mode, for a bid."""
-        if self.uid == os.geteuid():
-            return os.access(path, mode, effective_ids=True)
-        user = pwd.getpwnam(self.user or "")
+    def may(self, folder: Path, mode: int) -> bool:
+        """As `os.access` for the user, whatever lies above. In the agent it is a guess, for a bid."""
+        if not self.user:
+            return os.access(folder, mode)
         try:
-            found = os.stat(path)
+            with as_agent():
+                opened = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         except OSError:
             return False
+        try:
+            if (user := pwd.getpwnam(self.user)).pw_uid == os.geteuid():
+                return os.access(".", mode, dir_fd=opened, effective_ids=True)
+            found = os.fstat(opened)
+        finally:
+            os.close(opened)
         in_group = found.st_gid in os.getgrouplist(user.pw_name, user.pw_gid)
         return found.st_mode >> (6 if found.st_uid == user.pw_uid else 3 if in_group else 0) & mode == mode
 
+    def top(self, real: Path) -> Path:
+        """Where the task's way to it begins. A sandbox shows a folder whatever the modes above it."""
+        return [real, *takewhile(self.sees, real.parents)][-1]
+
     def reaches(self, real: Path) -> bool:
-        """Whether the user can pass through each folder above it, as far as those exist."""
-        above = (folder for folder in reversed(real.parents) if os.path.isdir(folder))
-        return not self.user or all(self.may(folder, os.X_OK) for folder in above)
+        """Whether the user can pass through each folder on that way, as far as those exist."""
+        if not self.user:
+            return True
+        with as_agent():
+            way = list(filter(os.path.isdir, takewhile(self.sees, real.parents)))
+        return all(self.may(folder, os.X_OK) for folder in way)
 
     def resolve(self, path: str | Path) -> Path:
         """As `os.path.realpath`, but it looks at nothing that the task could not. Raises `InputError`."""
@@ -82,7 +98,8 @@ class Rights(NamedTuple):
 
     def _link_at(self, path: Path) -> str | None:
         try:
-            target = os.readlink(path) if self.sees(path) else None
+            with as_agent():
+                target = os.readlink(path) if self.sees(path) else None
         except (OSError, ValueError):
             return None
         return target if target and self.reaches(path) else None
@@ -91,33 +108,39 @@ class Rights(NamedTuple):
         """A name for the folder that no task can redirect. With a view, it is only for the child."""
         if not self.view:
             return real
-        os.chdir(real)
+        with as_agent():
+            os.chdir(top := self.top(real))
+        os.chdir(real.relative_to(top))
         if Path.cwd() != real:
-            raise _changed()
+            raise OSError(errno.ESTALE, "a folder on the way was replaced by a link")
         return Path()
 
     def list_tree(self, root: Path, picks: dict[str, str], skipped: str = "") -> Listing:
         """As `safe_paths.list_tree`, without what is hidden or named `skipped`. The picks are checked."""
-        if not picks:
-            return Listing(root, [], [])
-        entered = self.enter(root)
 
         def ignored(name: str, _: bool) -> bool:
-            return name.rpartition("/")[2] == skipped or not self.sees(root / name)
+            return name.rpartition("/")[2] == skipped or bool(self.view and not self.sees(root / name))
 
-        listing = safe_paths.list_tree(root, picks, ignored)
-        if not self.view:
-            return listing
-        if os.path.realpath(root) != str(root):
-            raise _changed()
-        # A link to a file elsewhere below the root was listed as that file.
-        hidden = {e.name for e in listing.entries if e.kind != "link" and not self.sees(root / e.source)}
-        seen = [entry for entry in listing.entries if entry.name not in hidden]
-        return Listing(entered, seen, sorted(hidden.union(listing.strays)))
+        def resolve(_: Path, link: str) -> str | None:
+            with contextlib.suppress(InputError):
+                if (real := self.resolve(root / link)).is_relative_to(root) and self.sees(real):
+                    return "/".join(real.relative_to(root).parts)
+            return None
+
+        return safe_paths.list_tree(self.enter(root), picks, ignored, resolve)
 
 
 AGENTS = Rights()
 
 
-def _changed() -> OSError:
-    return OSError(errno.ESTALE, "a folder on the way was replaced by a link")
+@contextlib.contextmanager
+def as_agent() -> Iterator[None]:
+    """Within `as_task`, for what the agent does itself."""
+    if (uid := os.geteuid()) == os.getuid():
+        yield
+        return
+    os.seteuid(os.getuid())
+    try:
+        yield
+    finally:
+        os.seteuid(uid)

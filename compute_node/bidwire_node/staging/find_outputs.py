@@ -69,13 +69,17 @@ def find_outputs(folder: Path, outputs: Sequence[str], before: bytes = b"", righ
 def _list(root: Path, outputs: Iterable[str], rights: Rights) -> tuple[Listing, list[str]]:
     """The outputs that are there, and what is wrong with the others."""
     picks, faults = {}, []
+    try:
+        entered = rights.enter(root)
+    except FileNotFoundError:
+        return Listing(root, [], []), ["missing output: the task's folder is gone"]
     for output in outputs:
         name = safe_paths.plain_name(output)
         if not (real := rights.resolve(root / name)).is_relative_to(root):
             faults.append(f"the output {quoted(output, 200)} is a link that leads out of the task's folder")
         elif not rights.sees(real):
             faults.append(f"the output {quoted(output, 200)} is hidden from the task")
-        elif os.path.isfile(real) or os.path.isdir(real):
+        elif os.path.isfile(found := entered / real.relative_to(root)) or os.path.isdir(found):
             picks[name] = "/".join(real.relative_to(root).parts)
         else:
             faults.append(f"missing output: the task left no file or folder {quoted(output, 200)}")

@@ -7,8 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-from bidwire_node.engines.as_task import as_agent
-from bidwire_node.engines.rights import Rights
+from bidwire_node.engines.rights import Rights, as_agent
 from bidwire_node.staging.find_outputs import find_outputs, stamp_outputs
 from bidwire_shared.errors import InputError
 from bidwire_shared.files import safe_paths
@@ -29,7 +28,8 @@ def locate(rights: Rights, roots: Sequence[Path], address: str, write: bool = Fa
     for root in roots if path.startswith("/") else ():
         if real.is_relative_to(root):
             rights.require(real, write)
-            return root, "/".join(real.relative_to(root).parts)
+            start = max(root, rights.top(real))
+            return start, "/".join(real.relative_to(start).parts)
     raise InputError(f"the node's --allow-path does not cover {quoted(path, 200)}")
 
 
@@ -39,7 +39,7 @@ def copy_input(
     """Into the task's `folder`: a folder's content at `name`, or a single file at `file_name`."""
     root, source = locate(rights, roots, address)
     try:
-        os.lstat(root / source)
+        os.lstat(rights.enter(root) / source)
     except (FileNotFoundError, NotADirectoryError):
         raise InputError("the node has no such file or folder") from None
     listing = rights.list_tree(root, {"": source})
@@ -55,8 +55,9 @@ def copy_input(
 
 def check_result_place(rights: Rights, roots: Sequence[Path], address: str) -> None:
     root, name = locate(rights, roots, address, write=True)
-    folder = next(filter(os.path.isdir, (root / name, *(root / name).parents)))
-    if not rights.may(folder, os.W_OK | os.X_OK):
+    with as_agent():
+        folders = list(filter(os.path.isdir, (root / name, *(root / name).parents)))
+    if not rights.may(folder := next(filter(rights.reaches, folders)), os.W_OK | os.X_OK):
         raise InputError(
             f"the task's user, {rights.user}, may not write in {quoted(str(folder), 200)}:"
             " open it to that user, or publish elsewhere"

@@ -160,3 +160,22 @@ async def test_a_mount_takes_a_way_that_the_user_can_pass_and_not_change(confine
     os.chown(data / "set", pwd.getpwnam("nobody").pw_uid, -1)
     with pytest.raises(InputError, match="could swap it"):
         await as_task(find_sources, rights, mounts, [data])
+
+
+@needs_root
+async def test_a_confined_user_has_an_opened_folder_whatever_the_modes_above_it(data, tmp_path):
+    rights, opened = Rights("nobody", View(open=(f"{data}/set",))), data / "set"
+    data.chmod(0o700)
+    opened.chmod(0o777)
+    (opened / "deep/link").symlink_to(opened / "a")
+    await fetch(rights, opened, "deep", tmp_path)
+    assert (names(tmp_path), (tmp_path / "in/link").read_text()) == (["in/b", "in/link"], "set/a")
+    assert await as_task(local_files.copy_outputs, rights, str(opened), ("a",), b"", tmp_path) == (None, None)
+    await as_task(local_files.check_result_place, rights, [opened], f"{opened}/j")
+    listing = safe_paths.list_tree(tmp_path, {"a": "a"})
+    await as_task(local_files.copy_result, rights, [opened], f"{opened}/j/0/1", listing)
+    assert (opened / "j/0/1/a").stat().st_uid == pwd.getpwnam("nobody").pw_uid
+    assert await as_task(find_sources, rights, [Mount(str(opened), "/in")], [opened]) == [opened]
+    (opened / "deep").chmod(0o700)
+    with pytest.raises(PermissionError):
+        await fetch(rights, opened, "deep/b", tmp_path)
