@@ -67,7 +67,9 @@ def test_a_result_is_written_as_the_tasks_user_and_only_where_it_may(owner, data
     refused = owner.submit("echo ran", publish=f"file://{data}/set", **fields)
     assert owner.end(job).state == "succeeded"
     assert (data / f"results/{job.id}/0/1/out/a").read_text() == "set/a"
-    assert {path.stat().st_uid for path in (data / "results" / job.id).rglob("*")} == {pwd.getpwnam("nobody").pw_uid}
+    assert {path.stat().st_uid for path in (data / "results" / job.id).rglob("*")} == {
+        pwd.getpwnam("nobody").pw_uid
+    }
     assert "nobody, may not write in" in owner.end(refused).error
     assert (refused.stdout(), os.listdir(data / "set")) == (b"", ["a"])
 

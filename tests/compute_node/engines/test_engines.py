@@ -127,6 +127,14 @@ async def test_docker_is_given_the_users_account_and_the_owners_flags(tmp_path, 
     assert (host["IpcMode"], host["ShmSize"]) == ("host", 0)
 
 
+@pytest.mark.parametrize(("client", "start"), [("podman", "docker://"), ("docker", "docker.io/library/")])
+async def test_an_images_name_is_never_a_path_on_the_node(tmp_path, client, start):
+    (tmp_path / client).write_text('#!/bin/sh\necho "$4"')
+    (tmp_path / client).chmod(0o755)
+    for name in "oci:/data/image", "docker-archive:/data/image.tar":
+        assert (await Runtime(str(tmp_path / client)).pull(name)).stdout == f"{start}{name}\n"
+
+
 def test_podman_gets_each_gpu_by_its_id():
     flags = Runtime("/usr/bin/podman").gpu_flags(("GPU-a", "GPU-b"))
     assert flags == ["--device=nvidia.com/gpu=GPU-a", "--device=nvidia.com/gpu=GPU-b"]
