@@ -5,6 +5,7 @@ import json
 import os
 import pwd
 import shlex
+import subprocess
 import sys
 import zipfile
 
@@ -38,6 +39,8 @@ if __name__ == "__main__":
 def lab(request):
     if request.param != "user" and not IS_ROOT:
         pytest.skip("needs root")
+    if sys.platform != "linux" or (IS_ROOT and subprocess.call(["unshare", "--mount", "true"])):
+        pytest.skip("needs mount namespaces")
     with contextlib.closing(Lab(*OWNERS[request.param])) as made:
         made.kind = request.param
         made.start()

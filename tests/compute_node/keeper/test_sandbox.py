@@ -202,3 +202,20 @@ async def test_a_sandbox_that_cannot_be_made_runs_nothing_and_leaves_nothing(age
     ended = await agent.run("echo ran", **fields)
     assert (ended.exit_code, ended.stdout_bytes, ended.started_at) == (125, 0, None)
     assert os.listdir(agent.state_dir / "sandboxes") == []
+
+
+async def test_where_namespaces_are_forbidden_the_fix_is_named(agent, new_agent, tmp_path, monkeypatch):
+    # The limit is that of a user namespace of the test's own.
+    forbid = 'echo 0 >/proc/sys/user/max_user_namespaces; exec setpriv --ambient-caps=-all "$@"'
+    unshare = "unshare --map-user=1000 --map-group=1000 --keep-caps"
+    python = tmp_path / "python"
+    python.write_text(f"#!/bin/sh\nexec {unshare} sh -c '{forbid}' sh {sys.executable} \"$@\"\n")
+    python.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(python))
+    agent = new_agent(tmp_path / "other")
+    await agent.link.open()
+    made = replace(confinement(agent), user=None)
+    trouble = await agent.link.probe(Probe(made))
+    assert "max_*_namespaces" in trouble and "Run the node as root" in trouble
+    ended = await agent.run("echo ran", confinement=made)
+    assert (ended.exit_code, ended.stdout_bytes) == (125, 0)

@@ -64,7 +64,7 @@ def _run_checks(sandbox: Sandbox, env: dict[str, str]) -> str:
 
 def _advice() -> str:
     if os.geteuid() == 0:
-        return "Run the node outside a container"
+        return "Run the node outside a container, where root may make namespaces"
     return (
         "Run the node as root and outside a container, or allow user namespaces"
         " (on Ubuntu: sysctl kernel.apparmor_restrict_unprivileged_userns=0)"

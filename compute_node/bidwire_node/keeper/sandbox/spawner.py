@@ -6,6 +6,7 @@ the machine's pids, and no task can see it. Once inside, Bidwire is hidden from 
 """
 
 import contextlib
+import errno
 import gc
 import os
 import pwd
@@ -208,7 +209,9 @@ def _make_sandbox(plan: Plan) -> int:
         init = fork_program(become_init)
         give_up_rights()
     except OSError as error:
-        raise _failed("make namespaces", error) from None
+        # That is how the kernel says that their number is limited, mostly to none.
+        limited = OSError(errno.EPERM, "a sysctl user.max_*_namespaces allows no more")
+        raise _failed("make namespaces", limited if error.errno == errno.ENOSPC else error) from None
     return init
 
 
