@@ -1,7 +1,6 @@
 """Which of the node's files and folders a job's container may mount."""
 
 import os
-import stat
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -40,8 +39,6 @@ def _find_source(rights: Rights, mount: Mount, allowed: Sequence[Path]) -> Path 
         is_there = os.path.isdir(source) or os.path.isfile(source)
     if not is_there:
         return CheckResult(clip(f"the node has no file or folder {name} to mount"))
-    if folder := _changeable_above(rights, source):
-        raise InputError(f"a task could swap it for a link, so mount all of {quoted(str(folder), 200)}")
     return source
 
 
@@ -67,21 +64,3 @@ def _require_whole(rights: Rights, source: Path, write: bool) -> None:
     for path in map(Path, rights.view.rules() if rights.view else ()):
         if path.is_relative_to(source):
             rights.require(path, write)
-
-
-def _changeable_above(rights: Rights, source: Path) -> Path | None:
-    """The outermost folder in which a confined task could replace a part of the path.
-
-    A runtime takes only a path, and follows its links some time after any check of ours.
-    """
-    if not rights.view:
-        return None
-    for part in reversed((source, *source.parents[:-1])):
-        folder = part.parent
-        if rights.view.access(folder) == "open":
-            with as_agent():
-                found = folder.stat()
-                is_protected = found.st_mode & stat.S_ISVTX and part.lstat().st_uid != rights.uid
-            if found.st_uid == rights.uid or (rights.may(folder, os.W_OK) and not is_protected):
-                return folder
-    return None

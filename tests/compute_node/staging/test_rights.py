@@ -141,7 +141,6 @@ async def test_a_hard_link_gives_the_user_nothing_more(data, tmp_path):
         ("state", True, "state' is hidden from"),
         ("", True, "state' is hidden from"),
         ("code", False, "code' is read-only for"),
-        ("set/deep", True, "a task could swap it for a link, so mount all of"),
         ("loop", True, "too many links"),
     ],
 )
@@ -151,15 +150,14 @@ def test_a_mount_gives_no_more_than_the_view(confined, data, source, read_only, 
 
 
 @needs_root
-async def test_a_mount_takes_a_way_that_the_user_can_pass_and_not_change(confined, data):
+async def test_a_mount_takes_a_way_that_the_user_can_pass(confined, data):
     rights, mounts = confined._replace(user="nobody"), [Mount(f"{data}/set/deep", "/in")]
     assert await as_task(find_sources, rights, mounts, [data]) == [data / "set/deep"]
     (data / "set").chmod(0o700)
     with pytest.raises(InputError, match="nobody, cannot pass through"):
         await as_task(find_sources, Rights("nobody"), mounts, [data])
     os.chown(data / "set", pwd.getpwnam("nobody").pw_uid, -1)
-    with pytest.raises(InputError, match="could swap it"):
-        await as_task(find_sources, rights, mounts, [data])
+    assert await as_task(find_sources, rights, mounts, [data]) == [data / "set/deep"]
 
 
 @needs_root
