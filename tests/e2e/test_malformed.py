@@ -27,10 +27,17 @@ SPEC = JobSpec(("true",), name="odd", count=2, resources=NEED, select="name=odd"
 
 
 def requests(number):
-    job, tasks = f"odd{number}", ((0, 1),)
+    job, tasks = f"{number:016x}", ((0, 1),)
     return [
         api.Submit([api.NewJob(job, SPEC)]),
-        api.ListJobs(5, 5, ("queued",)),
+        api.ListJobs(5, 5, ("queued",), "o*", "odd", 1),
+        api.Share(job, False),
+        api.SetSecret("ODD", "value"),
+        api.ListSecrets(),
+        api.RemoveSecret("ODD"),
+        api.CancelAll("odd", True),
+        api.GetAudit(5, 1, "odd"),
+        api.GetHealth(),
         api.GetStatus(job, tasks, 5),
         api.Wait([job], 0.01, tasks, 1),
         api.Why(job, "odd"),
@@ -40,6 +47,14 @@ def requests(number):
         api.Resume("odd"),
         api.ReadLogs(job, 1, 1, 0.01),
         api.ReadBids(job, "odd", 1, 5, 0.01),
+    ]
+
+
+def admin_requests(number):
+    return [
+        api.Label("odd", {"zone": "eu", "rack": None}),
+        api.Forget("odd"),
+        api.AccessChanged("odd", number, 1, "odd", "revoke", "client", "odd"),
     ]
 
 
@@ -97,10 +112,11 @@ async def send_nonsense(url, node_id, rng):
     async with await nats.connect(url, allow_reconnect=False) as client:
         answers = await client.subscribe(f"{client_inbox}.done")
         for number in range(ROUNDS):
-            logs = messages.LogBatch([messages.LogChunk(f"odd{number}", 0, 1, "stdout", 0, b"data")])
+            logs = messages.LogBatch([messages.LogChunk(f"{number:016x}", 0, 1, "stdout", 0, b"data")])
             for subject, inbox, examples in [
                 (SUBJECTS.up("odd"), node_inbox, reports(number)),
                 (SUBJECTS.api("odd"), client_inbox, requests(number)),
+                (SUBJECTS.admin("odd"), client_inbox, admin_requests(number)),
                 (SUBJECTS.up_logs("odd"), node_inbox, [logs]),
                 (SUBJECTS.down("a"), node_inbox, orders(node_id)),
                 (f"{SUBJECTS.node_inbox('a')}.1", node_inbox, [logs]),
@@ -122,7 +138,7 @@ def test_a_job_runs_and_the_journal_replays_after_nonsense_on_every_subject(clus
     hello = ["run", "--select", "name=a", "--", "echo", "hello"]
     assert cluster.cli(*hello).stdout == "hello\n"
     jobs = [job["id"] for job in cluster.json("jobs", "--all")]
-    assert len(jobs) > ROUNDS
+    assert len(jobs) > ROUNDS // 2  # A request with no reply subject is dropped.
     for daemon in cluster.daemons:
         assert daemon.process.poll() is None
         assert "dropped a malformed message" in daemon.log and "Traceback" not in daemon.log

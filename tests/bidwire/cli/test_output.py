@@ -131,7 +131,18 @@ def test_a_wait_is_explained_after_a_moment_and_again_only_for_a_new_reason():
     def waiting(reason):
         now = datetime.now(UTC)
         return JobStatus(
-            "j", "", "me", "queued", {"running": 0}, now, None, 1, "batch", reason, JobSpec(), []
+            "j",
+            "",
+            "me",
+            "queued",
+            {"running": 0},
+            now,
+            None,
+            1,
+            "batch",
+            reason=reason,
+            spec=JobSpec(),
+            tasks=[],
         )
 
     reporter = JobReporter()

@@ -122,9 +122,8 @@ async def test_repeated_and_overlapping_chunks_give_each_byte_once(nats_server):
         0: LogPage([chunk(0, b"abc"), chunk(0, b"ab"), chunk(1, b"bcde")], 1, more=True, ended=False),
         1: LogPage([chunk(3, b"de"), chunk(9, b"z"), chunk(0, b"new", 2)], 2, more=False, ended=True),
     }
-    status = JobStatus(
-        "j", "", "me", "running", {}, datetime.now(UTC), None, 1, "batch", None, JobSpec(("true",)), []
-    )
+    summary = "j", "", "me", "running", {}, datetime.now(UTC), None, 1, "batch"
+    status = JobStatus(*summary, reason=None, spec=JobSpec(("true",)), tasks=[])
 
     def script(request):
         return whole(pages[request.cursor] if isinstance(request, api.ReadLogs) else status)

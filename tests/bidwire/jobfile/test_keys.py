@@ -39,6 +39,11 @@ def inputs(*pairs):
 
 
 FORMS = [
+    (
+        "--secret HF_TOKEN --secret A,B",
+        {"secrets": ["HF_TOKEN", "A", "B"]},
+        {"secrets": ("HF_TOKEN", "A", "B")},
+    ),
     ("--stop-signal INT", {"stop_signal": "INT"}, {"stop_signal": "INT"}),
     (
         "--image a --mount /data:/in:ro",
