@@ -68,6 +68,7 @@ def test_it_catches_a_node_that_applies_an_award_twice(monkeypatch):
         awarded(self, award)
 
     monkeypatch.setattr(ComputeNode, "_awarded", forgetful)
+    monkeypatch.setattr("tests.faults.promises.check_room", lambda node: None)  # It may notice first.
     with pytest.raises(AssertionError, match="started twice"):
         _run_all()
 
