@@ -1,5 +1,6 @@
 """`bidwire up`: run NATS, a requester and a node on this machine."""
 
+import os
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -78,6 +79,8 @@ def up(detach: bool, reset: bool, lasting: str | None, **_: Any) -> None:
     from bidwire_requester.server.config_file import load_config
 
     load_config(given["config"])
+    if given["config"]:
+        os.environ["BIDWIRE_REQUESTER_CONFIG"] = str(given["config"])  # The node hides it from tasks.
     node = None if given["no_node"] else node_settings(home() / "nodes", **node_parameters(given))
     for_requester = [f"--config={given['config']}"] if given["config"] else []
     if given["metrics_port"]:

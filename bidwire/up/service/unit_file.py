@@ -23,7 +23,7 @@ _KEPT = re.compile(
     re.ASCII,
 )
 # Those of flags are remembered, and a token from --join is kept.
-_NOT_KEPT = re.compile(rf"BIDWIRE_(NODE_\w+|URL|PREFIX|CREDENTIALS)|{MARK}")
+_NOT_KEPT = re.compile(rf"BIDWIRE_(NODE_\w+|URL|PREFIX|CREDENTIALS|REQUESTER_CONFIG)|{MARK}")
 
 
 def kept_variables(environment: Mapping[str, str]) -> dict[str, str]:
