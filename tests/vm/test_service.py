@@ -1,4 +1,7 @@
-"""`install-service`, `restart`, `down` and `up` on a real systemd, for root and for an ordinary user."""
+"""`install-service`, `restart`, `down` and `up` on a real systemd, for root and for an ordinary user.
+
+The user's tests build on each other, since an emulated machine takes minutes to install a service.
+"""
 
 import json
 
@@ -8,6 +11,7 @@ from tests.vm.units import AS_NODE, start_cluster
 
 HOME = "/home/grace/100% $HOME of 'mine'"
 SECRET = 'a "b" $c \\d'
+USERS = "sudo -u grace XDG_RUNTIME_DIR=/run/user/2001 systemctl --user"
 HOLD = "echo $BIDWIRE_ATTEMPT >>/tmp/$0.runs; echo $$ >/tmp/$0.pid; [ $BIDWIRE_ATTEMPT != 1 ] || sleep 9000"
 
 
@@ -15,6 +19,8 @@ HOLD = "echo $BIDWIRE_ATTEMPT >>/tmp/$0.runs; echo $$ >/tmp/$0.pid; [ $BIDWIRE_A
 def vm(vm):
     """`grace` runs bidwire as that user does after `sudo`, with no login of her own."""
     vm.run(f"""
+        # As on any real machine. It is what starts a lingering user's services, and the image leaves it out.
+        systemctl add-wants multi-user.target systemd-logind.service
         useradd --create-home --uid 2001 grace
         install -d -o grace '/home/grace/my bin'
         ln -s /bin/echo '/home/grace/my bin/only-hers'
@@ -50,38 +56,48 @@ def states_at_end(vm, bidwire, jobs):
     return [[attempt["state"] for attempt in status["tasks"][0]["attempts"]] for status in statuses]
 
 
-def test_heads_and_nodes_pass_to_services_restart_and_come_back_after_a_reboot(vm):
+def test_a_users_head_and_node_pass_to_services_and_come_back_after_a_reboot(vm):
     vm.run("""
         grace up --detach --no-node --port 4333
         grace node --name desk --cpu 1 --engine process </dev/null &>/root/desk.log &
     """)
     vm.until("ls /home/grace/*/node-flags/*.pid")
-    hers = hold(vm, "grace", "hers", "desk")
-    # This machine has no polkit, which is what lets users turn lingering on.
-    assert "sudo loginctl enable-linger grace" in vm.run("! grace install-service 2>&1")
+    jobs = hold(vm, "grace", "hers", "desk")
     vm.run("loginctl enable-linger grace; grace install-service")
     assert_runs_on(vm, "hers")
-    user = "sudo -u grace XDG_RUNTIME_DIR=/run/user/2001 systemctl --user"
-    pids = f"{user} show --value -p MainPID bidwire-up bidwire-node"
+    vm.reboot()
+    vm.until("ss -ltn | grep :4333")
+    assert states_at_end(vm, "grace", jobs) == [["lost", "succeeded"], ["succeeded"]]
+
+
+def test_a_users_service_obeys_down_and_up(vm):
+    assert vm.run(f"grace down &>/dev/null; {USERS} is-active bidwire-up || true") == "inactive"
+    assert vm.run(f"grace up --detach &>/dev/null; {USERS} is-active bidwire-up") == "active"
+
+
+def test_a_users_services_keep_their_task_and_variables_through_a_repeat_and_a_restart(vm):
+    hold(vm, "grace", "again", "desk")
+    pids = f"{USERS} show --value -p MainPID bidwire-up bidwire-node"
     before = vm.run(pids)
     vm.run("grace install-service; grace restart; ! grep -q AWS_ /home/grace/.config/systemd/user/*.service")
     assert vm.run(pids) == before
-    assert_runs_on(vm, "hers")
+    assert_runs_on(vm, "again")
     environment = vm.run(f"tr '\\0' '\\n' </proc/{before.split()[0]}/environ").splitlines()
     assert {f"BIDWIRE_HOME={HOME}", f"AWS_SECRET_ACCESS_KEY={SECRET}"} <= set(environment)
 
+
+def test_a_user_can_remove_the_services_and_gets_none_without_lingering(vm):
+    vm.run("grace install-service --remove; loginctl disable-linger grace")
+    # This machine has no polkit, which is what lets users turn lingering on.
+    assert "sudo loginctl enable-linger grace" in vm.run("! grace install-service up 2>&1")
+    assert vm.run("find /home/grace/.config/systemd -name 'bidwire*'") == ""
+
+
+def test_roots_head_and_node_restart_and_come_back_after_a_reboot(vm):
     start_cluster(vm)
-    roots = hold(vm, "bidwire", "roots", "gpu-1")
+    jobs = hold(vm, "bidwire", "roots", "gpu-1")
     vm.run(f"{AS_NODE} restart")
     assert_runs_on(vm, "roots")
-
     vm.reboot()
-    vm.until("ss -ltn | grep :4333 && ss -ltn | grep :4222")
-    for bidwire, jobs in ("grace", hers), ("bidwire", roots):
-        vm.until(f"{bidwire} nodes")
-        assert states_at_end(vm, bidwire, jobs) == [["lost", "succeeded"], ["succeeded"]]
-
-    assert vm.run(f"grace down &>/dev/null; {user} is-active bidwire-up || true") == "inactive"
-    assert vm.run(f"grace up --detach &>/dev/null; {user} is-active bidwire-up") == "active"
-    vm.run("grace install-service --remove")
-    assert vm.run("find /home/grace/.config/systemd -name 'bidwire*'") == ""
+    vm.until("ss -ltn | grep :4222")
+    assert states_at_end(vm, "bidwire", jobs) == [["lost", "succeeded"], ["succeeded"]]
