@@ -76,6 +76,8 @@ class KeeperAbilities:
         """To any task of this job, whoever's it is."""
         if spec.secrets and not self._masks:
             return f"the node cannot mask secrets, for {_OLD_KEEPER}"
+        if spec.checkpoint and not self._masks:
+            return f"the node cannot save checkpoints, for {_OLD_KEEPER}"
         return None
 
     def refusal(self, launch: Launch) -> str | None:

@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Literal
 
+from bidwire_node.keeper.end_marks import is_orderly, marked_at
 from bidwire_node.keeper.ledger import Intent
 from bidwire_node.keeper.output.log_file import Log
 from bidwire_node.keeper.processes import memory
@@ -27,6 +28,11 @@ class EndReason:
     how: Literal["exited", "stopped", "lost"] = "exited"
     exit_code: int | None = None
     error: str | None = None
+
+    @property
+    def asks(self) -> bool:
+        """Whether the task is in good order when it gets its stop signal."""
+        return self.how == "stopped" or self.exit_code == TIMED_OUT
 
 
 @dataclass(slots=True)
@@ -67,6 +73,22 @@ class Attempt:
     gone_at: float = NEVER
     within_limit: bool = False
     measured: bool = False
+    # For a stopped task with a checkpoint: how its trainers ended, and whether its grace ran out.
+    trainer_codes: dict[int, int] = field(default_factory=dict)
+    killed: bool = False
+
+    @property
+    def saves(self) -> str:
+        return staged.saves if (staged := self.order.identity.staged) else ""
+
+    def has_obeyed(self) -> bool:
+        """Whether it was asked to stop, and ended in its own time as one does that has saved."""
+        if self.killed or not (self.end_reason and self.end_reason.asks):
+            return False
+        handled = marked_at(self.saves, "handled") is not None
+        number = signal.Signals[f"SIG{self.order.stop_signal}"]
+        codes = self.trainer_codes.values() or [self.returncode or 0]
+        return all(is_orderly(code, number, handled) for code in codes)
 
 
 _ORDINARY = EndReason()

@@ -51,6 +51,8 @@ class Staged(Wire):
     container: Container | None = None
     boot: str = ""
     confined: bool = False
+    # For a task with a checkpoint: the folder of its saves, where the keeper puts its `end_marks`.
+    saves: str = ""
 
 
 class Identity(Wire):

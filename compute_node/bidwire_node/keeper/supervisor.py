@@ -11,6 +11,7 @@ import selectors
 import signal
 import time
 
+from bidwire_node.keeper import end_marks
 from bidwire_node.keeper.attempt import (
     NEVER,
     SANDBOX_KILLED,
@@ -175,6 +176,7 @@ class Supervisor:
     def _reaped(self, pid: int, status: int) -> Attempt | None:
         if attempt := self._by_pid.pop(pid, None):
             attempt.returncode = os.waitstatus_to_exitcode(status)
+            end_marks.mark(attempt.saves, "ended")
             attempt.timeout_at = NEVER
         return attempt
 
@@ -276,6 +278,9 @@ class Supervisor:
                 else memory.uses_more_than(self._members(attempt), order.memory_bytes)
             ):
                 self._end(attempt, out_of_memory(attempt), 0)
+        if attempt.saves and now >= attempt.kill_at:
+            trainers = attempt.stopping.trainers if attempt.stopping else None
+            attempt.killed |= bool(describe(trainers)) if trainers else attempt.returncode is None
         if now >= attempt.kill_at and order.kill_with and not attempt.killing:
             attempt.killing, attempt.term_at, attempt.kill_at = True, NEVER, now + _KILL_WITH_S
             self._start_for(attempt, order.kill_with)
@@ -307,6 +312,9 @@ class Supervisor:
             number = signal.Signals[f"SIG{order.stop_signal}"]
             attempt.stopping = attempt.stopping or Stopping(number, order.kill_grace_s)
             signals = attempt.stopping.step(describe(self._members(attempt)), now)
+            if attempt.saves and attempt.stopping.is_handled:
+                end_marks.mark(attempt.saves, "handled")
+                attempt.trainer_codes |= end_marks.unreaped_codes(attempt.stopping.trainers)
             for pid, each in signals:
                 tree.send_signal([pid], each)
             attempt.term_at = now + (_NEXT_SIGNALS_S if signals else _ENDING_EVERY_S)
@@ -315,7 +323,8 @@ class Supervisor:
         """It is one of the attempt's processes, so the exit waits for it, and SIGKILL ends it if it hangs."""
         self._subreaper.set_mark(attempt.intent.mark)
         with contextlib.suppress(OSError):
-            os.posix_spawn(argv[0], argv, attempt.order.env, file_actions=[(os.POSIX_SPAWN_DUP2, 1, 2)])
+            env = attempt.order.env | {end_marks.VARIABLE: attempt.saves}
+            os.posix_spawn(argv[0], argv, env, file_actions=[(os.POSIX_SPAWN_DUP2, 1, 2)])
         self._subreaper.set_mark(None)
 
     def _settle(self, attempt: Attempt) -> None:
@@ -352,6 +361,7 @@ class Supervisor:
     def _end(self, attempt: Attempt, end_reason: EndReason, grace_s: float) -> None:
         """The first reason stands, and so does the earliest SIGKILL."""
         now = time.monotonic()
+        end_marks.mark(attempt.saves, "asked" if end_reason.asks else "ended")
         attempt.end_reason = attempt.end_reason or end_reason
         attempt.timeout_at = NEVER
         if attempt.kill_at == NEVER:
@@ -395,6 +405,8 @@ class Supervisor:
             if attempt.settle_at == NEVER and log.pipe in self._selector.get_map():
                 self._selector.unregister(log.pipe)
             log.close()
+        if attempt.saves and attempt.has_obeyed():
+            end_marks.mark(attempt.saves, "obeyed")
         self._record(describe_exit(attempt, self._oom_kills))
         if attempt.cgroup:
             memory.remove_cgroup(attempt.cgroup)

@@ -5,6 +5,7 @@ an agent that is not root could do neither to a container of Docker's.
 """
 
 import contextlib
+import os
 import re
 import signal
 import subprocess
@@ -13,6 +14,7 @@ import time
 from collections import defaultdict
 from typing import IO
 
+from bidwire_node.keeper import end_marks
 from bidwire_node.keeper.processes.stop_rule import Process, Stopping
 
 # Tells the init that the task is being stopped. No runtime passes it on by accident.
@@ -81,6 +83,8 @@ def _stop_tree(client: str, name: str, stopping: Stopping) -> bool:
         assert shell.stdin and shell.stdout
         while processes := _table(shell.stdin, shell.stdout, first):
             signals = stopping.step(processes, time.monotonic())
+            if stopping.is_handled:
+                end_marks.mark(os.environ.get(end_marks.VARIABLE, ""), "handled")
             seen, first = True, "".join(f"kill -{number:d} {pid}\n" for pid, number in signals)
             if not signals:
                 time.sleep(_EVERY_S)

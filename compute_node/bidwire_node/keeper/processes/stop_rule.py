@@ -141,6 +141,15 @@ class Stopping:
         self._wrapped: dict[int, set[int]] = {}
         self._patience_ends: dict[int, float] = {}
 
+    @property
+    def trainers(self) -> frozenset[int]:
+        return frozenset(self._trainers)
+
+    @property
+    def is_handled(self) -> bool:
+        """Whether the signal has gone to a handler, so that the task has had its chance to save."""
+        return bool(self._trainers or self._trapping)
+
     def step(self, processes: Sequence[Process], now: float) -> list[tuple[int, int]]:
         """Given the task's live processes, each pid with a signal to send it, in this order."""
         tree, self._now = _Tree(processes), now
