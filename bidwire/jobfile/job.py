@@ -5,13 +5,14 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from bidwire.jobfile import inputs, spreading, variables
+from bidwire.jobfile import checkpoints, inputs, spreading, variables
 from bidwire.jobfile.fields import RESOURCES, Settings, read_fields, write_fields
 from bidwire.jobfile.formats import parse_document
 from bidwire.jobfile.limits import MAX_FILE_BYTES
 from bidwire.jobfile.values import absolute, inside
 from bidwire.jobfile.warnings import warnings_for
 from bidwire.manifests.detect import is_bacalhau_template, scheduler_of
+from bidwire_shared.errors import InputError
 from bidwire_shared.files.text_file import STDIN, read_text
 from bidwire_shared.model.job import CHECKPOINT_GRACE_S, JobSpec, Origin
 from bidwire_shared.model.job_check import check_job, on_every_node_error
@@ -131,6 +132,8 @@ def _checked(settings: Settings, warn: Callable[[str], None], from_caller: bool 
         found["env"], found["env_templates"] = variables.resolve(found["env"], said.append)
     if found.get("checkpoint"):
         found.setdefault("kill_grace_s", CHECKPOINT_GRACE_S)
+    elif "checkpoint_every_s" in found:
+        raise InputError("checkpoint_every has nothing to save: name the folder with --checkpoint DIR")
     _settle_count(found)
     _settle_paths(found)
     if found["engine"] == "process":
@@ -140,6 +143,8 @@ def _checked(settings: Settings, warn: Callable[[str], None], from_caller: bool 
         return _checked(
             settings | {"matrix": {"task": tuple(map(str, range(spec.count)))}}, warn, from_caller
         )
+    if spec.checkpoint:
+        spec = checkpoints.settle_folder(spec, said.append)
     check_job(spec)
     for warning in dict.fromkeys([*said, *warnings_for(spec)]):
         warn(warning)

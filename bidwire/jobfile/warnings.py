@@ -21,7 +21,7 @@ def warnings_for(spec: JobSpec) -> Iterator[str]:
             yield f"env: all that follows {name}= is its value: give {other[1]} an --env of its own"
     if spec.retries and spec.keeps_running:
         yield f"retries changes nothing, since a {spec.type}'s tasks restart without end"
-    if spec.publish != "cluster" and not spec.outputs:
+    if spec.publish != "cluster" and not (spec.outputs or spec.checkpoint):
         yield "there is nothing to publish: name the files with --output"
     if spec.placement != "auto" and spec.on_every_node:
         yield "placement changes nothing, since the job has a task on every matching node"
@@ -60,6 +60,7 @@ def _of_paths(spec: JobSpec) -> Iterator[str]:
     paths = [
         ("workdir", spec.workdir),
         ("publish", spec.publish),
+        ("the checkpoint", spec.checkpoint),
         *(("the output", path) for path in spec.outputs),
     ]
     paths += [("the mount", path) for mount in spec.mounts for path in (mount.source, mount.target)]
@@ -87,7 +88,10 @@ def _of_paths(spec: JobSpec) -> Iterator[str]:
 
 
 def _of_placeholders(spec: JobSpec) -> Iterator[str]:
-    if not any("{{" in text for text in (*spec.entrypoint, *spec.command, *spec.env.values(), *spec.outputs)):
+    if not any(
+        "{{" in text
+        for text in (*spec.entrypoint, *spec.command, *spec.env.values(), *spec.outputs, spec.checkpoint)
+    ):
         return
     from bidwire_shared.model.sweep import placeholders
     from bidwire_shared.model.sweep_check import GO_WORDS

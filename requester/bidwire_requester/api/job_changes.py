@@ -120,8 +120,9 @@ class JobChanges:
         job = self._cluster.state.jobs.get(command.job)
         if job and job.owner == caller.client:
             attempts = filter(None, (job.attempt(*which) for which in command.attempts))
-            if new := [(a.index, a.number) for a in attempts if a.result and not a.fetched]:
-                self._cluster.record(records.ResultsFetched(job.id, new))
+            new = [(a.index, a.number) for a in attempts if a.result and not a.fetched]
+            if new or command.checkpoints:
+                self._cluster.record(records.ResultsFetched(job.id, new, command.checkpoints))
 
 
 def _is_cancelled(attempt: Attempt, grace_s: float | None) -> bool:

@@ -37,7 +37,8 @@ class Submission:
                 " wait for some, or cancel them",
                 "queue_full",
             )
-        if any(record.spec.outputs and record.spec.publish == "cluster" for record in new.values()):
+        specs = (record.spec for record in new.values())
+        if any((spec.outputs or spec.checkpoint) and spec.publish == "cluster" for spec in specs):
             self._retention.check_room_for_results()
         for record in new.values():
             cluster.record(record)

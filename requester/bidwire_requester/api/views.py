@@ -10,15 +10,17 @@ from bidwire_requester.api.pools import amounts
 from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.scheduler_state import SchedulerState
 from bidwire_requester.state import ranges
-from bidwire_requester.state.entities import Attempt, Job, overall_state
+from bidwire_requester.state.entities import Attempt, Checkpoint, Job, overall_state
 from bidwire_requester.state.lookup import chosen_tasks
 from bidwire_requester.state.ranges import Ranges
 from bidwire_shared.model.job import TASK_STATES, JobSpec, TaskState
 from bidwire_shared.model.resources import whole_room
 from bidwire_shared.protocol import api
 from bidwire_shared.protocol.subjects import subject_id
+from bidwire_shared.protocol.transfer import Result, location
 from bidwire_shared.protocol.views import (
     AttemptView,
+    CheckpointView,
     GpuShare,
     GpuView,
     JobPage,
@@ -135,6 +137,21 @@ def _task_view(job: Job, index: int) -> TaskView:
         dict(zip(job.spec.matrix, job.spec.values_of(index), strict=True)),
         accepted.number if accepted else None,
         accepted.result if accepted else None,
+        _checkpoint_view(job, index, task.checkpoint) if task and task.checkpoint else None,
+        task.not_saved or None if task else None,
+    )
+
+
+def _checkpoint_view(job: Job, index: int, found: Checkpoint) -> CheckpointView:
+    return CheckpointView(
+        found.number,
+        found.save,
+        saved_at := datetime.fromtimestamp(found.at, UTC),
+        round(max((datetime.now(UTC) - saved_at).total_seconds(), 0), 3),
+        found.size_bytes,
+        location(job.spec.publish, Result(job.id, index, found.number, found.save)),
+        found.fetched,
+        found.removed or None,
     )
 
 

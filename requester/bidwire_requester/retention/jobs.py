@@ -86,7 +86,7 @@ def was_removed_by_hand(job: Forgotten | None) -> bool:
 
 
 def must_stay(state: State, job: Job) -> bool:
-    return job.unfetched > 0 or _waiting_for(state, job) is not None
+    return job.unfetched > 0 or job.holds_checkpoints or _waiting_for(state, job) is not None
 
 
 def _waiting_for(state: State, job: Job) -> Job | None:

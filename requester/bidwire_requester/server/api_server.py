@@ -252,7 +252,7 @@ class ApiServer:
 
 
 def _stores_results(spec: JobSpec) -> bool:
-    return bool(spec.outputs) and spec.publish == "cluster"
+    return bool(spec.outputs or spec.checkpoint) and spec.publish == "cluster"
 
 
 def _concerns_files(command: Command) -> bool:

@@ -9,7 +9,16 @@ from msgspec.structs import replace
 
 from bidwire_requester.state import ranges, records
 from bidwire_requester.state.audit_log import AuditLog
-from bidwire_requester.state.entities import Attempt, Forgotten, IllegalTransition, Job, Node, Task, Vote
+from bidwire_requester.state.entities import (
+    Attempt,
+    Checkpoint,
+    Forgotten,
+    IllegalTransition,
+    Job,
+    Node,
+    Task,
+    Vote,
+)
 from bidwire_requester.state.fleet import Fleet
 from bidwire_requester.state.fleet_records import FleetRecord
 from bidwire_requester.state.records import Fragment, Record
@@ -266,7 +275,28 @@ class State:
                 attempt.fetched = True
             else:
                 attempt.result_removed = record.reason
+        for index, save in record.checkpoints:
+            if (task := job.tasks.get(index)) and task.checkpoint and task.checkpoint.save == save:
+                if isinstance(record, records.ResultsFetched):
+                    task.checkpoint.fetched = True
+                # A `retry` may have come between the decision and this record.
+                elif task.state not in ("queued", "running"):
+                    task.checkpoint.removed = record.reason
         job.revision += 1
+
+    def _checkpoint_saved(self, record: records.CheckpointSaved) -> None:
+        job = self.jobs.get(record.job)
+        if job and (task := job.tasks.get(record.index)) and task.may_save(record.number, record.save):
+            task.checkpoint = Checkpoint(record.number, record.save, record.at, record.size_bytes)
+            task.attempts[-1].advanced |= record.advanced
+            task.not_saved = ""
+            job.revision += 1
+
+    def _checkpoint_not_saved(self, record: records.CheckpointNotSaved) -> None:
+        job = self.jobs.get(record.job)
+        if job and (task := job.tasks.get(record.index)) and task.last_number == record.number:
+            task.not_saved = record.reason
+            job.revision += 1
 
     def _logs_removed(self, record: records.LogsRemoved) -> None:
         if job := self.jobs.get(record.job):
@@ -442,6 +472,7 @@ def _take_unstarted(job: Job, indices: list[int]) -> None:
 
 
 def _begin_attempt(job: Job, index: int, task: Task) -> None:
+    task.not_saved = ""
     if not job.spec.verify:
         job.move(index, task, "running")
         return
@@ -469,6 +500,8 @@ _APPLY: dict[type, Callable[[State, Any], Attempt | None]] = {
     records.ResultPublished: State._published,
     records.ResultsFetched: State._fetched_or_removed,
     records.ResultsRemoved: State._fetched_or_removed,
+    records.CheckpointSaved: State._checkpoint_saved,
+    records.CheckpointNotSaved: State._checkpoint_not_saved,
     records.LogsRemoved: State._logs_removed,
     records.Restored: State._restored,
     records.Awarded: State._awarded,

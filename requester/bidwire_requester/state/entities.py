@@ -21,6 +21,7 @@ TRANSITIONS: dict[TaskState, frozenset[TaskState]] = {
     "failed": frozenset({"queued"}),
     "cancelled": frozenset({"queued"}),
 }
+_TIMED_OUT = 124
 
 
 class IllegalTransition(Exception):
@@ -60,6 +61,13 @@ class Attempt(Struct, omit_defaults=True, gc=False):
     free: bool = False
     # The most that its stop allows of the job's `kill_grace`.
     grace_s: float | None = None
+    # Whether it has saved a checkpoint that goes beyond the one that it started from.
+    advanced: bool = False
+
+    @property
+    def ran_out_of_time(self) -> bool:
+        """After it had advanced, so that the next attempt goes on from there, and nothing is amiss."""
+        return self.advanced and self.exit_code == _TIMED_OUT
 
     def limit_grace(self, grace_s: float | None) -> None:
         if grace_s is not None:
@@ -78,6 +86,17 @@ class Vote(Struct, frozen=True, omit_defaults=True, gc=False):
     accepted: int | None = None
 
 
+class Checkpoint(Struct, omit_defaults=True, gc=False):
+    """A task's current save, by the attempt `number`. `removed` says why the cluster no longer has it."""
+
+    number: int
+    save: int
+    at: float
+    size_bytes: int
+    fetched: bool = False
+    removed: str = ""
+
+
 class Task(Struct, omit_defaults=True, gc=False):
     """A task that has had an attempt, or that is bound to a `node`.
 
@@ -92,6 +111,9 @@ class Task(Struct, omit_defaults=True, gc=False):
     vote: Vote | None = None
     queued_at: float = 0.0
     given_up: str = ""
+    checkpoint: Checkpoint | None = None
+    # Why its checkpoint's folder has not been saved since.
+    not_saved: str = ""
 
     @property
     def last_number(self) -> int:
@@ -110,6 +132,23 @@ class Task(Struct, omit_defaults=True, gc=False):
 
     def spent(self, state: AttemptState) -> int:
         return sum(attempt.state == state and not attempt.free for attempt in self.after(self.forgiven))
+
+    def may_save(self, number: int, save: int) -> bool:
+        """Whether that save may become the current one. None can once a later attempt has been awarded."""
+        current = self.checkpoint
+        return number == self.last_number and (not current or (number, save) > (current.number, current.save))
+
+    def is_current(self, number: int, save: int) -> bool:
+        return self.checkpoint is not None and (self.checkpoint.number, self.checkpoint.save) == (
+            number,
+            save,
+        )
+
+    @property
+    def needs_checkpoint(self) -> bool:
+        """Whether it has one that it may yet resume from, or that its owner has no copy of."""
+        found = self.checkpoint
+        return found is not None and not found.removed and not (found.fetched and self.state == "succeeded")
 
     def accepted(self) -> Attempt | None:
         """The attempt whose result stands."""
@@ -190,6 +229,12 @@ class Job(Struct, omit_defaults=True, gc=False):
         """Whether the cluster has the only copy of the attempt's result."""
         stored = attempt.result is not None and self.spec.publish == "cluster"
         return stored and not attempt.fetched and not attempt.result_removed
+
+    @property
+    def holds_checkpoints(self) -> bool:
+        """Whether the cluster's own store has one that is still needed."""
+        is_stored = bool(self.spec.checkpoint) and self.spec.publish == "cluster"
+        return is_stored and any(task.needs_checkpoint for task in self.tasks.values())
 
     def task_state(self, index: int) -> TaskState:
         if task := self.tasks.get(index):

@@ -124,15 +124,44 @@ class ResultPublished(Wire, tag="published"):
 
 
 class ResultsFetched(Wire, tag="fetched"):
-    """The job's owner has a copy of these results, each a task's index and an attempt's number."""
+    """The job's owner has a copy of these results, each a task's index and an attempt's number.
+
+    And of these `checkpoints`, each a task's index and a save.
+    """
 
     job: str
     attempts: list[tuple[int, int]]
+    checkpoints: list[tuple[int, int]] = []
 
 
 class ResultsRemoved(Wire, tag="results_removed"):
     job: str
     attempts: list[tuple[int, int]]
+    reason: str
+    checkpoints: list[tuple[int, int]] = []
+
+
+class CheckpointSaved(Wire, tag="checkpoint_saved"):
+    """A whole save is stored. It becomes the task's current one if `Task.may_save` allows that.
+
+    It has not `advanced` if only logs have changed.
+    """
+
+    job: str
+    index: int
+    number: int
+    save: int
+    at: float
+    size_bytes: int
+    advanced: bool = True
+
+
+class CheckpointNotSaved(Wire, tag="checkpoint_not_saved"):
+    """An empty `reason` takes back the last."""
+
+    job: str
+    index: int
+    number: int
     reason: str
 
 
@@ -144,7 +173,9 @@ class LogsRemoved(Wire, tag="logs_removed"):
 
 
 # These come from the stores, which may not know yet that the job has been forgotten. They then do nothing.
-StoreRecord = ResultPublished | ResultsFetched | ResultsRemoved | LogsRemoved
+StoreRecord = (
+    ResultPublished | ResultsFetched | ResultsRemoved | LogsRemoved | CheckpointSaved | CheckpointNotSaved
+)
 
 
 class Restored(Wire, tag="restored"):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from bidwire_shared.errors import InputError
+from bidwire_shared.model.checkpoint_check import check_checkpoint
 from bidwire_shared.model.file_check import check_files, check_path, check_publish, parts_of
 from bidwire_shared.model.job import ENGINES, MAX_SPEC_BYTES, MAX_SWEEP_BYTES, JobSpec, PoolShare, Verify
 from bidwire_shared.model.resources import Resources
@@ -62,6 +63,8 @@ def check_job(spec: JobSpec) -> None:
         _check_type(spec)
     if spec.inputs or spec.outputs:
         check_files(spec)
+    if spec.checkpoint:
+        check_checkpoint(spec)
     check_publish(spec)
     if spec.verify:
         _check_verify(spec.verify)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec.structs import replace
 
 from bidwire_shared.errors import InputError
+from bidwire_shared.model.checkpoint_check import check_checkpoint_path
 from bidwire_shared.model.file_check import check_files
 from bidwire_shared.model.job import Input, JobSpec
 from bidwire_shared.model.shell_script import (
@@ -59,8 +60,11 @@ def fill_files(spec: JobSpec, named: Mapping[str, str]) -> JobSpec:
         spec,
         inputs=tuple(_fill_input(item, named) for item in spec.inputs),
         outputs=tuple(fill_text(output, named) for output in spec.outputs),
+        checkpoint=fill_text(spec.checkpoint, named),
     )
     check_files(filled)
+    if spec.checkpoint:
+        check_checkpoint_path(filled)
     return filled
 
 
@@ -73,6 +77,8 @@ def path_templates(spec: JobSpec) -> Iterator[str]:
     yield from (item.source for item in spec.inputs if item.storage != "upload")
     yield from (item.target for item in spec.inputs)
     yield from spec.outputs
+    if spec.checkpoint:
+        yield spec.checkpoint
 
 
 def placeholders(spec: JobSpec) -> list[str]:

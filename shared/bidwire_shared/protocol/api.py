@@ -185,6 +185,8 @@ class MarkFetched(Wire, tag="fetched"):
 
     job: Id
     attempts: Annotated[list[tuple[Index, Amount]], Meta(max_length=10_000)]
+    # By task and the checkpoint's `save`.
+    checkpoints: Annotated[list[tuple[Index, Amount]], Meta(max_length=10_000)] = []
 
 
 class GetStorage(Wire, tag="storage"):

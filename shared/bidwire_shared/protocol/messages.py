@@ -190,6 +190,13 @@ class Grant(Wire, array_like=True):
     values: tuple[str, ...] = ()
 
 
+class Resume(Wire):
+    """The save from which a task goes on: its attempt's `number`, and `save`. Both are 0 if it has none."""
+
+    number: Amount = 0
+    save: Amount = 0
+
+
 class Award(Wire, tag="award"):
     """The attempts `first_seq`, `first_seq + 1` and so on. `secrets` has the values that the job names."""
 
@@ -200,6 +207,8 @@ class Award(Wire, tag="award"):
     owner: Name = ""
     untrusted: bool = False
     secrets: dict[str, str] = {}
+    # For a job with a checkpoint, by index: the tasks that have run before.
+    resumes: dict[int, Resume] = {}
 
 
 class Stop(Wire, tag="stop"):

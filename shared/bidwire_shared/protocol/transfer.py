@@ -31,11 +31,12 @@ class Upload(Wire, tag="upload"):
 
 
 class Result(Wire, tag="result"):
-    """The outputs of one attempt."""
+    """The outputs of one attempt, or with `save` one save of its checkpoint. Later saves have higher ones."""
 
     job: Id
     index: Index
     number: Amount
+    save: Amount = 0
 
 
 class Completion(msgspec.Struct):
@@ -107,7 +108,8 @@ def chunk_size(size: int, chunk: int) -> int:
 def location(publish: str, result: Result) -> str:
     """Where an attempt's result is, for a job's `publish`. Each attempt has a place of its own."""
     base = "cluster://" if publish == "cluster" else publish if publish.endswith("/") else f"{publish}/"
-    return f"{base}{result.job}/{result.index}/{result.number}"
+    last = f"checkpoints/{result.number}-{result.save}" if result.save else result.number
+    return f"{base}{result.job}/{result.index}/{last}"
 
 
 def result_at(address: str) -> Result | None:

@@ -84,6 +84,22 @@ class AttemptView(View):
     stderr_bytes: int = 0
 
 
+class CheckpointView(View):
+    """A task's latest whole save, which `save` tells from its attempt's others.
+
+    `saved_at` is when the folder was as it has it. `removed` says why the cluster no longer has it.
+    """
+
+    attempt: int
+    save: int
+    saved_at: datetime
+    age_s: float
+    size_bytes: int
+    location: str
+    fetched: bool = False
+    removed: str | None = None
+
+
 class TaskView(View):
     """`accepted` is the number of the attempt whose result stands, and `result` is where it was published.
 
@@ -96,6 +112,9 @@ class TaskView(View):
     parameters: dict[str, str] = {}
     accepted: int | None = None
     result: str | None = None
+    checkpoint: CheckpointView | None = None
+    # Why the checkpoint's folder, as it is now or was at the end, has not been saved.
+    not_saved: str | None = None
 
 
 class JobStatus(JobSummary, kw_only=True):
