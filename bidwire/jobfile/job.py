@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from msgspec.structs import replace
+
 from bidwire.jobfile import checkpoints, inputs, spreading, variables
 from bidwire.jobfile.fields import RESOURCES, Settings, read_fields, write_fields
 from bidwire.jobfile.formats import parse_document
@@ -136,8 +138,12 @@ def _checked(settings: Settings, warn: Callable[[str], None], from_caller: bool 
         raise InputError("checkpoint_every has nothing to save: name the folder with --checkpoint DIR")
     _settle_count(found)
     _settle_paths(found)
+    # A job that is run again keeps the place that it was first submitted from.
+    earlier = found.pop("origin", None)
     if found["engine"] == "process":
-        found["origin"] = _origin(from_caller and not any(map(found.get, ("workdir", "inputs", "verify"))))
+        starts_here = from_caller and not any(map(found.get, ("workdir", "inputs", "verify")))
+        origin = earlier or _origin(starts_here)
+        found["origin"] = origin if starts_here else replace(origin, folder="")
     spec = JobSpec(**found)
     if spec.count > 1 and spec.type == "batch" and not spec.matrix and _uses_index(spec):
         return _checked(
