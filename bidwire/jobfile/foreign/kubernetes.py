@@ -1,7 +1,8 @@
-"""Translates a Kubernetes Job, Pod, Deployment or DaemonSet: how many pods there are, and for how long."""
+"""Translates a Kubernetes workload, such as a Job or a Pod: how many pods there are, and for how long."""
 
 from typing import Any
 
+from bidwire.jobfile.foreign.cron_job import translate_schedule
 from bidwire.jobfile.foreign.given import Given
 from bidwire.jobfile.foreign.objects import Objects
 from bidwire.jobfile.foreign.pod import translate_pod
@@ -15,13 +16,15 @@ from bidwire_shared.model.units import quoted
 # Each kind that we read, with the restart policies that Kubernetes allows its pods.
 _POLICIES = {
     "job": ("Never", "OnFailure"),
+    "cronjob": ("Never", "OnFailure"),
     "pod": ("Always", "Never", "OnFailure"),
     "deployment": ("Always",),
     "replicaset": ("Always",),
     "replicationcontroller": ("Always",),
     "daemonset": ("Always",),
 }
-_OTHER_WORKLOADS = ("cronjob", "statefulset", "jobset")
+_OTHER_WORKLOADS = ("statefulset", "jobset")
+_KINDS = "Job, CronJob, Pod, Deployment or DaemonSet"
 _QUEUE = "kueue.x-k8s.io/queue-name"
 _DEFAULT_BACKOFF_LIMIT = 6
 _ROLLOUT = "selector minReadySeconds revisionHistoryLimit"
@@ -32,15 +35,22 @@ def translate(file: File, text: str, given: Given, unsupported: Unsupported) -> 
     unsupported.sift(item, "apiVersion kind metadata spec", "status")
     metadata, spec = item["metadata"], item["spec"]
     _sift_metadata(metadata, unsupported)
+    document: dict[str, Any] = {
+        "name": metadata["name"].text() or metadata["generateName"].text().rstrip("-")
+    }
+    owners = [] if kind == "pod" else [metadata]
+    if kind == "cronjob":
+        with unsupported.part():
+            document |= translate_schedule(spec, given, unsupported)
+        template = unsupported.sift(spec["jobTemplate"], "metadata spec")
+        _sift_metadata(template["metadata"], unsupported)
+        kind, spec, owners = "job", template["spec"], [*owners, template["metadata"]]
     pod = item if kind == "pod" else unsupported.sift(spec["template"], "metadata spec")
     if pod is not item:
         _sift_metadata(pod["metadata"], unsupported)
     is_indexed = kind == "job" and spec["completionMode"].text().lower() == "indexed"
-    document: dict[str, Any] = {
-        "name": metadata["name"].text() or metadata["generateName"].text().rstrip("-")
-    }
     with unsupported.part():
-        document |= translate_pod(item, pod, document["name"], is_indexed, others, given, unsupported)
+        document |= translate_pod(owners, pod, document["name"], is_indexed, others, given, unsupported)
     others.leave_out_unused(unsupported)
     policy = pod["spec"]["restartPolicy"]
     if policy.text().lower() not in ("", *map(str.lower, _POLICIES[kind])):
@@ -53,7 +63,7 @@ def translate(file: File, text: str, given: Given, unsupported: Unsupported) -> 
         case "job":
             # Kueue has its jobs submitted suspended, and starts them when there is room.
             if spec["suspend"].flag() and not any(
-                metadata[part][_QUEUE] for part in ("labels", "annotations")
+                owner[part][_QUEUE] for owner in owners for part in ("labels", "annotations")
             ):
                 unsupported.refuse(spec["suspend"], "a job starts when it is submitted, or with --after")
             document |= _job(spec, is_indexed, document.get("timeout", ""), unsupported)
@@ -75,12 +85,12 @@ def _workload(file: File, text: str, unsupported: Unsupported) -> tuple[str, Fie
         if kind.lower() in _POLICIES:
             found.append((kind.lower(), item))
         elif kind.lower() in _OTHER_WORKLOADS or kind.endswith("Job"):
-            raise refusal(item["kind"], f"write the {kind[:60]} as a Job, Pod, Deployment or DaemonSet")
+            raise refusal(item["kind"], f"write the {kind[:60]} as a {_KINDS}")
         else:
             others.append((kind, item))
     if not found:
         kinds = ", ".join(quoted(kind) for kind, _ in others[:5]) or "nothing"
-        raise InputError(f"{file.name}: there is no Job, Pod, Deployment or DaemonSet in it, but {kinds}")
+        raise InputError(f"{file.name}: there is no {_KINDS} in it, but {kinds}")
     if len(found) > 1:
         unsupported.add(found[1][1].error("a second job starts here: keep one job in a file"))
     kind, item = found[0]

@@ -22,7 +22,7 @@ _OPTIONAL_CAPABILITIES = {"IPC_LOCK", "SYS_NICE", "SYS_PTRACE", "SYS_RESOURCE", 
 
 
 def translate_pod(
-    workload: Field,
+    owners: list[Field],
     pod: Field,
     name: str,
     is_indexed: bool,
@@ -30,7 +30,7 @@ def translate_pod(
     given: Given,
     unsupported: Unsupported,
 ) -> dict[str, Any]:
-    """The caller reads `restartPolicy`, whose meaning depends on what owns the pod."""
+    """`owners` has the metadata of what owns the pod. The caller reads `restartPolicy`."""
     spec, container = _sifted(pod["spec"], unsupported)
     env = Environment(given, unsupported)
     variables = PodVariables(pod, name, is_indexed, objects, env, unsupported)
@@ -56,9 +56,9 @@ def translate_pod(
                 if not resources.takes(condition):
                     document["select"].append(selector_for(condition, unsupported))
     with unsupported.part():
-        for holder in dict.fromkeys((workload, pod)):
-            resources.read_notes(holder["metadata"]["annotations"])
-            resources.read_notes(holder["metadata"]["labels"], are_labels=True)
+        for metadata in *owners, pod["metadata"]:
+            resources.read_notes(metadata["annotations"])
+            resources.read_notes(metadata["labels"], are_labels=True)
         for holder in spec, container:
             resources.read_resources(holder["resources"])
         resources.read_claims(spec["resourceClaims"], objects)

@@ -150,8 +150,8 @@ MOUNT = {"volumeMounts": [{"name": "v", "mountPath": "/v"}]}
 @pytest.mark.parametrize(
     ("document", "message"),
     [
-        (manifest("CronJob"), "write the CronJob as a Job"),
-        (manifest("Jbo"), "there is no Job, Pod.* but 'Jbo'"),
+        (manifest("StatefulSet"), "write the StatefulSet as a Job"),
+        (manifest("Jbo"), "there is no Job, CronJob.* but 'Jbo'"),
         (f"{json.dumps(pod())}\n---\n{json.dumps(pod())}", "line 3.*a second job"),
         (manifest("Deployment", {"replicas": 0}), r"spec\.replicas.*at least one"),
         (manifest("Job", {"suspend": True}), r"spec\.suspend.*cannot honour"),
