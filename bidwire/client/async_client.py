@@ -24,6 +24,7 @@ from bidwire.client.arguments import (
 )
 from bidwire.client.channel import Channel
 from bidwire.client.cluster_calls import ClusterCalls
+from bidwire.client.git_state import with_git
 from bidwire.client.log_reader import Attempt, LogPiece, LogReader, read_stdout
 from bidwire.client.waiting import HOLD_S, OnProgress, status_pages, wait_for
 from bidwire.home.discovery import require_cluster
@@ -87,9 +88,14 @@ class AsyncJob(Handle["AsyncClient"]):
         return self.client.watch(self, tasks=tasks, limit=limit)
 
     def logs(
-        self, *, task: int | None = None, attempt: Attempt = None, follow: bool = False
+        self,
+        *,
+        task: int | None = None,
+        attempt: Attempt = None,
+        follow: bool = False,
+        tail: int | None = None,
     ) -> AsyncGenerator[LogPiece, None]:
-        return self.client.logs(self, task=task, attempt=attempt, follow=follow)
+        return self.client.logs(self, task=task, attempt=attempt, follow=follow, tail=tail)
 
     async def stdout(self, task: int = 0) -> bytes:
         return await self.client.stdout(self, task)
@@ -182,10 +188,10 @@ class AsyncClient(ClusterCalls):
 
     async def _upload(self, specs: list[JobSpec]) -> list[JobSpec]:
         if not any(item.storage == "upload" and not item.sha256 for spec in specs for item in spec.inputs):
-            return specs
+            return await with_git(specs, specs)
         from bidwire.client.uploads import upload
 
-        return await upload(self._channel, specs, self._on_transfer)
+        return await with_git(specs, await upload(self._channel, specs, self._on_transfer))
 
     async def _submit(self, specs: list[JobSpec]) -> list[AsyncJob]:
         jobs = [api.NewJob(os.urandom(8).hex(), spec) for spec in await self._upload(specs)]
@@ -339,16 +345,25 @@ class AsyncClient(ClusterCalls):
         return await self._channel.ask(request, Change)
 
     async def logs(
-        self, job: JobRef, *, task: int | None = None, attempt: Attempt = None, follow: bool = False
+        self,
+        job: JobRef,
+        *,
+        task: int | None = None,
+        attempt: Attempt = None,
+        follow: bool = False,
+        tail: int | None = None,
     ) -> AsyncGenerator[LogPiece, None]:
         """What has been printed so far, and with `follow` the rest as it comes.
 
         `attempt` keeps one attempt of each task: a number, or "accepted", which comes when the task ends.
+        `tail` starts at the last so many lines of each task's stdout, and of its stderr.
         """
         task = None if task is None else task_index(task)
         if attempt not in (None, "accepted") and not (isinstance(attempt, int) and attempt >= 1):
             raise InputError(f'`attempt` must be a number from 1, "accepted" or None, not {attempt!r}')
-        async for piece in LogReader(self._channel, (await self.job(job)).id, task, attempt, follow).pieces():
+        tail = None if tail is None else whole_number("`tail`", tail, 0, MAX_AMOUNT)
+        reader = LogReader(self._channel, (await self.job(job)).id, task, attempt, follow)
+        async for piece in reader.pieces(tail):
             yield piece
 
     async def stdout(self, job: JobRef, task: int = 0) -> bytes:

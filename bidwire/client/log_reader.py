@@ -4,15 +4,16 @@ from collections.abc import AsyncGenerator
 from typing import Literal, NamedTuple
 
 from bidwire.client.channel import Channel
+from bidwire.client.log_tail import LogTail, Stream
 from bidwire.client.waiting import HOLD_S, status_pages
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.model.job import ENDED_STATES, MAX_TASKS
 from bidwire_shared.protocol import api
+from bidwire_shared.protocol.messages import LogChunk
 from bidwire_shared.protocol.views import JobStatus, LogPage, View
 
 # An attempt's number, or each task's accepted one. None means every attempt.
 Attempt = int | Literal["accepted"] | None
-Stream = Literal["stdout", "stderr"]
 
 _REMOVED_UNRECORDED = "the cluster's retention removed them"
 _LOST_ON_NODE = "the node did not keep them (its --max-log, or a fault of its disk)"
@@ -42,14 +43,19 @@ class LogReader:
     def __init__(self, channel: Channel, job: str, task: int | None, attempt: Attempt, follow: bool) -> None:
         self._channel, self._job, self._task = channel, job, task
         self._attempt, self._follow = attempt, follow
+        self._tasks: api.TaskRanges = None if task is None else ((task, task + 1),)
         self._offsets: dict[_Place, int] = {}
         self._accepted: dict[int, int | None] = {}
         self._cursor = 0
         self._removed: str | None = None
 
-    async def pieces(self) -> AsyncGenerator[LogPiece, None]:
-        async for piece in self._stored(self._follow):
-            yield piece
+    async def pieces(self, tail: int | None = None) -> AsyncGenerator[LogPiece, None]:
+        if tail is not None:
+            async for piece in self._last_lines(tail):
+                yield piece
+        if tail is None or self._follow:
+            async for piece in self._stored(self._follow):
+                yield piece
         short: dict[_Place, int] = {}
         ended = None
         async for place, size in self._ended_streams():
@@ -74,28 +80,47 @@ class LogReader:
             page = await self._channel.ask(request, LogPage, wait_s=wait_s, patient=self._follow)
             self._cursor, self._removed = page.cursor, page.removed
             for chunk in page.chunks:
-                # Reading pauses until the task has its verdict, so that no output has to be held here.
-                if self._attempt == "accepted" and chunk.index not in self._accepted:
-                    accepted = await _accepted_attempt(self._channel, self._job, chunk.index, follow)
-                    self._accepted[chunk.index] = accepted
-                if not self._wants(chunk.index, chunk.number):
-                    continue
-                place = _Place(chunk.index, chunk.number, chunk.stream)
-                missed = chunk.offset - self._offsets.get(place, 0)
-                if data := chunk.data[max(-missed, 0) :]:
-                    self._offsets[place] = chunk.offset + len(chunk.data)
-                    gone = (page.removed or _REMOVED_UNRECORDED) if missed > 0 else None
-                    yield LogPiece(*place, data, max(missed, 0), gone)
+                await self._learn_accepted(chunk.index, follow)
+                if self._wants(chunk.index, chunk.number) and (piece := self._new_part(chunk)):
+                    yield piece
             if not page.more and (page.ended or not follow):
                 return
+
+    async def _last_lines(self, lines: int) -> AsyncGenerator[LogPiece, None]:
+        """Of what is stored now, task by task. `_stored` then goes on from there."""
+        self._cursor = await self._channel.ask(api.SeekLogs(self._job), int, patient=self._follow)
+        tail = LogTail(self._channel, self._job, self._cursor, self._follow, lines)
+        async for status in status_pages(self._channel, self._job, self._tasks, MAX_TASKS, self._follow):
+            self._removed = status.logs_removed
+            for task in (task for task in status.tasks if task.attempts):
+                await self._learn_accepted(task.index, self._follow)
+                wanted = [attempt for attempt in task.attempts if self._wants(task.index, attempt.number)]
+                for end in await tail.of_task(task.index, wanted, status.tasks[-1].index):
+                    if end.start:
+                        self._offsets[_Place(task.index, end.attempt, end.stream)] = end.start
+                    for piece in filter(None, map(self._new_part, end.chunks)):
+                        yield piece
+
+    async def _learn_accepted(self, index: int, wait: bool) -> None:
+        """Reading pauses until the task has its verdict, so that no output has to be held here."""
+        if self._attempt == "accepted" and index not in self._accepted:
+            self._accepted[index] = await _accepted_attempt(self._channel, self._job, index, wait)
+
+    def _new_part(self, chunk: LogChunk) -> LogPiece | None:
+        place = _Place(chunk.index, chunk.number, chunk.stream)
+        missed = chunk.offset - self._offsets.get(place, 0)
+        if not (data := chunk.data[max(-missed, 0) :]):
+            return None
+        self._offsets[place] = chunk.offset + len(chunk.data)
+        gone = (self._removed or _REMOVED_UNRECORDED) if missed > 0 else None
+        return LogPiece(*place, data, max(missed, 0), gone)
 
     def _wants(self, index: int, number: int) -> bool:
         return self._attempt is None or number == self._accepted.get(index, self._attempt)
 
     async def _ended_streams(self) -> AsyncGenerator[tuple[_Place, int], None]:
         """Each with its size."""
-        tasks: api.TaskRanges = None if self._task is None else ((self._task, self._task + 1),)
-        async for status in status_pages(self._channel, self._job, tasks, MAX_TASKS, self._follow):
+        async for status in status_pages(self._channel, self._job, self._tasks, MAX_TASKS, self._follow):
             for task in status.tasks:
                 if self._attempt == "accepted" and task.accepted:
                     self._accepted.setdefault(task.index, task.accepted)

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 import click
 
 from bidwire.cli.display.output import print_json_line, say
-from bidwire.cli.display.task_output import Gaps, TaskPrinter, WholeLines, has_several_tasks
+from bidwire.cli.display.task_output import Gaps, TaskPrinter, WholeLines, has_several_tasks, label_flag
 from bidwire.cli.session import client_command
 from bidwire.client.async_client import AsyncClient
 from bidwire.client.log_reader import Attempt, LogPiece
@@ -34,29 +34,45 @@ def _attempt(_context: click.Context, _flag: click.Parameter, text: str | None) 
     help="Only this attempt of each task. Default: all in turn, or the accepted one of a verified job.",
 )
 @click.option("-f", "--follow", is_flag=True, help="Go on until the job has ended.")
+@click.option(
+    "-n",
+    "--tail",
+    metavar="N",
+    type=click.IntRange(0),
+    help="Start at the last N lines of each task's stdout, and of its stderr.",
+)
+@label_flag
 @client_command
 async def logs(
-    client: AsyncClient, job: str, task: int | None, attempt: Attempt, follow: bool, as_json: bool
+    client: AsyncClient,
+    job: str,
+    task: int | None,
+    attempt: Attempt,
+    follow: bool,
+    tail: int | None,
+    label: bool,
+    as_json: bool,
 ) -> None:
     """Print a job's output: its stdout on stdout, and its stderr on stderr.
 
     If some of it is gone, this says why and exits with 125.
 
     \b
-    Example:
+    Examples:
       bidwire logs sweep --task 3 -f
+      bidwire logs sweep --tail 1 --label | sort
     """
     status = await client.status(job, tasks=task, limit=0)
     if status.state == "queued" and status.reason:
         say(f"job {status.id} is queued: {status.reason}")
     chosen = attempt or ("accepted" if status.spec.verify else None)
-    outputs = client.logs(status.id, task=task, attempt=chosen, follow=follow)
+    outputs = client.logs(status.id, task=task, attempt=chosen, follow=follow, tail=tail)
     gaps = Gaps()
     if as_json:
         await _print_json(outputs, gaps)
     else:
         several = task is None and has_several_tasks(status.spec)
-        printer = TaskPrinter(several)
+        printer = TaskPrinter(several, label)
         with printer.live(lambda tasks: client.status(status.id, tasks=tasks)):
             await _print_bytes(outputs, printer, gaps, several)
     if chosen:

@@ -21,7 +21,13 @@ from bidwire.cli.display.job_messages import (
 )
 from bidwire.cli.display.output import discard_stdout, say
 from bidwire.cli.display.progress import progress_bar
-from bidwire.cli.display.task_output import Gaps, TaskPrinter, goes_to_one_place, has_several_tasks
+from bidwire.cli.display.task_output import (
+    Gaps,
+    TaskPrinter,
+    goes_to_one_place,
+    has_several_tasks,
+    label_flag,
+)
 from bidwire.cli.flags.cluster import cluster_flags
 from bidwire.cli.flags.job import job_flags, job_from_flags
 from bidwire.cli.session import say_outage
@@ -46,8 +52,11 @@ _LEAVING_SIGNALS = (signal.SIGHUP, signal.SIGQUIT)
     default=None,
     help="Force, or forbid, a temporary cluster on this machine. Default: only if no cluster is known.",
 )
+@label_flag
 @cluster_flags
-def run(local: bool | None, url: str | None, credentials: str | None, prefix: str | None, **job: Any) -> None:
+def run(
+    local: bool | None, label: bool, url: str | None, credentials: str | None, prefix: str | None, **job: Any
+) -> None:
     """Run a job, stream its output and exit with its code.
 
     Ctrl-C cancels the job. Ctrl-\\ or a hang-up leaves it running.
@@ -61,6 +70,11 @@ def run(local: bool | None, url: str | None, credentials: str | None, prefix: st
     if local and url:
         raise InputError("--local and --url name different clusters: give one of them")
     spec = job_from_flags(job)
+    if spec.cron:
+        raise InputError(
+            "a job with cron is a schedule, which never ends and has no output of its own:"
+            " use `bidwire submit`, or add --cron none to run it once"
+        )
     # Replicas are compared by their stdout alone.
     if goes_to_one_place() and not spec.verify:
         spec = replace(spec, merge_output=True)
@@ -70,10 +84,10 @@ def run(local: bool | None, url: str | None, credentials: str | None, prefix: st
     if address is None:
         why = "" if local else "no cluster is known, so "
         say(f"{why}starting a temporary cluster on this machine (`bidwire up` starts a lasting one)")
-    sys.exit(asyncio.run(_run(spec, address)))
+    sys.exit(asyncio.run(_run(spec, address, label)))
 
 
-async def _run(spec: JobSpec, address: Address | None) -> int:
+async def _run(spec: JobSpec, address: Address | None, label: bool) -> int:
     signals = _catch_signals()
     async with contextlib.AsyncExitStack() as stack:
         temporary = address is None
@@ -109,7 +123,7 @@ async def _run(spec: JobSpec, address: Address | None) -> int:
             from bidwire.cli.saving import saving_outputs
 
             await stack.enter_async_context(saving_outputs(job, address))
-        return await _follow_until_signal(job, spec, signals, temporary)
+        return await _follow_until_signal(job, spec, signals, temporary, label)
 
 
 async def _first(*tasks: asyncio.Task[Any]) -> None:
@@ -134,10 +148,10 @@ def _catch_signals() -> asyncio.Queue[int]:
 
 
 async def _follow_until_signal(
-    job: AsyncJob, spec: JobSpec, signals: asyncio.Queue[int], temporary: bool
+    job: AsyncJob, spec: JobSpec, signals: asyncio.Queue[int], temporary: bool, label: bool
 ) -> int:
     """Stay until the job has ended, or the user has left."""
-    following = asyncio.create_task(_follow(job, spec))
+    following = asyncio.create_task(_follow(job, spec, label))
     signalled = asyncio.create_task(_handle_signals(job, signals))
     try:
         await _first(following, signalled)
@@ -169,7 +183,7 @@ async def _next_signal_of_user(signals: asyncio.Queue[int]) -> None:
         pass
 
 
-async def _follow(job: AsyncJob, spec: JobSpec) -> int:
+async def _follow(job: AsyncJob, spec: JobSpec, label: bool) -> int:
     reporter, started = JobReporter(job.never_fits), time.monotonic()
     several = has_several_tasks(spec)
     with_bar = several and not spec.keeps_running and not _is_piped()
@@ -187,7 +201,7 @@ async def _follow(job: AsyncJob, spec: JobSpec) -> int:
                     progress_bar.show(*task_progress([status], started))
                 await asyncio.sleep(_REPORT_PAUSE_S)
 
-    printer = TaskPrinter(several)
+    printer = TaskPrinter(several, label)
     with progress_bar, printer.live(lambda tasks: job.status(tasks=tasks)):
         watching = asyncio.create_task(watch())
         try:

@@ -17,6 +17,7 @@ from bidwire.cli.display.output import (
 )
 from bidwire.cli.session import client_command, tasks_flag
 from bidwire.client.async_client import AsyncClient
+from bidwire.client.git_state import describe_git
 from bidwire_shared.model.units import describe_need, format_duration
 from bidwire_shared.protocol.views import JobStatus, TaskView
 
@@ -62,11 +63,17 @@ def print_status(job: JobStatus) -> None:
             "image": spec.image,
             "module": spec.module,
             "command": spec.command[0] if spec.shell else shlex.join(spec.command),
+            "commit": spec.git and describe_git(spec.git),
             "secrets": _some(spec.secrets),
             "needs": describe_need(spec.resources),
             "select": spec.select,
             "priority": spec.priority,
+            "timeout": spec.timeout_s and format_duration(spec.timeout_s),
+            "retries": spec.retries,
             "after": _some(spec.after),
+            "after any": _some(spec.after_any),
+            "not before": spec.start_at and datetime.fromtimestamp(spec.start_at, UTC),
+            "cron": spec.cron,
             "verify": spec.verify and f"{spec.verify.agree} of {spec.verify.replicas} must agree",
             "outputs": _some(spec.outputs),
             "logs": job.logs_removed,

@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 
+import click
 from msgspec.structs import replace
 
 from bidwire.cli.display.output import say, write_bytes
@@ -27,6 +28,10 @@ _TASKS_ASKED = 1000
 
 # A task's index, an attempt's number and the stream's name.
 _Writer = tuple[int, int, str]
+
+label_flag = click.option(
+    "--label", is_flag=True, help="Start each line with [TASK], in a pipe or a file too."
+)
 
 
 def goes_to_one_place() -> bool:
@@ -76,11 +81,15 @@ class WholeLines:
 
 
 class TaskPrinter:
-    """One task's bytes pass as they are. Those of `several` pass by the line, labelled on a terminal."""
+    """One task's bytes pass as they are. Those of `several` pass by the line, labelled on a terminal.
 
-    def __init__(self, several: bool) -> None:
-        self._lines = WholeLines(bars=True) if several else None
-        self._one_place = several and goes_to_one_place()
+    With `label`, every line is labelled, wherever it goes.
+    """
+
+    def __init__(self, several: bool, label: bool = False) -> None:
+        self._label = label
+        self._lines = WholeLines(bars=True) if several or label else None
+        self._one_place = (several or label) and goes_to_one_place()
         # For each place, whose line stands unfinished there.
         self._unfinished: dict[str, _Writer | None] = {}
         # Those whose line was ended for them, to let another print.
@@ -141,7 +150,7 @@ class TaskPrinter:
             if not (data := data.removeprefix(b"\n")):
                 return
         unfinished = self._unfinished.get(place)
-        label = b"[%d] " % output.index if stream.isatty() else b""
+        label = b"[%d] " % output.index if self._label or stream.isatty() else b""
         start = label
         if unfinished == writer:
             start = label if self._after_return and data[:1] not in b"\r\n" else b""

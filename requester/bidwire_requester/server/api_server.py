@@ -144,6 +144,10 @@ class ApiServer:
                 return await self._wait([lookup.job(client, name) for name in request.jobs], request)
             case api.ReadLogs():
                 return await self._logs.read(caller.readable_job(cluster, request.job), request)
+            case api.SeekLogs():
+                return await self._logs.seek(caller.readable_job(cluster, request.job), request)
+            case api.ReadLogPart():
+                return await self._logs.read_part(caller.readable_job(cluster, request.job), request)
             case api.GetStatus():
                 job = lookup.job(client, request.job)
                 self._files.access.note_status_request(*caller, job)

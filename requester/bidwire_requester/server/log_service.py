@@ -57,6 +57,20 @@ class LogService:
                     return LogPage(chunks, cursor, more, ended and not more, job.logs_removed or None)
                 await changed.wait()
 
+    async def seek(self, job: Job, request: api.SeekLogs) -> int:
+        if request.rest_of is None:
+            return await self.store.end()
+        return await self.store.cursor_before_last(job.id, request.rest_of, request.last_bytes)
+
+    async def read_part(self, job: Job, request: api.ReadLogPart) -> LogPage:
+        part, cursor, until = request.part, request.cursor, request.until
+        if isinstance(part, api.LogStream):
+            chunks, cursor, more = await self.store.read_rest(job.id, part, cursor, until)
+        else:
+            tasks = range(part.first, part.first + part.count)
+            chunks, cursor, more = await self.store.read_heads(job.id, tasks, cursor, until)
+        return LogPage(chunks, cursor, more, False, job.logs_removed or None)
+
     async def _receive(self, tasks: TaskGroup, message: Msg) -> None:
         sender = sender_of(message.subject)
         if not replies_to(message, self._subjects.node_inbox(sender)):

@@ -98,10 +98,13 @@ class PoolShare(Wire):
 
 
 class GitState(Wire):
-    """Of the repository that a job was submitted from. It is `dirty` if the tree differed from the commit."""
+    """Of the repository that a job was submitted from. It is `dirty` if the tree differed from the commit.
+
+    That is None if git took too long to tell.
+    """
 
     commit: Annotated[str, Meta(pattern=r"\A[0-9a-f]{40,64}\Z")]
-    dirty: bool = False
+    dirty: bool | None = False
 
 
 class JobSpec(Wire):

@@ -16,6 +16,7 @@ MAX_WAIT_S = 30.0
 MAX_JOBS_PER_REQUEST = 1000
 MAX_RANGES = 10_000
 STATUS_TASKS = 1000
+MAX_HEAD_TASKS = 256
 MAX_PIECES = MAX_SWEEP_BYTES // MAX_MESSAGE_BYTES + 2
 
 WaitSeconds = Annotated[float, Meta(ge=0, le=MAX_WAIT_S)]
@@ -273,6 +274,39 @@ class ReadLogs(Wire, tag="logs"):
     wait_s: WaitSeconds = 0
 
 
+class LogHeads(Wire, tag="heads"):
+    """The start of each stream of these tasks, which is stored apart from its rest."""
+
+    first: Index
+    count: Annotated[int, Meta(ge=1, le=MAX_HEAD_TASKS)]
+
+
+class LogStream(Wire, tag="rest"):
+    task: Index
+    attempt: Amount
+    stream: Literal["stdout", "stderr"]
+
+
+class SeekLogs(Wire, tag="seek_logs"):
+    """Answers the cursor at the end of all output, or one that about `last_bytes` of a stream's rest follow.
+
+    That is 0 if the whole rest does.
+    """
+
+    job: Name
+    rest_of: LogStream | None = None
+    last_bytes: Amount = 0
+
+
+class ReadLogPart(Wire, tag="log_part"):
+    """Answers a `LogPage` of some heads, or of one stream's rest, between two cursors."""
+
+    job: Name
+    part: LogHeads | LogStream
+    cursor: Amount
+    until: Amount
+
+
 class ReadBids(Wire, tag="bids"):
     """Answers a `BidPage`: the `last` matching events without a cursor, else those that follow it."""
 
@@ -321,5 +355,7 @@ Request = (
     | Forget
     | AccessChanged
     | ReadLogs
+    | SeekLogs
+    | ReadLogPart
     | ReadBids
 )

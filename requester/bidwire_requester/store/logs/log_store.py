@@ -4,6 +4,7 @@ The *head* of each stream goes to a subject that a block of tasks shares, so tha
 few messages. The *rest* of a stream has a subject of its own. Format 1 has all in the shared subjects.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from bidwire_requester.store.envelopes import unpack
 from bidwire_requester.store.jetstream import Stored, Stream, concurrently
 from bidwire_requester.store.logs.log_subject import LogSubject, StoredLogs, size_of
 from bidwire_requester.store.provision import patiently, provide_unbounded
+from bidwire_shared.protocol.api import LogStream
 from bidwire_shared.protocol.messages import LogChunk
 from bidwire_shared.protocol.subjects import Subjects, subject_id
 from bidwire_shared.transport.connection import Connection
@@ -82,7 +84,7 @@ class LogStore:
                 heads[f"{job}.{chunk.index // BLOCK_TASKS}"].append(replace(chunk, data=chunk.data[:cut]))
             if len(chunk.data) > cut:
                 rest = replace(chunk, offset=chunk.offset + cut, data=chunk.data[cut:])
-                rests[f"{job}.task.{chunk.index}.{chunk.number}-{chunk.stream}"].append(rest)
+                rests[f"{job}.{_rest_name(chunk.index, chunk.number, chunk.stream)}"].append(rest)
         short = {(c.job, c.index) for own in heads.values() for c in own if c.stream == "stderr"}
         # A long stdout goes before a short stderr, which mostly is the error that ended it.
         first = {
@@ -103,15 +105,47 @@ class LogStore:
         A page may be empty although there is more, if it passed over only other tasks' output.
         """
         root = f"{self._root}.{subject_id(job)}"
-        filters = (
-            [f"{root}.>"] if task is None else [f"{root}.{task // BLOCK_TASKS}", f"{root}.task.{task}.*"]
-        )
+        if task is None:
+            return await self._page([f"{root}.>"], None, cursor)
+        filters = [f"{root}.{task // BLOCK_TASKS}", f"{root}.task.{task}.*"]
+        return await self._page(filters, range(task, task + 1), cursor)
+
+    async def read_heads(
+        self, job: str, tasks: range, cursor: int, until: int
+    ) -> tuple[list[LogChunk], int, bool]:
+        """As `read`, for the heads of these tasks' streams alone, up to the cursor `until`."""
+        blocks = range(tasks.start // BLOCK_TASKS, (tasks.stop - 1) // BLOCK_TASKS + 1)
+        filters = [f"{self._root}.{subject_id(job)}.{block}" for block in blocks]
+        return await self._page(filters, tasks, cursor, until)
+
+    async def read_rest(
+        self, job: str, of: LogStream, cursor: int, until: int
+    ) -> tuple[list[LogChunk], int, bool]:
+        """As `read_heads`, for the rest of one stream."""
+        subject = f"{self._root}.{subject_id(job)}.{_rest_name(of.task, of.attempt, of.stream)}"
+        return await self._page([subject], None, cursor, until)
+
+    async def end(self) -> int:
+        """The cursor that only later output follows."""
+        return (await self._stream.state()).last_seq
+
+    async def cursor_before_last(self, job: str, of: LogStream, size: int) -> int:
+        """Within the rest of that stream."""
+        logs = self.jobs.get(subject_id(job))
+        subject = logs.rests.get(_rest_name(of.task, of.attempt, of.stream)) if logs else None
+        return await subject.cursor_before_last(size) if subject else 0
+
+    async def _page(
+        self, filters: list[str], tasks: range | None, cursor: int, until: float = math.inf
+    ) -> tuple[list[LogChunk], int, bool]:
         found: list[LogChunk] = []
         found_bytes = scanned_bytes = scanned = 0
         async for stored in self._in_order(filters, cursor):
+            if stored.seq > until:
+                break
             cursor = stored.seq
             for chunk in unpack(StoredLogs, stored.data, self._stream.name, cursor).chunks:
-                if task is None or chunk.index == task:
+                if tasks is None or chunk.index in tasks:
                     found.append(chunk)
                     found_bytes += size_of(chunk)
             scanned, scanned_bytes = scanned + 1, scanned_bytes + len(stored.data)
@@ -168,6 +202,10 @@ class LogStore:
             stored = ahead.pop(min(ahead, key=lambda one: ahead[one].seq))
             cursor = stored.seq
             yield stored
+
+
+def _rest_name(task: int, attempt: int, stream: str) -> str:
+    return f"task.{task}.{attempt}-{stream}"
 
 
 def _messages(chunks: list[LogChunk]) -> Iterator[list[LogChunk]]:

@@ -82,6 +82,22 @@ class LogSubject:
                 await self._measure()
                 self.measured, self._measuring = True, None
 
+    async def cursor_before_last(self, size: int) -> int:
+        """One that at least `size` follows, and not much more. It is 0 if that takes all."""
+        await self.measure()
+        start, found, high, step = self._total - size, self._first, self._last_seq, 1
+        if not found or found.before >= start:
+            return 0
+        while found.seq < high and start - found.before > size:
+            # From the end in growing steps, since each message that is looked at may be large.
+            middle, step = max((found.seq + high) // 2, high - step), step * 4
+            mark = await self._mark_after(middle)
+            if mark and mark.before <= start:
+                found = mark
+            else:
+                high = middle
+        return found.seq - 1
+
     async def keep_last(self, size: int) -> None:
         """Remove the oldest messages, so that at most `size` is left."""
         start = self._total - size
