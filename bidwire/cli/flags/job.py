@@ -1,15 +1,16 @@
-"""The arguments that describe a job, shared by `run` and `submit`."""
+"""The arguments that describe a job, for `run` and `submit`, and that change one."""
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import click
 
 from bidwire.cli.display.output import say
 from bidwire.cli.flags import Decorator, combined
-from bidwire.jobfile.fields import FIELDS, Field, Section, Settings, add_field
+from bidwire.jobfile.changes import UPDATABLE
+from bidwire.jobfile.fields import FIELDS, RESOURCES, Field, Section, Settings, add_field
 from bidwire.jobfile.formats import PARSERS
 from bidwire.jobfile.job import job_from_settings, load_job
 from bidwire.jobfile.variables import Verbatim
@@ -17,6 +18,14 @@ from bidwire_shared.errors import InputError
 from bidwire_shared.files.text_file import STDIN
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.units import quoted
+
+_RERUN = "`bidwire rerun` submits the job again with that change"
+_FLAT_FIELDS = {
+    key: field
+    for name, each in FIELDS.items()
+    for key, field in (each.fields.items() if isinstance(each, Section) else [(name, each)])
+    if isinstance(field, Field)
+}
 
 
 class _TrailingCommand(click.Argument):
@@ -31,7 +40,7 @@ class _TrailingCommand(click.Argument):
         ours = {flag for option in ctx.command.params for flag in option.opts if flag.startswith("--")}
         late = next((word for word in words or () if word.partition("=")[0] in ours), None)
         if late and "--" not in sys.argv[: -len(words)] and not ctx.resilient_parsing:
-            _warn(
+            warn(
                 f"{late.partition('=')[0]} comes after the command's first word, so it goes to the command:"
                 " put it first if it is for Bidwire, or put -- before the command"
             )
@@ -41,38 +50,57 @@ class _TrailingCommand(click.Argument):
 def job_from_flags(params: dict[str, Any]) -> JobSpec:
     """The checked job. Flags override the file. Parameters that `job_flags` did not add are ignored."""
     words: tuple[str, ...] = params["command"]
-    shell = params.get("shell")
-    if shell and not words:
-        raise InputError("--shell needs a command after it; in a file, write the command as one string")
     # With these, the word is a script, or may be an argument for an image or a module.
     is_program = not any(map(params.get, ("shell", "file", "image", "module")))
     if is_program and len(words) == 1 and _is_job_file(words[0]):
         raise InputError(f"{quoted(words[0])} is not a program: to run it as a job file, put -f before it")
     if params.get("file") == params.get("each_line") == STDIN:
         raise InputError("-f and --each-line cannot both read standard input: put one of them in a file")
+    settings = settings_from_flags(params)
+    if params.get("file") is not None:
+        return load_job(params["file"], settings, warn)
+    if not words and not {"image", "module"} & settings.keys():
+        raise InputError("there is no command to run: give one after --, or a job file with -f")
+    return job_from_settings(settings, warn)
+
+
+def settings_from_flags(params: dict[str, Any]) -> Settings:
+    words: tuple[str, ...] = params["command"]
+    shell = params.get("shell")
+    if shell and not words:
+        raise InputError("--shell needs a command after it; in a file, write the command as one string")
     if shell and words[1:] and (spaced := next(filter(_has_lost_quotes, words), None)):
-        _warn(
-            f"--shell joins the words, so the shell splits {quoted(spaced)}: quote the whole command as one"
-        )
+        warn(f"--shell joins the words, so the shell splits {quoted(spaced)}: quote the whole command as one")
     given = params | {
         "command": " ".join(words) if shell else words,
         "env": dict(map(_variable, params.get("env") or ())) or None,
     }
-    settings = _settings_of(FIELDS, given)
-    if params.get("file") is not None:
-        return load_job(params["file"], settings, _warn)
-    if not words and not {"image", "module"} & settings.keys():
-        raise InputError("there is no command to run: give one after --, or a job file with -f")
-    return job_from_settings(settings, _warn)
+    return _settings_of(FIELDS, given)
+
+
+def fields_to_update(params: dict[str, Any]) -> dict[str, Any]:
+    """The job-file fields that `update_flags` gave."""
+    if params.pop("command"):
+        raise InputError(f"it takes one job, and the command cannot change: {_RERUN}")
+    given = {key: value for key, value in params.items() if value not in (None, ())}
+    if fixed := [key for key in given if key not in UPDATABLE and key not in RESOURCES]:
+        raise InputError(f"a job's {flag_names(fixed)} cannot change: {_RERUN}", "cannot_update")
+    # Only so that an error names the flag.
+    _settings_of(FIELDS, given)
+    return given
+
+
+def flag_names(keys: Iterable[str]) -> str:
+    return ", ".join(_flag_name(key, _FLAT_FIELDS[key]) for key in keys)
 
 
 def _last_one(context: click.Context, flag: click.Parameter, values: tuple[str, ...]) -> str | None:
     if len(set(values)) > 1 and not context.resilient_parsing:
-        _warn(f"{flag.opts[-1]} takes one value, so only the last counts: {quoted(values[-1])}")
+        warn(f"{flag.opts[-1]} takes one value, so only the last counts: {quoted(values[-1])}")
     return values[-1] if values else None
 
 
-def _warn(warning: str) -> None:
+def warn(warning: str) -> None:
     say(f"warning: {warning}")
 
 
@@ -80,26 +108,25 @@ def _flag_name(key: str, field: Field) -> str:
     return "--" + (field.flag or key).replace("_", "-")
 
 
-def _flags_of(fields: Mapping[str, Field | Section]) -> Iterator[Decorator]:
-    for key, field in fields.items():
-        if isinstance(field, Section):
-            yield from _flags_of(field.fields)
-        elif key == "command":
-            yield click.argument(
-                key, cls=_TrailingCommand, nargs=-1, type=click.UNPROCESSED, metavar=field.metavar
-            )
-        else:
-            help_text = field.help + (" Repeatable." if field.repeatable else "")
+def _field_flags(is_shown: Callable[[str], bool] = lambda _: True) -> Iterator[Decorator]:
+    for key, field in _FLAT_FIELDS.items():
+        if key != "command":
             yield click.option(
                 _flag_name(key, field),
                 key,
                 metavar=field.metavar,
-                help=help_text,
+                help=field.help + (" Repeatable." if field.repeatable else ""),
                 multiple=True,
                 callback=None if field.repeatable else _last_one,
+                hidden=not is_shown(key),
             )
 
 
+def _command(metavar: str, cls: type[click.Argument] = click.Argument) -> Decorator:
+    return click.argument("command", cls=cls, nargs=-1, type=click.UNPROCESSED, metavar=metavar)
+
+
+_shell_flag = click.option("--shell", is_flag=True, help="Run the command through sh -c.")
 # `file`, `shell` and a parameter for each field of a job. Pass them all to `job_from_flags`.
 job_flags = combined(
     click.option(
@@ -110,9 +137,14 @@ job_flags = combined(
         callback=_last_one,
         help="A job file: Bidwire's, Bacalhau's or Kubernetes'; - is stdin.",
     ),
-    click.option("--shell", is_flag=True, help="Run the command through sh -c."),
-    *_flags_of(FIELDS),
+    _shell_flag,
+    _command(_FLAT_FIELDS["command"].metavar, _TrailingCommand),
+    *_field_flags(),
 )
+# For `settings_from_flags`.
+rerun_flags = combined(_shell_flag, _command("[-- COMMAND [ARG]...]"), *_field_flags())
+# For `fields_to_update`. What cannot change is taken too, so that its error can say what to do.
+update_flags = combined(_command(" "), *_field_flags(lambda key: key in UPDATABLE or key in RESOURCES))
 
 
 def _settings_of(fields: Mapping[str, Field | Section], given: dict[str, Any]) -> Settings:

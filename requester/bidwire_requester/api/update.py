@@ -52,6 +52,8 @@ def _obstacle(
         if spec.timeout_s and ran_s >= spec.timeout_s:
             ran = format_duration(round(ran_s))
             return f"has run for {ran} already, and a timeout counts from the start: give a longer one"
-        if not takes_new_timeouts(cluster.nodes[attempt.node]):
-            return f"runs on {attempt.node}, whose Bidwire is too old to change a timeout: upgrade that node"
+        node = cluster.nodes[attempt.node]
+        # An upgrade of the node would not help, since a keeper stays for as long as its tasks do.
+        if node.info.fixed_timeouts or not takes_new_timeouts(node):
+            return f"was started on {node.name} by a Bidwire that is too old to change a timeout: {anew}"
     return None

@@ -47,6 +47,8 @@ class NodeInfo(Wire):
 
     A node that `confines` can keep a process task apart from the machine. Otherwise `cannot_confine` says why
     not and how to mend it. It `trusts` some clients as it does the cluster's owner.
+
+    With `fixed_timeouts`, its keeper is too old to change the timeout of a task that runs.
     """
 
     name: Annotated[str, Meta(min_length=1, max_length=253)]
@@ -63,6 +65,7 @@ class NodeInfo(Wire):
     confines: bool = False
     cannot_confine: Reason = ""
     trusts: Annotated[tuple[Name, ...], Meta(max_length=MAX_TRUSTED)] = ()
+    fixed_timeouts: bool = False
 
     def __post_init__(self) -> None:
         if len(self.gpu_ids) != len(self.hardware.gpus):
