@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from bidwire.jobfile.fields import FIELDS, RESOURCES, Settings, read_fields
+from bidwire.jobfile.fields import FIELDS, Settings
+from bidwire.jobfile.job import read_keywords
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.job_update import JobUpdate
@@ -13,14 +14,9 @@ UPDATABLE = {key: field for key, field in FIELDS.items() if field.target in JobU
 
 
 def read_changes(fields: Mapping[str, object]) -> Settings:
-    """As in a job's own fields, `cpu=2` stands for `resources={"cpu": 2}`."""
     if fixed := next((key for key in fields if key in FIELDS and key not in UPDATABLE), None):
         raise InputError(f"a job's {fixed} cannot change: `bidwire rerun` submits it again with another")
-    settings = read_fields({key: value for key, value in fields.items() if key not in RESOURCES}, "")
-    if resources := {key: value for key, value in fields.items() if key in RESOURCES}:
-        bare = read_fields({"resources": resources}, "")["resources"]
-        settings["resources"] = settings.get("resources", {}) | bare
-    return settings
+    return read_keywords(fields)
 
 
 def job_update(spec: JobSpec, settings: Settings) -> JobUpdate:

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -73,15 +73,16 @@ def load_job(
     return spec
 
 
-def make_job(file: os.PathLike[str] | None = None, /, **fields: object) -> JobSpec:
-    """The job with these job-file fields, which override the file's as flags do.
+def read_keywords(fields: Mapping[str, object]) -> Settings:
+    """Job-file fields from Python. As with the flags, `cpu=2` stands for `resources={"cpu": 2}`."""
+    settings = read_fields({key: value for key, value in fields.items() if key not in RESOURCES}, "")
+    resources = {key: fields[key] for key in RESOURCES if key in fields}
+    return _merged(settings, read_fields({"resources": resources}, "")) if resources else settings
 
-    As with the flags, `cpu=2` stands for `resources={"cpu": 2}`.
-    """
-    resources = {key: fields.pop(key) for key in RESOURCES if key in fields}
-    settings = read_fields(fields, "")
-    if resources:
-        settings = _merged(settings, read_fields({"resources": resources}, ""))
+
+def make_job(file: os.PathLike[str] | None = None, /, **fields: object) -> JobSpec:
+    """The job with these job-file fields, which override the file's as flags do."""
+    settings = read_keywords(fields)
     return job_from_settings(settings) if file is None else load_job(file, settings)
 
 
