@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from bidwire_node.engines.confinement import confined_view
-from bidwire_node.keeper.protocol import Confinement, Forget, Kill, Probe
+from bidwire_node.keeper.protocol import Confinement, Forget, Kill, Probe, Running
 from bidwire_node.settings import NodeSettings
 
 pytestmark = pytest.mark.anyio
@@ -159,7 +159,8 @@ async def test_a_task_outlives_its_agent_but_not_its_keeper(agent, new_agent):
 
 async def test_a_killed_sandbox_loses_its_tasks_and_is_made_again(agent):
     seq = agent.start(["sleep", "607"], **confined(agent))
-    [task] = await agent.until(lambda: named(agent, "sleep", "607"))
+    await agent.notice(Running, seq)
+    [task] = named(agent, "sleep", "607")
     task.parent().kill()
     assert (await agent.exit_of(seq)).how == "lost"
     assert not agent.alive([task])
