@@ -1,4 +1,4 @@
-"""What the node's keeper can do for a task: confine it, and mask its secrets."""
+"""What the node's keeper can do for a task: confine it, mask its secrets, and change its timeout."""
 
 import os
 from collections.abc import Callable
@@ -27,21 +27,24 @@ _MODPROBE_S = 20.0
 class KeeperAbilities:
     """`cannot_confine` says why not and how to mend that, and is empty if it can.
 
-    `checked` is set once that is first known, and `changed` is called whenever it changes.
+    `checked` is set once that is first known, and `changed` is called when it or `sets_timeouts` changes.
     """
 
     def __init__(
         self, settings: NodeSettings, launcher: Launcher, keeper: KeeperLink, changed: Callable[[], None]
     ) -> None:
         self._settings, self._launcher, self._keeper, self._changed = settings, launcher, keeper, changed
-        self._masks = self.is_outdated = False
+        self._masks = self.sets_timeouts = self.is_outdated = False
         self._checking = anyio.CancelScope()
         self.checked = anyio.Event()
         self.cannot_confine = "it has not checked yet"
 
     def check(self, inventory: Inventory, tasks: TaskGroup) -> None:
         """Begin to check a keeper that has just answered."""
-        self._masks, self.is_outdated = inventory.masks, not inventory.confines
+        self._masks, self.is_outdated = inventory.masks, not inventory.sets_timeouts
+        if inventory.sets_timeouts != self.sets_timeouts:
+            self.sets_timeouts = inventory.sets_timeouts
+            self._changed()
         self._checking.cancel()
         self._checking = anyio.CancelScope()
         if EVERYONE in self._settings.trust:

@@ -49,7 +49,8 @@ class Attempt:
     shared_folders: list[str]
     # What ended tasks had written when it started.
     written_before: Written
-    # Monotonic times at which something is due.
+    # Monotonic times: its start, and those at which something is due.
+    started_at: float
     settle_at: float
     timeout_at: float
     memory_at: float

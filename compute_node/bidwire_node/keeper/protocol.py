@@ -128,6 +128,13 @@ class Kill(Wire, tag="kill"):
     grace_s: float | None = None
 
 
+class SetTimeout(Wire, tag="timeout"):
+    """It counts from the task's start, and None is no limit. A task that is being stopped still ends."""
+
+    seq: int
+    timeout_s: float | None
+
+
 class Forget(Wire, tag="forget"):
     """The cluster has these attempts' ends and output: remove their records, logs and folders."""
 
@@ -140,7 +147,7 @@ class Probe(Wire, tag="probe"):
     confinement: Confinement
 
 
-Order = Spawn | Kill | Forget | Probe
+Order = Spawn | Kill | SetTimeout | Forget | Probe
 
 
 # From the keeper.
@@ -212,6 +219,8 @@ class Inventory(Wire):
     # An older keeper would ignore these parts of an order: `confinement`, with `Probe`, and `secrets`.
     confines: bool = False
     masks: bool = False
+    # It would drop the agent that sent it a `SetTimeout`.
+    sets_timeouts: bool = False
 
 
 def frame(message: Inventory | list[Order] | list[Notice | Probed]) -> bytes:

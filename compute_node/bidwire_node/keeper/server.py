@@ -12,7 +12,7 @@ import msgspec
 
 from bidwire_node.keeper.layout import Layout
 from bidwire_node.keeper.ledger import Ledger
-from bidwire_node.keeper.protocol import Kill, LogGrew, Order, Probe, Spawn, frame, take_frames
+from bidwire_node.keeper.protocol import Kill, LogGrew, Order, Probe, SetTimeout, Spawn, frame, take_frames
 from bidwire_node.keeper.supervisor import Supervisor
 from bidwire_shared.wire import MALFORMED
 
@@ -152,6 +152,8 @@ class Server:
                     self._supervisor.spawn(order)
             elif isinstance(order, Kill):
                 self._supervisor.kill(order)
+            elif isinstance(order, SetTimeout):
+                self._supervisor.set_timeout(order)
             elif isinstance(order, Probe):
                 self._supervisor.probe(order)
             else:

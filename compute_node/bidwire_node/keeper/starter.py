@@ -115,6 +115,7 @@ class Starter:
             shared_folders=[folder for folder in shared if folder],
             written_before=ended_tasks_wrote(),
             # Without a mark, only the recorded pid leads a later keeper to the process.
+            started_at=now,
             settle_at=now + _SETTLE_S if self._subreaper.marks else now,
             timeout_at=NEVER if order.timeout_s is None else now + order.timeout_s,
             memory_at=now + memory.EVERY_S if order.memory_bytes else NEVER,

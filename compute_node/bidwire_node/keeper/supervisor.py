@@ -11,6 +11,8 @@ import selectors
 import signal
 import time
 
+from msgspec.structs import replace
+
 from bidwire_node.keeper import end_marks
 from bidwire_node.keeper.attempt import (
     NEVER,
@@ -44,6 +46,7 @@ from bidwire_node.keeper.protocol import (
     Probe,
     Probed,
     Running,
+    SetTimeout,
     Spawn,
     StartError,
 )
@@ -92,7 +95,7 @@ class Supervisor:
             else:
                 sizes = self.running[seq].stdout.size, self.running[seq].stderr.size
             attempts.append(Kept(seq, entry.intent.identity, entry.intent.at, *sizes, ended))
-        return Inventory(attempts, confines=True, masks=True)
+        return Inventory(attempts, confines=True, masks=True, sets_timeouts=True)
 
     def probe(self, order: Probe) -> None:
         self.notices.append(Probed(clip(probe(order, self._sandboxes, self._layout))))
@@ -120,6 +123,13 @@ class Supervisor:
         else:  # What it left behind has the same grace.
             attempt.kill_at = min(attempt.kill_at, time.monotonic() + grace_s)
             self.wake_at = min(self.wake_at, attempt.kill_at)
+
+    def set_timeout(self, order: SetTimeout) -> None:
+        attempt = self.running.get(order.seq)
+        if attempt and attempt.returncode is None and not attempt.end_reason:
+            attempt.order = replace(attempt.order, timeout_s=order.timeout_s)
+            attempt.timeout_at = NEVER if order.timeout_s is None else attempt.started_at + order.timeout_s
+            self.wake_at = min(self.wake_at, attempt.timeout_at)
 
     def kill_all(self) -> None:
         for attempt in self.running.values():
