@@ -187,11 +187,13 @@ class AsyncClient(ClusterCalls):
         return (await self._upload([job_spec(job, fields)]))[0]
 
     async def _upload(self, specs: list[JobSpec]) -> list[JobSpec]:
-        if not any(item.storage == "upload" and not item.sha256 for spec in specs for item in spec.inputs):
+        if all(all(spec.upload_hashes) for spec in specs):
             return await with_git(specs, specs)
+        from bidwire.client.requirements_upload import upload_requirements
         from bidwire.client.uploads import upload
 
-        return await with_git(specs, await upload(self._channel, specs, self._on_transfer))
+        sent = await upload_requirements(self._channel, specs, self._on_transfer)
+        return await with_git(specs, await upload(self._channel, sent, self._on_transfer))
 
     async def _submit(self, specs: list[JobSpec]) -> list[AsyncJob]:
         jobs = [api.NewJob(os.urandom(8).hex(), spec) for spec in await self._upload(specs)]

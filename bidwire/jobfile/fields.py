@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 import msgspec
 
-from bidwire.jobfile import inputs, spreading, sweeps, times, value_schemas, values, variables
+from bidwire.jobfile import inputs, requirements, spreading, sweeps, times, value_schemas, values, variables
 from bidwire.jobfile.value_schemas import Schema
 from bidwire.jobfile.values import is_unset, kind_of, one_of, or_none, parsed_by, suggestion, whole_number
 from bidwire_shared.errors import InputError
@@ -190,6 +190,15 @@ FIELDS: dict[str, Field | Section] = {
         "The folder in which tasks start.",
         has_paths=True,
     ),
+    "requirements": Field(
+        "requirements",
+        requirements.requirements,
+        value_schemas.TEXT,
+        "FILE",
+        "Run with the Python packages of a requirements.txt, a pyproject.toml or a script's PEP 723 block.",
+        lambda found: found.path,
+        has_paths=True,
+    ),
     "upload": Field(
         "uploads",
         inputs.uploads,
@@ -314,6 +323,7 @@ _OTHER_WORDS = {
         "'select'": "labels constraints",
         "'mounts'": "volumes binds",
         "'cron'": "schedule",
+        "'requirements'": "pip packages venv",
         "'at'": "begin start start_time",
         "'workdir'": "cwd chdir",
         "'timeout'": "time walltime time_limit",

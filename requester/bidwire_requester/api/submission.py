@@ -106,7 +106,7 @@ def _check_secrets(cluster: SchedulerState, client: str, spec: JobSpec) -> None:
 
 def _check_sent(spec: JobSpec, pools: set[str]) -> None:
     """What only the cluster can check of a job."""
-    if any(item.storage == "upload" and not item.sha256 for item in spec.inputs):
+    if not all(spec.upload_hashes):
         raise InputError("the job has an upload that was not sent: submit it with the CLI or the client")
     if unknown := [name for name in spec.pools or () if name not in pools]:
         there = ", ".join(sorted(pools)[:_MAX_NAMED_POOLS]) or "none"

@@ -44,7 +44,7 @@ class Standing(NamedTuple):
 
 
 def uploads_of(job: Job) -> list[str]:
-    return [item.sha256 for item in job.spec.inputs if item.storage == "upload"]
+    return job.spec.upload_hashes
 
 
 class FileRules:

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 from msgspec.structs import replace
 
+from bidwire_shared.model.requirements import LEAST_BUILDING_S, Requirements
 from bidwire_shared.model.resources import Resources
 from bidwire_shared.wire import Name, Seconds, Wire
 
@@ -163,12 +164,19 @@ class JobSpec(Wire):
     # A job with a cron line is a schedule: it never runs, and makes a job each time. See `cron.py`.
     cron: Annotated[str, Meta(max_length=512)] = ""
     git: GitState | None = None
+    requirements: Requirements | None = None
 
     @property
     def oldest_node(self) -> str:
         """An older node would pass over some of the job's fields, and run it all the same."""
-        is_new = self.env_templates or self.mounts or self.secrets or self.checkpoint
+        is_new = self.env_templates or self.mounts or self.secrets or self.checkpoint or self.requirements
         return "0.2.0" if is_new or self.stop_signal != "TERM" else ""
+
+    @property
+    def upload_hashes(self) -> list[str]:
+        """Under which the cluster has the job's uploads. One that is not sent yet is empty."""
+        hashes = [item.sha256 for item in self.inputs if item.storage == "upload"]
+        return [*hashes, self.requirements.sha256] if self.requirements else hashes
 
     @property
     def publisher(self) -> str:
@@ -183,7 +191,7 @@ class JobSpec(Wire):
     @property
     def is_staged(self) -> bool:
         """Whether its tasks need work of the agent's before or after they run. A plain task needs none."""
-        has_files = bool(self.inputs or self.outputs or self.verify or self.checkpoint)
+        has_files = bool(self.inputs or self.outputs or self.verify or self.checkpoint or self.requirements)
         return has_files or self.engine != "process" or self.has_own_interpreter
 
     @property
@@ -199,7 +207,11 @@ class JobSpec(Wire):
         if self.timeout_s is None:
             return math.inf
         prepares = not has_started and bool(self.inputs or self.engine != "process")
-        return prepares * max(self.timeout_s, LEAST_PREPARING_S) + self.timeout_s + self.kill_grace_s
+        builds = not has_started and self.requirements is not None
+        before_s = prepares * max(self.timeout_s, LEAST_PREPARING_S) + builds * max(
+            self.timeout_s, LEAST_BUILDING_S
+        )
+        return before_s + self.timeout_s + self.kill_grace_s
 
     def values_of(self, index: int) -> tuple[str, ...]:
         """One task's values, in the order of the names in `matrix`."""

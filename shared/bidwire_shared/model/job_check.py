@@ -10,6 +10,7 @@ from bidwire_shared.errors import InputError
 from bidwire_shared.model.checkpoint_check import check_checkpoint
 from bidwire_shared.model.file_check import check_files, check_path, check_publish, parts_of
 from bidwire_shared.model.job import ENGINES, MAX_SPEC_BYTES, MAX_SWEEP_BYTES, JobSpec, PoolShare, Verify
+from bidwire_shared.model.requirements import Requirements
 from bidwire_shared.model.resources import Resources
 from bidwire_shared.model.selectors import parse_selectors
 from bidwire_shared.model.task_env import NODE_VARIABLES
@@ -39,6 +40,8 @@ def check_job(spec: JobSpec) -> None:
         check_sweep(spec)
     if spec.engine != "process" or spec.image or spec.module or spec.entrypoint:
         _check_engine(spec)
+    if spec.requirements:
+        _check_requirements(spec.requirements, spec.engine)
     check_env(spec.env)
     if not spec.env.keys() >= set(spec.env_templates):
         raise InputError("env_templates names a variable that is not in env")
@@ -182,6 +185,16 @@ def _check_module(spec: JobSpec) -> None:
         raise InputError("a module sees only its own folder: leave workdir out")
     if spec.resources.gpu_count:
         raise InputError("a module cannot use a GPU: leave gpu out")
+
+
+def _check_requirements(requirements: Requirements, engine: str) -> None:
+    if engine != "process":
+        fix = "install them in the image, or leave that out" if engine == "container" else "leave them out"
+        raise InputError(
+            f"requirements are built for the node's Python, which a {engine} task cannot use: {fix}"
+        )
+    for path in requirements.import_paths:
+        _check_folder("the editable project", path)
 
 
 def _check_mounts(spec: JobSpec) -> None:

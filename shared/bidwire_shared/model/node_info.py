@@ -10,6 +10,7 @@ from bidwire_shared.wire import Amount, Name, Reason, Wire, encode
 # It goes into the journal as one record.
 MAX_INFO_BYTES = 256 * 1024
 MAX_TRUSTED = 256
+MAX_HOLDS = 128
 # Among the clients that a node trusts. No name has this form in a subject.
 EVERYONE = "*"
 HOW_TO_TRUST = "mend that, or start the node with --trust NAME to run that client's tasks unconfined"
@@ -49,6 +50,7 @@ class NodeInfo(Wire):
     not and how to mend it. It `trusts` some clients as it does the cluster's owner.
 
     With `fixed_timeouts`, its keeper is too old to change the timeout of a task that runs.
+    It bids lower for a task whose environment or checkpoint it `holds`: see `pricing/holdings.py`.
     """
 
     name: Annotated[str, Meta(min_length=1, max_length=253)]
@@ -66,6 +68,7 @@ class NodeInfo(Wire):
     cannot_confine: Reason = ""
     trusts: Annotated[tuple[Name, ...], Meta(max_length=MAX_TRUSTED)] = ()
     fixed_timeouts: bool = False
+    holds: Annotated[tuple[Name, ...], Meta(max_length=MAX_HOLDS)] = ()
 
     def __post_init__(self) -> None:
         if len(self.gpu_ids) != len(self.hardware.gpus):

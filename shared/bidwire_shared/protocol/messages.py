@@ -178,6 +178,8 @@ class Ask(Wire, tag="ask"):
     lead: Lead = "cpu"
     owner: Name = ""
     untrusted: bool = False
+    # What the task could use of a node's `holds`.
+    wanted: tuple[Name, ...] = ()
 
 
 class Grant(Wire, array_like=True):

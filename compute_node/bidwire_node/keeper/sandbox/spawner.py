@@ -112,7 +112,7 @@ class _Spawner:
         ended, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         try:
-            init = _make_sandbox(plan)
+            init = make_sandbox(plan)
         except StartError as error:
             return self._refuse(error)
         send(self._link, Reply(init))
@@ -160,7 +160,7 @@ class _Spawner:
         return pids
 
 
-def _make_sandbox(plan: Plan) -> int:
+def make_sandbox(plan: Plan) -> int:
     """Returns the pid of its init, with this process inside and without privileges."""
     uid, gid, user = os.geteuid(), os.getegid(), plan.user
     if uid == 0 and not user:
