@@ -66,7 +66,7 @@ class LocalChecks:
             found = find_source(self._files.rights.of_job(confined), mount, self._allowed)
             yield "engine", found if isinstance(found, CheckResult) else ACCEPTED
         yield "disk", self._check_disk(spec)
-        if spec.inputs or spec.outputs:
+        if spec.inputs or spec.outputs or spec.checkpoint:
             yield "input", self._files.check_job(spec, owner, confined)
         if self._settings.bid_hook is not None:
             while self._answers and next(iter(self._answers.values()))[0] <= time.monotonic():

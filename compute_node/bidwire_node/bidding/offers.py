@@ -3,6 +3,7 @@
 from bidwire_node.check_result import CheckResult
 from bidwire_shared.model.node_info import HOW_TO_TRUST, NodeInfo, is_trusted
 from bidwire_shared.model.resources import Room, shortage, with_unified_memory
+from bidwire_shared.pricing.holdings import discount, held
 from bidwire_shared.pricing.pricer import Pricer
 from bidwire_shared.protocol.messages import Ask, Bid, Decline, Fragmentation, Offer
 from bidwire_shared.wire import clip
@@ -23,6 +24,7 @@ def answer(
     room = _within(room, ask.room)
     offers: list[Offer] = []
     taken = need
+    saving = discount(spec) * len(held(info, ask.wanted)) if ask.wanted else 0.0
     before = pricer.fragmentation(hardware, room) if hardware.gpus and ask.tasks else None
     for siblings in range(ask.siblings, ask.siblings + ask.tasks):
         [quote] = pricer.quotes(need, [(hardware, room)], spec.placement, ask.lead, siblings)
@@ -36,7 +38,7 @@ def answer(
         if before is not None:
             fragmentation = Fragmentation(before, pricer.fragmentation(hardware, room))
             before = fragmentation.after
-        offers.append(Offer(quote.price + checked.surcharge, quote.shares, fragmentation))
+        offers.append(Offer(quote.price - saving + checked.surcharge, quote.shares, fragmentation))
     follow_on = min(ask.follow_on, can_follow)
     if offers or follow_on:
         return Bid(ask.auction, offers, follow_on, pricer.mix.version)

@@ -18,6 +18,7 @@ from bidwire_requester.planning.plan import Lot
 from bidwire_requester.queue.waiting import QueuedJob
 from bidwire_requester.scheduler_state import SchedulerState
 from bidwire_shared.model.resources import Room
+from bidwire_shared.pricing.holdings import describe_held
 from bidwire_shared.pricing.placement import Lead
 from bidwire_shared.pricing.pricer import Quote
 from bidwire_shared.protocol.messages import Ask, Bid, Decline, Introduce, NewMix, Offer
@@ -71,9 +72,13 @@ class Auction:
     prefetch_queue: PrefetchQueue | None = None
     # It stays on after closing, to log late answers.
     closed: bool = False
+    # What a node bids lower for, if it holds that.
+    wanted: tuple[str, ...] = ()
 
     def log(self, cluster: SchedulerState, event: Any, bidder: Bidder, **details: Any) -> None:
         job, name, rank = self.queued.job, bidder.node.name, bidder.rank + bidder.tiebreak
+        if self.wanted and "reason" not in details:
+            details["reason"] = describe_held(bidder.node.info, self.wanted)
         cluster.output.bids.append(
             BidEvent(cluster.clock.date, event, job.id, name, rank, job_name=job.spec.name, **details)
         )
@@ -106,7 +111,9 @@ class Auctions:
                 cluster.node_index.moved(node)
                 queued.count_placed(node, len(bidder.plan))
         deadline = cluster.clock.mono + DEADLINE_S
-        self._ask(Auction(queued, lot.task, len(lot.placements), deadline, bidders), lot.lead)
+        self._ask(
+            Auction(queued, lot.task, len(lot.placements), deadline, bidders, wanted=lot.wanted), lot.lead
+        )
 
     def open_prefetch(self, queued: QueuedJob, node: NodeState, ahead: PrefetchQueue, tasks: int) -> None:
         node_index, deadline = self._cluster.node_index, self._cluster.clock.mono + DEADLINE_S
@@ -133,7 +140,19 @@ class Auctions:
                 cluster.send(node, NewMix(mix))
             now, later = (0, auction.tasks) if is_prefetch else (max(len(bidder.plan), spare), 0)
             cluster.send(
-                node, Ask(number, job.id, spec, bidder.room, now, later, bidder.siblings, lead, *whose)
+                node,
+                Ask(
+                    number,
+                    job.id,
+                    spec,
+                    bidder.room,
+                    now,
+                    later,
+                    bidder.siblings,
+                    lead,
+                    *whose,
+                    auction.wanted,
+                ),
             )
             auction.log(
                 cluster, "asked", bidder, tasks=now + later, price=None if is_prefetch else bidder.estimate

@@ -96,6 +96,8 @@ class NodeIndex:
         self._known_classes: WeakValueDictionary[bytes, NodeClass] = WeakValueDictionary()
         self._members: dict[NodeState, tuple[NodeClass, NodeClass]] = {}
         self._named: dict[str, NodeState] = {}
+        # The nodes that list each key among their `holds`.
+        self.holders: dict[str, dict[NodeState, None]] = {}
         self._requests: dict[tuple[Demand, Placement], PlacementRequest] = {}
         # The clients that some node has trusted by name, and what to call when there are more.
         self._trusted: set[str] = set()
@@ -142,11 +144,14 @@ class NodeIndex:
         self.leave(node)
         info = node.info
         labels = {key: value for key, value in sorted(info.labels.items()) if key != "name"}
-        nameless = replace(info, name="-", labels=labels, gpu_ids=("",) * len(info.gpu_ids), withheld_gpus={})
+        gpu_ids = ("",) * len(info.gpu_ids)
+        nameless = replace(info, name="-", labels=labels, gpu_ids=gpu_ids, withheld_gpus={}, holds=())
         node_class = self._known_classes.setdefault(encode(nameless), NodeClass(nameless))
         node_class.members[node] = self.node_classes[node_class] = None
         self._members[node] = (node_class, NodeClass(info))
         self._named[node.name] = node
+        for key in info.holds:
+            self.holders.setdefault(key, {})[node] = None
         self.supply[info.hardware] += 1
         self.membership += 1
         if not self._trusted.issuperset(info.trusts):
@@ -156,7 +161,11 @@ class NodeIndex:
     def leave(self, node: NodeState) -> None:
         if node in self._members:
             self.withdraw(node)
-            node_class = self._members.pop(node)[0]
+            node_class, its_own = self._members.pop(node)
+            for key in set(its_own.info.holds):
+                del self.holders[key][node]
+                if not self.holders[key]:
+                    del self.holders[key]
             del node_class.members[node], self._named[node.name]
             if not node_class.members:
                 del self.node_classes[node_class]

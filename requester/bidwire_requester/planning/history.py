@@ -11,6 +11,7 @@ from bidwire_requester.ranking.previous_executions import EXCLUDING_FAILURES
 from bidwire_requester.ranking.ranker import History
 from bidwire_requester.scheduler_state import SchedulerState
 from bidwire_requester.state.entities import Task
+from bidwire_shared.pricing.holdings import checkpoint_key, environment_key
 
 
 def next_task(queued: QueuedJob) -> int | None:
@@ -43,9 +44,28 @@ def histories(cluster: SchedulerState, queued: QueuedJob, index: int | None) -> 
     }
 
 
+def wanted_keys(cluster: SchedulerState, queued: QueuedJob, index: int | None) -> tuple[str, ...]:
+    """What some node holds that the task `index` could use, or any task that has not run yet."""
+    job, spec = queued.job, queued.job.spec
+    if not (spec.requirements or spec.checkpoint):
+        return ()
+    keys = [environment_key(job.owner, spec)] if spec.requirements else []
+    if spec.checkpoint and index is not None and (task := job.tasks.get(index)):
+        ran = [attempt.number for attempt in task.attempts if attempt.started_at is not None]
+        keys += [checkpoint_key(job.id, index, number) for number in ran[-1:]]
+    return tuple(key for key in keys if key in cluster.node_index.holders)
+
+
 def _failures(cluster: SchedulerState, queued: QueuedJob, task: Task) -> Counter[str]:
-    """Failed runs by node. They never leave a task with nowhere to go."""
-    failed = [attempt.node for attempt in task.after(task.forgiven) if attempt.state == "failed"]
+    """Failed runs by node. They never leave a task with nowhere to go.
+
+    A timeout after a new checkpoint only ends one stretch of the work, which is best resumed in place.
+    """
+    failed = [
+        attempt.node
+        for attempt in task.after(task.forgiven)
+        if attempt.state == "failed" and not attempt.ran_out_of_time
+    ]
     pools = queued.job.spec.pools or {}
     if not queued.kind.avoids_failed_nodes or any(share.max for share in pools.values()):
         # Such a task may have no other node to turn to, though others suit it.

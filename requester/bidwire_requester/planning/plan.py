@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from bidwire_requester.nodes.node_index import Candidate, PlacementRequest
 from bidwire_requester.nodes.node_state import NodeState
-from bidwire_requester.planning.history import histories
+from bidwire_requester.planning.history import histories, wanted_keys
 from bidwire_requester.planning.obstacles import Obstacles
 from bidwire_requester.planning.pool_split import split
 from bidwire_requester.planning.pools import pool_terms, request_in
@@ -15,6 +15,7 @@ from bidwire_requester.planning.what_if import WhatIf
 from bidwire_requester.queue.waiting import QueuedJob
 from bidwire_requester.scheduler_state import SchedulerState
 from bidwire_requester.state.entities import Attempt
+from bidwire_shared.pricing.holdings import discount
 from bidwire_shared.pricing.placement import Lead
 from bidwire_shared.protocol.messages import MAX_AUCTION_TASKS
 
@@ -31,6 +32,8 @@ class Lot(NamedTuple):
     placements: list[Candidate]
     runners_up: list[Candidate]
     lead: Lead
+    # What some node already holds for these tasks.
+    wanted: tuple[str, ...] = ()
 
 
 class Plan(NamedTuple):
@@ -99,7 +102,7 @@ class _Planner:
             index, node = pins.get(name), self._cluster.nodes.get(name)
             fits = node and index in queued.due and self.what_if.room(node).covers(queued.request.need)
             if node and fits and self.work < self._budget:
-                self._add_lot(self._shortlist(queued.request, [node]), index, 1)
+                self._add_lot(self._shortlist(queued.request, [node], index), index, 1)
 
     def _plan_by_pool(self) -> bool:
         """Give each pool its part. When one cannot hold that, split what is left over the others."""
@@ -121,10 +124,11 @@ class _Planner:
 
     def _plan(self, request: PlacementRequest, most: int) -> bool:
         """Tasks that run again go first, each by itself since each has its own history."""
-        shortlist = self._shortlist(request, self._among)
+        shortlist = None
         for index in list(islice((i for i in self._queued.due if i not in self._rerun), _MAX_RERUNS)):
             if not most:
                 break
+            shortlist = self._shortlist(request, self._among, index, shortlist)
             if self._add_lot(shortlist, index, 1):
                 most -= 1
             elif shortlist.passed_over:
@@ -133,17 +137,35 @@ class _Planner:
                 return True
         most = min(most, self._unstarted)
         while most and self.work < self._budget:
+            shortlist = self._shortlist(request, self._among, None, shortlist)
             wanted = min(most, MAX_AUCTION_TASKS, self._budget - self.work)
             if self._add_lot(shortlist, None, wanted) < wanted:
                 return not shortlist.passed_over
             most -= wanted
         return False
 
-    def _shortlist(self, request: PlacementRequest, among: list[NodeState] | None) -> Shortlist:
-        node_index, obstacles = self._cluster.node_index, self._obstacles
-        closed = obstacles.closed
+    def _shortlist(
+        self,
+        request: PlacementRequest,
+        among: list[NodeState] | None,
+        index: int | None,
+        last: Shortlist | None = None,
+    ) -> Shortlist:
+        """The `last` one serves again, unless the nodes hold something else for this task."""
+        node_index, obstacles, queued = self._cluster.node_index, self._obstacles, self._queued
+        wanted = wanted_keys(self._cluster, queued, index)
+        if last and last.wanted == wanted:
+            return last
         return Shortlist(
-            node_index, request, among, self._queued.placed, obstacles.barred, closed, self.what_if
+            node_index,
+            request,
+            among,
+            queued.placed,
+            obstacles.barred,
+            obstacles.closed,
+            self.what_if,
+            wanted,
+            discount(queued.job.spec) if wanted else 0.0,
         )
 
     def _add_lot(self, shortlist: Shortlist, index: int | None, most: int) -> int:
@@ -153,7 +175,8 @@ class _Planner:
         if tasks := len(placements):
             planned = {each.entry.node for each in placements}
             spare = min(tasks * self._cluster.config.over_ask - len(planned), _MAX_RUNNERS_UP)
-            self.lots.append(Lot(index, placements, shortlist.peek(spare, planned), shortlist.request.lead))
+            runners_up = shortlist.peek(spare, planned)
+            self.lots.append(Lot(index, placements, runners_up, shortlist.request.lead, shortlist.wanted))
             self._wanted -= tasks
             if index is None:
                 self._unstarted -= tasks

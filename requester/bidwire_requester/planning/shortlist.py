@@ -16,6 +16,7 @@ from bidwire_requester.planning.what_if import WhatIf
 from bidwire_requester.ranking.chain import rank_node
 from bidwire_requester.ranking.ranker import History
 from bidwire_shared.model.resources import Room
+from bidwire_shared.pricing.holdings import held
 from bidwire_shared.pricing.pricer import Quote
 
 
@@ -27,8 +28,8 @@ class Shortlist:
     """Yields the nodes with room for a task, best first, from `among` or else from all.
 
     `siblings` counts the job's tasks on each node. `barred` and `closed` are as in `Obstacles`: the first are
-    passed over, and the second count as full. One shortlist serves many tasks, since making it may cost a
-    look at every node.
+    passed over, and the second count as full. A node is cheaper by the `discount` for each of `wanted`
+    that it holds. One shortlist serves many tasks, since making it may cost a look at every node.
     """
 
     def __init__(
@@ -40,9 +41,12 @@ class Shortlist:
         barred: Collection[NodeState] = (),
         closed: Mapping[NodeState, Callable[[Room], bool]] | None = None,
         what_if: WhatIf | None = None,
+        wanted: tuple[str, ...] = (),
+        discount: float = 0.0,
     ) -> None:
         self._node_index, self.request, self._what_if = node_index, request, what_if or WhatIf()
         self._siblings, self._barred, self._closed = siblings, barred, closed or {}
+        self.wanted, self._discount = wanted, discount
         self._heap: list[Candidate] = []
         # The nodes that are not to be listed as members of their group.
         self._singled_out: set[NodeState] = set()
@@ -57,7 +61,8 @@ class Shortlist:
         node_index.lead(request)
         if among is None and not request.by_name:
             crowded = filter(self._counts_siblings, siblings)
-            among = dict.fromkeys([*crowded, *barred, *self._closed, *self._what_if.rooms])
+            holders = (node for key in wanted for node in node_index.holders[key])
+            among = dict.fromkeys([*crowded, *barred, *self._closed, *self._what_if.rooms, *holders])
             self._heap = node_index.listing(request)
         for node in node_index.suitable(request) if among is None else among:
             self.add(node)
@@ -86,6 +91,8 @@ class Shortlist:
             return
         if node in self._closed and not self._closed[node](room.take(need, quote.shares)):
             return
+        if self.wanted:
+            quote = Quote(quote.price - self._discount * len(held(node.info, self.wanted)), quote.shares)
         if node in self._barred:
             self._barred_one = True
         else:

@@ -59,7 +59,7 @@ def demand_of(spec: JobSpec, cluster_min_version: str) -> Demand:
         features=Features(
             engines=(spec.engine,),
             storages=tuple(sorted({item.storage for item in spec.inputs})) if spec.inputs else None,
-            publishers=(spec.publisher,) if spec.outputs else None,
+            publishers=(spec.publisher,) if spec.outputs or spec.checkpoint else None,
             verifiers=("hash",) if spec.verify else None,
         ),
         cluster_sets_version=cluster_sets_version,
