@@ -27,6 +27,8 @@ from bidwire_shared.wire import MAX_AMOUNT
 
 DEFAULT_MAX_LOG_BYTES = 2**62  # No limit, as a number that every keeper understands.
 DEFAULT_CACHE_BYTES = 10 * 2**30
+# PyTorch with CUDA takes about 6 GB, and as much again in uv's cache.
+DEFAULT_ENV_CACHE_BYTES = 40 * 2**30
 
 T = TypeVar("T")
 Texts = str | Sequence[str] | None
@@ -61,6 +63,9 @@ class NodeSettings(msgspec.Struct, frozen=True, kw_only=True):
     private_paths: tuple[Path, ...] = ()
     allow_urls: tuple[str, ...] = ()
     cache_bytes: int = DEFAULT_CACHE_BYTES
+    env_cache_bytes: int = DEFAULT_ENV_CACHE_BYTES
+    # No flag: a node that lasts for one command builds from its user's own uv cache, which outlives it.
+    is_temporary: bool = False
     run_as: str | None = None
     trust: tuple[str, ...] = ()
     bid_hook: str | None = None
@@ -90,6 +95,8 @@ def node_settings(
     allow_paths: Texts = None,
     allow_urls: Texts = None,
     cache_size: str | None = None,
+    env_cache_size: str | None = None,
+    is_temporary: bool = False,
     run_as: str | None = None,
     trust: Texts = None,
     bid_hook: str | None = None,
@@ -99,6 +106,7 @@ def node_settings(
     name = _flag("--name", parse_name, name) or os.uname().nodename
     max_log_bytes = _flag("--max-log", parse_size, max_log)
     cache_bytes = _flag("--cache-size", parse_size, cache_size)
+    env_cache_bytes = _flag("--env-cache-size", parse_size, env_cache_size)
     return NodeSettings(
         name=name,
         state_dir=_absolute(state_dir or state_root / folder_name(name)),
@@ -123,6 +131,8 @@ def node_settings(
             address for text in _several(allow_urls) for address in text.replace(",", " ").split()
         ),
         cache_bytes=DEFAULT_CACHE_BYTES if cache_bytes is None else cache_bytes,
+        env_cache_bytes=DEFAULT_ENV_CACHE_BYTES if env_cache_bytes is None else env_cache_bytes,
+        is_temporary=is_temporary,
         run_as=_flag("--run-as", _user, run_as),
         trust=trusted_ids(_flag("--trust", parse_trust, _several(trust)) or ()),
         bid_hook=bid_hook or None,

@@ -70,6 +70,9 @@ _FLAGS = {
         _Unsplit(),
     ),
     "cache_size": _Flag("--cache-size", "SIZE", "The most disk that cached inputs take. Default: 10GiB."),
+    "env_cache_size": _Flag(
+        "--env-cache-size", "SIZE", "The most disk that Python environments take. Default: 40GiB."
+    ),
     "run_as": _Flag("--run-as", "USER", "Run tasks as this user. Default: the node's own."),
     "trust": _Flag(
         "--trust",

@@ -33,6 +33,7 @@ _OPEN: dict[str, Any] = {
     "allow_paths": ["/"],
     "allow_urls": ["*", "localhost", "127.0.0.1", "s3://*"],
     "trust": ["*"],
+    "is_temporary": True,
 }
 
 

@@ -25,14 +25,16 @@ from bidwire_node.engines.launch import Launcher
 from bidwire_node.events import Checked, Commands, Event, Leaving, Reconnected, Shipped
 from bidwire_node.hardware.inventory import HardwareInventory
 from bidwire_node.keeper.link import KeeperLink, stop_keeper
-from bidwire_node.keeper.protocol import Forget, Notice, Order, Staged
+from bidwire_node.keeper.protocol import Exited, Forget, Notice, Order, Staged
 from bidwire_node.logs.shipper import LogShipper
 from bidwire_node.settings import NodeSettings
+from bidwire_node.staging.environments.missing_module import with_hint
 from bidwire_node.staging.stager import Stager
 from bidwire_node.staging.transfers import Files
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.model.job import JobSpec
-from bidwire_shared.model.node_info import Features, NodeInfo
+from bidwire_shared.model.node_info import MAX_HOLDS, Features, NodeInfo
+from bidwire_shared.pricing.holdings import describe_held
 from bidwire_shared.protocol.messages import (
     Ask,
     Bid,
@@ -132,6 +134,7 @@ class _Agent:
             self._abilities.check(inventory, self._tasks)
             self._stager.sweep(inventory)
             self._tasks.start_soon(self._files.watch_disk)
+            self._tasks.start_soon(self._stager.environments.watch_disk)
             await self._connection.open()
             staged = [kept.identity.staged for kept in inventory.attempts if kept.identity.staged]
             self._tasks.start_soon(self._check_engines, staged)
@@ -180,7 +183,9 @@ class _Agent:
         files = self._files
         features = Features(self._engines.offered, files.storages, files.publishers, verifiers=("hash",))
         trouble = self._abilities.cannot_confine
-        info = replace(info, confines=not trouble, cannot_confine=trouble)
+        info = replace(
+            info, confines=not trouble, cannot_confine=trouble, holds=self._stager.holds[:MAX_HOLDS]
+        )
         return replace(info, features=features, keeps_results=self._stager.keeps_results)
 
     async def _check_engines(self, staged: list[Staged]) -> None:
@@ -249,7 +254,9 @@ class _Agent:
         now, name = datetime.now(UTC), self._settings.name
         if isinstance(answer, Decline):
             return BidEvent(now, "declined", ask.job, name, reason=answer.reason, job_name=ask.spec.name)
-        details = offer_details(answer.offers, answer.follow_on, self._machine.info.gpu_ids)
+        info = self._machine.info
+        details = offer_details(answer.offers, answer.follow_on, info.gpu_ids)
+        details.setdefault("reason", describe_held(info, ask.wanted))
         return BidEvent(now, "bid", ask.job, name, job_name=ask.spec.name, **details)
 
     def _check_job(self, job: str, spec: JobSpec) -> CheckResult | None:
@@ -265,7 +272,18 @@ class _Agent:
         )
 
     def _on_notices(self, notices: list[Notice]) -> None:
+        notices = [self._explained(it) if isinstance(it, Exited) and it.exit_code else it for it in notices]
         self._stepper.step_now([*(self._gpus.sift(notices) if self._gpus else notices)])
+
+    def _explained(self, exited: Exited) -> Exited:
+        held = self._machine.table.attempts.get(exited.seq)
+        staged = held.identity.staged if held else None
+        # An error would keep a verified task's result from being compared.
+        if staged and (
+            staged.engine != "process" or staged.hashed or self._stager.environments.serves(exited.seq)
+        ):
+            return exited
+        return with_hint(exited, self._settings.state_dir)
 
     def _on_keeper_lost(self) -> None:
         log.warning("the keeper died, and its running tasks are lost")

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import platformdirs
 
+from bidwire_node.engines import uv_config
 from bidwire_node.keeper.view import View
 from bidwire_node.settings import NodeSettings
 from bidwire_shared.model.node_info import is_trusted
@@ -27,7 +28,7 @@ _REPLACED = ("/proc", "/dev", "/run", "/var/tmp")
 _PACKAGES = ("bidwire", "bidwire_node", "bidwire_requester", "bidwire_shared")
 _PRIVATE_VARIABLES = (
     *("BIDWIRE_HOME", "BIDWIRE_CREDENTIALS", "CREDENTIALS_DIRECTORY", "XDG_RUNTIME_DIR"),
-    *("BIDWIRE_REQUESTER_CONFIG", "AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE"),
+    *("BIDWIRE_REQUESTER_CONFIG", "AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE", "NETRC"),
 )
 _SOCKET_VARIABLES = ("SSH_AUTH_SOCK", "DOCKER_HOST", "CONTAINER_HOST", "DBUS_SESSION_BUS_ADDRESS")
 _SOCKET_PATH = re.compile(r"^/.*|(?<=^unix://)/.*|(?<=[:,]path=)/[^,;]*")
@@ -101,7 +102,7 @@ def _packages() -> Iterator[str]:
 
 def _private(settings: NodeSettings) -> Iterator[str | Path]:
     yield from (settings.state_dir, "/etc/bidwire", platformdirs.user_state_path("bidwire"))
-    yield from settings.private_paths
+    yield from (*settings.private_paths, *uv_config.private_paths())
     yield from (os.path.expanduser(path) for path in map(os.environ.get, _PRIVATE_VARIABLES) if path)
     for name in _SOCKET_VARIABLES:
         yield from _SOCKET_PATH.findall(os.environ.get(name, ""))

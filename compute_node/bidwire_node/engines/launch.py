@@ -65,6 +65,10 @@ class Launcher:
         """The task's account, unless that is the agent's own."""
         return self._confined_user if self.is_confined(launch) else self._user
 
+    def login(self, launch: Launch) -> dict[str, str]:
+        """The variables that the task has from this machine. A confined one still lacks its HOME."""
+        return self._confined_login if self.is_confined(launch) else self._login
+
     def confinement(self, owner: str, grant: Grant | None = None) -> Confinement:
         """Raises StartError."""
         user = self._confined_user

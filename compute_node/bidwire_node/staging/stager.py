@@ -43,6 +43,7 @@ from bidwire_node.settings import NodeSettings
 from bidwire_node.staging import read_as_user
 from bidwire_node.staging.area import StagingArea, is_wanted
 from bidwire_node.staging.attempt_folder import AttemptFolder, Receipt, name_of
+from bidwire_node.staging.environments.store import Environments
 from bidwire_node.staging.late_delivery import LateDelivery
 from bidwire_node.staging.output_locks import Claimed, Claims
 from bidwire_node.staging.transfers import Files, Published, TaskFailure, explain
@@ -73,7 +74,7 @@ class _Work:
 class Stager:
     """Carries out the machine's commands for staged attempts, and reports their `Progress` to `put`.
 
-    `changed` is called when `keeps_results` may have.
+    `changed` is called when `keeps_results` or `holds` may have.
     """
 
     def __init__(
@@ -92,6 +93,7 @@ class Stager:
         self._claims = Claims(settings.state_dir, settings.shared_paths)
         self._late, self._changed = LateDelivery(self._area, files, changed), changed
         self.deliver_late, self.obstacle = self._late.run, self._claims.obstacle
+        self.environments = Environments(settings, launcher, files, self._area, tasks, changed)
         # The latest work on each attempt that may have a folder.
         self._work: dict[int, _Work] = {}
         # The folders that are on their way to `unpublished`.
@@ -100,6 +102,11 @@ class Stager:
     @property
     def keeps_results(self) -> bool:
         return self._late.pending or bool(self._to_keep)
+
+    @property
+    def holds(self) -> tuple[str, ...]:
+        """What the node bids lower for, the most useful first."""
+        return self.environments.holds
 
     def unpublished(self) -> list[Path]:
         """The folders, not yet in `unpublished`, that may hold outputs."""
@@ -199,8 +206,9 @@ class Stager:
     async def _prepare(self, launch: Launch) -> None:
         limit_s = launch.spec.timeout_s and max(launch.spec.timeout_s, LEAST_PREPARING_S)
         try:
-            with anyio.move_on_after(limit_s):
-                return self._put(Prepared(launch.seq, await self._order(launch)))
+            async with self.environments.use(launch) as activate:
+                with anyio.move_on_after(limit_s):
+                    return self._put(Prepared(launch.seq, activate(await self._order(launch))))
             limit = format_duration(limit_s or 0)
             raise StartError(TIMED_OUT, f"timed out after {limit} of fetching its inputs or its image")
         except Claimed as claimed:

@@ -23,6 +23,7 @@ from bidwire_requester.scheduler_state import SchedulerState
 from bidwire_requester.state.entities import Job
 from bidwire_shared.model.resources import fits, shortage
 from bidwire_shared.model.units import describe_need, plural
+from bidwire_shared.pricing.holdings import environment_key
 from bidwire_shared.protocol.views import BidEvent, Explanation, NodeVerdict, VerdictGroup
 from bidwire_shared.wire import MAX_SECONDS
 
@@ -66,7 +67,7 @@ class Explainer:
         attempts = (attempt for node in queued.placed for attempt in cluster.state.live[node.name].values())
         if any(attempt.job == job.id and attempt.stop for attempt in attempts):
             return "stopping: waiting for its processes to end"
-        return None
+        return _building(cluster, queued) if job.spec.requirements else None
 
     def explanation(self, job: Job, only: NodeState | None, bids: list[BidEvent]) -> Explanation:
         cluster, queued = self._cluster, self._cluster.queue.jobs.get(job.id)
@@ -127,6 +128,19 @@ class Explainer:
             return is_suited or self._autoscaler.could_launch(request)
 
         return self._cluster.queue.ahead_of(queued, counts)
+
+
+def _building(cluster: SchedulerState, queued: QueuedJob) -> str | None:
+    job = queued.job
+    holders = cluster.node_index.holders.get(environment_key(job.owner, job.spec), {})
+    names = [
+        node.name
+        for node in queued.placed
+        if node not in holders
+        and any(a.job == job.id and a.started_at is None for a in cluster.state.live[node.name].values())
+    ]
+    more = f" and {plural(len(names) - 1, 'other node')}" if names[1:] else ""
+    return f"building its environment on {names[0]}{more}" if names else None
 
 
 def _kept(shape: Shape, name: str, stamp: int, make: Callable[[], str]) -> str:

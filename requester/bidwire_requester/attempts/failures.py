@@ -9,6 +9,7 @@ from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.queue.waiting import QueuedJob
 from bidwire_requester.scheduler_state import SchedulerState
 from bidwire_requester.state.entities import Attempt
+from bidwire_shared.model.requirements import BUILD_FAILED
 from bidwire_shared.protocol.messages import Ended
 
 _REVIEW_S = 1.0
@@ -47,7 +48,8 @@ class Failures:
         return scope, self._out.owners[job.owner]
 
     def failed(self, node: NodeState, queued: QueuedJob, attempt: Attempt) -> None:
-        if queued.pins is not None or attempt.stop:
+        # Requirements that do not build on a node say nothing about its other work.
+        if queued.pins is not None or attempt.stop or (attempt.error or "").startswith(BUILD_FAILED):
             return
         now = self._cluster.clock.mono
         if node in self._out.everyone.streaks:
