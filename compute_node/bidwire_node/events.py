@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from bidwire_node.check_result import CheckResult
-from bidwire_node.keeper.protocol import Exited, Identity, Inventory, Kill, Notice, Spawn
+from bidwire_node.keeper.protocol import Exited, Identity, Inventory, Kill, Notice, SetTimeout, Spawn
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.node_info import NodeInfo
 from bidwire_shared.protocol.messages import Ask, Bid, Decline, Down, Grant, Leader, Up
@@ -143,6 +143,7 @@ class Commands:
 
     A plain attempt is in `launches`. A staged one is in `prepares`, later in `spawns`, and once it has
     exited in `finishes`. `abandons` are those whose preparing or publishing is no longer wanted.
+    `timeouts` are for attempts that are being prepared, or that run.
     """
 
     launches: list[Launch] = field(default_factory=list)
@@ -151,6 +152,7 @@ class Commands:
     finishes: list[Finish] = field(default_factory=list)
     abandons: list[int] = field(default_factory=list)
     kills: list[Kill] = field(default_factory=list)
+    timeouts: list[SetTimeout] = field(default_factory=list)
     forgets: list[int] = field(default_factory=list)
     growths: list[Growth] = field(default_factory=list)
     consult: list[Ask] = field(default_factory=list)

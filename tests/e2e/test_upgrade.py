@@ -77,6 +77,7 @@ def test_a_store_tokens_flags_and_a_running_task_survive_the_upgrade(cluster):
     assert {job["id"]: job["state"] for job in cluster.json("jobs", "--limit=200", env=ada)} == listed
     assert [(node["name"], node["labels"]["zone"]) for node in cluster.json("nodes")] == [("head", "eu")]
     assert keeper.is_running()
+    assert "too old to change a timeout" in cluster.cli("update", running, "--timeout=2h", code=2).stderr
 
     cluster.popen("node", "--join=node.token", stderr=subprocess.DEVNULL)
     cluster.cli("wait", queued)

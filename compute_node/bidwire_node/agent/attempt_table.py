@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from bidwire_node.events import Launch
-from bidwire_node.keeper.protocol import Exited, Identity
+from bidwire_node.keeper.protocol import Exited, Identity, SetTimeout
 from bidwire_shared.model.node_info import NodeInfo, offered_room
 from bidwire_shared.model.resources import Resources, Shares
 from bidwire_shared.protocol.messages import Ended, Returned, Started
@@ -30,7 +30,7 @@ class Held:
 
     `report` is the latest word on it that the requester has yet to acknowledge. `since` is when it was
     awarded, and `stopped_at` when a stop first found it publishing. A `stalled` one waits for its store.
-    `rerun` says that its failure is not the task's own.
+    `rerun` says that its failure is not the task's own. `new_timeout` stands in for its award's.
     """
 
     seq: int
@@ -45,6 +45,7 @@ class Held:
     stopped_at: float | None = None
     stalled: bool = False
     rerun: bool = False
+    new_timeout: SetTimeout | None = None
 
 
 class AttemptTable:

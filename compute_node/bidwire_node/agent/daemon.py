@@ -186,6 +186,7 @@ class _Agent:
         info = replace(
             info, confines=not trouble, cannot_confine=trouble, holds=self._stager.holds[:MAX_HOLDS]
         )
+        info = replace(info, fixed_timeouts=not self._abilities.sets_timeouts)
         return replace(info, features=features, keeps_results=self._stager.keeps_results)
 
     async def _check_engines(self, staged: list[Staged]) -> None:
@@ -233,6 +234,8 @@ class _Agent:
             self._machine.launched(launch.seq, spawn.identity)
             orders.append(spawn)
         orders += commands.kills
+        if self._abilities.sets_timeouts:
+            orders += commands.timeouts
         if commands.forgets:
             orders.append(Forget(commands.forgets))
         self._keeper.send(orders)

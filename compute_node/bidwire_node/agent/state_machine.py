@@ -28,7 +28,7 @@ from bidwire_node.events import (
     Unprepared,
 )
 from bidwire_node.keeper import protocol
-from bidwire_node.keeper.protocol import NODE_FAILED, Exited, Identity, Inventory, Kill, Running
+from bidwire_node.keeper.protocol import NODE_FAILED, Exited, Identity, Inventory, Kill, Running, SetTimeout
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.node_info import NodeInfo
@@ -219,6 +219,9 @@ class ComputeNode:
                 case messages.Stop():
                     for held in [attempts[seq] for seq in item.seqs if seq in attempts]:
                         self._stop(held, item.grace_s)
+                case messages.NewTimeout():
+                    for held in [attempts[seq] for seq in item.seqs if seq in attempts]:
+                        self._set_timeout(held, SetTimeout(held.seq, item.timeout_s))
                 case messages.NewMix():
                     self._pricer = self._make_pricer(item.mix)
                 case messages.Welcome():
@@ -302,7 +305,8 @@ class ComputeNode:
             case Prepared(), Held(phase="preparing") as held:
                 self.table.move(held, "running")
                 held.identity = event.order.identity
-                self._commands.spawns.append(event.order)
+                order, new = event.order, held.new_timeout
+                self._commands.spawns.append(replace(order, timeout_s=new.timeout_s) if new else order)
             case Unprepared(), Held(phase="preparing") as held:
                 self._fail(held, event)
             case Postponed(), Held(phase="preparing") as held:
@@ -337,6 +341,13 @@ class ComputeNode:
         self.table.move(held, "reported")
         held.launch = None
         self._report(held, Returned(held.seq, reason))
+
+    def _set_timeout(self, held: Held, new: SetTimeout) -> None:
+        if held.launch:
+            held.launch = held.launch._replace(spec=replace(held.launch.spec, timeout_s=new.timeout_s))
+        elif new != held.new_timeout and held.phase in ("preparing", "running"):
+            held.new_timeout = new
+            self._commands.timeouts.append(new)
 
     def _stop(self, held: Held, grace_s: float | None = None) -> None:
         if held.phase in ("waiting", "preparing"):

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import math
 import os
 import time
 from collections.abc import Awaitable, Callable
@@ -61,6 +62,23 @@ _REBOOTED = "the machine restarted before the outputs were published, so they ma
 _OVERTAKEN = "its node was away for so long that another task was let write the same outputs"
 
 
+class _Preparing:
+    """The time limit of an attempt's preparing, which follows its job's timeout."""
+
+    def __init__(self, timeout_s: float | None) -> None:
+        self._scope, self._began = anyio.CancelScope(), math.inf
+        self.set_timeout(timeout_s)
+
+    def begin(self) -> anyio.CancelScope:
+        self._began = anyio.current_time()
+        self._scope.deadline = self._began + self.limit_s
+        return self._scope
+
+    def set_timeout(self, timeout_s: float | None) -> None:
+        self.limit_s = max(timeout_s, LEAST_PREPARING_S) if timeout_s else math.inf
+        self._scope.deadline = self._began + self.limit_s
+
+
 @dataclass(slots=True)
 class _Work:
     """`keep` is the attempt from its task's end until its outputs are known to be published."""
@@ -69,6 +87,7 @@ class _Work:
     done: anyio.Event = field(default_factory=anyio.Event)
     abandoned: bool = False
     keep: Identity | None = None
+    preparing: _Preparing | None = None
 
 
 class Stager:
@@ -127,7 +146,12 @@ class Stager:
 
     def carry_out(self, commands: Commands) -> None:
         for launch in commands.prepares:
-            self._begin(launch.seq, partial(self._prepare, launch))
+            preparing = _Preparing(launch.spec.timeout_s)
+            self._begin(launch.seq, partial(self._prepare, launch, preparing))
+            self._work[launch.seq].preparing = preparing
+        for new in commands.timeouts:
+            if (work := self._work.get(new.seq)) and work.preparing:
+                work.preparing.set_timeout(new.timeout_s)
         for finish in commands.finishes:
             self._begin(finish.exited.seq, partial(self._finish, finish), _keepable(finish))
         for seq in commands.abandons:
@@ -203,13 +227,12 @@ class Stager:
             log.warning("a task's outputs stay only in its folder", folder=staged.folder, cause=cause)
         return folder.saved.exists()
 
-    async def _prepare(self, launch: Launch) -> None:
-        limit_s = launch.spec.timeout_s and max(launch.spec.timeout_s, LEAST_PREPARING_S)
+    async def _prepare(self, launch: Launch, preparing: _Preparing) -> None:
         try:
             async with self.environments.use(launch) as activate:
-                with anyio.move_on_after(limit_s):
+                with preparing.begin():
                     return self._put(Prepared(launch.seq, activate(await self._order(launch))))
-            limit = format_duration(limit_s or 0)
+            limit = format_duration(preparing.limit_s)
             raise StartError(TIMED_OUT, f"timed out after {limit} of fetching its inputs or its image")
         except Claimed as claimed:
             self._put(Postponed(launch.seq, str(claimed)))

@@ -15,7 +15,7 @@ from bidwire_node.engines.engine_set import EngineSet
 from bidwire_node.engines.launch import Launcher
 from bidwire_node.events import Cleared, Commands, Finish, Launch
 from bidwire_node.hardware.inventory import HardwareInventory
-from bidwire_node.keeper.protocol import Exited, Identity, Inventory, Staged
+from bidwire_node.keeper.protocol import Exited, Identity, Inventory, SetTimeout, Staged
 from bidwire_node.settings import NodeSettings
 from bidwire_node.staging import stager
 from bidwire_node.staging.area import StagingArea, rescue
@@ -170,13 +170,17 @@ async def test_a_full_disk_publishes_no_half_file_and_keeps_the_whole_one(small_
     assert not any(path.is_file() for path in node.results.rglob("*"))
 
 
-async def test_a_timeout_also_ends_a_fetch_that_hangs(node, monkeypatch):
+@pytest.mark.parametrize("is_new", [False, True])
+async def test_a_timeout_also_ends_a_fetch_that_hangs(node, monkeypatch, is_new):
     monkeypatch.setattr(stager, "LEAST_PREPARING_S", 0)
     monkeypatch.setattr("bidwire_shared.runtime.threads._STOP_S", 0)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         item = Input(f"http://127.0.0.1:{silent.getsockname()[1]}/a", "a")
         async with node.agent() as agent:
-            spec = JobSpec(("true",), inputs=(item,), timeout_s=0.1)
+            spec = JobSpec(("true",), inputs=(item,), timeout_s=None if is_new else 0.1)
             agent.carry_out(Commands(prepares=[Launch(1, "job", spec, Grant(0, 1))]))
+            if is_new:
+                await anyio.wait_all_tasks_blocked()
+                agent.carry_out(Commands(timeouts=[SetTimeout(1, 0.1)]))
     [failure] = node.events
     assert failure.exit_code == 124 and "fetching its inputs" in failure.error
