@@ -119,7 +119,7 @@ async def _run(spec: JobSpec, address: Address | None, label: bool) -> int:
             say(job.no_room)
         for line in start_messages(job.id, spec, temporary):
             say(line)
-        if temporary and spec.outputs and spec.publisher == "cluster":
+        if temporary and (spec.outputs or spec.checkpoint) and spec.publisher == "cluster":
             from bidwire.cli.saving import saving_outputs
 
             await stack.enter_async_context(saving_outputs(job, address))

@@ -18,11 +18,11 @@ from bidwire.cli.display.output import (
 from bidwire.cli.session import client_command, tasks_flag
 from bidwire.client.async_client import AsyncClient
 from bidwire.client.git_state import describe_git
-from bidwire_shared.model.units import describe_need, format_duration
+from bidwire_shared.model.units import describe_need, format_duration, format_size
 from bidwire_shared.protocol.views import JobStatus, TaskView
 
 _ALWAYS = ("TASK", "ATTEMPT", "STATE", "NODE", "EXIT", "TIME")
-_COLUMNS = (*_ALWAYS, "PARAMETERS", "GPUS", "DIGEST", "RESULT", "ERROR")
+_COLUMNS = (*_ALWAYS, "PARAMETERS", "GPUS", "DIGEST", "RESULT", "CHECKPOINT", "ERROR")
 _NAMES_SHOWN = 8
 # "GPU-" and the first group of a UUID. Whole ones would push the errors off the screen.
 _GPU_ID_SHOWN = 12
@@ -76,6 +76,8 @@ def print_status(job: JobStatus) -> None:
             "cron": spec.cron,
             "verify": spec.verify and f"{spec.verify.agree} of {spec.verify.replicas} must agree",
             "outputs": _some(spec.outputs),
+            "checkpoint": spec.checkpoint
+            and f"{spec.checkpoint}, every {format_duration(spec.checkpoint_every_s)}",
             "logs": job.logs_removed,
             "tasks": describe_counts(job.counts),
             "at once": spec.max_running and f"at most {spec.max_running:,}",
@@ -88,6 +90,10 @@ def print_status(job: JobStatus) -> None:
     if rows:
         print_lines("")
         print_table(titles, ([row.get(title) for title in titles] for row in rows))
+    if troubled := [task for task in job.tasks if task.not_saved][:_NAMES_SHOWN]:
+        print_lines(
+            "", *(f"task {task.index}: the checkpoint is not saved: {task.not_saved}" for task in troubled)
+        )
 
 
 def _some(names: tuple[str, ...]) -> str:
@@ -110,11 +116,23 @@ def _rows(task: TaskView, compared: bool) -> Iterator[dict[str, object]]:
             "GPUS": describe_gpus(a, _GPU_ID_SHOWN),
             "DIGEST": a.digest[:8] if compared and a.digest else None,
             "RESULT": f"gone: {a.result_removed}" if a.result_removed else a.result,
+            "CHECKPOINT": _checkpoint(task, a.number),
             "ERROR": a.error,
         }
     deciding = [a for a in task.attempts if compared] or task.attempts[-1:]
     if all(a.state != task.state for a in deciding):
         yield common | {"STATE": task.state}
+
+
+def _checkpoint(task: TaskView, number: int) -> str | None:
+    """For the attempt that saved it. A service's may no longer be listed."""
+    if not (save := task.checkpoint) or number != next(
+        a.number for a in task.attempts if a.number >= save.attempt
+    ):
+        return None
+    if save.removed:
+        return f"gone: {save.removed}"
+    return f"{format_duration(round(save.age_s))} old, {format_size(save.size_bytes)}"
 
 
 def _quoted(value: str) -> str:
