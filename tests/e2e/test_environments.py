@@ -8,6 +8,7 @@ import psutil
 import pytest
 import uv
 
+import bidwire
 from tests.cluster import until
 from tests.e2e import scene
 from tests.package_index import PackageIndex, sdist, source_files, wheel, write_files
@@ -55,14 +56,14 @@ def test_python_and_the_packages_commands_use_the_environment_on_the_callers_mac
     assert "environments-1/cache" not in said
 
 
-def test_fifty_tasks_share_one_build_which_a_short_timeout_and_a_cancel_do_not_cut_off(one, index):
+def test_fifty_tasks_share_one_build_which_a_cancel_of_its_first_task_does_not_stop(one, index):
     index.add(wheel("slow"))
     file, gate, node = listing(one, "slow", "slow"), index.hold("slow"), one.nodes["n1"]
     builds, threads = node.log.count("building an environment"), psutil.Process(node.process.pid).num_threads
     before = threads()
     first = one.submit("--requirements", file, "--", "true")
     until(lambda: index.times_asked("slow"))
-    job = one.submit("--requirements", file, "--count", 50, "--timeout", "30s", "--", "slow-tool")
+    job = one.submit("--requirements", file, "--count", 50, "--", "slow-tool")
     until(lambda: len(scene.attempts(one, job)) == 50)
     assert scene.look(one, "status", job)["reason"] == "building its environment on n1"
     assert threads() < before + 10
@@ -72,6 +73,17 @@ def test_fifty_tasks_share_one_build_which_a_short_timeout_and_a_cancel_do_not_c
     assert scene.finish(one, job) == [("n1", "succeeded")] * 50
     assert output(one, file, "slow-tool") == "slow 1.0\n"
     assert (index.times_asked("slow"), node.log.count("building an environment")) == (1, builds + 1)
+
+
+def test_a_build_outlasts_the_timeout_and_a_temporary_node_uses_our_cache(index, tmp_path, monkeypatch):
+    monkeypatch.setattr("bidwire_node.staging.stager.LEAST_PREPARING_S", 0)
+    monkeypatch.setenv("UV_DEFAULT_INDEX", index.url_with_login)
+    monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "cache"))
+    index.add(sdist("large", "import time; time.sleep(3.1)"))
+    file = write_files(tmp_path, {"requirements.txt": "large"}) / "requirements.txt"
+    with bidwire.TemporaryCluster() as made, bidwire.Client(made.address) as client:
+        assert client.submit(command=["true"], requirements=file, timeout="3s").wait().state == "succeeded"
+    assert any((tmp_path / "cache").rglob("large.py"))
 
 
 def test_a_failed_build_fails_its_tasks_with_uvs_words_and_is_tried_anew(one, index):

@@ -28,12 +28,18 @@ class Bundle:
     written: dict[Path, bytes] = field(default_factory=dict)
     copied: dict[Path, None] = field(default_factory=dict)
     import_paths: dict[Path, None] = field(default_factory=dict)
+    # The editable projects that have been read, each with whether something depends on it.
+    projects: dict[Path, bool] = field(default_factory=dict)
     variables: dict[str, None] = field(default_factory=dict)
 
     def write(self, path: Path, content: str | bytes) -> None:
         self.written[path] = content.encode() if isinstance(content, str) else content
         if len(self.written) > _MAX_FILES:
             raise InputError(f"the requirements take in more than {_MAX_FILES:,} files: merge some")
+
+    def write_if_there(self, path: Path) -> None:
+        if path.is_file():
+            self.write(path, read_file(path))
 
     def copy_wheels(self, folder: Path) -> None:
         self.copied.update(dict.fromkeys(sorted(f for f in folder.iterdir() if f.name.endswith(ARCHIVES))))

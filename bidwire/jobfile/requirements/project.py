@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -49,13 +50,41 @@ class _Pyproject(msgspec.Struct, rename="kebab"):
     tool: _Tool = msgspec.field(default_factory=_Tool)
 
 
+class _Source(msgspec.Struct, frozen=True):
+    path: str = ""
+    editable: bool = False
+
+
+class _Locked(msgspec.Struct):
+    directory: _Source = _Source()
+    archive: _Source = _Source()
+    sdist: _Source = _Source()
+    wheels: list[_Source] = []
+
+
+class _Pylock(msgspec.Struct, rename="kebab"):
+    requires_python: str = ""
+    packages: list[_Locked] = []
+
+
 def add_main_project(bundle: Bundle) -> None:
     root = _workspace_root(bundle.folder)
     for folder in bundle.folder, root:
         _add_project(bundle, folder, is_dependency=False)
     for name in "uv.lock", "uv.toml":
-        if (root / name).is_file():
-            bundle.write(root / name, read_file(root / name))
+        bundle.write_if_there(root / name)
+
+
+def add_pylock(bundle: Bundle, path: Path, text: str) -> None:
+    """A lock in the form of PEP 751."""
+    bundle.write(path, text)
+    with inside(path.name):
+        lock = _converted(parse_toml(text, _MAX_LEVELS), _Pylock)
+        bundle.python = bundle.python or lock.requires_python
+        for package in lock.packages:
+            for source in package.directory, package.archive, package.sdist, *package.wheels:
+                if source.path and not os.path.isabs(source.path):
+                    add_local(bundle, joined(path.parent, source.path), source.editable)
 
 
 def add_script(bundle: Bundle, path: Path, block: str) -> None:
@@ -86,15 +115,17 @@ def add_local(bundle: Bundle, path: Path, editable: bool) -> bool:
         raise InputError(f"the package {quoted(str(path), 200)} {problem}: check the path")
     if editable or bundle.folder.is_relative_to(path):
         _add_project(bundle, path, is_dependency=True)
+        _add_project(bundle, _workspace_root(path), is_dependency=False)
         return True
     bundle.copied[path] = None
     return False
 
 
 def _add_project(bundle: Bundle, folder: Path, is_dependency: bool) -> None:
-    if (file := folder / PYPROJECT) in bundle.written:
+    # A member of a workspace may turn out to be a dependency.
+    if (known := bundle.projects.get(folder)) is not None and known >= is_dependency:
         return
-    bundle.write(file, "")
+    bundle.projects[folder], file = is_dependency, folder / PYPROJECT
     found, written = _read(file), dict[str, Any]()
     with inside(os.path.relpath(file if file.exists() else folder / "setup.py", bundle.folder)):
         uv = _converted(found.tool.uv, _Uv)
@@ -107,7 +138,8 @@ def _add_project(bundle: Bundle, folder: Path, is_dependency: bool) -> None:
         _follow_paths(bundle, folder, found.tool.uv)
     if found.dependency_groups is not None:
         written["dependency-groups"] = found.dependency_groups
-    bundle.write(file, toml_text(written | {"tool": {"uv": found.tool.uv}}))
+    if bundle.projects[folder] == is_dependency:
+        bundle.write(file, toml_text(written | {"tool": {"uv": found.tool.uv}}))
     for member in _members(folder, uv):
         _add_project(bundle, member, is_dependency=False)
 
@@ -169,4 +201,5 @@ def _converted(table: dict[str, Any], kind: type[_Table]) -> _Table:
     try:
         return msgspec.convert(table, kind)
     except msgspec.ValidationError as error:
-        raise InputError(f"{error}: correct that entry") from None
+        problem = re.sub(r"Expected `str` matching regex .* - at", "Not a valid value at", str(error))
+        raise InputError(f"{problem.replace('`$.', '`')}: correct that entry") from None

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from bidwire.jobfile.requirements.bundle import Bundle, read_file
 from bidwire.jobfile.requirements.package_list import add_list
-from bidwire.jobfile.requirements.project import PYPROJECT, add_main_project, add_script
+from bidwire.jobfile.requirements.project import PYPROJECT, add_main_project, add_pylock, add_script
 from bidwire_shared.errors import InputError
 from bidwire_shared.files.safe_paths import describe
 from bidwire_shared.model.units import quoted
@@ -48,11 +48,12 @@ def _read(path: Path) -> Bundle:
     if path.name == PYPROJECT:
         add_main_project(bundle)
     elif re.fullmatch(r"pylock(\.[^.]+)?\.toml", path.name):
-        bundle.write(path, text)
+        add_pylock(bundle, path, text)
     elif path.suffix in (".toml", ".yml", ".yaml", ".json", ".ipynb", ".cfg"):
         raise InputError(f"{name} is not a requirements.txt, a {PYPROJECT} or a script: name one of those")
     else:
         add_list(bundle, path)
+        bundle.write_if_there(path.with_name("uv.toml"))
     return bundle
 
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
+from msgspec.structs import replace
 
 from bidwire.local.nats.accounts import accounts_config, new_builtin_users, new_password
 from bidwire.local.nats.nats_server import START_S, NatsServer
@@ -33,7 +34,6 @@ _OPEN: dict[str, Any] = {
     "allow_paths": ["/"],
     "allow_urls": ["*", "localhost", "127.0.0.1", "s3://*"],
     "trust": ["*"],
-    "is_temporary": True,
 }
 
 
@@ -55,7 +55,9 @@ async def temporary_cluster(nodes: Sequence[Mapping[str, Any]] = ({},)) -> Async
         server.wait_ready()
         address_for = partial(_address, server)
         requester = partial(_serve, address_for(builtin.requester), server.folder)
-        agents = [partial(run_agent, address_for(any_node), node) for node in settings]
+        agents = [
+            partial(run_agent, address_for(any_node), replace(node, is_temporary=True)) for node in settings
+        ]
         with _lone_error():
             async with anyio.create_task_group() as tasks, contextlib.AsyncExitStack() as running:
                 await _start(tasks, running, [*agents, requester])

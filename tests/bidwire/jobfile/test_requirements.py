@@ -116,6 +116,20 @@ def test_a_member_of_a_workspace_brings_the_lock_and_the_other_members(here):
     found = sent("parts/app/pyproject.toml")
     assert found.keys() == {"recipe-1.json", *files}
     assert json.loads(found["recipe-1.json"])["folder"] == "parts/app"
+    exported = {
+        "requirements.txt": "-e parts/app\n-e parts/lib",
+        "pylock.toml": "".join(
+            f'[[packages]]\ndirectory = {{path = "parts/{name}", editable = true}}\n'
+            for name in ("app", "lib")
+        ),
+    }
+    for name in exported:
+        write_files(here, exported)
+        assert sent(name).keys() > {
+            "pyproject.toml",
+            "parts/app/stub_backend.py",
+            "parts/lib/stub_backend.py",
+        }
 
 
 @pytest.mark.parametrize(
