@@ -3,6 +3,7 @@
 import contextlib
 import subprocess
 import sys
+from unittest import mock
 
 import psutil
 import pytest
@@ -207,19 +208,17 @@ def test_a_build_that_is_cancelled_or_killed_leaves_nothing_and_one_in_use_stays
     until(lambda: not any(used.parent.iterdir()))
 
 
-def test_the_node_that_has_it_wins_also_after_restarts_and_failed_builds_suspend_none(cluster, index):
-    start(cluster, index, **dict.fromkeys("abc", "--cpu 4"))
-    file = listing(cluster, "beta", "beta")
-    output(cluster, file, "true", "--select", "name=b")
-    cluster.nodes["b"].restart()
-    cluster.requester.restart()
-    until(lambda: [node["state"] for node in scene.look(cluster, "nodes")] == ["ready"] * 3)
-    job = cluster.submit("--requirements", file, "--count", 4, "--", "true")
-    assert scene.finish(cluster, job) == [("b", "succeeded")] * 4
-    until(lambda: "has its environment" in cluster.cli("bids", "--job", job).stdout)
+def test_a_node_that_cannot_build_is_not_suspended_and_one_that_has_it_wins_after_a_restart(cluster, index):
+    start(cluster, index, good="--cpu 8")
+    with mock.patch.dict(cluster.env, UV_OFFLINE="1"):
+        cluster.add_node("offline", "--cpu", 4)
+    flags = "--requirements", listing(cluster, "beta", "beta")
+    job = cluster.submit(*flags, "--count", 8, "--", "true")
+    ran = scene.finish(cluster, job)
+    assert (ran.count(("good", "succeeded")), set(ran)) == (8, {("good", "succeeded"), ("offline", "failed")})
+    assert "suspended" not in cluster.requester.log
 
-    failing = cluster.submit(
-        "--requirements", listing(cluster, "none", "nowhere"), "--count", 12, "--", "true"
-    )
-    assert {state for _, state in scene.finish(cluster, failing)} == {"failed"}
-    assert "suspended" not in cluster.requester.log + scene.look(cluster, "status", failing)["reason"]
+    cluster.nodes["good"].restart()
+    job = cluster.submit(*flags, "--count", 4, "--", "true")
+    assert scene.finish(cluster, job) == [("good", "succeeded")] * 4
+    until(lambda: "has its environment" in cluster.cli("bids", "--job", job).stdout)
