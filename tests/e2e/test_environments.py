@@ -210,12 +210,16 @@ def test_a_build_that_is_cancelled_or_killed_leaves_nothing_and_one_in_use_stays
 
 def test_a_node_that_cannot_build_is_not_suspended_and_one_that_has_it_wins_after_a_restart(cluster, index):
     start(cluster, index, good="--cpu 8")
-    with mock.patch.dict(cluster.env, UV_OFFLINE="1"):
-        cluster.add_node("offline", "--cpu", 4)
     flags = "--requirements", listing(cluster, "beta", "beta")
-    job = cluster.submit(*flags, "--count", 8, "--", "true")
-    ran = scene.finish(cluster, job)
-    assert (ran.count(("good", "succeeded")), set(ran)) == (8, {("good", "succeeded"), ("offline", "failed")})
+    with contextlib.closing(PackageIndex()) as empty:
+        gate = empty.hold("beta")
+        with mock.patch.dict(cluster.env, UV_DEFAULT_INDEX=empty.url_with_login):
+            cluster.add_node("bare", "--cpu", 4)
+        job = cluster.submit(*flags, "--count", 8, "--", "true")
+        # Successes elsewhere are what would speak against the node.
+        until(lambda: scene.look(cluster, "status", job)["counts"]["succeeded"] == 4)
+        gate.set()
+        assert sorted(scene.finish(cluster, job)) == [("bare", "failed")] * 4 + [("good", "succeeded")] * 8
     assert "suspended" not in cluster.requester.log
 
     cluster.nodes["good"].restart()
