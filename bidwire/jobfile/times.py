@@ -19,10 +19,10 @@ def start_time(value: object) -> float:
     now, typed = datetime.now(), ""
     with contextlib.suppress(ValueError, OverflowError, InputError):
         if isinstance(value, timedelta):
-            return now.timestamp() + duration(value)
+            return round(now.timestamp() + duration(value), 3)
         typed = text(value).strip().lower()
         if 0 < (seconds := _moment(typed, now)) <= MAX_SECONDS:
-            return seconds
+            return round(seconds, 3)  # What `write_time` can write.
     raise InputError(f"{quoted(typed or str(value))} is not a time: {_FORM}")
 
 

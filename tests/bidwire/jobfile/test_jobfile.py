@@ -252,6 +252,7 @@ def test_every_attribute_of_a_job_has_a_field():
         "origin",
         "env_templates",
         "merge_output",
+        "git",
     } == set(JobSpec.__struct_fields__)
     assert {field.target for field in RESOURCES.values()} == set(Resources.__struct_fields__)
 

@@ -40,6 +40,16 @@ def inputs(*pairs):
 
 FORMS = [
     (
+        "--after-any a --at 2031-03-01T13:30Z --cron 'TZ=UTC @daily'",
+        {"after_any": ["a"], "at": "2031-03-01T13:30Z", "cron": "TZ=UTC @daily"},
+        {"after_any": ("a",), "start_at": 1930138200, "cron": "CRON_TZ=UTC @daily"},
+    ),
+    (
+        "--checkpoint ckpt --checkpoint-every 1h",
+        {"checkpoint": "ckpt", "checkpoint_every": "1h"},
+        {"checkpoint": "ckpt", "checkpoint_every_s": 3600, "kill_grace_s": 300},
+    ),
+    (
         "--secret HF_TOKEN --secret A,B",
         {"secrets": ["HF_TOKEN", "A", "B"]},
         {"secrets": ("HF_TOKEN", "A", "B")},
