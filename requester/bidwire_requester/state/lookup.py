@@ -1,5 +1,7 @@
 """Finds the job, the node or the tasks that a client named."""
 
+from collections import Counter
+
 from bidwire_requester.state import ranges
 from bidwire_requester.state.durable import State
 from bidwire_requester.state.entities import Job
@@ -18,6 +20,7 @@ class Lookup:
     def __init__(self, state: State) -> None:
         self._state = state
         self._named: dict[tuple[str, str], dict[str, Job]] = {}
+        self._name_counts: Counter[str] = Counter()
         self._by_start: dict[str, dict[str, Job]] = {}
         for job in state.jobs.values():
             self.add(job)
@@ -26,6 +29,7 @@ class Lookup:
         self._by_start.setdefault(job.id[:_START], {})[job.id] = job
         if job.spec.name:
             self._named.setdefault((job.owner, job.spec.name), {})[job.id] = job
+            self._name_counts[job.spec.name] += 1
 
     def remove(self, job_id: str) -> None:
         job = self._by_start[job_id[:_START]].pop(job_id)
@@ -34,6 +38,9 @@ class Lookup:
             del self._named[key][job.id]
             if not self._named[key]:
                 del self._named[key]
+            self._name_counts[job.spec.name] -= 1
+            if not self._name_counts[job.spec.name]:
+                del self._name_counts[job.spec.name]
 
     def job(self, client: str, text: str) -> Job:
         """The client's own by id, else their newest of that name, else anyone's by the start of its id."""
@@ -43,6 +50,9 @@ class Lookup:
             return job
         if named:
             return next(reversed(named.values()))
+        # Another's job named `a1` is what was meant, and not the job whose id starts that way by chance.
+        if len(text) < _SURE and text in self._name_counts:
+            raise InputError(self._not_found(client, text), "not_found")
         near = self._by_start.get(text[:_START], ()) if len(text) >= _START else jobs
         matches = [job_id for job_id in near if job_id.startswith(text)] if text else []
         if len(matches) > 1:
