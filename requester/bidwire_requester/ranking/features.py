@@ -6,6 +6,7 @@ from bidwire_requester.ranking.ranker import EXCLUDED, NEUTRAL, SUITED, Demand, 
 from bidwire_shared.model.node_info import NodeInfo
 
 FeatureKind = Literal["engines", "storages", "publishers", "verifiers"]
+_OPENED_BY = {"local": "--allow-path", "http": "--allow-url", "s3": "--allow-url"}
 
 
 def rank_feature(kind: FeatureKind, demand: Demand, info: NodeInfo, history: History) -> RankerResult:
@@ -16,9 +17,10 @@ def rank_feature(kind: FeatureKind, demand: Demand, info: NodeInfo, history: His
     if not needed:
         return RankerResult(SUITED, f"the job needs no {kind}")
     if missing := [name for name in needed if name not in offered]:
+        flags = " and ".join(sorted({_OPENED_BY[name] for name in missing if name in _OPENED_BY}))
         return RankerResult(
             EXCLUDED,
             f"its {kind} ({', '.join(offered) or 'none'}) lack {' and '.join(missing)}",
-            "enable that on the node, or add a node that has it",
+            f"enable that on the node{flags and f' with {flags}'}, or add a node that has it",
         )
     return RankerResult(SUITED, f"the node has {', '.join(needed)}")
