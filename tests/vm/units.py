@@ -8,7 +8,7 @@ AS_NODE = "BIDWIRE_HOME=/var/lib/bidwire-node bidwire"
 
 
 def start_cluster(vm):
-    """Its node may publish to /results."""
+    """Its node may publish to /results. It trusts the client, so that the tests see its tasks' /tmp."""
     vm.run(f"""
         useradd --system bidwire
         install -d -o bidwire -m 711 /var/lib/bidwire
@@ -18,7 +18,7 @@ def start_cluster(vm):
         useradd --system --create-home bidwire-task
         mkdir /results
         {AS_HEAD} invite node gpu-1 >/root/token
-        {AS_NODE} node --join /root/token --run-as bidwire-task --allow-path /results \\
+        {AS_NODE} node --join /root/token --run-as bidwire-task --allow-path /results --trust ada \\
             </dev/null &>/root/node.log &
     """)
     vm.until("ls /var/lib/bidwire-node/node-flags/*.pid")
