@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from bidwire_requester.api.caller import Caller
 from bidwire_requester.api.explain import Explainer
 from bidwire_requester.kinds import kind_of
@@ -15,6 +17,7 @@ from bidwire_requester.state.entities import Job
 from bidwire_shared.errors import ClusterError, InputError
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.job_check import check_job
+from bidwire_shared.model.job_update import JobUpdate
 from bidwire_shared.model.units import quoted
 from bidwire_shared.protocol import api
 from bidwire_shared.protocol.views import Receipt
@@ -62,7 +65,7 @@ class Submission:
         for job in jobs:
             spec = job.spec
             if known := cluster.state.jobs.get(job.id) or new.get(job.id):
-                if (known.owner, known.spec) != (client, spec):
+                if known.owner != client or not _is_repeat(known.spec, spec):
                     raise InputError(f"another job has the id {job.id}: submit with a new one", "conflict")
                 continue
             if job.id in cluster.state.forgotten:
@@ -96,6 +99,11 @@ class Submission:
         except InputError as error:
             raise InputError(f"after: {error}", error.code) from None
         return other.id if isinstance(other, Job) else other.job, other.spec
+
+
+def _is_repeat(known: JobSpec, sent: JobSpec) -> bool:
+    """An `update` may have come between a submission and its repeat."""
+    return replace(sent, **{name: getattr(known, name) for name in JobUpdate.__struct_fields__}) == known
 
 
 def _check_secrets(cluster: SchedulerState, client: str, spec: JobSpec) -> None:

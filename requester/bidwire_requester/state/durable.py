@@ -168,7 +168,8 @@ class State:
     def _updated(self, record: records.Updated) -> None:
         job = self.jobs[record.job]
         old, job.spec = job.spec, record.update.applied_to(job.spec)
-        job.has_new_timeout |= job.spec.timeout_s != old.timeout_s and job.counts["running"] > 0
+        # Also with none running, since a lost attempt may yet be adopted.
+        job.has_new_timeout |= job.spec.timeout_s != old.timeout_s and bool(job.tasks)
         if job.not_before != record.not_before:
             job.not_before, job.ready_at = record.not_before, record.at
         # A lost attempt that turns up again has the old resources, and so cannot be adopted.
