@@ -15,6 +15,8 @@ from bidwire.client.result_folder import is_taken, put_in_place, read_record, re
 from bidwire.client.uploads import transfer_link
 from bidwire_shared.errors import BidwireError, ClusterError, InputError
 from bidwire_shared.files import safe_paths
+from bidwire_shared.files.archive import Place
+from bidwire_shared.files.folder_transfer import receive_folder
 from bidwire_shared.files.s3 import S3
 from bidwire_shared.model.units import plural, quoted
 from bidwire_shared.protocol import api
@@ -157,13 +159,13 @@ class Fetcher:
 
     async def _from_cluster(self, result: Result, draft: Path) -> None:
         try:
-            await self._link.receive(result, draft)
+            await receive_folder(self._link, result, Place.at(draft))
         except ClusterError as error:
             if error.code != "forbidden" or not self._channel.address.admin:
                 raise
             # A requester learns from this that we are an admin, and it may be a new one.
             await self._channel.ask(api.GetStatus(result.job, limit=0), JobStatus)
-            await self._link.receive(result, draft)
+            await receive_folder(self._link, result, Place.at(draft))
 
 
 def _leftovers_in(folder: Path) -> dict[str, list[Path]]:

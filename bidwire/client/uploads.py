@@ -10,10 +10,12 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from bidwire.client.channel import Channel
+from bidwire.client.hash_files import forget_hashes, pack_with_known_hashes
 from bidwire.client.ignore_rules import IgnoreRules
 from bidwire_shared.errors import BidwireError, InputError
-from bidwire_shared.files.archive import Archive
-from bidwire_shared.files.safe_paths import describe, list_tree
+from bidwire_shared.files.folder_transfer import send_folder
+from bidwire_shared.files.packing import Packed
+from bidwire_shared.files.safe_paths import Listing, describe, list_tree
 from bidwire_shared.files.transfer_link import TransferLink
 from bidwire_shared.model.job import Input, JobSpec
 from bidwire_shared.model.units import format_size, quoted
@@ -36,7 +38,7 @@ async def upload(
 ) -> list[JobSpec]:
     """The jobs with each upload's `sha256` set. `on_transfer` hears the bytes stored, and their total."""
     sources = dict.fromkeys(item.source for spec in specs for item in spec.inputs if _is_unsent(item))
-    archives, hashes = {}, {}
+    folders: dict[str, Packed] = {}
     done = total = 0
 
     def progress(stored: int) -> None:
@@ -44,29 +46,35 @@ async def upload(
 
     source = ""
     try:
-        for source in sources:
-            archives[source] = await in_thread(pack, source.removeprefix("upload:"))
-            total += archives[source].size
         async with contextlib.aclosing(transfer_link(channel)) as link:
-            for source, archive in archives.items():
-                hashes[source] = await link.send(archive, progress=progress)
-                done += archive.size
+            for source in sources:
+                listing = await in_thread(list_upload, source.removeprefix("upload:"))
+                await link.check_size(sum(entry.size for entry in listing.entries))
+                folders[source] = await in_thread(pack_with_known_hashes, source, listing)
+                total += folders[source].size
+            for source in sources:
+                await send_folder(link, folders[source], progress=progress)
+                done += folders[source].size
     except (BidwireError, OSError) as error:
         what = f"cannot upload {quoted(source.removeprefix('upload:'), 200)}"
         if isinstance(error, OSError):
             raise InputError(f"{what}: {describe(error)}") from None
+        if error.code == "wrong_hash":
+            forget_hashes(source)
         raise type(error)(f"{what}: {error.message}", error.code) from None
 
     def named(item: Input) -> Input:
-        return replace(item, sha256=hashes[item.source]) if _is_unsent(item) else item
+        if not _is_unsent(item):
+            return item
+        return replace(item, sha256=folders[item.source].sha256, in_parts=bool(folders[item.source].parts))
 
     return [replace(spec, inputs=tuple(map(named, spec.inputs))) for spec in specs]
 
 
-def pack(path: str) -> Archive:
+def list_upload(path: str) -> Listing:
     real = Path(os.path.realpath(path))
     if real.is_file():
-        return Archive(list_tree(real.parent, {"": real.name}))
+        return list_tree(real.parent, {"": real.name})
     if not real.is_dir():
         raise InputError("there is no such file or folder")
     rules, ignored = IgnoreRules(real), []
@@ -84,7 +92,7 @@ def pack(path: str) -> Archive:
             quoted(path, 200),
             ", and ".join(said),
         )
-    return Archive(listing)
+    return listing
 
 
 def _some(names: list[str]) -> str:

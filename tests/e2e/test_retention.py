@@ -80,8 +80,10 @@ def test_rm_deletes_ended_jobs_of_ones_own_with_all_that_they_hold(cluster):
     bob = as_client(cluster, "bob")
     (cluster.work / "data").write_bytes(random.Random(0).randbytes(MIB))
     older, newer = (
-        cluster.submit("--name", "copy", "--upload", "data", "--output", "out", "cp", "data", "out")
-        for _ in "12"
+        cluster.submit(
+            "--name=copy", "--upload=data", "--output=out", "--shell", f"echo {n} | cat data - > out"
+        )
+        for n in "12"
     )
     failed = cluster.submit("false")
     waiting = cluster.submit("--after", failed, "true")

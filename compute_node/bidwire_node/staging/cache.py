@@ -1,4 +1,4 @@
-"""Keeps fetched inputs up to a size, and gives each task a copy of its own.
+"""Keeps fetched inputs up to a size, and gives each task a copy or a clone of its own.
 
 An entry is `cache-1/SOURCE.VERSION.SIZE.CRC.RANDOM/content`. It gets that name in one step, once it is whole.
 """
@@ -60,24 +60,34 @@ class InputCache:
         self._wanted: Counter[str] = Counter()
         self._fetches = defaultdict[str, anyio.Semaphore](lambda: anyio.Semaphore(MAX_FETCHES))
         self._doomed: list[_Entry] = []
+        self._kept_bytes = 0
 
     def has(self, source: str) -> bool:
         """One that is on its way counts too."""
         return (key := _key(source)) in self._entries or key in self._wanted
 
     async def use(
-        self, owner: str, source: str, fetch: Fetch, copy: Callable[[Listing], None], fixed: bool = False
+        self,
+        owner: str,
+        source: str,
+        fetch: Fetch,
+        copy: Callable[[Listing], None],
+        fixed: bool = False,
+        of_bytes: int = 0,
     ) -> None:
         """Call `copy`, in a thread, with the input's files. Tasks that want one source share its fetch.
 
-        A `fixed` source has only one version, so a cached one needs no `fetch`.
+        A `fixed` source has only one version, so a cached one needs no `fetch`. A part of an input of
+        `of_bytes` is kept only if all of that would fit, since its last parts would push out its first.
         """
         key = _key(source)
         self._wanted[key] += 1
         try:
             async with self._locks.setdefault(key, anyio.Lock()):
                 cached = await self._sound(key)
-                entry = cached if cached and fixed else await self._current(owner, key, cached, fetch)
+                entry = (
+                    cached if cached and fixed else await self._current(owner, key, cached, fetch, of_bytes)
+                )
                 self._entries[key] = self._entries.pop(key)
                 os.utime(entry.path)
                 entry.copiers += 1
@@ -89,6 +99,8 @@ class InputCache:
             self._wanted -= Counter([key])
             if key not in self._wanted:
                 del self._locks[key]
+                if key in self._entries and not self._entries[key].kept:
+                    self._drop(key)
             with anyio.CancelScope(shield=True):
                 await self._trim()
 
@@ -114,6 +126,7 @@ class InputCache:
             for path in sorted(self._root.iterdir(), key=lambda path: path.lstat().st_mtime_ns):
                 if (match := _NAME.fullmatch(path.name)) and match[1] not in entries:
                     entries[match[1]] = _Entry(path, match[2], int(match[3]), int(match[4]), False, True)
+                    self._kept_bytes += int(match[3])
                 else:
                     self._doomed.append(_Entry(path, "", 0, 0, trusted=False, kept=False))
         return entries
@@ -129,10 +142,12 @@ class InputCache:
             ):
                 entry.trusted = True
                 return entry
-        self._doomed.append(self._entries.pop(key))
+        self._drop(key)
         return None
 
-    async def _current(self, owner: str, key: str, cached: _Entry | None, fetch: Fetch) -> _Entry:
+    async def _current(
+        self, owner: str, key: str, cached: _Entry | None, fetch: Fetch, of_bytes: int
+    ) -> _Entry:
         def is_cached(version: str) -> bool:
             return cached is not None and cached.version == _key(version)
 
@@ -149,7 +164,7 @@ class InputCache:
             listing = await in_thread(_listing, fresh.path)
             fresh.size = _size(listing)
             fresh.version = _key(token if version is None else version)
-            if version is not None and fresh.size <= self._limit_bytes:
+            if version is not None and max(fresh.size, of_bytes) <= self._limit_bytes:
                 fresh.crc, fresh.kept = await in_thread(_crc, listing), True
                 name = f"{key}.{fresh.version}.{fresh.size}.{fresh.crc}.{token}"
                 fresh.path = fresh.path.rename(self._root / name)
@@ -157,19 +172,28 @@ class InputCache:
             self._doomed.append(fresh)
             raise
         if cached:
-            self._doomed.append(self._entries.pop(key))
+            self._drop(key)
         # Even one that is not to be kept serves the tasks that are waiting for it.
         self._entries[key] = fresh
+        self._kept_bytes += fresh.size * fresh.kept
         return fresh
 
+    def _drop(self, key: str) -> None:
+        self._doomed.append(entry := self._entries.pop(key))
+        self._kept_bytes -= entry.size * entry.kept
+
     async def _trim(self) -> None:
-        excess = sum(entry.size for entry in self._entries.values() if entry.kept) - self._limit_bytes
+        excess, spare = self._kept_bytes - self._limit_bytes, []
         if shortage := self._disk_shortage():
             excess = max(excess, shortage)
-        for key, entry in list(self._entries.items()):
-            if key not in self._wanted and (excess > 0 or not entry.kept):
-                excess -= entry.size if entry.kept else 0
-                self._doomed.append(self._entries.pop(key))
+        for key, entry in self._entries.items():
+            if excess <= 0:
+                break
+            if key not in self._wanted:
+                excess -= entry.size
+                spare.append(key)
+        for key in spare:
+            self._drop(key)
         unused = [entry.path for entry in self._doomed if not entry.copiers]
         self._doomed = [entry for entry in self._doomed if entry.copiers]
         for path in unused:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Literal, NamedTuple
 
 from bidwire_requester.config.settings import Config
@@ -83,6 +83,25 @@ class FileRules:
         owner = job.owner if job else file.owners[0]
         return Standing(owner, job, "upload", math.inf if awaits_job else max(file.at, last_end))
 
+    def with_parts(
+        self, parts: Mapping[StoredFile, Collection[str]], size_of: Callable[[str], int], spared: set[str]
+    ) -> list[StoredFile]:
+        """The files, with each part that is not `spared` counted once: for the file that would go last.
+
+        So removing what `to_free` gives frees just the sum of their sizes.
+        """
+
+        def staying_power(file: StoredFile) -> tuple[bool, bool, float, str]:
+            standing = self.standing(file)
+            return not standing.may_go, standing.kind != "garbage", file.at, file.key
+
+        counted, grown = set(spared), {}
+        for file in sorted((file for file in parts if parts[file]), key=staying_power, reverse=True):
+            own = set(parts[file]) - counted
+            counted |= own
+            grown[file] = file._replace(size_bytes=file.size_bytes + sum(map(size_of, own)))
+        return [grown.get(file, file) for file in parts]
+
     def expired(self, files: Iterable[StoredFile], config: Config) -> dict[StoredFile, str]:
         """Those that are past a time that the cluster's owner has set, each with the reason."""
         found = {}
@@ -103,7 +122,7 @@ class FileRules:
         """Enough to free so much, or all that may go: each time the oldest of the owner who holds most."""
         staying: Counter[str] = Counter()
         garbage, spare = [], []
-        for file in sorted(files, key=lambda file: file.at):
+        for file in sorted(files, key=lambda file: (file.at, file.key)):
             standing = self.standing(file)
             if standing.kind == "garbage":
                 garbage.append(file)

@@ -14,9 +14,11 @@ from bidwire_requester.server.file_access import FileAccess
 from bidwire_requester.state.records import ResultPublished
 from bidwire_requester.store.context import StoreContext
 from bidwire_requester.store.files.file_intake import IDLE_S, Intake
-from bidwire_requester.store.files.file_store import FileStore, footprint, result_key
+from bidwire_requester.store.files.file_store import Filed, FileStore, footprint, part_key, result_key
+from bidwire_requester.store.files.part_reader import PartReader
 from bidwire_requester.store.journal.term import Deposed
 from bidwire_shared.errors import ClusterError
+from bidwire_shared.files.index import Part
 from bidwire_shared.protocol.subjects import sender_of
 from bidwire_shared.protocol.transfer import (
     NO_ROOM,
@@ -24,7 +26,9 @@ from bidwire_shared.protocol.transfer import (
     CheckSize,
     FileRequest,
     Get,
+    GetPart,
     Put,
+    PutPart,
     Report,
     Result,
     Upload,
@@ -56,6 +60,7 @@ class Transfers:
         self._subjects, self._config, self._state = context.subjects, context.config, context.state
         self._store = FileStore(context)
         self._intake = Intake(self._store, context)
+        self._part_reader = PartReader(self._store, self._find)
         self.retention = self._intake.retention
         self._in_hand: Counter[str] = Counter()
         # For each job, its results that wait on their nodes for room, and why.
@@ -76,7 +81,7 @@ class Transfers:
                     job: held for job, held in self._held.items() if held and job in self._state.jobs
                 }
                 try:
-                    await self.retention.drop_drafts()
+                    await self.retention.drop_unfinished()
                     if age_s < math.inf:
                         await self.retention.sweep()
                 except ClusterError as error:
@@ -157,20 +162,20 @@ class Transfers:
             await self._note_published(request.result)
             return Answer()
         if request.result:
-            return Answer(stored=await self._put_result(sender, request, request.result))
-        return Answer(stored=await self._intake.put(sender, request))
+            return await self._put_result(sender, request, request.result)
+        return await self._intake.put(sender, sender, request)
 
-    async def _put_result(self, sender: str, put: Put, result: Result) -> int:
+    async def _put_result(self, sender: str, put: Put, result: Result) -> Answer:
         try:
-            stored = await self._intake.put(sender, put)
+            answer = await self._intake.put(sender, self._state.jobs[result.job].owner, put)
         except ClusterError as error:
             if error.code in NO_ROOM:
                 self._held.setdefault(result.job, {})[result] = error.message
             raise
         self._held.get(result.job, {}).pop(result, None)
-        if stored == chunk_count(put.size):
+        if answer.stored == chunk_count(put.size) and not isinstance(put, PutPart):
             await self._note_published(result)
-        return stored
+        return answer
 
     async def _note_published(self, result: Result) -> None:
         """The node may remove its copy on our answer, or die before it reports the attempt's end."""
@@ -178,17 +183,24 @@ class Transfers:
         if result.job not in self._state.jobs:
             raise self.access.not_its_own(result)
 
+    async def _find(self, file: Upload | Result) -> Filed | None:
+        if isinstance(file, Result):
+            return await self._store.find(result_key(file))
+        job = self._state.jobs.get(file.job)
+        return await self._store.find_upload(job.owner, file.sha256) if job else None
+
     async def _get(self, request: Get) -> Answer:
         file = request.file
-        if isinstance(file, Upload):
-            filed = await self._store.find_upload(self._state.jobs[file.job].owner, file.sha256)
+        if isinstance(request, GetPart):
+            key = part_key(self._state.jobs[file.job].owner, Part(request.sha256, request.size))
+            filed = await self._part_reader.find(file, key)
         else:
-            filed = await self._store.find(result_key(file))
+            filed = await self._find(file)
         if filed:
             record = filed.record
             if not record.draft:
                 return Answer(size=record.size, sha256=record.sha256, data=record.data)
-            if chunk := await self._store.chunk(record, request.chunk, request.after):
+            if chunk := await self._store.chunk(record, request.chunk, request.after, to_serve=True):
                 return Answer(size=record.size, sha256=record.sha256, data=chunk.data, position=chunk.seq)
         raise ClusterError(f"the cluster no longer has it: {self._why_gone(file)}", "expired")
 

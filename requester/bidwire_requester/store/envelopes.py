@@ -59,6 +59,7 @@ class FileRecord(Envelope):
     """An upload, or a result of `job`, stored or last offered `at`. It has its `data`, or a `draft` has.
 
     An upload is for the jobs of its `owners`. Only one that format 1 stored can have several.
+    An `indexed` one is an index, whose parts are files of that owner's too.
     """
 
     key: str
@@ -69,6 +70,7 @@ class FileRecord(Envelope):
     draft: str = ""
     data: bytes = b""
     owners: tuple[str, ...] = ()
+    indexed: bool = False
 
 
 class FileChunk(Envelope):

@@ -29,6 +29,7 @@ _NOT_DELETED = {10043, 10057}
 # This many of the largest replies stay well below the 64 MB that a server holds for one client.
 WINDOW = 24
 _REQUEST_S = 2.0
+_LISTING_S = 30.0
 
 
 class JetStreamError(ClusterError):
@@ -149,10 +150,13 @@ class Stream:
         """None if there is no such stream."""
         query = {"subjects_filter": self.subject} if with_subjects else {}
         reply = await unless(self.call("INFO", query), NO_STREAM)
+        self._check_leader(reply)
+        return reply
+
+    def _check_leader(self, reply: Reply | None) -> None:
         if reply and reply.cluster and not reply.cluster.leader:
             # A replica answers when there is no leader, and its figures may be old.
             raise JetStreamError(f"the stream {self.name} has no leader", NO_ANSWER)
-        return reply
 
     async def state(self, with_subjects: bool = False) -> StreamState:
         """A stream that does not exist is empty."""
@@ -172,8 +176,35 @@ class Stream:
     async def last_on(self, subject: str) -> Stored | None:
         return await self._find({"last_by_subj": subject})
 
-    async def purge(self, subject: str) -> None:
-        await self.call("PURGE", {"filter": subject})
+    async def glance(self, subject: str, after: int | None) -> Stored | None:
+        """Like `next_on`, or else `last_on`, at half the cost for a large message, which is not sent as JSON.
+
+        Any replica may answer, and the stream must have `allow_direct`. So None proves nothing.
+        """
+        query = {"last_by_subj": subject} if after is None else {"seq": after + 1, "next_by_subj": subject}
+        try:
+            found = await self.connection.client.request(
+                f"$JS.API.DIRECT.GET.{self.name}", msgspec.json.encode(query), _REQUEST_S
+            )
+        except (NatsError, OSError):
+            return None
+        seq = (found.headers or {}).get("Nats-Sequence")
+        return Stored(int(seq), found.data, subject) if seq else None
+
+    async def subjects(self, pattern: str) -> set[str]:
+        """Those that have a message. It may miss one if others are removed meanwhile."""
+        found: set[str] = set()
+        while True:
+            query = {"subjects_filter": pattern, "offset": len(found)}
+            reply = await unless(self.call("INFO", query, _LISTING_S), NO_STREAM)
+            self._check_leader(reply)
+            if not reply or found.issuperset(reply.state.subjects):
+                return found
+            found.update(reply.state.subjects)
+
+    async def purge(self, subject: str, through: int = 0) -> None:
+        """With `through`, what was stored after that sequence stays."""
+        await self.call("PURGE", {"filter": subject} | ({"seq": through + 1} if through else {}))
 
     async def delete(self, seq: int) -> None:
         try:

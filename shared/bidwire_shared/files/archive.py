@@ -2,6 +2,8 @@
 
 After `MAGIC`, each entry is its kind (1 byte), the lengths of its name (2) and content (8), the name, and
 the content or a link's target. Unlike tar, it cannot express an owner, a time, a device or a hard link.
+
+A pack starts with `PACK_MAGIC`, and has two more kinds: a large file's entry holds its hash (32) as content.
 """
 
 import bisect
@@ -10,28 +12,36 @@ import itertools
 import os
 import struct
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from bidwire_shared.errors import InputError
 from bidwire_shared.files import safe_paths
+from bidwire_shared.files.index import Part
 from bidwire_shared.files.safe_paths import Entry, Kind, Listing
 from bidwire_shared.model.units import quoted
 from bidwire_shared.runtime.threads import checkpoint
 
 MAGIC = b"bidwire archive 1\n"
+PACK_MAGIC = b"bidwire packing 1\n"
 _HEAD = struct.Struct(">cHQ")
 _CODES: dict[Kind, bytes] = {"folder": b"d", "file": b"f", "program": b"x", "link": b"l"}
+_LARGE_CODES = (b"F", b"X")
+_HASH_BYTES = 32
 _MAX_PATH_BYTES = 4095
 
 
 class Archive:
-    """Reads as an archive of the listed files, from any offset, without a copy of them on disk."""
+    """Reads as an archive of the listed files, from any offset, without a copy of them on disk.
 
-    def __init__(self, listing: Listing) -> None:
+    With `large`, which has the hashes of the files to leave out by their names, it is a pack.
+    """
+
+    def __init__(self, listing: Listing, large: Mapping[str, str] | None = None) -> None:
         self._root, self._entries = listing.root, listing.entries
-        sizes = (len(_head(entry)) + entry.size for entry in self._entries)
+        self._magic, self._large = MAGIC if large is None else PACK_MAGIC, large or {}
+        sizes = (entry_bytes(entry, entry.name in self._large) for entry in self._entries)
         self._starts = array("q", itertools.accumulate(sizes, initial=len(MAGIC)))
         self.size = self._starts[-1]
 
@@ -45,22 +55,31 @@ class Archive:
         return digest.hexdigest()
 
     def _pieces(self, start: int, stop: int) -> Iterator[bytes]:
-        yield MAGIC[start:stop]
+        yield self._magic[start:stop]
         first = max(bisect.bisect_right(self._starts, start) - 1, 0)
         for position in range(first, bisect.bisect_left(self._starts, stop)):
             entry, at = self._entries[position], self._starts[position]
-            head = _head(entry)
+            head = _head(entry, sha256 := self._large.get(entry.name))
             yield head[max(start - at, 0) : stop - at]
             at += len(head)
-            if entry.size and stop > at:
+            if entry.size and stop > at and not sha256:
                 yield from safe_paths.blocks(self._root, entry, max(start - at, 0), stop - at)
 
 
-def _head(entry: Entry) -> bytes:
-    name, target = os.fsencode(entry.name), os.fsencode(entry.source) if entry.kind == "link" else b""
-    if len(name) > _MAX_PATH_BYTES:
+def entry_bytes(entry: Entry, is_large: bool) -> int:
+    """How much of an archive it takes."""
+    if len(name := os.fsencode(entry.name)) > _MAX_PATH_BYTES:
         raise InputError(f"the path {quoted(entry.name)} is longer than {_MAX_PATH_BYTES} bytes")
-    return _HEAD.pack(_CODES[entry.kind], len(name), entry.size + len(target)) + name + target
+    content = len(os.fsencode(entry.source)) if entry.kind == "link" else entry.size
+    return _HEAD.size + len(name) + (_HASH_BYTES if is_large else content)
+
+
+def _head(entry: Entry, sha256: str | None) -> bytes:
+    name, code = os.fsencode(entry.name), _CODES[entry.kind]
+    if sha256:
+        return _HEAD.pack(code.upper(), len(name), entry.size) + name + bytes.fromhex(sha256)
+    target = os.fsencode(entry.source) if entry.kind == "link" else b""
+    return _HEAD.pack(code, len(name), entry.size + len(target)) + name + target
 
 
 def content_digest(listing: Listing) -> str:
@@ -69,14 +88,38 @@ def content_digest(listing: Listing) -> str:
     return Archive(listing._replace(entries=entries)).sha256()
 
 
-class Unpacker:
-    """Writes an archive, fed in pieces of any size, at `target`. Raises `InputError` for a bad one."""
+class Place(NamedTuple):
+    """Below `root`, a folder's content goes at `name`, and a single file at `file_name`."""
 
-    def __init__(self, target: Path) -> None:
-        self._root, self._target = target.parent, target.name
+    root: Path
+    name: str
+    file_name: str
+
+    @classmethod
+    def at(cls, path: Path) -> "Place":
+        return cls(path.parent, path.name, path.name)
+
+
+class LargeEntry(NamedTuple):
+    """`name` is below the place's root."""
+
+    name: str
+    program: bool
+    part: Part
+
+
+class Unpacker:
+    """Writes an archive or a pack, fed in pieces of any size. Raises `InputError` for a bad one.
+
+    The `large` files are left for the caller to write.
+    """
+
+    def __init__(self, place: Place) -> None:
+        self.large: list[LargeEntry] = []
+        self.begun = False
+        self.entries = 0
+        self._place = place
         self._unread = b""
-        self._begun = False
-        self._entries = 0
         self._file: BinaryIO | None = None
         self._left = 0
 
@@ -88,7 +131,7 @@ class Unpacker:
         self._unread = bytes(rest)
 
     def finish(self) -> None:
-        if self._file or self._unread or not self._entries:
+        if self._file or self._unread or not self.entries:
             raise InputError("the archive is cut short")
 
     def close(self) -> None:
@@ -106,36 +149,39 @@ class Unpacker:
 
     def _start(self, data: memoryview) -> int:
         """Begin the next entry. Returns how much that took, which is nothing until its head is all there."""
-        if not self._begun:
-            if not MAGIC.startswith(data[: len(MAGIC)]):
+        if not self.begun:
+            if not any(magic.startswith(data[: len(magic)]) for magic in (MAGIC, PACK_MAGIC)):
                 raise InputError("it is not an archive that this version of Bidwire reads")
-            self._begun = len(data) >= len(MAGIC)
-            return len(MAGIC) if self._begun else 0
+            self.begun = len(data) >= len(MAGIC)
+            return len(MAGIC) if self.begun else 0
         if len(data) < _HEAD.size:
             return 0
         code, name_bytes, size = _HEAD.unpack_from(data)
-        link_bytes: int = size if code == b"l" else 0
-        if code not in _CODES.values() or max(name_bytes, link_bytes) > _MAX_PATH_BYTES:
+        tail_bytes: int = size if code == b"l" else _HASH_BYTES * (code in _LARGE_CODES)
+        if code not in (*_CODES.values(), *_LARGE_CODES) or max(name_bytes, tail_bytes) > _MAX_PATH_BYTES:
             raise InputError("the archive is damaged")
         name_end: int = _HEAD.size + name_bytes
-        if len(data) < name_end + link_bytes:
+        if len(data) < name_end + tail_bytes:
             return 0
-        self._entries += 1
-        if self._entries > safe_paths.MAX_ENTRIES:
+        self.entries += 1
+        if self.entries > safe_paths.MAX_ENTRIES:
             raise InputError(f"the archive has more than {safe_paths.MAX_ENTRIES:,} files")
         name = os.fsdecode(bytes(data[_HEAD.size : name_end]))
         if name != safe_paths.plain_name(name) or (code == b"l" and not name):
             raise InputError(f"the archive's entry {quoted(name, 200)} leads out of its folder")
+        self._create(code, name, size, bytes(data[name_end : name_end + tail_bytes]))
+        return name_end + tail_bytes
+
+    def _create(self, code: bytes, name: str, size: int, tail: bytes) -> None:
+        root, folder, file_name = self._place
+        path = safe_paths.joined(folder, name) if name or code == b"d" else file_name
         if code == b"l":
-            target = os.fsdecode(bytes(data[name_end : name_end + link_bytes]))
-            safe_paths.create_link(self._root / self._target, name, target)
+            safe_paths.create_link(root, name, os.fsdecode(tail), folder)
         elif code == b"d":
-            safe_paths.make_folder(self._root, safe_paths.joined(self._target, name))
+            safe_paths.make_folder(root, path)
+        elif code in _LARGE_CODES:
+            self.large.append(LargeEntry(path, code == b"X", Part(tail.hex(), size)))
         else:
-            self._file = safe_paths.create_file(
-                self._root, safe_paths.joined(self._target, name), code == b"x"
-            )
-            self._left = size
+            self._file, self._left = safe_paths.create_file(root, path, code == b"x"), size
             if not size:
                 self.close()
-        return name_end + link_bytes

@@ -6,10 +6,13 @@ parent with O_NOFOLLOW, so a link that appears meanwhile gives an error rather t
 
 import contextlib
 import errno
+import fcntl
 import os
 import posixpath
 import shutil
 import stat
+import struct
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple
@@ -23,17 +26,24 @@ BLOCK_BYTES = 2**20
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 # A folder that is only passed through need not be readable.
 _PASSAGE = _FOLDER | getattr(os, "O_PATH", 0)
+_STAMP = struct.Struct(">4Q")
+_FICLONE = 0x40049409
+_COPY_BYTES = 16 * BLOCK_BYTES
 
 Kind = Literal["folder", "file", "program", "link"]
 
 
 class Entry(NamedTuple):
-    """`source` is a file's or a folder's own name below the root that was listed, and a link's target."""
+    """`source` is a file's or a folder's own name below the root that was listed, and a link's target.
+
+    A file's `stamp` is another once it has been written or replaced.
+    """
 
     name: str
     kind: Kind
     size: int = 0
     source: str = ""
+    stamp: bytes = b""
 
 
 class Listing(NamedTuple):
@@ -107,7 +117,13 @@ def list_tree(
 
 
 def _file_entry(name: str, source: str, status: os.stat_result) -> Entry:
-    return Entry(name, "program" if status.st_mode & stat.S_IXUSR else "file", status.st_size, source)
+    facts = status.st_dev, status.st_ino, status.st_mtime_ns % 2**64, status.st_ctime_ns % 2**64
+    kind: Kind = "program" if status.st_mode & stat.S_IXUSR else "file"
+    return Entry(name, kind, status.st_size, source, _STAMP.pack(*facts))
+
+
+def changed_ns(entry: Entry) -> int:
+    return int(max(_STAMP.unpack(entry.stamp)[2:]))
 
 
 def _follow(root: Path, names: Mapping[str, str], name: str, target: str | None) -> Entry | None:
@@ -195,9 +211,13 @@ def blocks(root: Path, entry: Entry, start: int = 0, stop: int | None = None) ->
         while left > 0:
             checkpoint()
             if not (block := file.read(min(left, BLOCK_BYTES))):
-                raise OSError(errno.EIO, "It shrank while it was being read", entry.source)
+                raise _shrank(entry)
             left -= len(block)
             yield block
+
+
+def _shrank(entry: Entry) -> OSError:
+    return OSError(errno.EIO, "It shrank while it was being read", entry.source)
 
 
 def make_folder(root: Path, name: str) -> None:
@@ -214,12 +234,16 @@ def create_file(root: Path, name: str, program: bool = False) -> BinaryIO:
         return open(os.open(last, flags, 0o777 if program else 0o666, dir_fd=folder), "wb")
 
 
-def create_link(root: Path, name: str, target: str) -> None:
-    """A link may climb only at its start, and no higher than the root. No chain of such links gets out."""
+def create_link(root: Path, name: str, target: str, below: str = "") -> None:
+    """A link may climb only at its start, and no higher than `below`, which holds `name`.
+
+    No chain of such links gets out.
+    """
     parts = target.split("/")
     climbs = next((at for at, part in enumerate(parts) if part != ".."), len(parts))
     if not parts[0] or ".." in parts[climbs:] or climbs > name.count("/") or "\0" in target:
         raise InputError(f"the link {quoted(name, 200)} leads out of its folder")
+    name = joined(below, name)
     with _beside(root, name, create=True) as (folder, last):
         with contextlib.suppress(FileNotFoundError):
             os.unlink(last, dir_fd=folder)
@@ -233,6 +257,26 @@ def write_file(root: Path, name: str, content: Iterable[bytes], program: bool = 
             file.write(block)
 
 
+def copy_file(source_root: Path, entry: Entry, root: Path, name: str, program: bool) -> None:
+    """A clone where the file system can make one, which shares the blocks until either is written."""
+    if sys.platform != "linux" or entry.size < BLOCK_BYTES // 16:
+        write_file(root, name, blocks(source_root, entry), program)
+        return
+    with open_file(source_root, entry.source) as source, create_file(root, name, program) as copy:
+        with contextlib.suppress(OSError):
+            fcntl.ioctl(copy, _FICLONE, source.fileno())
+        done = copy.seek(0, os.SEEK_END)
+        if done > entry.size:
+            copy.truncate(entry.size)
+        while done < entry.size:
+            checkpoint()
+            if not (
+                sent := os.sendfile(copy.fileno(), source.fileno(), done, min(entry.size - done, _COPY_BYTES))
+            ):
+                raise _shrank(entry)
+            done += sent
+
+
 def copy_tree(listing: Listing, root: Path, target: str) -> None:
     """Write what was listed below `target`, or at it if that is one file without a name."""
     for entry in listing.entries:
@@ -243,7 +287,7 @@ def copy_tree(listing: Listing, root: Path, target: str) -> None:
         elif entry.kind == "link":
             create_link(root, name, entry.source)
         else:
-            write_file(root, name, blocks(listing.root, entry), entry.kind == "program")
+            copy_file(listing.root, entry, root, name, entry.kind == "program")
 
 
 def sync_tree(listing: Listing) -> None:

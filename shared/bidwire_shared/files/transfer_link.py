@@ -1,21 +1,22 @@
 """A node's or a client's end of file transfers, on a connection of its own."""
 
 import asyncio
-import contextlib
 import hashlib
 import math
 import os
 import random
 import time
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from typing import Any
 
+import anyio
 import msgspec
+from msgspec.structs import replace
 from nats.errors import Error as NatsError
 from nats.errors import NoRespondersError
 
 from bidwire_shared.errors import ClusterError
-from bidwire_shared.files.archive import Archive, Unpacker
+from bidwire_shared.files.packing import Content
 from bidwire_shared.protocol.transfer import (
     CHUNK_BYTES,
     PASSING,
@@ -26,7 +27,6 @@ from bidwire_shared.protocol.transfer import (
     Put,
     Report,
     Result,
-    Upload,
     chunk_count,
 )
 from bidwire_shared.runtime.threads import in_thread
@@ -45,6 +45,20 @@ _LONGEST_PAUSE_S = 2.0
 _RESTART_S = 120.0
 _QUICKLY_HASHED_BYTES = 64 * 2**20
 _decode = msgspec.msgpack.Decoder(Answer).decode
+
+
+async def together(calls: Iterable[Coroutine[Any, Any, Any]]) -> list[Any]:
+    """The first failure is raised by itself, once the others have stopped."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    try:
+        return await asyncio.gather(*tasks)
+    except BaseException:
+        for task in tasks:
+            if not task.cancelling():
+                task.cancel()
+        with anyio.CancelScope(shield=True):
+            await asyncio.wait(tasks)
+        raise
 
 
 class TransferLink:
@@ -66,68 +80,57 @@ class TransferLink:
         self._open = False
         await self._connection.close()
 
-    async def send(
-        self, archive: Archive, result: Result | None = None, progress: Callable[[int], None] = lambda _: None
-    ) -> str:
-        """Store a result, or else an upload, and return its hash. `progress` hears the bytes stored."""
-        size, chunks = archive.size, chunk_count(archive.size)
-        if size > _QUICKLY_HASHED_BYTES and not result:
+    async def check_size(self, size: int) -> None:
+        """Fails if the cluster could never hold so much, which saves hashing it."""
+        if size > _QUICKLY_HASHED_BYTES:
             await self._ask(CheckSize(size))
-        sha256 = await in_thread(archive.sha256)
+
+    async def put(self, content: Content, put: Put, advance: Callable[[int], None] = lambda _: None) -> bytes:
+        """Store what `put` describes, or else give the `missing` parts. `advance` hears the bytes gained."""
+        chunks = chunk_count(put.size)
 
         def read(numbers: range) -> list[Put]:
-            return [Put(size, sha256, n, archive.read(n * CHUNK_BYTES, CHUNK_BYTES), result) for n in numbers]
+            return [replace(put, chunk=n, data=content.read(n * CHUNK_BYTES, CHUNK_BYTES)) for n in numbers]
 
-        stored = (await self._ask(Put(size, sha256, result=result))).stored if chunks > 1 else 0
-        window = 1
-        while stored < chunks:
-            progress(stored * CHUNK_BYTES)
+        answers, window, done = [await self._ask(put) if chunks > 1 else Answer()], 1, 0
+        while not (missing := max(answer.missing for answer in answers)):
+            stored = max(answer.stored for answer in answers)
+            advance(min(stored * CHUNK_BYTES, put.size) - done)
+            if (done := stored * CHUNK_BYTES) >= put.size:
+                break
             puts = await in_thread(read, range(stored, min(stored + window, chunks)))
             answers, window = await self._round(puts, window)
-            stored = max(answer.stored for answer in answers)
-        progress(size)
-        return sha256
+        return missing
 
     async def report(self, result: Result) -> None:
         """Say that a result has been published after its attempt's end was reported."""
         await self._ask(Report(result))
 
-    async def receive(
-        self, file: Upload | Result, target: Path, progress: Callable[[int], None] = lambda _: None
-    ) -> None:
-        """Unpack a file at `target`. After a failure, what is there is for the caller to remove."""
-        answers = [await self._ask(Get(file))]
-        chunks, received, window = chunk_count(answers[0].size), 1, 2
-        sha256 = file.sha256 if isinstance(file, Upload) else answers[0].sha256
+    async def get(self, get: Get, sha256: str, take: Callable[[bytes], object]) -> None:
+        """Call `take` with each chunk, in a thread. Without `sha256`, the cluster's word for it counts."""
+        answers = [first := await self._ask(get)]
+        chunks, received, window = chunk_count(first.size), 1, 2
         digest = hashlib.sha256()
-        with contextlib.closing(Unpacker(target)) as unpacker:
 
-            def write(answers: list[Answer]) -> None:
-                for answer in answers:
-                    digest.update(answer.data)
-                    unpacker.feed(answer.data)
+        def write(answers: list[Answer]) -> None:
+            for answer in answers:
+                digest.update(answer.data)
+                take(answer.data)
 
-            await in_thread(write, answers)
-            while received < chunks:
-                numbers = range(received, min(received + window, chunks))
-                gets = [Get(file, number, answers[-1].position + number - received) for number in numbers]
-                answers, window = await self._round(gets, window)
-                await in_thread(write, answers)
-                received += len(gets)
-                progress(min(received * CHUNK_BYTES, answers[0].size))
-            if digest.hexdigest() != sha256:
-                raise ClusterError("the cluster's copy is damaged: it does not match its hash", "wrong_hash")
-            unpacker.finish()
+        while received < chunks:
+            numbers, position = range(received, min(received + window, chunks)), answers[-1].position
+            gets = [replace(get, chunk=number, after=position + number - received) for number in numbers]
+            writing = in_thread(write, answers)
+            _, (answers, window) = await together([writing, self._round(gets, window)])
+            received += len(gets)
+        await in_thread(write, answers)
+        if digest.hexdigest() != (sha256 or first.sha256):
+            raise ClusterError("the cluster's copy is damaged: it does not match its hash", "wrong_hash")
 
     async def _round(self, requests: Sequence[FileRequest], window: int) -> tuple[list[Answer], int]:
         """The answers, and the next window."""
         began = time.monotonic()
-        asking = [asyncio.ensure_future(self._ask(request)) for request in requests]
-        try:
-            answers = await asyncio.gather(*asking)
-        finally:
-            for task in asking:
-                task.cancel()
+        answers = await together(map(self._ask, requests))
         quick = time.monotonic() - began < _QUICK_S
         return answers, min(window * 2, _WINDOW) if quick else max(window // 2, 1)
 

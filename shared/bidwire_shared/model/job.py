@@ -61,13 +61,14 @@ class Input(Wire):
 
     `source` is `upload:` or `file://` and then a full path (not percent-encoded), an `http://`, `https://`
     or `s3://` address, or empty for the inline `data`. `sha256` is the checksum of a download. For an
-    upload, the client sets it to the name under which the cluster has the content.
+    upload, the client sets it to the name under which the cluster has the content, which may be `in_parts`.
     """
 
     source: str = ""
     target: str = "."
     data: bytes = b""
     sha256: Annotated[str, Meta(pattern=r"\A([0-9a-f]{64})?\Z")] = ""
+    in_parts: bool = False
 
     @property
     def storage(self) -> str:
@@ -170,7 +171,8 @@ class JobSpec(Wire):
     def oldest_node(self) -> str:
         """An older node would pass over some of the job's fields, and run it all the same."""
         is_new = self.env_templates or self.mounts or self.secrets or self.checkpoint or self.requirements
-        return "0.2.0" if is_new or self.stop_signal != "TERM" else ""
+        in_parts = any(item.in_parts for item in self.inputs)
+        return "0.2.0" if is_new or in_parts or self.stop_signal != "TERM" else ""
 
     @property
     def upload_hashes(self) -> list[str]:

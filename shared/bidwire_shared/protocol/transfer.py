@@ -1,9 +1,11 @@
 """What nodes and clients say to the requester to store and read files, a chunk to a message.
 
-A file is an archive (`files.archive`). Every request is safe to send again, and gets one `Answer`.
+A file is an archive, an index, or one of the parts that an index names (`files.packing`). Every request is
+safe to send again, and gets one `Answer`.
 """
 
 import re
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 import msgspec
@@ -18,6 +20,8 @@ CHUNK_BYTES = 512 * 1024
 PASSING = ("busy", "unavailable")
 # Failures that last until the cluster's owner makes room, or raises its limit.
 NO_ROOM = ("store_full", "too_large")
+# The sender must send the index again before any more of its parts.
+START_OVER = "start_over"
 COMPLETION = ".complete"
 
 Sha256 = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
@@ -62,12 +66,29 @@ class Put(Wire, tag="put"):
     result: Result | None = None
 
 
+class PutIndex(Put, tag="put-index"):
+    """It is stored only once its parts are. Until then its last chunk is answered with those `missing`."""
+
+
+class PutPart(Put, tag="put-part", kw_only=True):
+    """Of the index with the hash `index`, which the sender has just sent."""
+
+    index: Sha256
+
+
 class Get(Wire, tag="get"):
     """Chunks' `position`s rise. `after` is one just below this chunk's, which spares the server memory."""
 
     file: Upload | Result
     chunk: Amount = 0
     after: Amount | None = None
+
+
+class GetPart(Get, tag="get-part", kw_only=True):
+    """One of those that the index `file` names."""
+
+    sha256: Sha256
+    size: Amount
 
 
 class Report(Wire, tag="report"):
@@ -79,13 +100,14 @@ class Report(Wire, tag="report"):
     result: Result
 
 
-FileRequest = CheckSize | Put | Get | Report
+FileRequest = CheckSize | Put | PutIndex | PutPart | Get | GetPart | Report
 
 
 class Answer(Wire):
     """A `Put` learns how many chunks are `stored`: all of them only once the file is whole and checked.
 
     A `Get` has its chunk's `data` and `position`, and the file's `size` and `sha256`. A failure has a `code`.
+    `missing` is a `bitmap` of an index's parts.
     """
 
     stored: Amount = 0
@@ -93,8 +115,18 @@ class Answer(Wire):
     sha256: str = ""
     data: bytes = b""
     position: Amount = 0
+    missing: bytes = b""
     code: Id | None = None
     message: Reason = ""
+
+
+def bitmap(flags: Iterable[bool]) -> bytes:
+    digits = "".join("01"[flag] for flag in flags)
+    return int(digits[::-1], 2).to_bytes(-(-len(digits) // 8), "little")
+
+
+def is_set(bits: bytes, at: int) -> bool:
+    return bool(bits[at // 8] >> at % 8 & 1)
 
 
 def chunk_count(size: int) -> int:

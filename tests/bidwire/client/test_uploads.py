@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from bidwire.client.uploads import pack
-from bidwire_shared.files.archive import Unpacker
+from bidwire.client.uploads import list_upload
+from bidwire_shared.files.archive import Archive, Place, Unpacker
 from tests.file_servers import read_files, write_files
 
 RULES = {
@@ -23,8 +23,8 @@ NAMES = (
 
 
 def uploaded(path, tmp_path):
-    archive = pack(str(path))
-    unpacker = Unpacker(tmp_path / "unpacked")
+    archive = Archive(list_upload(str(path)))
+    unpacker = Unpacker(Place.at(tmp_path / "unpacked"))
     unpacker.feed(archive.read(0, archive.size))
     return {name for name, content in read_files(tmp_path / "unpacked").items() if content is not None}
 

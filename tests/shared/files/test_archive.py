@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from bidwire_shared.errors import InputError
 from bidwire_shared.files import safe_paths
-from bidwire_shared.files.archive import MAGIC, Archive, Unpacker, content_digest
+from bidwire_shared.files.archive import MAGIC, Archive, Place, Unpacker, content_digest
 from tests.file_servers import read_files, write_files
 
 FILES = {
@@ -35,7 +35,7 @@ def packed(folder):
 
 
 def unpack(data, target, step=2**20):
-    with contextlib.closing(Unpacker(target)) as unpacker:
+    with contextlib.closing(Unpacker(Place.at(target))) as unpacker:
         for start in range(0, len(data), step):
             unpacker.feed(data[start : start + step])
         unpacker.finish()

@@ -1,25 +1,46 @@
-"""An input that the caller stored in the cluster, named by its hash."""
+"""An input that the caller stored in the cluster. Its parts are cached by their content, for each owner."""
 
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from bidwire_node.staging.access_rules import AccessRules
 from bidwire_node.staging.cache import IsCached
 from bidwire_node.staging.inputs.target import Target
+from bidwire_shared.files.archive import Place
+from bidwire_shared.files.folder_transfer import Cache, receive_folder
+from bidwire_shared.files.safe_paths import Listing
 from bidwire_shared.model.job import Input
 from bidwire_shared.protocol.transfer import Upload
 
 
 def check_job(rules: AccessRules, item: Input, unfinished: bool) -> float:
-    return rules.surcharge(_cached_as(rules, item))
+    """A node that has had an upload from the same path is likely to have most of this one's parts."""
+    surcharge = rules.surcharge(_cached_as(rules, item.sha256))
+    return surcharge / 2 if item.in_parts and rules.cache.has(_cached_as(rules, item.source)) else surcharge
 
 
 async def fetch(rules: AccessRules, job: str, item: Input, target: Target) -> None:
-    async def receive(path: Path, _: IsCached) -> str:
-        await rules.link.receive(Upload(job, item.sha256), path)
-        return item.sha256
+    async def leave_empty(path: Path) -> None:
+        path.touch()
 
-    await rules.cache.use(rules.owner, _cached_as(rules, item), receive, target.copy, fixed=True)
+    cache = cache_of(rules)
+    await receive_folder(rules.link, Upload(job, item.sha256), Place(*target), cache)
+    if item.in_parts:
+        await cache(item.source, leave_empty, lambda _: None, 0)
 
 
-def _cached_as(rules: AccessRules, item: Input) -> str:
-    return f"upload {rules.owner} {item.sha256}"
+def cache_of(rules: AccessRules) -> Cache:
+    async def use(
+        name: str, write: Callable[[Path], Awaitable[None]], read: Callable[[Listing], None], of_bytes: int
+    ) -> None:
+        async def fetch(path: Path, _: IsCached) -> str:
+            await write(path)
+            return name
+
+        await rules.cache.use(rules.owner, _cached_as(rules, name), fetch, read, True, of_bytes)
+
+    return use
+
+
+def _cached_as(rules: AccessRules, name: str) -> str:
+    return f"stored {rules.owner} {name}"

@@ -13,7 +13,8 @@ from bidwire_requester.retention.files import FOR_ROOM, GRACE_S, FileRules, Stor
 from bidwire_requester.state.entities import Job
 from bidwire_requester.state.records import ResultsRemoved
 from bidwire_requester.store.context import StoreContext
-from bidwire_requester.store.files.file_store import Filed, FileStore, footprint, result_of
+from bidwire_requester.store.files.file_store import Filed, FileStore, footprint, part_footprint, result_of
+from bidwire_requester.store.files.part_store import Parts
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.model.units import format_size
 
@@ -30,6 +31,14 @@ class _Refusal(NamedTuple):
     at: float
 
 
+class _Listed(NamedTuple):
+    """The size of `file` is without its `parts`."""
+
+    file: StoredFile
+    filed: Filed
+    parts: tuple[str, ...]
+
+
 class Retention:
     """`arriving` gives the keys of the transfers under way. Whoever renews a file holds `lock`."""
 
@@ -37,10 +46,11 @@ class Retention:
         self, store: FileStore, context: StoreContext, arriving: Callable[[], Collection[str]]
     ) -> None:
         self.lock = anyio.Lock()
+        self.parts = Parts(store, context, self._named_parts, arriving)
         self._store, self._context, self._arriving = store, context, arriving
         self._space, self._config = context.space, context.config
         # Read from the stream only when something has to go, and from then on only what is new.
-        self._listed: dict[str, tuple[StoredFile, Filed]] = {}
+        self._listed: dict[str, _Listed] = {}
         self._listed_through = 0
         self._listing = anyio.Lock()
         self._refusal: _Refusal | None = None
@@ -48,13 +58,26 @@ class Retention:
         self._last_submitted: dict[tuple[str, str], float] = {}
 
     async def files(self) -> list[StoredFile]:
+        """Their sizes add up to what is stored: see `FileRules.with_parts`."""
+        await self._list()
+        return self._with_parts(self.rules(), set(), set())
+
+    def _with_parts(self, rules: FileRules, left_out: Collection[str], spared: set[str]) -> list[StoredFile]:
+        parts = {each.file: each.parts for key, each in self._listed.items() if key not in left_out}
+        return rules.with_parts(parts, part_footprint, spared)
+
+    async def _list(self) -> None:
         async with self._listing:
             async for seq, record in self._store.files(self._listed_through):
                 size, result = footprint(record.size), result_of(record.key)
                 file = StoredFile(record.key, size, record.at, result, record.sha256, record.owners)
-                self._listed[record.key] = file, Filed(seq, replace(record, data=b""))
+                parts = await self._store.parts_of(record)
+                self._listed[record.key] = _Listed(file, Filed(seq, replace(record, data=b"")), parts)
                 self._listed_through = seq
-        return [file for file, _ in self._listed.values()]
+
+    async def _named_parts(self) -> list[tuple[str, ...]]:
+        await self._list()
+        return [each.parts for each in self._listed.values()]
 
     def rules(self) -> FileRules:
         return FileRules(self._context.state, time.time())
@@ -88,8 +111,10 @@ class Retention:
         """The files that would free so much. Raises `store_full` if there are too few."""
         known = self._refusal
         if not known or lacking_bytes < known.lacking_bytes or time.monotonic() > known.at + _REFUSAL_HOLDS_S:
-            listed, arriving, rules = await self.files(), self._arriving(), self.rules()
-            files = [file for file in listed if file.key not in arriving]
+            await self._list()
+            arriving, rules = self._arriving(), self.rules()
+            staying = [self._listed[key].parts for key in arriving if key in self._listed]
+            files = self._with_parts(rules, arriving, set(self.parts.claimed).union(*staying))
             batch_bytes = sum(file.size_bytes for file in files) // _LEAST_FREED
             victims = rules.to_free(files, max(lacking_bytes, batch_bytes))
             if sum(file.size_bytes for file in victims) >= lacking_bytes:
@@ -122,23 +147,48 @@ class Retention:
 
     async def sweep(self) -> None:
         """Remove what is past a time that the cluster's owner has set."""
-        await self._remove(self.rules().expired(await self.files(), self._config))
+        await self._list()
+        files = [each.file for each in self._listed.values()]
+        await self._remove(self.rules().expired(files, self._config))
 
-    async def drop_drafts(self, idle_s: float = GRACE_S) -> None:
+    async def drop_unfinished(self, idle_s: float = GRACE_S) -> None:
+        """Remove what interrupted transfers have left."""
+        await self.parts.collect(idle_s)
         async for filed in self._store.drafts():
+            if filed.record.at >= time.time() - idle_s or filed.record.key in self._arriving():
+                continue
+            # A deposed leader does not know which transfers are under way.
+            await self._context.confirm()
             async with self.lock:
-                if filed.record.at < time.time() - idle_s and filed.record.key not in self._arriving():
+                if filed.record.key not in self._arriving():
                     await self._store.close_draft(filed.record)
 
     async def forget(self, jobs: list[str]) -> None:
         """Remove these jobs' results."""
         if await self._store.used():
+            await self.parts.load()
+            if self.parts.stored:
+                await self._list()
             for job in jobs:
                 await self._store.forget(job)
         gone = set(jobs)
-        for key in [key for key, (_, filed) in self._listed.items() if filed.record.job in gone]:
-            del self._listed[key]
+        async with self._listing:
+            for key in [key for key, each in self._listed.items() if each.filed.record.job in gone]:
+                self.parts.release(self._listed.pop(key).parts)
+        await self.parts.collect(GRACE_S)
         self.reconsider()
+
+    async def remove(self, filed: Filed) -> None:
+        """Call with `lock`. Its parts go at the next `collect`, unless another folder names them."""
+        key = filed.record.key
+        known = self._listed.get(key)
+        parts = known.parts if known else await self._store.parts_of(filed.record)
+        await self._store.remove(filed)
+        # A listing that is under way may have read it already.
+        async with self._listing:
+            if (known := self._listed.get(key)) and known.filed.seq <= filed.seq:
+                del self._listed[key]
+        self.parts.release(parts)
 
     async def drop_uploads(self, jobs: list[Job]) -> None:
         """Remove these forgotten jobs' uploads, unless another job uses them or is about to."""
@@ -156,8 +206,8 @@ class Retention:
                     # If it was sent again since, a job is on its way.
                     if filed.record.at > submitted_at or rules.users(filed.record.owners, sha256):
                         break
-                    await self._store.remove(filed)
-                    self._listed.pop(filed.record.key, None)
+                    await self.remove(filed)
+        await self.parts.collect(GRACE_S)
 
     async def _remove(self, reasons: dict[StoredFile, str]) -> int:
         """Returns the bytes freed. The journal hears first, so that no result vanishes without a reason."""
@@ -179,12 +229,16 @@ class Retention:
         freed = 0
         async with self.lock:
             # An upload may have been sent again meanwhile, or have got a new job.
-            await self.files()
+            await self._list()
             rules, arriving = self.rules(), self._arriving()
             for file in reasons:
-                now, filed = self._listed.get(file.key, (None, None))
-                if filed and now == file and file.key not in arriving and rules.standing(file).may_go:
-                    await self._store.remove(filed)
-                    self._listed.pop(file.key, None)
-                    freed += file.size_bytes
-        return freed
+                now = self._listed.get(file.key)
+                if (
+                    now
+                    and now.file.at == file.at
+                    and file.key not in arriving
+                    and rules.standing(file).may_go
+                ):
+                    await self.remove(now.filed)
+                    freed += now.file.size_bytes
+        return freed + await self.parts.collect(GRACE_S)

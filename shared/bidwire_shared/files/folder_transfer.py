@@ -1,0 +1,173 @@
+"""Stores a folder in the cluster and fetches it, moving only the parts that the other side lacks."""
+
+import contextlib
+import threading
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+from bidwire_shared.errors import ClusterError, InputError
+from bidwire_shared.files import safe_paths
+from bidwire_shared.files.archive import LargeEntry, Place, Unpacker
+from bidwire_shared.files.index import MAGIC, Part, decode_index
+from bidwire_shared.files.packing import Content, Packed
+from bidwire_shared.files.safe_paths import Entry, Listing
+from bidwire_shared.files.transfer_link import TransferLink, together
+from bidwire_shared.protocol.transfer import (
+    START_OVER,
+    Get,
+    GetPart,
+    Put,
+    PutIndex,
+    PutPart,
+    Result,
+    Upload,
+    is_set,
+)
+from bidwire_shared.runtime.threads import in_thread
+
+_T = TypeVar("_T")
+_PARTS_AT_ONCE = 6
+
+Progress = Callable[[int], None]
+
+
+class Cache(Protocol):
+    async def __call__(
+        self,
+        name: str,
+        write: Callable[[Path], Awaitable[None]],
+        read: Callable[[Listing], None],
+        of_bytes: int,
+    ) -> None:
+        """Have a file written unless it is cached, and then read in a thread. Its folder is `of_bytes`."""
+
+
+async def send_folder(
+    link: TransferLink, folder: Packed, result: Result | None = None, progress: Progress = lambda _: None
+) -> None:
+    """Store a result, or else an upload. `progress` hears how much of `folder.size` the cluster has."""
+    top = folder.top
+    if not folder.parts:
+        await link.put(top, Put(top.size, folder.sha256, result=result))
+        progress(folder.size)
+        return
+    stored = 0
+
+    def advance(more: int) -> None:
+        nonlocal stored
+        stored += more
+        progress(stored)
+
+    async def send(each: tuple[Part, Content]) -> None:
+        part, content = each
+        await link.put(content, PutPart(part.size, part.sha256, result=result, index=folder.sha256), advance)
+
+    while missing := await link.put(top, PutIndex(top.size, folder.sha256, result=result)):
+        parts = [each for at, each in enumerate(folder.parts) if is_set(missing, at)]
+        progress(stored := folder.size - top.size - sum(part.size for part, _ in parts))
+        try:
+            await _each(send, parts)
+        except ClusterError as error:
+            if error.code != START_OVER:
+                raise
+    progress(folder.size)
+
+
+async def receive_folder(
+    link: TransferLink, file: Upload | Result, place: Place, cache: Cache | None = None
+) -> None:
+    """Only an upload can be cached. After a failure, what is at `place` is for the caller to remove."""
+    await _Receiver(link, file, place, cache).receive()
+
+
+class _Receiver:
+    def __init__(self, link: TransferLink, file: Upload | Result, place: Place, cache: Cache | None) -> None:
+        self._link, self._file, self._place, self._cache = link, file, place, cache
+        self._large: defaultdict[Part, list[LargeEntry]] = defaultdict(list)
+        self._entries = self._size = 0
+        # Threads that each make many short system calls only slow each other down.
+        self._unpacking = threading.Lock()
+
+    async def receive(self) -> None:
+        index, file = bytearray(), self._file
+        with contextlib.closing(Unpacker(self._place)) as unpacker:
+
+            def take(data: bytes) -> None:
+                is_index = index or (not unpacker.begun and data.startswith(MAGIC))
+                (index.extend if is_index else unpacker.feed)(data)
+
+            await self._read(Get(file), file.sha256 if isinstance(file, Upload) else "", take)
+            if not index:
+                self._finish(unpacker)
+        packs, files = await in_thread(decode_index, bytes(index)) if index else ([], [])
+        self._size = sum(part.size for part in (*packs, *files))
+        await _each(self._unpack, packs)
+        if self._large.keys() != set(files):
+            raise InputError("the folder's index does not match its packs")
+        await _each(self._place_large, files)
+
+    async def _unpack(self, pack: Part) -> None:
+        with contextlib.closing(Unpacker(self._place)) as unpacker:
+
+            def take(data: bytes) -> None:
+                with self._unpacking:
+                    unpacker.feed(data)
+
+            await self._read(self._get(pack), pack.sha256, take)
+            self._finish(unpacker)
+
+    def _finish(self, unpacker: Unpacker) -> None:
+        unpacker.finish()
+        self._entries += unpacker.entries
+        if self._entries > safe_paths.MAX_ENTRIES:
+            raise InputError(f"the folder has more than {safe_paths.MAX_ENTRIES:,} files")
+        for entry in unpacker.large:
+            self._large[entry.part].append(entry)
+
+    async def _place_large(self, part: Part) -> None:
+        root, entries = self._place.root, self._large.pop(part)
+
+        def copy(source: Listing, entries: list[LargeEntry] = entries) -> None:
+            for entry in entries:
+                safe_paths.copy_file(source.root, source.entries[0], root, entry.name, entry.program)
+
+        if self._cache:
+            await self._from_cache(self._cache, self._get(part), part.sha256, copy)
+            return
+        first, *others = entries
+        with safe_paths.create_file(root, first.name, first.program) as file:
+            await self._link.get(self._get(part), part.sha256, file.write)
+        if others:
+            await in_thread(copy, Listing(root, [Entry("", "file", part.size, first.name)], []), others)
+
+    def _get(self, part: Part) -> GetPart:
+        return GetPart(self._file, sha256=part.sha256, size=part.size)
+
+    async def _read(self, get: Get, sha256: str, take: Callable[[bytes], object]) -> None:
+        def read(cached: Listing) -> None:
+            for block in safe_paths.blocks(cached.root, cached.entries[0]):
+                take(block)
+
+        if self._cache and sha256:
+            await self._from_cache(self._cache, get, sha256, read)
+        else:
+            await self._link.get(get, sha256, take)
+
+    async def _from_cache(self, cache: Cache, get: Get, sha256: str, read: Callable[[Listing], None]) -> None:
+        async def download(path: Path) -> None:
+            with path.open("xb") as file:
+                await self._link.get(get, sha256, file.write)
+
+        await cache(sha256, download, read, self._size)
+
+
+async def _each(act: Callable[[_T], Awaitable[None]], items: list[_T]) -> None:
+    waiting = iter(items)
+
+    async def work() -> None:
+        for item in waiting:
+            await act(item)
+
+    await together(work() for _ in items[:_PARTS_AT_ONCE])
