@@ -29,7 +29,8 @@ _NOT_DELETED = {10043, 10057}
 # This many of the largest replies stay well below the 64 MB that a server holds for one client.
 WINDOW = 24
 _REQUEST_S = 2.0
-_LISTING_S = 30.0
+# For calls whose work grows with the stream.
+_LONG_REQUEST_S = 30.0
 
 
 class JetStreamError(ClusterError):
@@ -196,15 +197,16 @@ class Stream:
         found: set[str] = set()
         while True:
             query = {"subjects_filter": pattern, "offset": len(found)}
-            reply = await unless(self.call("INFO", query, _LISTING_S), NO_STREAM)
+            reply = await unless(self.call("INFO", query, _LONG_REQUEST_S), NO_STREAM)
             self._check_leader(reply)
             if not reply or found.issuperset(reply.state.subjects):
                 return found
             found.update(reply.state.subjects)
 
-    async def purge(self, subject: str, through: int = 0) -> None:
+    async def purge(self, subject: str, through: int = 0, is_large: bool = False) -> None:
         """With `through`, what was stored after that sequence stays."""
-        await self.call("PURGE", {"filter": subject} | ({"seq": through + 1} if through else {}))
+        query = {"filter": subject} | ({"seq": through + 1} if through else {})
+        await self.call("PURGE", query, _LONG_REQUEST_S if is_large else _REQUEST_S)
 
     async def delete(self, seq: int) -> None:
         try:

@@ -152,6 +152,16 @@ async def test_a_replaced_leader_that_resumes_a_removal_takes_nothing_from_a_new
     assert await fetch(rig, "new") == {"a": A} and await stored_mib(rig) == 1
 
 
+async def test_a_slow_removal_does_not_hold_up_rm_and_is_finished_later(rig, monkeypatch):
+    await store(rig, "old", a=A)
+    with monkeypatch.context() as patch:
+        patch.setattr("bidwire_requester.store.files.file_retention._COLLECT_S", 0.05)
+        patch.setattr(FileStore, "remove_parts", lambda *_: asyncio.Event().wait())
+        await remove(rig, "old")
+    await rig.transfers.retention.drop_unfinished()
+    assert (await rig.stream.state()).bytes == 0
+
+
 async def test_a_removal_that_failed_is_finished_before_the_part_is_stored_again(rig, monkeypatch):
     await store(rig, "old", a=A)
 

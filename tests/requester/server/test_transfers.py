@@ -352,3 +352,6 @@ async def test_a_transfer_goes_on_when_one_server_of_three_dies(nats_cluster, tm
         nats_cluster.servers[(await rig.stream.info()).cluster.leader].kill()
         await rig.a.send(rig.archive(3 * MIB), Result("job", 0, 1))
         assert await rig.read(rig.client, Result("job", 0, 1)) == random.Random(0).randbytes(3 * MIB)
+        await rig.transfers.retention.forget([rig.state.jobs.pop("job").id])
+        await rig.transfers.retention.drop_unfinished()
+        assert (await rig.stream.state()).bytes == 0

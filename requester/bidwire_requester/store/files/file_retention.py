@@ -23,6 +23,8 @@ from bidwire_shared.model.units import format_size
 _LEAST_FREED = 100
 _REFUSAL_HOLDS_S = 1.0
 _REMOVALS_PER_RECORD = 10_000
+# Well within a client's patience.
+_COLLECT_S = 2.0
 
 
 class _Refusal(NamedTuple):
@@ -152,8 +154,11 @@ class Retention:
         await self._remove(self.rules().expired(files, self._config))
 
     async def drop_unfinished(self, idle_s: float = GRACE_S) -> None:
-        """Remove what interrupted transfers have left."""
+        """Remove what interrupted transfers and removals have left."""
         await self.parts.collect(idle_s)
+        if self.parts.stored:
+            # So that `rm` has little left to read.
+            await self._list()
         async for filed in self._store.drafts():
             if filed.record.at >= time.time() - idle_s or filed.record.key in self._arriving():
                 continue
@@ -175,8 +180,13 @@ class Retention:
         async with self._listing:
             for key in [key for key, each in self._listed.items() if each.filed.record.job in gone]:
                 self.parts.release(self._listed.pop(key).parts)
-        await self.parts.collect(GRACE_S)
+        await self._collect_briefly()
         self.reconsider()
+
+    async def _collect_briefly(self) -> None:
+        """Many gigabytes take a while to go, so `rm` leaves the rest to the next `drop_unfinished`."""
+        with anyio.move_on_after(_COLLECT_S):
+            await self.parts.collect(GRACE_S)
 
     async def remove(self, filed: Filed) -> None:
         """Call with `lock`. Its parts go at the next `collect`, unless another folder names them."""
@@ -207,7 +217,7 @@ class Retention:
                     if filed.record.at > submitted_at or rules.users(filed.record.owners, sha256):
                         break
                     await self.remove(filed)
-        await self.parts.collect(GRACE_S)
+        await self._collect_briefly()
 
     async def _remove(self, reasons: dict[StoredFile, str]) -> int:
         """Returns the bytes freed. The journal hears first, so that no result vanishes without a reason."""

@@ -262,7 +262,7 @@ class FileStore:
             raise
 
     async def _purge(self, subject: str, through: int = 0) -> None:
-        await self._stream.purge(f"{self._root}.{subject}", through)
+        await self._stream.purge(f"{self._root}.{subject}", through, is_large=True)
 
 
 def _stamped(record: FileRecord) -> FileRecord:

@@ -103,7 +103,7 @@ class Parts:
                 for keys in await self._named():
                     self._doubted.difference_update(keys)
             except BaseException:
-                self._loose |= judged
+                self._loose = judged | self._loose
                 raise
             self._doomed |= self._doubted & self.stored
             self.stored -= self._doubted
