@@ -1,7 +1,8 @@
 """The client for asyncio programs."""
 
 import os
-from collections.abc import AsyncGenerator, Callable, Iterable
+import warnings
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -29,6 +30,8 @@ from bidwire.client.log_reader import Attempt, LogPiece, LogReader, read_stdout
 from bidwire.client.waiting import HOLD_S, OnProgress, status_pages, wait_for
 from bidwire.home.discovery import require_cluster
 from bidwire.jobfile.changes import UPDATABLE, job_update, read_changes
+from bidwire.jobfile.fields import Settings
+from bidwire.jobfile.job import read_keywords
 from bidwire_shared.errors import BidwireError, InputError
 from bidwire_shared.model.job import ENDED_STATES, MAX_TASKS, TASK_STATES, JobSpec, TaskState
 from bidwire_shared.model.job_update import JobUpdate
@@ -50,6 +53,7 @@ from bidwire_shared.wire import MAX_AMOUNT
 PATIENCE_S = 4.0
 BID_HISTORY = 200
 RESULTS = "results"
+CODE = "code"
 
 AnyClient = TypeVar("AnyClient")
 Folder = str | os.PathLike[str]
@@ -124,6 +128,14 @@ class AsyncJob(Handle["AsyncClient"]):
 
     async def update(self, /, **fields: Any) -> None:
         await self.client.update(self, **fields)
+
+    async def rerun(
+        self, command: str | Sequence[str] | None = None, /, *, tasks: Tasks = None, **fields: Any
+    ) -> "AsyncJob":
+        return await self.client.rerun(self, command, tasks=tasks, **fields)
+
+    async def get_code(self, folder: Folder = CODE, *, force: bool = False) -> Path:
+        return await self.client.get_code(self, folder, force=force)
 
     async def scale(self, count: int) -> Change:
         return await self.client.scale(self, count)
@@ -336,6 +348,37 @@ class AsyncClient(ClusterCalls):
             return _ref(job), JobUpdate()
         status = await self.status(job, limit=0)
         return status.id, job_update(status.spec, settings)
+
+    async def rerun(
+        self,
+        job: JobRef,
+        command: str | Sequence[str] | None = None,
+        /,
+        *,
+        tasks: Tasks = None,
+        **fields: Any,
+    ) -> AsyncJob:
+        """Submit the job again, with its stored uploads and these job-file fields changed.
+
+        `env`, `matrix` and `resources` change by name, and inputs by target. `tasks` picks some of a sweep.
+        """
+        changes = read_keywords(fields if command is None else {"command": command} | fields)
+        return await self.submit(await self._spec_to_rerun(job, changes, tasks, warnings.warn))
+
+    async def _spec_to_rerun(
+        self, job: JobRef, changes: Settings, tasks: Tasks, warn: Callable[[str], None], send: bool = True
+    ) -> JobSpec:
+        from bidwire.client.rerun import spec_to_rerun
+
+        on_transfer = self._on_transfer if send else None
+        return await spec_to_rerun(self._channel, _ref(job), changes, task_ranges(tasks), warn, on_transfer)
+
+    async def get_code(self, job: JobRef, folder: Folder = CODE, *, force: bool = False) -> Path:
+        """Write the job's uploads to `folder`, as they lay in each task's. Only `force` overwrites."""
+        from bidwire.client.stored_code import get_code
+
+        await get_code(self._channel, await self.status(job, limit=0), Path(folder), force)
+        return Path(folder)
 
     async def spec(self, job: JobRef) -> JobSpec:
         """The job as it is stored, with its sweep's values. `submit` takes it."""

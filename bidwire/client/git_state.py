@@ -9,6 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from bidwire_shared.model.job import GitState, JobSpec
+from bidwire_shared.runtime.host_id import machine_id
 
 # In a huge repository, a submission does not wait to learn whether the tree is dirty.
 _STATUS_S = 1.0
@@ -58,12 +59,18 @@ async def with_git(given: list[JobSpec], uploaded: list[JobSpec]) -> list[JobSpe
 def _code_of(before: JobSpec, spec: JobSpec) -> list[tuple[str, str]]:
     """Paths with their content's hash, the likeliest first. An upload of earlier says nothing of today."""
     if not any(item.storage == "upload" for item in spec.inputs):
-        folder = spec.origin and (spec.workdir or spec.origin.folder)
+        folder = local_folder(spec)
         return [(folder, "")] if folder else []
     pairs = zip(before.inputs, spec.inputs, strict=True)
     sent = [item for old, item in pairs if old.storage == "upload" and not old.sha256]
     sent.sort(key=lambda item: item.target != ".")
     return [(item.source.removeprefix("upload:"), item.sha256) for item in sent]
+
+
+def local_folder(spec: JobSpec) -> str:
+    """The one that the job starts in, if it was named on this machine."""
+    origin = spec.origin
+    return spec.workdir or origin.folder if origin and origin.machine == machine_id() else ""
 
 
 async def git_state(path: str, content: str = "") -> GitState | None:

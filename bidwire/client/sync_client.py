@@ -4,7 +4,7 @@ import asyncio
 import os
 import threading
 import weakref
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
@@ -61,8 +61,14 @@ class Job(Handle["Client"]):
     rm = _blocking(AsyncJob.rm)
     retry = _blocking(AsyncJob.retry)
     update = _blocking(AsyncJob.update)
+    get_code = _blocking(AsyncJob.get_code)
     scale = _blocking(AsyncJob.scale)
     why = _blocking(AsyncJob.why)
+
+    def rerun(
+        self, command: str | Sequence[str] | None = None, /, *, tasks: Tasks = None, **fields: Any
+    ) -> "Job":
+        return self.client.rerun(self, command, tasks=tasks, **fields)
 
     @property
     def _twin(self) -> AsyncJob:
@@ -131,6 +137,17 @@ class Client:
     def update(self, job: JobRef, **fields: Any) -> Job:
         return self._handle(self._call(partial(self._twin.update, job, **fields)))
 
+    def rerun(
+        self,
+        job: JobRef,
+        command: str | Sequence[str] | None = None,
+        /,
+        *,
+        tasks: Tasks = None,
+        **fields: Any,
+    ) -> Job:
+        return self._handle(self._call(partial(self._twin.rerun, job, command, tasks=tasks, **fields)))
+
     def wait_many(
         self,
         jobs: Iterable[JobRef],
@@ -156,6 +173,7 @@ class Client:
     logs = _iterating(AsyncClient.logs)
     stdout = _blocking(AsyncClient.stdout)
     get = _blocking(AsyncClient.get)
+    get_code = _blocking(AsyncClient.get_code)
     rm = _blocking(AsyncClient.rm)
     storage = _blocking(AsyncClient.storage)
     why = _blocking(AsyncClient.why)

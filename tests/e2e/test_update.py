@@ -21,6 +21,11 @@ def update(cluster, job, **fields):
         client.update(job, **fields)
 
 
+def fields(cluster, job):
+    lines = cluster.cli("status", job).stdout.partition("\n\n")[0].splitlines()
+    return {name: value.strip() for name, _, value in (line.partition("  ") for line in lines)}
+
+
 def has_timed_out(cluster, job):
     finish(cluster, job)
     return attempts(cluster, job)[-1]["exit_code"] == 124
@@ -36,7 +41,7 @@ def test_a_running_task_gets_more_time_which_outlasts_its_agent(shared):
     until(lambda: all(map(is_gone, witness.pids)), "the old limit to pass")
     shared.nodes["a"].start()
     assert has_timed_out(shared, witness.id)
-    assert "timeout     2h\n" in shared.cli("status", plain.id).stdout
+    assert fields(shared, plain.id)["timeout"] == "2h"
     for held in plain, staged:
         held.release()
         assert finish(shared, held.id) == [("a", "succeeded")]
@@ -83,7 +88,7 @@ def test_status_shows_when_a_job_starts(shared):
     later = shared.submit("--at=2200-01-02T03:04", "--", "true")
     schedule = shared.submit("--cron=CRON_TZ=UTC @yearly", "--", "true")
     last = shared.submit("--after-any", later, "--", "true")
-    assert "not before  2200-01-02 03:04:00\n" in shared.cli("status", later).stdout
-    shown = shared.cli("status", schedule).stdout
-    assert "CRON_TZ=UTC @yearly\n" in shown and "-01-01 00:00 UTC" in shown
-    assert f"after any   {later}\n" in shared.cli("status", last).stdout
+    assert fields(shared, later)["not before"] == "2200-01-02 03:04:00"
+    shown = fields(shared, schedule)
+    assert shown["cron"] == "CRON_TZ=UTC @yearly" and "-01-01 00:00 UTC" in shown["reason"]
+    assert fields(shared, last)["after any"] == later

@@ -101,7 +101,7 @@ async def _run(spec: JobSpec, address: Address | None, label: bool) -> int:
         client = await stack.enter_async_context(
             AsyncClient(address, on_outage=say_outage, on_transfer=progress_bar.show)
         )
-        if spec.inputs:
+        if spec.upload_hashes:
             uploading, leaving = asyncio.create_task(client.upload(spec)), asyncio.create_task(signals.get())
             with progress_bar:
                 await _first(uploading, leaving)

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from bidwire.cli.display.new_job import dry_run_flag, print_job_file, print_submitted
+from bidwire.cli.display.new_job import dry_run_flag, print_job_file, submit_and_print
 from bidwire.cli.display.output import json_flag
 from bidwire.cli.flags.cluster import cluster_flags
 from bidwire.cli.flags.job import job_flags, job_from_flags
@@ -29,4 +29,4 @@ def submit(dry_run: bool, as_json: bool, **flags: Any) -> None:
     if dry_run:
         print_job_file(spec, as_json)
     else:
-        print_submitted(with_client(flags, lambda client: client.submit(spec)), as_json)
+        with_client(flags, lambda client: submit_and_print(client, spec, as_json))

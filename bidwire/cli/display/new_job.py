@@ -1,5 +1,6 @@
 """What `submit` and `rerun` print: the new job's id, or the job itself."""
 
+import contextlib
 import json
 import re
 import sys
@@ -7,19 +8,26 @@ import sys
 import click
 
 from bidwire.cli.display.output import print_result, say, write_bytes
-from bidwire.client.async_client import AsyncJob
+from bidwire.client.async_client import AsyncClient
 from bidwire.jobfile import job_document
+from bidwire_shared.errors import ClusterError
 from bidwire_shared.model.job import JobSpec
 
 dry_run_flag = click.option("--dry-run", is_flag=True, help="Only check the job, and print it as a job file.")
 
 
-def print_submitted(job: AsyncJob, as_json: bool) -> None:
+async def submit_and_print(client: AsyncClient, spec: JobSpec, as_json: bool) -> None:
+    job = await client.submit(spec)
     print_result(as_json, {"id": job.id, "never_fits": job.never_fits, "no_room": job.no_room}, job.id)
     if job.no_room:
         say(job.no_room)
     if job.never_fits:
         say(f"job {job.id} stays queued: {job.never_fits}")
+    # A wrong time or zone would otherwise show only when the job fails to come.
+    if spec.cron or spec.start_at:
+        with contextlib.suppress(ClusterError):
+            if (status := await job.status(limit=0)).state == "queued" and status.reason:
+                say(f"job {job.id} is queued: {status.reason}")
 
 
 def print_job_file(spec: JobSpec, on_one_line: bool) -> None:

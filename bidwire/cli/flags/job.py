@@ -108,14 +108,16 @@ def _flag_name(key: str, field: Field) -> str:
     return "--" + (field.flag or key).replace("_", "-")
 
 
-def _field_flags(is_shown: Callable[[str], bool] = lambda _: True) -> Iterator[Decorator]:
+def _field_flags(is_change: bool, is_shown: Callable[[str], bool] = lambda _: True) -> Iterator[Decorator]:
     for key, field in _FLAT_FIELDS.items():
+        # In a change, a flag that is left out keeps the job's own value.
+        about = field.help.partition(" Default: ")[0] if is_change else field.help
         if key != "command":
             yield click.option(
                 _flag_name(key, field),
                 key,
                 metavar=field.metavar,
-                help=field.help + (" Repeatable." if field.repeatable else ""),
+                help=about + (" Repeatable." if field.repeatable else ""),
                 multiple=True,
                 callback=None if field.repeatable else _last_one,
                 hidden=not is_shown(key),
@@ -139,12 +141,12 @@ job_flags = combined(
     ),
     _shell_flag,
     _command(_FLAT_FIELDS["command"].metavar, _TrailingCommand),
-    *_field_flags(),
+    *_field_flags(is_change=False),
 )
 # For `settings_from_flags`.
-rerun_flags = combined(_shell_flag, _command("[-- COMMAND [ARG]...]"), *_field_flags())
+rerun_flags = combined(_shell_flag, _command("[-- COMMAND [ARG]...]"), *_field_flags(is_change=True))
 # For `fields_to_update`. What cannot change is taken too, so that its error can say what to do.
-update_flags = combined(_command(" "), *_field_flags(lambda key: key in UPDATABLE or key in RESOURCES))
+update_flags = combined(_command(" "), *_field_flags(True, lambda key: key in UPDATABLE or key in RESOURCES))
 
 
 def _settings_of(fields: Mapping[str, Field | Section], given: dict[str, Any]) -> Settings:

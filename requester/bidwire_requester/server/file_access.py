@@ -58,8 +58,6 @@ class FileAccess:
             ):
                 return None
             return ClusterError("a node reads only the uploads of jobs that it is running", "forbidden")
-        if isinstance(file, Upload):
-            return ClusterError("only nodes read uploads", "forbidden")
         if not job:
             forgotten = self._state.forgotten.get(file.job)
             why = forgotten.reason if forgotten else "its job is gone"
@@ -67,7 +65,9 @@ class FileAccess:
         if admin := (sender, job.id) in self._admins:
             self._admins[sender, job.id] = time.monotonic()
         if job.readable_by(sender, admin):
-            return None
+            # Else one shared job would open every upload of its owner's.
+            is_its_own = isinstance(file, Result) or file.sha256 in uploads_of(job)
+            return None if is_its_own else ClusterError(f"job {job.id} has no such upload", "forbidden")
         return ClusterError(
             f"job {job.id} belongs to {job.owner}: ask them to run `bidwire share {job.id}`",
             "forbidden",

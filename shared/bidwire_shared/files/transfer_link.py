@@ -27,6 +27,7 @@ from bidwire_shared.protocol.transfer import (
     Put,
     Report,
     Result,
+    Upload,
     chunk_count,
 )
 from bidwire_shared.runtime.threads import in_thread
@@ -101,6 +102,10 @@ class TransferLink:
             puts = await in_thread(read, range(stored, min(stored + window, chunks)))
             answers, window = await self._round(puts, window)
         return missing
+
+    async def check_stored(self, file: Upload | Result) -> None:
+        """Fails with the code `expired` if the cluster no longer has it."""
+        await self._ask(Get(file))
 
     async def report(self, result: Result) -> None:
         """Say that a result has been published after its attempt's end was reported."""

@@ -81,7 +81,8 @@ async def test_each_may_read_and_write_only_what_is_theirs(rig):
     mine, other = [await rig.client.send(rig.archive(9, seed)) for seed in (1, 2)]
     rig.add_job("job", mine)
     await rig.a.send(rig.archive(9), Result("job", 0, 1))
-    reads = [(rig.b, Upload("job", mine)), (rig.a, Upload("job", other)), (rig.client, Upload("job", mine))]
+    reads = [(rig.b, Upload("job", mine)), (rig.a, Upload("job", other)), (rig.client, Upload("job", other))]
+    assert len(await rig.read(rig.client, Upload("job", mine))) == 9
     for link, file in [*reads, (rig.a, Result("job", 0, 1))]:
         with refused("forbidden"):
             await rig.read(link, file)
