@@ -38,6 +38,7 @@ async def spec_to_rerun(
     is_own = status.owner == channel.client_id
     if tasks:
         old = with_only(old, [index for start, stop in tasks for index in range(start, stop)])
+    changes = changes | {key: () for key in ("after", "after_any") if changes.get(key) == ("none",)}
     if old.cron and "cron" not in changes:
         warn(f"job {status.id} is a schedule, and this runs its job once: --cron makes another schedule")
     old = replace(
@@ -76,7 +77,7 @@ async def _still_awaited(channel: Channel, jobs: tuple[str, ...], must_succeed: 
         elif must_succeed and found.state != "succeeded":
             raise InputError(
                 f"the job runs after job {job}, which did not succeed ({found.state}):"
-                f" `bidwire retry {job}` first, or name another with --after"
+                f" `bidwire retry {job}` first, or give --after with another job or none"
             )
     return tuple(awaited)
 

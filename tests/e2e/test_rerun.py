@@ -80,7 +80,7 @@ def test_it_waits_only_for_what_is_still_to_come(clients):
     later.cancel()
     with pytest.raises(bidwire.InputError, match="did not succeed"):
         old.rerun()
-    assert printed(old.rerun("echo free", after=[])) == ["free"]
+    assert printed(old.rerun("echo free", after="none")) == ["free"]
     with pytest.warns(UserWarning, match="runs its job once"):
         assert printed(ada.submit("echo now", cron="@yearly").rerun()) == ["now"]
 
@@ -113,3 +113,19 @@ def test_an_upload_that_has_gone_is_an_error_at_once(cluster, project):
     cluster.cli("rerun", old, code=125)
     assert len(cluster.json("jobs")) == 1
     cluster.cli("wait", cluster.cli("rerun", old, "--upload=.", cwd=project).stdout.strip())
+
+
+def test_a_file_of_today_goes_on_top_and_requirements_come_as_they_were(clients, project):
+    ada, bo = clients
+    (project / "requirements.txt").write_text("# nothing to fetch")
+    old = ada.submit(
+        'sh train.sh $(cat conf/a); [ -n "$VIRTUAL_ENV" ]', upload=".", requirements="requirements.txt"
+    )
+    old.share()
+    (project / "requirements.txt").unlink()
+    (project / "conf/a").write_text("b")
+    (project / "train.sh").write_text("echo second")
+    assert printed(old.rerun(upload="conf/a")) == ["first b"]
+    assert printed(bo.rerun(old)) == ["first a"]
+    old.get_code(".", force=True)
+    assert [(project / name).read_text() for name in ("conf/a", "train.sh")] == ["a", "echo first $*"]
