@@ -111,6 +111,9 @@ class Explainer:
             return _between_attempts(cluster, queued)
         if queued in cluster.queue.arriving:
             return "just submitted: it enters the queue in a moment, with other short jobs"
+        if _all_refused(cluster, queued):
+            waiting = f"no node will take it as it is: {_standings(cluster, queued)}"
+            return "; ".join(filter(None, [self._autoscaler.waiting_reason(queued), waiting]))
         ahead = sum(1 for _ in islice(self._ahead_of(queued), _MAX_COUNTED_AHEAD))
         more = " or more" if ahead == _MAX_COUNTED_AHEAD else ""
         place = f", behind {plural(ahead, 'job')}{more}" if ahead else ""
@@ -220,6 +223,13 @@ def _between_attempts(cluster: SchedulerState, queued: QueuedJob) -> str:
             return f"waiting for node {min(away)}{more}: it is {why}"
     index = next_task(queued)
     return (index is not None and queued.kind.why_again(job.tasks[index])) or "nodes are bidding for it"
+
+
+def _all_refused(cluster: SchedulerState, queued: QueuedJob) -> bool:
+    """Whether each node that suits the job has declined it for good, so that free room would not help."""
+    refused = histories(cluster, queued, None)
+    suitable = filter(queued.wants, cluster.node_index.suitable(queued.request))
+    return bool(refused) and next(suitable, None) in refused and all(node in refused for node in suitable)
 
 
 def _standings(cluster: SchedulerState, queued: QueuedJob) -> str:
