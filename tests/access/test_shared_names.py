@@ -25,11 +25,10 @@ def roles(head, name):
     return [member["role"] for member in members if member["name"] == name]
 
 
-def test_revoking_a_workstation_spares_the_person_that_it_is_named_after(head):
+def test_revoking_a_workstation_by_its_role_spares_the_person_that_it_is_named_after(head):
     head.token("node", "ada")
     with client(head, "ada") as ada:
         job = ada.submit(["true"], **NEVER_PLACED).id
-    assert "choose one with --role" in head.cli("revoke", "ada", code=2).stderr
     assert roles(head, "ada") == ["client", "node"]
     head.cli("revoke", "ada", "--role=node")
     assert roles(head, "ada") == ["client"]

@@ -17,7 +17,7 @@ from bidwire_shared.model.units import format_duration, parse_duration, plural
 
 @click.command()
 @click.argument("name")
-@click.option("--role", type=click.Choice(["node", "client"]), help="Which one, if both have the name.")
+@click.option("--role", type=click.Choice(["node", "client"]), help="Only this one, if both have the name.")
 @click.option("--keep-jobs", is_flag=True, help="Let a client's jobs go on, and keep its secrets.")
 @click.option(
     "--grace",
@@ -40,21 +40,19 @@ def revoke(name: str, role: str | None, keep_jobs: bool, grace: str) -> None:
     # The supervisor would only let its own node in again.
     is_node = role != "client" and access.member("node", name) and not is_own_node(name)
     is_client = role != "node" and access.member("client", name)
-    if is_node and is_client:
-        raise InputError(f"a node and a client are both named {name!r}: choose one with --role")
-    if is_node:
-        _revoke_node(issuer, name, grace_s)
-    elif is_client:
+    if is_client:
         # A token in the owner's name shares the owner's jobs, which are not the token's to take along.
         _revoke_client(issuer, name, keep_jobs or name == access.builtin.owner_name)
     elif role != "client" and is_own_node(name):
         raise InputError(f"{name!r} is the node that `up` runs: use `bidwire drain`, or `up --no-node`")
-    elif role != "node" and name == access.builtin.owner_name:
+    elif not is_node and role != "node" and name == access.builtin.owner_name:
         raise InputError(f"{name!r} started this cluster, and has no token to revoke: see `bidwire renew`")
-    else:
+    elif not is_node:
         raise InputError(
             f"no {role or 'node or client'} is named {name!r}: `bidwire invite list` shows them", "not_found"
         )
+    if is_node:
+        _revoke_node(issuer, name, grace_s)
 
 
 def _revoke_client(issuer: LocalIssuer, name: str, keep_jobs: bool) -> None:
