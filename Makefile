@@ -5,7 +5,7 @@ VENV ?= .venv
 PYTEST_FLAGS ?= -n 3
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-vm lint setup clean
+.PHONY: demo test test-kills test-vm lint setup clean
 
 demo: setup
 	$(BIN)/bidwire demo
@@ -13,6 +13,10 @@ demo: setup
 test: setup
 	@scripts/get-old-nats-server $(VENV)
 	$(BIN)/pytest $(PYTEST_FLAGS)
+
+# CI runs a sample of these.
+test-kills: setup
+	CHECKPOINT_KILLS=200 $(BIN)/pytest tests/e2e/test_torn_checkpoints.py
 
 # Outside CI. `make test-vm CHECK=power` runs the checks with that word in their name.
 test-vm: $(VENV)/.installed

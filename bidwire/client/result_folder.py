@@ -1,6 +1,7 @@
 """A task's folder that `get` writes: the record of whose result it holds, and how one is put there."""
 
 import os
+from datetime import datetime
 from pathlib import Path
 from typing import Literal
 
@@ -8,14 +9,23 @@ import msgspec
 
 from bidwire_shared.files import safe_paths
 from bidwire_shared.model.job import AttemptState
-from bidwire_shared.protocol.views import AttemptView, JobStatus, TaskView
+from bidwire_shared.protocol.views import AttemptView, CheckpointView, JobStatus, TaskView
 
 RECORD = ".bidwire.json"
 REPLACED = ".replaced"
 
 
-class ResultRecord(msgspec.Struct, frozen=True):
-    """`state` is the attempt's. `accepted` says whether it is the attempt whose result stands."""
+class SaveRecord(msgspec.Struct, frozen=True):
+    attempt: int
+    save: int
+    saved_at: datetime
+
+
+class ResultRecord(msgspec.Struct, frozen=True, omit_defaults=True):
+    """`state` is the attempt's. `accepted` says whether it is the attempt whose result stands.
+
+    A folder that has only the task's `checkpoint`, and no `outputs`, counts as of the attempt that saved it.
+    """
 
     version: Literal[1]
     job: str
@@ -25,15 +35,33 @@ class ResultRecord(msgspec.Struct, frozen=True):
     attempt: int
     state: AttemptState
     accepted: bool
+    checkpoint: SaveRecord | None = None
+    outputs: bool = True
 
     def is_of_same_attempt(self, other: "ResultRecord") -> bool:
-        return (self.job, self.task, self.attempt) == (other.job, other.task, other.attempt)
+        """And of the same save, since the files of two must never mix."""
+        ours = self.job, self.task, self.attempt, self.checkpoint
+        return ours == (other.job, other.task, other.attempt, other.checkpoint)
 
 
-def record_of(job: JobStatus, task: TaskView, attempt: AttemptView) -> ResultRecord:
+def record_of(
+    job: JobStatus, task: TaskView, outputs: AttemptView | None, save: CheckpointView | None
+) -> ResultRecord:
+    savers = (each for each in task.attempts if save and each.number == save.attempt)
+    attempt = outputs or next(savers, task.attempts[-1])
     accepted = attempt.number == task.accepted
+    saved = SaveRecord(save.attempt, save.save, save.saved_at) if save else None
     return ResultRecord(
-        1, job.id, job.name, task.index, task.parameters, attempt.number, attempt.state, accepted
+        1,
+        job.id,
+        job.name,
+        task.index,
+        task.parameters,
+        attempt.number,
+        attempt.state,
+        accepted,
+        saved,
+        bool(outputs),
     )
 
 

@@ -1,4 +1,4 @@
-"""Fetches a job's results into `FOLDER/INDEX/`, from wherever they were published."""
+"""Fetches a job's results and checkpoints into `FOLDER/INDEX/`, from wherever they were published."""
 
 import contextlib
 import logging
@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import AsyncIterable, Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import anyio
 import msgspec
@@ -16,15 +17,19 @@ from bidwire.client.uploads import transfer_link
 from bidwire_shared.errors import BidwireError, ClusterError, InputError
 from bidwire_shared.files import safe_paths
 from bidwire_shared.files.archive import Place
+from bidwire_shared.files.checkpoint_manifest import apply_manifest
 from bidwire_shared.files.folder_transfer import receive_folder
 from bidwire_shared.files.s3 import S3
+from bidwire_shared.model.sweep import fill_text
 from bidwire_shared.model.units import plural, quoted
 from bidwire_shared.protocol import api
 from bidwire_shared.protocol.transfer import COMPLETION, Completion, Result, location
-from bidwire_shared.protocol.views import AttemptView, JobStatus, TaskView
+from bidwire_shared.protocol.views import AttemptView, CheckpointView, JobStatus, TaskView
 from bidwire_shared.runtime.threads import in_thread
 
 _AT_ONCE = 4
+# How often a save may turn out to have been replaced while it was fetched.
+_REPLACEMENTS = 10
 _PARTIAL = re.compile(r"\.([0-9]+)\.partial-[0-9a-f]{8}")
 # The other tasks would fare no better.
 _FATAL = ("unreachable", "refused", "forbidden", "missing_extra")
@@ -41,6 +46,21 @@ def _chosen_attempt(job: JobStatus, task: TaskView, number: int | None) -> Attem
     return published[max(published)] if published and not job.spec.verify else None
 
 
+class _Chosen(NamedTuple):
+    """Whose outputs to fetch of a task, and which save. There is at least one of the two."""
+
+    task: TaskView
+    attempt: AttemptView | None
+    save: CheckpointView | None
+
+
+def _choose(job: JobStatus, task: TaskView, number: int | None) -> _Chosen | None:
+    attempt, save = _chosen_attempt(job, task, number), task.checkpoint
+    if save and (number not in (None, save.attempt) or (save.removed and attempt)):
+        save = None
+    return _Chosen(task, attempt, save) if attempt or save else None
+
+
 class Fetcher:
     """One `get`. `on_transfer` hears how many results are done, of those known so far."""
 
@@ -49,7 +69,7 @@ class Fetcher:
     ) -> None:
         self._channel, self._link, self._s3 = channel, transfer_link(channel), S3()
         self._folder, self._force, self._on_transfer = folder, force, on_transfer
-        self._written: set[int] = set()
+        self._written: dict[int, _Chosen] = {}
         self._in_the_way: list[int] = []
         self._failures: dict[int, BidwireError] = {}
         self._leftovers: dict[str, list[Path]] = {}
@@ -68,7 +88,7 @@ class Fetcher:
                 f"job {page.id} belongs to {page.owner}: ask them to run `bidwire share {page.id}`",
                 "forbidden",
             )
-        chosen = [(task, found) for task in page.tasks if (found := _chosen_attempt(page, task, number))]
+        chosen = [found for task in page.tasks if (found := _choose(page, task, number))]
         if not chosen:
             return
         try:
@@ -84,12 +104,13 @@ class Fetcher:
                 workers.start_soon(self._work, page, waiting, workers.cancel_scope)
         if any(error.code in _FATAL for error in self._failures.values()):
             self._outcome()
-        if new := [
-            (task.index, a.number) for task, a in chosen if task.index in self._written and not a.fetched
-        ]:
+        written = [self._written[each.task.index] for each in chosen if each.task.index in self._written]
+        results = [(task.index, a.number) for task, a, _ in written if a and not a.fetched]
+        saves = [(task.index, save.save) for task, _, save in written if save and not save.fetched]
+        if results or saves:
             # The files are here all the same, and the cluster only keeps its copies for longer.
             with contextlib.suppress(ClusterError):
-                await self._channel.ask(api.MarkFetched(page.id, new), type(None))
+                await self._channel.ask(api.MarkFetched(page.id, results, saves), type(None))
 
     def _outcome(self) -> list[Path]:
         others = f" (fetched {plural(len(self._written), 'other result')})" if self._written else ""
@@ -108,13 +129,12 @@ class Fetcher:
             )
         return [self._folder / str(index) for index in sorted(self._written)]
 
-    async def _work(
-        self, job: JobStatus, chosen: Iterator[tuple[TaskView, AttemptView]], scope: anyio.CancelScope
-    ) -> None:
-        for task, attempt in chosen:
+    async def _work(self, job: JobStatus, chosen: Iterator[_Chosen], scope: anyio.CancelScope) -> None:
+        for each in chosen:
+            task = each.task
             self._on_transfer(self._done, self._known, f"fetched {self._done:,} of {self._known:,} results")
             try:
-                await self._get(job, task, attempt)
+                await self._get(job, each)
             except OSError as error:
                 self._failures[task.index] = ClusterError(safe_paths.describe(error), "system")
             except BidwireError as error:
@@ -123,15 +143,13 @@ class Fetcher:
                     scope.cancel()
             self._done += 1
 
-    async def _get(self, job: JobStatus, task: TaskView, attempt: AttemptView) -> None:
+    async def _get(self, job: JobStatus, chosen: _Chosen) -> None:
         """The result gets its name only once it is whole."""
+        task, attempt, save = chosen
         root, name = self._folder.resolve(), str(task.index)
         if not self._force and is_taken(root / name):
             self._in_the_way.append(task.index)
             return
-        # Not the address that the node reported, which could be any folder of this machine.
-        result = Result(job.id, task.index, attempt.number)
-        address = location(job.spec.publish, result)
         partial = root / f".{name}.partial-{os.urandom(4).hex()}"
         # One level down, so that writing fails if another `get` takes the folder for a killed one's.
         draft = partial / name
@@ -139,23 +157,59 @@ class Fetcher:
         try:
             for leftover in self._leftovers.pop(name, ()):
                 await in_thread(_remove_leftover, leftover, partial)
-            if job.spec.publisher == "cluster":
-                await self._from_cluster(result, draft)
-            elif job.spec.publisher == "s3":
-                await in_thread(_from_s3, self._s3, address, draft)
-            else:
-                await in_thread(_from_folder, Path(address.removeprefix("file://")), attempt.node, draft)
+            if attempt:
+                await self._download(job, Result(job.id, task.index, attempt.number), attempt.node, draft)
+            if save:
+                save = await self._add_checkpoint(job, chosen, save, draft)
             # Another `get` may have written there during a long transfer.
             if not self._force and is_taken(root / name):
                 self._in_the_way.append(task.index)
                 return
-            if aside := await in_thread(put_in_place, root, draft, record_of(job, task, attempt)):
+            if aside := await in_thread(put_in_place, root, draft, record_of(job, task, attempt, save)):
                 _log.warning(
                     "bidwire: %s held another result, which is now in %s", self._folder / name, aside
                 )
         finally:
             safe_paths.remove_tree(partial)
-        self._written.add(task.index)
+        self._written[task.index] = chosen._replace(save=save)
+
+    async def _download(self, job: JobStatus, result: Result, node: str, target: Path) -> None:
+        # Not the address that the node reported, which could be any folder of this machine.
+        address = location(job.spec.publish, result)
+        if job.spec.publisher == "cluster":
+            await self._from_cluster(result, target)
+        elif job.spec.publisher == "s3":
+            await in_thread(_from_s3, self._s3, address, target)
+        else:
+            await in_thread(_from_folder, Path(address.removeprefix("file://")), node, target)
+
+    async def _add_checkpoint(
+        self, job: JobStatus, chosen: _Chosen, save: CheckpointView, draft: Path
+    ) -> CheckpointView:
+        """Put it among the outputs. Gives the save that it got: a later one, if that came meanwhile."""
+        task, root = chosen.task, draft.parent
+        named = task.parameters | {"index": str(task.index)} if job.spec.matrix else {}
+        name = f"{draft.name}/{safe_paths.plain_name(fill_text(job.spec.checkpoint, named))}"
+        node = next((a.node for a in task.attempts if a.number == save.attempt), task.attempts[-1].node)
+        for left in reversed(range(_REPLACEMENTS)):
+            try:
+                (root / "save").mkdir()
+                await self._download(
+                    job, Result(job.id, task.index, save.attempt, save.save), node, root / "save"
+                )
+                await in_thread(apply_manifest, root, "save")
+                break
+            except (BidwireError, OSError):
+                request = api.GetStatus(job.id, ((task.index, task.index + 1),))
+                latest = (await self._channel.ask(request, JobStatus)).tasks[0].checkpoint
+                if not (left and latest and latest.save != save.save):
+                    raise
+                save = latest
+                safe_paths.remove_tree(root / "save")
+        # Where the two overlap, the outputs of an attempt that did not succeed may be torn.
+        outputs_stand = chosen.attempt is not None and chosen.attempt.state == "succeeded"
+        await in_thread(_merge, root, "save", name, outputs_stand)
+        return save
 
     async def _from_cluster(self, result: Result, draft: Path) -> None:
         try:
@@ -166,6 +220,16 @@ class Fetcher:
             # A requester learns from this that we are an admin, and it may be a new one.
             await self._channel.ask(api.GetStatus(result.job, limit=0), JobStatus)
             await receive_folder(self._link, result, Place.at(draft))
+
+
+def _merge(root: Path, save: str, name: str, outputs_stand: bool) -> None:
+    parent, _, last = name.rpartition("/")
+    with safe_paths.open_folder(root, parent, create=True) as folder:
+        if last in os.listdir(folder):
+            if outputs_stand:
+                safe_paths.move_tree(root, name, save)
+            safe_paths.remove_tree(last, folder)
+    safe_paths.move_tree(root, save, name)
 
 
 def _leftovers_in(folder: Path) -> dict[str, list[Path]]:

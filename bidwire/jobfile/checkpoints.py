@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.checkpoint_check import check_checkpoint_path, shared_error, would_be_shared
+from bidwire_shared.model.file_check import parts_of
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.units import quoted
 
@@ -18,7 +19,7 @@ def settle_folder(spec: JobSpec, warn: Callable[[str], None]) -> JobSpec:
         return spec
     name = quoted(spec.checkpoint)
     if would_be_shared(spec):
-        if any(_is_here(word, spec.checkpoint) for text in spec.command for word in text.split()):
+        if any(_is_in(folder, word, spec.checkpoint) for text in spec.command for word in text.split()):
             raise shared_error(spec)
         warn(f"each task starts in an empty folder, to have its own {name}: --upload . brings your files")
         return replace(spec, origin=replace(spec.origin, folder=""))
@@ -32,9 +33,9 @@ def settle_folder(spec: JobSpec, warn: Callable[[str], None]) -> JobSpec:
     return spec
 
 
-def _is_here(word: str, checkpoint: str) -> bool:
+def _is_in(folder: str, word: str, checkpoint: str) -> bool:
     """Whether a word of the command names a file in the caller's folder, or a module there."""
     name = word.strip("'\";").rpartition("=")[2]
-    if os.path.isabs(name) or os.path.normpath(name).startswith((".", os.path.normpath(checkpoint))):
+    if os.path.isabs(name) or os.path.normpath(name).split("/")[0] in (".", "..", parts_of(checkpoint)[0]):
         return False
-    return os.path.exists(name) or os.path.exists(f"{name.replace('.', '/')}.py")
+    return any(os.path.exists(f"{folder}/{each}") for each in (name, f"{name.replace('.', '/')}.py"))

@@ -7,7 +7,7 @@ from bidwire_node.check_result import CheckResult
 from bidwire_node.keeper.protocol import Exited, Identity, Inventory, Kill, Notice, SetTimeout, Spawn
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.node_info import NodeInfo
-from bidwire_shared.protocol.messages import Ask, Bid, Decline, Down, Grant, Leader, Up
+from bidwire_shared.protocol.messages import Ask, Bid, Decline, Down, Grant, Leader, Resume, Up
 
 
 class Checked(NamedTuple):
@@ -122,6 +122,7 @@ class Launch(NamedTuple):
     owner: str = ""
     untrusted: bool = False
     secrets: dict[str, str] = {}
+    resume: Resume | None = None
 
 
 class Finish(NamedTuple):

@@ -1,5 +1,8 @@
 """`bidwire get`: fetches a job's result files."""
 
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from itertools import islice
 from pathlib import Path
 
 import click
@@ -10,7 +13,7 @@ from bidwire.cli.session import client_command, tasks_flag
 from bidwire.client.async_client import RESULTS, AsyncClient, AsyncJob
 from bidwire.client.result_folder import ResultRecord, read_record
 from bidwire_shared.errors import InputError
-from bidwire_shared.model.units import plural
+from bidwire_shared.model.units import format_duration, plural
 
 _TASKS_SHOWN = 10
 
@@ -33,9 +36,10 @@ async def get(
     force: bool,
     as_json: bool,
 ) -> None:
-    """Fetch the outputs of a job's tasks into DIR/INDEX/, and print those folders.
+    """Fetch the outputs and checkpoints of a job's tasks into DIR/INDEX/, and print those folders.
 
     They are the accepted attempt's, else the newest that there are, also of a failed or cancelled attempt.
+    A checkpoint is the latest whole save, also while its task runs.
     DIR/INDEX/.bidwire.json records the job, the attempt and the task's parameters.
 
     \b
@@ -44,7 +48,7 @@ async def get(
     """
     handle = await client.job(job)
     status = await handle.status(tasks=tasks, limit=0)
-    if status.readable and not status.spec.outputs:
+    if status.readable and not (status.spec.outputs or status.spec.checkpoint):
         raise InputError(
             f"job {handle.id} has no outputs: name them with --output when you submit;"
             f" `bidwire logs {handle.id}` gives what it printed",
@@ -57,6 +61,7 @@ async def get(
         which = "for these tasks " if tasks else ""
         which += f"from attempt {attempt} " if attempt else ""
         why = "; only a verified result comes without --attempt" if status.spec.verify else ""
+        why += "; no checkpoint has been saved" if status.spec.checkpoint and not attempt else ""
         why += f"; {status.reason}" if status.reason and status.reason != status.state else ""
         raise InputError(f"job {handle.id} has no results {which}({counts}){why}", "no_results")
     records = {path: record for path in written if (record := read_record(path))}
@@ -65,14 +70,25 @@ async def get(
         print_json({"id": handle.id, "tasks": found})
     else:
         print_lines(*map(str, written))
-    await _say_which_attempts(handle, list(records.values()))
+    await _say_which_attempts(handle, [record for record in records.values() if record.outputs])
+    _say_which_saves(records.values())
     if not tasks and (lacking := sum(status.counts.values()) - len(written)) > 0:
         say(f"no result for {plural(lacking, 'task')} ({counts})")
 
 
 def _entry(path: Path, record: ResultRecord) -> dict[str, object]:
-    told = {name: getattr(record, name) for name in ("attempt", "state", "accepted", "parameters")}
+    told = {
+        name: getattr(record, name) for name in ("attempt", "state", "accepted", "parameters", "checkpoint")
+    }
     return {"index": record.task, "path": click.format_filename(path)} | told
+
+
+def _say_which_saves(records: Iterable[ResultRecord]) -> None:
+    """Nothing needs saying of a task that succeeded."""
+    saves = ((r.task, r.checkpoint) for r in records if r.checkpoint and r.state != "succeeded")
+    for task, save in islice(saves, _TASKS_SHOWN):
+        age = format_duration(round(max((datetime.now(UTC) - save.saved_at).total_seconds(), 0)))
+        say(f"task {task}: the checkpoint is from attempt {save.attempt}, and {age} old")
 
 
 async def _say_which_attempts(job: AsyncJob, records: list[ResultRecord]) -> None:

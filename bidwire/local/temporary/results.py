@@ -20,14 +20,19 @@ async def save_job(client: AsyncClient, job: str, folder: Path, only_ended: bool
     `folder/attempt-N/INDEX/`.
     """
     status = await client.status(job, limit=MAX_TASKS)
-    wanted: dict[tuple[Path, int], list[int]] = defaultdict(list)
+    wanted: dict[tuple[Path, int | None], list[int]] = defaultdict(list)
     for task in status.tasks:
         if task.state in ENDED_STATES or not only_ended:
+            save = task.checkpoint if status.spec.publisher == "cluster" else None
+            # It comes with the main result, whichever attempt saved it.
+            if with_save := bool(save and not (save.fetched or save.removed)):
+                wanted[folder, None].append(task.index)
             for number, is_main in _unfetched(task, verified=status.spec.verify is not None):
-                wanted[folder if is_main else folder / f"attempt-{number}", number].append(task.index)
-    for (where, number), tasks in wanted.items():
+                if not (is_main and with_save):
+                    wanted[folder if is_main else folder / f"attempt-{number}", number].append(task.index)
+    for (where, attempt), tasks in wanted.items():
         for at in range(0, len(tasks), MAX_RANGES):
-            await client.get(job, where, tasks=tasks[at : at + MAX_RANGES], attempt=number, force=True)
+            await client.get(job, where, tasks=tasks[at : at + MAX_RANGES], attempt=attempt, force=True)
 
 
 def _unfetched(task: TaskView, verified: bool) -> list[tuple[int, bool]]:

@@ -233,7 +233,7 @@ class _Agent:
             spawn = self._launcher.spawn_order(launch)
             self._machine.launched(launch.seq, spawn.identity)
             orders.append(spawn)
-        orders += commands.kills
+        orders += (kill for kill in commands.kills if not self._stager.savers.delays(kill, self._keeper.send))
         if self._abilities.sets_timeouts:
             orders += commands.timeouts
         if commands.forgets:
@@ -265,7 +265,7 @@ class _Agent:
     def _check_job(self, job: str, spec: JobSpec) -> CheckResult | None:
         if reason := self._abilities.obstacle(spec):
             return CheckResult(reason, cause="engine")
-        if spec.outputs and (reason := self._stager.obstacle(job, bool(spec.matrix))):
+        if (spec.outputs or spec.checkpoint) and (reason := self._stager.obstacle(job, bool(spec.matrix))):
             return CheckResult(clip(reason), cause="busy")
         return self._local_checks.check_job(job, spec)
 

@@ -52,8 +52,9 @@ from bidwire_shared.protocol.messages import (
 from bidwire_shared.wire import clip
 
 HAND_BACK_S = 0.1
-# A stopped task's outputs, such as its last checkpoint, may take this long to publish.
+# A stopped task's outputs may take this long to publish, and its last checkpoint this long.
 STOPPED_PUBLISHING_S = 300.0
+STOPPED_SAVING_S = 1800.0
 _MAX_WAITING = 1024
 # Bounds the tasks that ask for next to nothing, which no capacity would.
 MAX_RUNNING = 4096
@@ -258,6 +259,8 @@ class ComputeNode:
             self.applied = seq
             identity = Identity(award.job, grant.index, grant.number)
             launch = Launch(seq, award.job, award.spec, grant, award.owner, award.untrusted, award.secrets)
+            if award.resumes:
+                launch = launch._replace(resume=award.resumes.get(grant.index))
             taken = with_unified_memory(self.info.hardware, need, grant.shares)
             held = Held(seq, identity, taken, grant.shares, "waiting", launch, self._now)
             self.table.add(held)
@@ -358,7 +361,9 @@ class ComputeNode:
             # A stop repeats until the attempt ends, so this needs no timer.
             if held.stopped_at is None:
                 held.stopped_at = self._now
-            if held.stalled or grace_s == 0 or self._now >= held.stopped_at + STOPPED_PUBLISHING_S:
+            staged = held.identity.staged
+            limit_s = STOPPED_SAVING_S if staged and staged.saves else STOPPED_PUBLISHING_S
+            if held.stalled or grace_s == 0 or self._now >= held.stopped_at + limit_s:
                 self._commands.abandons.append(held.seq)
                 error = "it was stopped before its outputs were published, which its node will do later"
                 cut = Delivered(held.seq, error=error)

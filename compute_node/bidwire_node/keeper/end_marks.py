@@ -12,7 +12,8 @@ from typing import Literal
 
 # `asked`: it is about to get its stop signal. `ended`: it has exited, or is being killed. `handled`: a
 # program of it has a handler for the stop signal. `obeyed`: it then ended as one does that has saved.
-Mark = Literal["asked", "ended", "handled", "obeyed"]
+# The agent adds two: a stop is `wanted`, and the folder is `ready` for it.
+Mark = Literal["asked", "ended", "handled", "obeyed", "wanted", "ready"]
 # Gives the folder to the program that stops a container.
 VARIABLE = "BIDWIRE_END_MARKS"
 _EXIT_STATUS_FIELD = 49

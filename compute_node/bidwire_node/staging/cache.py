@@ -10,7 +10,7 @@ import re
 import shutil
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -80,6 +80,14 @@ class InputCache:
         A `fixed` source has only one version, so a cached one needs no `fetch`. A part of an input of
         `of_bytes` is kept only if all of that would fit, since its last parts would push out its first.
         """
+        async with self.held(owner, source, fetch, fixed, of_bytes) as content:
+            await in_thread(lambda: copy(_listing(content.parent)))
+
+    @contextlib.asynccontextmanager
+    async def held(
+        self, owner: str, source: str, fetch: Fetch, fixed: bool = False, of_bytes: int = 0
+    ) -> AsyncIterator[Path]:
+        """As `use`, but it gives the path of the content, which stays there meanwhile."""
         key = _key(source)
         self._wanted[key] += 1
         try:
@@ -92,7 +100,7 @@ class InputCache:
                 os.utime(entry.path)
                 entry.copiers += 1
             try:
-                await in_thread(lambda: copy(_listing(entry.path)))
+                yield entry.path / _CONTENT
             finally:
                 entry.copiers -= 1
         finally:

@@ -31,13 +31,15 @@ class Found(NamedTuple):
     note: str | None
 
 
-def stamp_outputs(folder: Path, outputs: Sequence[str], rights: Rights = AGENTS) -> bytes:
+def stamp_outputs(folder: Path, outputs: Sequence[str], rights: Rights = AGENTS, restored: str = "") -> bytes:
     """What lies at the outputs before the task starts, for `find_outputs`. Blocks.
 
-    It returns once a write would change a file's times, however lately the file was written.
+    It returns once a write would change a file's times, however lately the file was written. What is in
+    the `restored` checkpoint is the work of the task's earlier attempts, and so counts as written.
     """
     listing, _ = _list(folder, outputs, rights)
-    stamps = [_stamp(listing.root, entry) for entry in listing.entries]
+    others = (entry for entry in listing.entries if not (restored and restored in _upward(entry.name)))
+    stamps = [_stamp(listing.root, entry) for entry in others]
     newest_ns = max((changed_ns for _, changed_ns in stamps), default=0)
     if time.time() - newest_ns / 1e9 < _SKEW_S:
         time.sleep(_FINE_TICK_S if newest_ns % 10**9 else _COARSE_TICK_S)

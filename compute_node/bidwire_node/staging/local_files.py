@@ -3,7 +3,7 @@
 import errno
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
@@ -50,7 +50,9 @@ def copy_input(
         )
     if not listing.entries:
         raise InputError("it is neither a file nor a folder")
-    _copy(listing, nullcontext, folder, name if listing.entries[0].kind == "folder" else file_name, as_agent)
+    copy_between(
+        listing, nullcontext, folder, name if listing.entries[0].kind == "folder" else file_name, as_agent
+    )
 
 
 def check_result_place(rights: Rights, roots: Sequence[Path], address: str) -> None:
@@ -64,8 +66,18 @@ def check_result_place(rights: Rights, roots: Sequence[Path], address: str) -> N
         )
 
 
-def copy_result(rights: Rights, roots: Sequence[Path], address: str, listing: Listing) -> None:
-    """The folder gets its name once it is whole and on the disk."""
+def copy_result(
+    rights: Rights,
+    roots: Sequence[Path],
+    address: str,
+    listing: Listing,
+    beside: str = "",
+    unchanged: Collection[str] = (),
+) -> None:
+    """The folder gets its name once it is whole and on the disk.
+
+    The `unchanged` files become hard links to those in the folder `beside` it, where that can be done.
+    """
     root, name = locate(rights, roots, address, write=True)
     root = rights.enter(root)
     parent, _, last = name.rpartition("/")
@@ -76,7 +88,9 @@ def copy_result(rights: Rights, roots: Sequence[Path], address: str, listing: Li
         safe_paths.remove_tree(partial, folder)
         try:
             os.mkdir(partial, dir_fd=folder)
-            _copy(listing, as_agent, root, safe_paths.joined(parent, partial), nullcontext)
+            old, new = safe_paths.joined(parent, beside), safe_paths.joined(parent, partial)
+            left = [e for e in listing.entries if not (e.name in unchanged and _link(root, old, new, e.name))]
+            copy_between(listing._replace(entries=left), as_agent, root, new, nullcontext)
             safe_paths.sync_tree(safe_paths.list_tree(root, {"": safe_paths.joined(parent, partial)}))
             os.rename(partial, last, src_dir_fd=folder, dst_dir_fd=folder)
             os.fsync(folder)
@@ -84,8 +98,31 @@ def copy_result(rights: Rights, roots: Sequence[Path], address: str, listing: Li
             safe_paths.remove_tree(partial, folder)
 
 
-def stamp(rights: Rights, folder: str, outputs: Sequence[str]) -> bytes:
-    return stamp_outputs(_start_folder(rights, folder), outputs, rights)
+def _link(root: Path, old: str, new: str, name: str) -> bool:
+    parent, _, last = name.rpartition("/")
+    try:
+        with (
+            safe_paths.open_folder(root, safe_paths.joined(old, parent)) as there,
+            safe_paths.open_folder(root, safe_paths.joined(new, parent), create=True) as here,
+        ):
+            os.link(last, last, src_dir_fd=there, dst_dir_fd=here, follow_symlinks=False)
+    except OSError:
+        return False
+    return True
+
+
+def remove_folders(
+    rights: Rights, roots: Sequence[Path], address: str, is_unwanted: Callable[[str], bool]
+) -> None:
+    """Some of those in the folder at `address`."""
+    root, name = locate(rights, roots, address, write=True)
+    with safe_paths.open_folder(rights.enter(root), name) as folder:
+        for each in filter(is_unwanted, os.listdir(folder)):
+            safe_paths.remove_tree(each, folder)
+
+
+def stamp(rights: Rights, folder: str, outputs: Sequence[str], restored: str = "") -> bytes:
+    return stamp_outputs(_start_folder(rights, folder), outputs, rights, restored)
 
 
 def copy_outputs(
@@ -96,7 +133,7 @@ def copy_outputs(
     with as_agent():
         if sum(entry.size for entry in listing.entries) > shutil.disk_usage(copy).free * _MOST_OF_FREE_SPACE:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    _copy(listing, nullcontext, copy, "", as_agent)
+    copy_between(listing, nullcontext, copy, "", as_agent)
     return fault, note
 
 
@@ -105,7 +142,7 @@ def _start_folder(rights: Rights, folder: str) -> Path:
     return real
 
 
-def _copy(listing: Listing, reader: _Acting, root: Path, target: str, writer: _Acting) -> None:
+def copy_between(listing: Listing, reader: _Acting, root: Path, target: str, writer: _Acting) -> None:
     """As `safe_paths.copy_tree`, with each side opened by its own user."""
     for entry in listing.entries:
         checkpoint()

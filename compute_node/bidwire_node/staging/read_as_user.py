@@ -19,13 +19,12 @@ from bidwire_shared.errors import BidwireError
 from bidwire_shared.protocol.transfer import Result
 
 
-async def stamp(files: Files, folder: AttemptFolder, staged: Staged, fresh: bool) -> None:
+async def stamp(files: Files, folder: AttemptFolder, staged: Staged, fresh: bool, restored: str = "") -> None:
     """Note what lies at the outputs, just before the task starts. Raises `TaskFailure` or `OSError`."""
-    await files.check_place(staged)
     # No task has been in a fresh folder yet.
     rights = AGENTS if fresh else files.rights.of_attempt(staged)
     try:
-        stamps = await as_task(local_files.stamp, rights, staged.folder, staged.outputs)
+        stamps = await as_task(local_files.stamp, rights, staged.folder, staged.outputs, restored)
     except (BidwireError, OSError) as error:
         raise _failure("read", rights, error) from None
     if stamps:

@@ -29,6 +29,7 @@ from bidwire_node.events import (
     Stalled,
     Unprepared,
 )
+from bidwire_node.keeper import end_marks
 from bidwire_node.keeper.link import log_path
 from bidwire_node.keeper.protocol import (
     NODE_FAILED,
@@ -44,10 +45,13 @@ from bidwire_node.settings import NodeSettings
 from bidwire_node.staging import read_as_user
 from bidwire_node.staging.area import StagingArea, is_wanted
 from bidwire_node.staging.attempt_folder import AttemptFolder, Receipt, name_of
+from bidwire_node.staging.checkpoints.saver import NotYet
+from bidwire_node.staging.checkpoints.savers import Savers
 from bidwire_node.staging.environments.store import Environments
 from bidwire_node.staging.late_delivery import LateDelivery
 from bidwire_node.staging.output_locks import Claimed, Claims
 from bidwire_node.staging.transfers import Files, Published, TaskFailure, explain
+from bidwire_shared.files.safe_paths import plain_name
 from bidwire_shared.model.job import LEAST_PREPARING_S
 from bidwire_shared.model.units import format_duration
 from bidwire_shared.runtime.daemon_log import log
@@ -113,6 +117,7 @@ class Stager:
         self._late, self._changed = LateDelivery(self._area, files, changed), changed
         self.deliver_late, self.obstacle = self._late.run, self._claims.obstacle
         self.environments = Environments(settings, launcher, files, self._area, tasks, changed)
+        self.savers = Savers(settings.state_dir, self._area.unpublished, files, tasks, changed)
         # The latest work on each attempt that may have a folder.
         self._work: dict[int, _Work] = {}
         # The folders that are on their way to `unpublished`.
@@ -125,7 +130,7 @@ class Stager:
     @property
     def holds(self) -> tuple[str, ...]:
         """What the node bids lower for, the most useful first."""
-        return self.environments.holds
+        return *self.savers.holds, *self.environments.holds
 
     def unpublished(self) -> list[Path]:
         """The folders, not yet in `unpublished`, that may hold outputs."""
@@ -134,6 +139,7 @@ class Stager:
     def sweep(self, inventory: Inventory) -> None:
         """Deal with what earlier agents left."""
         folders, held = self._area.folders(), {str(kept.seq) for kept in inventory.attempts}
+        self.savers.resume(inventory)
         left = [folder for folder in folders if folder.path.name not in held]
         self._to_keep.update(folder.path for folder in left if is_wanted(folder))
 
@@ -191,6 +197,7 @@ class Stager:
 
     async def _forget(self, seq: int, work: _Work) -> None:
         await work.done.wait()
+        await self.savers.forget(seq)
         await self._dispose(self._area.folder(seq), work.keep)
 
     async def _dispose(self, folder: AttemptFolder, identity: Identity | None) -> None:
@@ -234,8 +241,9 @@ class Stager:
                     return self._put(Prepared(launch.seq, activate(await self._order(launch))))
             limit = format_duration(preparing.limit_s)
             raise StartError(TIMED_OUT, f"timed out after {limit} of fetching its inputs or its image")
-        except Claimed as claimed:
-            self._put(Postponed(launch.seq, str(claimed)))
+        except (Claimed, NotYet) as obstacle:
+            await self._claims.release(self._area.folder(launch.seq).private)
+            self._put(Postponed(launch.seq, str(obstacle)))
         except Exception as error:
             await self._claims.release(self._area.folder(launch.seq).private)
             code = error.exit_code if isinstance(error, StartError) else NODE_FAILED
@@ -248,8 +256,10 @@ class Stager:
         folder = area.make(launch.seq, user)
         site = Site(folder.task, folder.private, user, launcher.devices(launch.grant))
         order = launcher.spawn_order(launch, str(site.folder))
-        if order.cwd and spec.outputs:
-            await self._claims.take(folder.private, order.identity, order.cwd, spec.outputs)
+        # Claimed and mounted as an output is. The slash says that it is a folder.
+        written = (*spec.outputs, f"{spec.checkpoint.rstrip('/')}/") if spec.checkpoint else spec.outputs
+        if order.cwd and written:
+            await self._claims.take(folder.private, order.identity, order.cwd, written)
         if spec.inputs:
             await self._files.stage(launch.job, spec, site.folder, launch.owner, confined)
         cwd, hashed = order.cwd or str(site.folder), spec.verify is not None
@@ -262,15 +272,23 @@ class Stager:
             order.user,
             boot=self._boot,
             confined=confined,
+            saves=self.savers.folder(launch.seq) if spec.checkpoint else "",
         )
         order = replace(order, identity=replace(order.identity, staged=staged), cwd=cwd, hash_stdout=hashed)
-        order = await engine.prepare(spec, order, site)
+        if written:
+            await self._files.check_place(staged)
+        if spec.checkpoint:
+            await self.savers.restore(launch, order.identity)
+        order = await engine.prepare(replace(spec, outputs=written), order, site)
         if site.user:
             await in_thread(area.hand_over, folder, site.user)
         if spec.outputs:
             # Last, since a change of a file's owner or mode would pass for a write.
-            await read_as_user.stamp(self._files, folder, staged, order.identity.fresh_folder)
+            restored = plain_name(spec.checkpoint) if launch.resume and launch.resume.save else ""
+            await read_as_user.stamp(self._files, folder, staged, order.identity.fresh_folder, restored)
             folder.expect_outputs(order.identity)
+        if spec.checkpoint:
+            await self.savers.start(launch.seq)
         # An engine that opens the folder as root keeps it closed, so that no other task can swap a mount.
         if order.user:
             folder.let_in(order.user)
@@ -281,6 +299,7 @@ class Stager:
         seq, staged = exited.seq, identity.staged
         assert staged
         folder, work, trouble = self._area.folder(seq), self._work[seq], None
+        end_marks.mark(staged.saves, "ended")
         try:
             trouble = await self._engines[staged.engine].clear(staged, exited, folder.private)
         except Exception as error:
@@ -295,7 +314,9 @@ class Stager:
         else:
             ran_s = exited.at - (exited.started_at or exited.at)
             ran_well = exited.exit_code == 0 and ran_s >= _LONG_RUN_S
-            published, kept = Published(), False
+            published, kept, unsaved = Published(), False, ""
+            if staged.saves and not await self._claims.was_taken(folder.private):
+                unsaved = await self.savers.finish(exited)
             if work.keep:
                 published, kept = await self._deliver(seq, identity, min(ran_s, _MAX_PATIENCE_S), ran_well)
             digest = None
@@ -303,7 +324,8 @@ class Stager:
             if own_end and exited.stdout_sha256 and (published.digest or not staged.outputs):
                 parts = f"{exited.exit_code} {exited.stdout_sha256} {published.digest}"
                 digest = hashlib.sha256(parts.encode()).hexdigest()
-            stderr_bytes = self._add_to_stderr(exited, published.note) if published.note else 0
+            note = "; ".join(filter(None, (unsaved, published.note)))
+            stderr_bytes = self._add_to_stderr(exited, note) if note else 0
             receipt = Receipt(published.result, digest, published.error, stderr_bytes, kept, ran_well, lost)
             folder.write_receipt(receipt)
         if kept:

@@ -79,6 +79,7 @@ class Files:
             TransferLink(address, subjects.up_files(node), subjects.node_inbox(node)),
         )
         self.close, self.watch_disk = rules.link.aclose, rules.cache.watch_disk
+        self.has_cached = rules.cache.has
         self.rights = NodeRights(settings)
         self._publishing = anyio.Semaphore(_MAX_PUBLISHING)
         self.storages = tuple(filter(rules.offers, STORAGES))
@@ -92,13 +93,16 @@ class Files:
                 start, placeholder, _ = item.source.partition("{{") if spec.matrix else (item.source, "", "")
                 storage = STORAGES[item.storage]
                 surcharge += storage.check_job(rules, replace(item, source=start), bool(placeholder))
-            if spec.outputs:
+            if spec.outputs or spec.checkpoint:
                 _require("publisher", spec.publisher, self.publishers)
                 PUBLISHERS[spec.publisher].check(rules, spec.publish)
         except InputError as error:
             return CheckResult(clip(error.message), for_good=True)
         spreads = spec.placement != "auto" or spec.keeps_running
         return CheckResult(surcharge=surcharge * _TIE_BREAK if spreads else surcharge)
+
+    def rules_for(self, owner: str, staged: Staged) -> AccessRules:
+        return self._rules.for_task(owner, self.rights.of_attempt(staged))
 
     async def stage(
         self, job: str, spec: JobSpec, folder: Path, owner: str = "", confined: bool = False

@@ -7,8 +7,9 @@ from msgspec.structs import replace
 
 from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.scheduler_state import SchedulerState
+from bidwire_requester.state.entities import Job
 from bidwire_requester.state.records import Awarded
-from bidwire_shared.protocol.messages import Award, Grant, NewTimeout, Stop
+from bidwire_shared.protocol.messages import Award, Grant, NewTimeout, Resume, Stop
 
 RESEND_S = 1.0
 # So many tasks with the longest values of a sweep still fit one message, beside the largest job.
@@ -18,6 +19,19 @@ _SWEEP_GRANTS = 32
 def takes_new_timeouts(node: NodeState) -> bool:
     """A node of 0.1 would drop the whole message that has one."""
     return not node.info.version.startswith("0.1.")
+
+
+def _resumes(job: Job, grants: list[Grant]) -> dict[int, Resume]:
+    """A repeated award says the same, since no earlier attempt's save counts once a later one is awarded."""
+    resumes = {}
+    for grant in grants if job.spec.checkpoint else ():
+        task = job.tasks[grant.index]
+        if (saved := task.checkpoint) and not saved.removed:
+            resumes[grant.index] = Resume(saved.number, saved.save)
+        # One that was lost may have started unseen.
+        elif any(a.started_at or a.state == "lost" for a in task.attempts if a.number < grant.number):
+            resumes[grant.index] = Resume()
+    return resumes
 
 
 class Delivery:
@@ -33,11 +47,16 @@ class Delivery:
         self._await(node)
         if not spec.matrix:
             spec = spec if spec.count == job.count else replace(spec, count=job.count)
-            cluster.send(node, Award(award.first_seq, job.id, spec, award.grants, *whose))
+            cluster.send(
+                node, Award(award.first_seq, job.id, spec, award.grants, *whose, _resumes(job, award.grants))
+            )
             return
         for at in range(0, len(award.grants), _SWEEP_GRANTS):
             some = [replace(g, values=spec.values_of(g.index)) for g in award.grants[at : at + _SWEEP_GRANTS]]
-            cluster.send(node, Award(award.first_seq + at, job.id, spec.without_values(), some, *whose))
+            cluster.send(
+                node,
+                Award(award.first_seq + at, job.id, spec.without_values(), some, *whose, _resumes(job, some)),
+            )
 
     def send_pending(self, node: NodeState) -> None:
         cluster = self._cluster

@@ -51,6 +51,8 @@ class Failures:
         # Requirements that do not build on a node say nothing about its other work.
         if queued.pins is not None or attempt.stop or (attempt.error or "").startswith(BUILD_FAILED):
             return
+        if attempt.ran_out_of_time:
+            return
         now = self._cluster.clock.mono
         if node in self._out.everyone.streaks:
             self._out.everyone.add_failure(node, queued, attempt, now)

@@ -1,6 +1,7 @@
 """A job whose tasks each run to their end, on any node. Every other kind is this one with changes."""
 
 from collections.abc import Callable, Iterator, Mapping
+from itertools import takewhile
 from typing import NamedTuple
 
 from bidwire_requester.ranking.ranker import History
@@ -45,6 +46,12 @@ def cause_of(attempt: Attempt) -> str:
     if attempt.error:
         return f"{attempt.error} (on {attempt.node})"
     return f"exit code {attempt.exit_code} on {attempt.node}"
+
+
+def _losses(task: Task) -> int:
+    """Since it last saved progress, so that a long run outlives any number of nodes."""
+    fruitless = takewhile(lambda attempt: not attempt.advanced, reversed(task.after(task.forgiven)))
+    return sum(attempt.state == "lost" and not attempt.free for attempt in fruitless)
 
 
 class Batch:
@@ -111,11 +118,12 @@ class Batch:
         return Outcome("failed" if costs and task.spent("failed") >= job.spec.retries else "queued")
 
     def may_be_lost(self, spec: JobSpec, task: Task) -> bool:
-        return spec.on_lost == "retry" and (self.restarts or task.spent("lost") < MAX_LOSSES)
+        return spec.on_lost == "retry" and (self.restarts or _losses(task) < MAX_LOSSES)
 
     def pause_s(self, job: Job, task: Task, ended: Attempt) -> float:
         """How long a task that is to run again waits, once this attempt of it is over."""
-        if ended.free or ended.state == "running":  # The latter was handed back unstarted.
+        # One that is still running was handed back unstarted.
+        if ended.free or ended.ran_out_of_time or ended.state == "running":
             return 0
         times = self.setbacks(task, ended)
         return backoff_s(times, MAX_PAUSE_S) if times else 0

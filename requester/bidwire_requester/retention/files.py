@@ -62,7 +62,22 @@ class FileRules:
         return [job for job in self._users.get(sha256, ()) if job.owner in owners]
 
     def standing(self, file: StoredFile) -> Standing:
-        return self._of_result(file, file.result) if file.result else self._of_upload(file)
+        if not file.result:
+            return self._of_upload(file)
+        return (self._of_save if file.result.save else self._of_result)(file, file.result)
+
+    def _of_save(self, file: StoredFile, result: Result) -> Standing:
+        job = self._state.jobs.get(result.job)
+        if not job or not (task := job.tasks.get(result.index)):
+            return Standing(job.owner if job else NOBODY, job, "garbage", 0)
+        if task.may_save(result.number, result.save) and self._now < file.at + GRACE_S:
+            # Its node is about to report it.
+            return Standing(job.owner, job, "unfetched", math.inf)
+        if not task.checkpoint or task.checkpoint.removed or not task.is_current(result.number, result.save):
+            return Standing(job.owner, job, "garbage", 0)
+        if task.needs_checkpoint:
+            return Standing(job.owner, job, "unfetched", max(file.at, job.ended_at or math.inf))
+        return Standing(job.owner, job, "fetched", max(file.at, job.ended_at or 0))
 
     def _of_result(self, file: StoredFile, result: Result) -> Standing:
         job = self._state.jobs.get(result.job)
@@ -139,6 +154,7 @@ class FileRules:
         for file in files:
             if not (standing := self.standing(file)).may_go:
                 what = "unfetched results" if file.result else "uploads in use"
+                what = "checkpoints" if file.result and file.result.save else what
                 held[standing.owner, what] += file.size_bytes
         return ", ".join(
             f"{who} has {format_size(size)} of {what}" for (who, what), size in held.most_common(3)

@@ -57,7 +57,10 @@ class FileAccess:
                 and self._runs(sender, job)
             ):
                 return None
-            return ClusterError("a node reads only the uploads of jobs that it is running", "forbidden")
+            if job and isinstance(file, Result) and file.save and self._runs_task(sender, job, file.index):
+                return None
+            message = "a node reads only the uploads and checkpoints of tasks that it is running"
+            return ClusterError(message, "forbidden")
         if not job:
             forgotten = self._state.forgotten.get(file.job)
             why = forgotten.reason if forgotten else "its job is gone"
@@ -72,6 +75,10 @@ class FileAccess:
             f"job {job.id} belongs to {job.owner}: ask them to run `bidwire share {job.id}`",
             "forbidden",
         )
+
+    def _runs_task(self, node: str, job: Job, index: int) -> bool:
+        running = job.tasks[index].running() if index in job.tasks else []
+        return any(subject_id(attempt.node) == node for attempt in running)
 
     def _runs(self, node: str, job: Job) -> bool:
         live = self._state.live

@@ -10,6 +10,7 @@ import msgspec
 from anyio.abc import TaskGroup
 from nats.aio.msg import Msg
 
+from bidwire_requester.server.checkpoints import Checkpoints
 from bidwire_requester.server.file_access import FileAccess
 from bidwire_requester.state.records import ResultPublished
 from bidwire_requester.store.context import StoreContext
@@ -27,10 +28,12 @@ from bidwire_shared.protocol.transfer import (
     FileRequest,
     Get,
     GetPart,
+    NotSaved,
     Put,
     PutPart,
     Report,
     Result,
+    Saved,
     Upload,
     chunk_count,
     chunk_size,
@@ -62,6 +65,7 @@ class Transfers:
         self._intake = Intake(self._store, context)
         self._part_reader = PartReader(self._store, self._find)
         self.retention = self._intake.retention
+        self._checkpoints = Checkpoints(context, self._store, self.retention)
         self._in_hand: Counter[str] = Counter()
         # For each job, its results that wait on their nodes for room, and why.
         self._held: dict[str, dict[Result, str]] = {}
@@ -74,6 +78,7 @@ class Transfers:
                 self._subjects.client_files("*"), partial(self._receive, tasks, False)
             )
             tasks.start_soon(self._migrate)
+            tasks.start_soon(self._checkpoints.remove_replaced)
             while True:
                 await anyio.sleep(min(max(age_s / 10, 0.5), IDLE_S))
                 self.access.forget_idle_admins()
@@ -158,6 +163,12 @@ class Transfers:
             raise refusal
         if isinstance(request, Get):
             return await self._get(request)
+        if isinstance(request, Saved | NotSaved):
+            await self._checkpoints.note(request)
+            return Answer()
+        if request.result and request.result.save and isinstance(request, Put):
+            await self._checkpoints.check(request.result)
+            return await self._intake.put(sender, self._state.jobs[request.result.job].owner, request)
         if isinstance(request, Report):
             await self._note_published(request.result)
             return Answer()
@@ -191,6 +202,8 @@ class Transfers:
 
     async def _get(self, request: Get) -> Answer:
         file = request.file
+        if isinstance(file, Result) and file.save:
+            self._checkpoints.note_read(file)
         if isinstance(request, GetPart):
             key = part_key(self._state.jobs[file.job].owner, Part(request.sha256, request.size))
             filed = await self._part_reader.find(file, key)
@@ -208,6 +221,9 @@ class Transfers:
         if isinstance(file, Upload):
             return "an upload is only for its sender's jobs, and may go once they end. Submit the job again"
         job = self._state.jobs.get(file.job)
+        if job and file.save:
+            saved = job.tasks[file.index].checkpoint if file.index in job.tasks else None
+            return (saved and saved.removed) or "a later save has replaced it"
         if (attempt := job and job.attempt(file.index, file.number)) and attempt.result_removed:
             return attempt.result_removed
         forgotten = self._state.forgotten.get(file.job)

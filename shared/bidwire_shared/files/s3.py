@@ -5,7 +5,7 @@ import contextlib
 import importlib.util
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
@@ -85,20 +85,37 @@ class S3:
                 raise InputError(f"the keys {quoted(other, 200)} and {quoted(found.key, 200)} name one file")
         self._move(bucket, ((safe_paths.create_file(target.parent, n), k) for n, k in names.items()))
 
-    def upload(self, listing: Listing, address: str) -> int:
+    def upload(
+        self, listing: Listing, address: str, earlier: str = "", unchanged: Collection[str] = ()
+    ) -> int:
         """Store files below a prefix, and count the objects. A link to a file is stored as that file.
 
-        It opens them by path, so nobody with fewer rights may be able to change them meanwhile.
+        It opens them by path, so nobody with fewer rights may be able to change them meanwhile. S3 itself
+        copies the `unchanged` ones from the prefix `earlier`, in the same bucket.
         """
         bucket, key = split(address)
         parents = {entry.name.rpartition("/")[0] for entry in listing.entries if entry.kind != "link"}
-        files = {_key(key, name): source for name, source in safe_paths.files_of(listing)}
+        files: dict[str, str | Object] = {}
+        for name, source in safe_paths.files_of(listing):
+            there = Object(_key(split(earlier)[1], name), 0, "") if name in unchanged else None
+            files[_key(key, name)] = there or str(listing.root / source)
         empty = [e.name for e in listing.entries if e.kind == "folder" and e.name not in parents]
         for name in empty:
             self.write(f"s3://{bucket}/{_key(key, f'{name}/' if name else '')}", b"")
         # By its path, boto3 streams a file. From an open one, it would hold each part in memory.
-        self._move(bucket, ((str(listing.root / source), name) for name, source in files.items()))
+        self._move(bucket, ((source, name) for name, source in files.items()))
         return len(files) + len(empty)
+
+    def remove(self, address: str, is_unwanted: Callable[[str], bool]) -> None:
+        """Delete objects below a prefix, chosen by the rest of their keys."""
+        bucket, key = split(address)
+        with self._client() as client:
+            for page in client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=_prefix(key)):
+                for found in page.get("Contents", ()):
+                    checkpoint()
+                    # One by one, since not every service takes the checksum of a request for many.
+                    if is_unwanted(found["Key"][len(_prefix(key)) :]):
+                        client.delete_object(Bucket=bucket, Key=found["Key"])
 
     def write(self, address: str, data: bytes) -> None:
         bucket, key = split(address)
@@ -112,8 +129,8 @@ class S3:
             with contextlib.closing(body):
                 return body.read(most_bytes)
 
-    def _move(self, bucket: str, files: Iterable[tuple[str | BinaryIO, str]]) -> None:
-        """Upload each path to its key, or download a key to its open file.
+    def _move(self, bucket: str, files: Iterable[tuple[str | Object | BinaryIO, str]]) -> None:
+        """Upload each path or copy each object to its key, or download a key to its open file.
 
         boto3 splits a large file into parts, retries them, and aborts an upload that cannot finish.
         """
@@ -140,6 +157,10 @@ class S3:
                         opened = contextlib.ExitStack()
                         if isinstance(file, str):
                             moving.append((mover.upload(file, bucket, key), opened))
+                        elif isinstance(file, Object):
+                            moving.append(
+                                (mover.copy({"Bucket": bucket, "Key": file.key}, bucket, key), opened)
+                            )
                         else:
                             moving.append((mover.download(bucket, key, opened.enter_context(file)), opened))
                         wait_until(_OPEN_FILES)

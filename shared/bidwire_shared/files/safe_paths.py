@@ -126,6 +126,16 @@ def changed_ns(entry: Entry) -> int:
     return int(max(_STAMP.unpack(entry.stamp)[2:]))
 
 
+def modified_ns(entry: Entry) -> int:
+    return int(_STAMP.unpack(entry.stamp)[-2] + 2**63) % 2**64 - 2**63
+
+
+def inode_of(entry: Entry) -> tuple[int, int]:
+    """With its device first."""
+    device, inode, _, _ = _STAMP.unpack(entry.stamp)
+    return device, inode
+
+
 def _follow(root: Path, names: Mapping[str, str], name: str, target: str | None) -> Entry | None:
     if target is None:
         return None

@@ -24,9 +24,11 @@ from bidwire_shared.protocol.transfer import (
     CheckSize,
     FileRequest,
     Get,
+    NotSaved,
     Put,
     Report,
     Result,
+    Saved,
     Upload,
     chunk_count,
 )
@@ -110,6 +112,9 @@ class TransferLink:
     async def report(self, result: Result) -> None:
         """Say that a result has been published after its attempt's end was reported."""
         await self._ask(Report(result))
+
+    async def tell(self, news: Saved | NotSaved) -> None:
+        await self._ask(news)
 
     async def get(self, get: Get, sha256: str, take: Callable[[bytes], object]) -> None:
         """Call `take` with each chunk, in a thread. Without `sha256`, the cluster's word for it counts."""

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Meta
 
 from bidwire_shared.model.job import Index
-from bidwire_shared.wire import Amount, Id, Reason, Wire
+from bidwire_shared.wire import Amount, Id, Reason, Seconds, Wire
 
 # Part of the stored format.
 CHUNK_BYTES = 512 * 1024
@@ -22,6 +22,8 @@ PASSING = ("busy", "unavailable")
 NO_ROOM = ("store_full", "too_large")
 # The sender must send the index again before any more of its parts.
 START_OVER = "start_over"
+# A later attempt of the task has been awarded, so this one's saves no longer count.
+SUPERSEDED = "superseded"
 COMPLETION = ".complete"
 
 Sha256 = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
@@ -100,7 +102,26 @@ class Report(Wire, tag="report"):
     result: Result
 
 
-FileRequest = CheckSize | Put | PutIndex | PutPart | Get | GetPart | Report
+class Saved(Wire, tag="saved"):
+    """A node has stored this save whole. It is the task's current one once this is answered.
+
+    `at` is when the folder was as the save has it. It has not `advanced` if only logs have changed.
+    """
+
+    result: Result
+    at: Seconds
+    size_bytes: Amount
+    advanced: bool = True
+
+
+class NotSaved(Wire, tag="not-saved"):
+    """Why this attempt's checkpoint is not being saved, for `status`. An empty `reason` takes that back."""
+
+    result: Result
+    reason: Reason
+
+
+FileRequest = CheckSize | Put | PutIndex | PutPart | Get | GetPart | Report | Saved | NotSaved
 
 
 class Answer(Wire):

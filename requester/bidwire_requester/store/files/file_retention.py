@@ -17,6 +17,7 @@ from bidwire_requester.store.files.file_store import Filed, FileStore, footprint
 from bidwire_requester.store.files.part_store import Parts
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.model.units import format_size
+from bidwire_shared.protocol.transfer import Result
 
 # Choosing reads every file, so it is done seldom: it frees at least one part in this many,
 # and a refusal stands for a moment.
@@ -153,6 +154,14 @@ class Retention:
         files = [each.file for each in self._listed.values()]
         await self._remove(self.rules().expired(files, self._config))
 
+    async def drop_replaced_saves(self, spared: Collection[Result]) -> None:
+        """Remove the checkpoints' saves that are not current and never will be."""
+        await self._list()
+        rules, files = self.rules(), (each.file for each in self._listed.values())
+        saves = (file for file in files if file.result and file.result.save and file.result not in spared)
+        await self._remove({file: "" for file in saves if rules.standing(file).kind == "garbage"})
+        self.reconsider()
+
     async def drop_unfinished(self, idle_s: float = GRACE_S) -> None:
         """Remove what interrupted transfers and removals have left."""
         await self.parts.collect(idle_s)
@@ -224,17 +233,21 @@ class Retention:
         if not reasons:
             return 0
         removals: defaultdict[tuple[str, str], list[tuple[int, int]]] = defaultdict(list)
+        saves = []
         for file, reason in reasons.items():
-            if (result := file.result) and reason:
+            if (result := file.result) and reason and result.save:
+                saves.append(ResultsRemoved(result.job, [], reason, [(result.index, result.save)]))
+            elif result and reason:
                 removals[result.job, reason].append((result.index, result.number))
         # A deposed leader does not know the jobs that need a file now.
         await self._context.confirm()
         await asyncio.gather(
+            *map(self._context.journal, saves),
             *(
                 self._context.journal(ResultsRemoved(job, attempts[at : at + _REMOVALS_PER_RECORD], reason))
                 for (job, reason), attempts in removals.items()
                 for at in range(0, len(attempts), _REMOVALS_PER_RECORD)
-            )
+            ),
         )
         freed = 0
         async with self.lock:

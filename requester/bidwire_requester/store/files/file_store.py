@@ -1,6 +1,7 @@
 """Keeps uploads and results in one stream, which is made when the first file comes.
 
-A file's subjects start with its key, `upload-OWNER.SHA256` or `job-ID.INDEX-ATTEMPT`:
+A file's subjects start with its key, `upload-OWNER.SHA256` or `job-ID.INDEX-ATTEMPT`, with `-SAVE` for
+a checkpoint:
 
     KEY.whole        the record that makes it visible. It holds the content too, if that is one chunk
     KEY.DRAFT.N      a chunk, written once. Each sender has a draft of its own
@@ -56,7 +57,8 @@ def upload_key(owner: str, sha256: str) -> str:
 
 
 def result_key(result: Result) -> str:
-    return f"job-{result.job}.{result.index}-{result.number}"
+    save = f"-{result.save}" if result.save else ""
+    return f"job-{result.job}.{result.index}-{result.number}{save}"
 
 
 def part_key(owner: str, part: Part) -> str:

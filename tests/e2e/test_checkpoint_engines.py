@@ -1,0 +1,88 @@
+"""Checkpoints of containers, modules and invited clients' tasks, and on a disk with no room for a copy."""
+
+import os
+import sys
+
+import pytest
+
+from tests.cluster import PATIENCE_S
+from tests.e2e.errands import errands, inline  # noqa: F401
+from tests.e2e.lab import IS_ROOT, Lab
+from tests.e2e.long_runs import STEP, finds, saved, task
+from tests.podman import IMAGE, podman  # noqa: F401
+from tests.small_disk import mounted_tmpfs
+
+AS_NOBODY = ["--run-as=nobody"] if IS_ROOT else []
+
+
+def test_a_container_resumes_from_what_it_saved_on_the_signal(podman, errands):  # noqa: F811
+    errands.cluster.env |= podman.env
+    agent = errands.add_node("boxes", *AS_NOBODY, engines=["container"])
+    job = errands.submit(
+        "cd /data; echo found $(cat ckpt/step); [ $BIDWIRE_ATTEMPT = 1 ] || exit 0; echo early > ckpt/step;"
+        " trap 'echo late > ckpt/step; exit 143' TERM; sleep 600 & wait",
+        engine="container",
+        image=IMAGE,
+        checkpoint="/data/ckpt",
+        checkpoint_every_s=0.2,
+    )
+    saved(job)
+    job.cancel()
+    job.wait(PATIENCE_S)
+    job.retry()
+    assert finds(job) == ["", "late"]
+    assert errands.results(job) == {"0/data/ckpt/step": "late\n"}
+    errands.wait_until_tidy("boxes")
+    agent.stop()
+
+
+def test_a_module_has_its_checkpoint_saved(errands):  # noqa: F811
+    from tests.e2e.test_wasm import module
+
+    agent = errands.add_node("modules", *AS_NOBODY, engines=["wasm"])
+    body = """(drop (call $open (i32.const 1024) (i32.const 3) (i32.const 1) (i64.const 64)))
+        (call $write (i32.load (i32.const 16)) (i32.const 1027) (i32.const 4))"""
+    job = errands.submit(
+        engine="wasm", module="m.wasm", inputs=(inline("m.wasm", module(body, "c/fstep")),), checkpoint="c"
+    )
+    assert errands.end(job).state == "succeeded"
+    assert errands.results(job) == {"0/c/f": "step"}
+    agent.stop()
+
+
+def test_with_no_room_for_a_copy_it_is_sent_from_the_tasks_folder(errands):  # noqa: F811
+    with mounted_tmpfs(errands.state("tight")):
+        agent = errands.add_node("tight", engines=["process"])
+        job = errands.submit(
+            "head -c 36000000 /dev/zero > ckpt/model; sleep 600", checkpoint="ckpt", checkpoint_every_s=0.2
+        )
+        assert saved(job).size_bytes == 36_000_000
+        job.cancel()
+        job.wait(PATIENCE_S)
+        assert task(job).not_saved is None
+        [folder] = job.get(errands.cluster.work / "tight")
+        assert (folder / "ckpt/model").read_bytes() == bytes(36_000_000)
+        agent.stop()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="confinement takes Linux")
+@pytest.mark.parametrize("owner", ["user", "root"] if IS_ROOT else ["user"])
+def test_an_invited_clients_checkpoint_has_nothing_that_its_task_could_not_read(owner):
+    lab = Lab(owner)
+    try:
+        lab.start()
+        key = lab.user_home / ".ssh/id_decoy"
+        links = f"ln -s {key} ckpt/key; ln -s step ckpt/last"
+        script = f"{STEP}; [ $BIDWIRE_ATTEMPT = 1 ] || exit 0; {links}; sleep 600"
+        in_place = lab.project, f"file://{lab.project}/runs"
+        folder, publish = in_place if owner == "root" else (lab.work, "cluster")
+        flags = "--checkpoint=ckpt", "--checkpoint-every=0.2s", "--timeout=3s", "--retries=1"
+        ran = lab.as_client("ada", "run", *flags, "--publish", publish, "--shell", script, cwd=folder)
+        assert ran.stdout.split() == ["found", "found", "1"]
+        [job] = [each["id"] for each in lab.json("jobs")][:1]
+        lab.as_client("ada", "get", job, "-o", lab.outside / job)
+        got = lab.outside / job / "0/ckpt"
+        assert sorted(os.listdir(got)) == ["last", "step"]
+        assert (got / "last").read_text() == "2\n"
+    finally:
+        lab.close()
