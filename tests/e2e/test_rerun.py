@@ -55,6 +55,11 @@ def test_a_sweep_runs_again_from_its_stored_code_after_the_folder_has_gone(share
     assert shared.cli("logs", other, "-f").stdout == "--name 27\n"
     assert "Put -- before" in shared.cli("rerun", old, new, code=2).stderr
 
+    assert shared.cli("get", old, "--code").stdout == "code\n"
+    code = shared.work / "code"
+    assert sorted(os.listdir(code)) == ["conf", "data", "train.sh"] and (code / "data").read_bytes() == large
+    assert "--force" in shared.cli("get", old, "--code", code=2).stderr
+
 
 def test_a_job_without_an_upload_runs_its_folder_as_it_is_now_and_says_so(clients, project, monkeypatch):
     old = clients[0].submit(["sh", "train.sh"])

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import click
 
-from bidwire.cli.display.output import describe_counts, print_json, print_lines, say
+from bidwire.cli.display.output import describe_counts, print_json, print_lines, print_result, say
 from bidwire.cli.display.progress import progress_bar
 from bidwire.cli.session import client_command, tasks_flag
-from bidwire.client.async_client import RESULTS, AsyncClient, AsyncJob
+from bidwire.client.async_client import CODE, RESULTS, AsyncClient, AsyncJob
 from bidwire.client.result_folder import ResultRecord, read_record
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.units import format_duration, plural
@@ -20,19 +20,21 @@ _TASKS_SHOWN = 10
 
 @click.command()
 @click.argument("job")
-@click.option("-o", "--output", "folder", metavar="DIR", default=RESULTS, help=f"Default: {RESULTS}.")
+@click.option("-o", "--output", "folder", metavar="DIR", help=f"Default: {RESULTS}, or {CODE} with --code.")
 @tasks_flag
 @click.option(
     "--attempt", type=click.IntRange(1, 2**32), metavar="N", help="Fetch the outputs of this attempt."
 )
+@click.option("--code", is_flag=True, help="Fetch what the job uploaded instead, into DIR itself.")
 @click.option("--force", is_flag=True, help="Overwrite files that are there already.")
 @client_command
 async def get(
     client: AsyncClient,
     job: str,
-    folder: str,
+    folder: str | None,
     tasks: str | None,
     attempt: int | None,
+    code: bool,
     force: bool,
     as_json: bool,
 ) -> None:
@@ -46,7 +48,13 @@ async def get(
     Example:
       bidwire get sweep -o results --task 3,10-20
     """
+    if code and (tasks or attempt):
+        raise InputError("--code is the same for every task and attempt: leave out --task and --attempt")
     handle = await client.job(job)
+    if code:
+        path = click.format_filename(await handle.get_code(folder or CODE, force=force))
+        print_result(as_json, {"id": handle.id, "path": path}, path)
+        return
     status = await handle.status(tasks=tasks, limit=0)
     if status.readable and not (status.spec.outputs or status.spec.checkpoint):
         raise InputError(
@@ -55,7 +63,7 @@ async def get(
             "no_outputs",
         )
     with progress_bar:
-        written = await handle.get(folder, tasks=tasks, attempt=attempt, force=force)
+        written = await handle.get(folder or RESULTS, tasks=tasks, attempt=attempt, force=force)
     counts = f"its tasks: {describe_counts(status.counts)}; see `bidwire status {handle.id}`"
     if not written:
         which = "for these tasks " if tasks else ""
