@@ -17,7 +17,8 @@ def commit(cluster: SchedulerState, delivery: Delivery, auction: Auction) -> Non
     indices = _release(cluster, auction)
     awards = []
     for node, bidder in auction.bidders.items():
-        if node not in cluster.node_index.offered:
+        # Its labels may have changed since it was asked.
+        if node not in cluster.node_index.offered or cluster.node_index.rank(queued.request, node) < 0:
             continue
         if auction.prefetch_queue:
             grants = _prefetched(cluster, auction, bidder, indices)
