@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import anyio
-import msgspec
 
 from bidwire.client.channel import Channel
 from bidwire.client.result_folder import is_taken, put_in_place, read_record, record_of
@@ -20,10 +19,11 @@ from bidwire_shared.files.archive import Place
 from bidwire_shared.files.checkpoint_manifest import apply_manifest
 from bidwire_shared.files.folder_transfer import receive_folder
 from bidwire_shared.files.s3 import S3
+from bidwire_shared.files.s3_result import result_objects
 from bidwire_shared.model.sweep import fill_text
 from bidwire_shared.model.units import plural, quoted
 from bidwire_shared.protocol import api
-from bidwire_shared.protocol.transfer import COMPLETION, Completion, Result, location
+from bidwire_shared.protocol.transfer import Result, location
 from bidwire_shared.protocol.views import AttemptView, CheckpointView, JobStatus, TaskView
 from bidwire_shared.runtime.threads import in_thread
 
@@ -248,16 +248,7 @@ def _remove_leftover(leftover: Path, partial: Path) -> None:
 
 
 def _from_s3(s3: S3, address: str, target: Path) -> None:
-    objects = s3.find(f"{address}/")
-    try:
-        published = msgspec.json.decode(s3.read(address + COMPLETION, 4096), type=Completion).objects
-    except msgspec.DecodeError:
-        raise ClusterError(f"this version of Bidwire cannot read {address}{COMPLETION}", "damaged") from None
-    if len(objects) < published:
-        raise ClusterError(
-            f"{address} has only {len(objects):,} of its {published:,} objects left", "expired"
-        )
-    s3.download(f"{address}/", objects, target)
+    s3.download(f"{address}/", result_objects(s3, address), target)
 
 
 def _from_folder(source: Path, node: str, target: Path) -> None:

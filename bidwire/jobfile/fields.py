@@ -214,7 +214,7 @@ FIELDS: dict[str, Field | Section] = {
         inputs.inputs,
         value_schemas.INPUTS,
         "[TARGET=]SOURCE",
-        "Fetch an https:// or s3:// address, or a path on the node, into each task's folder.",
+        "Fetch an https:// or s3:// address, a path on the node, or another job's output (job:JOB/PATH).",
         inputs.write_inputs,
         repeatable=True,
         has_paths=True,

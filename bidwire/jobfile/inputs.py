@@ -14,7 +14,7 @@ from bidwire_shared.model.units import quoted
 
 MAX_INPUTS = 256
 
-_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://|(upload|data|file|https?|s3):", re.IGNORECASE)
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://|(upload|job|data|file|https?|s3):", re.IGNORECASE)
 
 
 class TypedInput(NamedTuple):
@@ -33,7 +33,7 @@ def inputs(value: object, folder: str) -> tuple[TypedInput, ...]:
             f"{len(items(value)):,} inputs are above the limit of {MAX_INPUTS}: fetch a whole folder"
         )
     return tuple(
-        _from_map(item, folder) if isinstance(item, Mapping) else _from_text(text(item), folder)
+        _from_map(item, folder) if isinstance(item, Mapping) else _from_text(_source(item), folder)
         for item in items(value)
     )
 
@@ -80,13 +80,18 @@ def resolve(typed: TypedInput, matrix: Mapping[str, Sequence[str]]) -> Input:
             # It keeps its place, so that a command which works here works in the task's folder too.
             name = os.path.relpath(path, _full_path(".", typed.folder))
             name = os.path.basename(path) if ".." in parts_of(name) else name
+    elif source.startswith("job:"):
+        name = source.removeprefix("job:").rstrip("/").rpartition("/")[2]
     elif source:
         if not _SCHEME.match(source):
             source = _listed_source(source, matrix) or f"file://{_full_path(source, typed.folder)}"
         name = _last_name(source, matrix)
     if source and typed.target is None and not name:
         raise InputError(f"the input {shown_address(source)} needs a target: write TARGET=SOURCE")
-    return Input(source, name or "." if typed.target is None else typed.target, data, typed.sha256)
+    # A hash does not say how the upload is stored, so it is kept from nodes that read only whole archives.
+    in_parts = source.startswith("upload:") and bool(typed.sha256)
+    target = name or "." if typed.target is None else typed.target
+    return Input(source, target, data, typed.sha256, in_parts)
 
 
 def with_module(module: LocalPath, found: tuple[Input, ...]) -> tuple[str, tuple[Input, ...]]:
@@ -112,6 +117,11 @@ def _mount(typed: str, folder: str) -> Mount:
     return Mount(source, parts[1] if parts[1:] else source, mode == "ro")
 
 
+def _source(value: object) -> str:
+    """A job's handle stands for all of its outputs."""
+    return f"job:{value.id}" if hasattr(value, "id") else text(value)
+
+
 def _from_text(typed: str, folder: str) -> TypedInput:
     target, equals, source = typed.partition("=")
     # An address may have an = in its query, and a path in a name such as year=2024.
@@ -133,7 +143,7 @@ def _from_map(value: object, folder: str) -> TypedInput:
             found[key] = item.decode(errors="surrogateescape")
         else:
             with inside(key):
-                found[key] = text(item)
+                found[key] = _source(item) if key == "source" else text(item)
     sha256 = found.get("sha256", "").strip().lower().removeprefix("sha256:")
     if "sha256" in found and not re.fullmatch(r"[0-9a-f]{64}", sha256):
         raise InputError(

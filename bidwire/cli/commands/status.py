@@ -77,6 +77,7 @@ def print_status(job: JobStatus) -> None:
             "not before": spec.start_at and datetime.fromtimestamp(spec.start_at, UTC),
             "cron": spec.cron,
             "verify": spec.verify and f"{spec.verify.agree} of {spec.verify.replicas} must agree",
+            "reads": _some(tuple(f"{item.target}={item.source}" for item in spec.inputs if item.job)),
             "outputs": _some(spec.outputs),
             "checkpoint": spec.checkpoint
             and f"{spec.checkpoint}, every {format_duration(spec.checkpoint_every_s)}",

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from bidwire_requester.api.caller import Caller
 from bidwire_requester.api.explain import Explainer
+from bidwire_requester.api.job_inputs import JobInputs, without_producers
 from bidwire_requester.kinds import kind_of
 from bidwire_requester.planning.pools import known_pools
 from bidwire_requester.queue.waiting import Shape
@@ -33,7 +34,7 @@ class Submission:
 
     def submit(self, caller: Caller, command: api.Submit) -> list[Receipt]:
         cluster, client, jobs = self._cluster, caller.client, command.jobs
-        new = self._accept(client, jobs)
+        new = self._accept(caller, jobs)
         if new and cluster.state.unfinished[client] + len(new) > (most := cluster.config.max_queued_jobs):
             raise ClusterError(
                 f"you are at the limit of {most:,} unfinished jobs (max_queued_jobs):"
@@ -56,11 +57,12 @@ class Submission:
             receipts.append(Receipt(job.id, verdicts[key] if queued else None))
         return receipts
 
-    def _accept(self, client: str, jobs: list[api.NewJob]) -> dict[str, records.Submitted]:
+    def _accept(self, caller: Caller, jobs: list[api.NewJob]) -> dict[str, records.Submitted]:
         """The records for those that are new. A job may run after one that is earlier in the same request."""
-        cluster = self._cluster
+        cluster, client = self._cluster, caller.client
         new: dict[str, records.Submitted] = {}
         named: dict[str, records.Submitted] = {}
+        inputs = JobInputs(cluster, caller, lambda text: new.get(text) or named.get(text))
         pools = known_pools(cluster) if any(job.spec.pools for job in jobs) else set()
         for job in jobs:
             spec = job.spec
@@ -73,13 +75,15 @@ class Submission:
             check_job(spec)
             _check_secrets(cluster, client, spec)
             _check_sent(spec, pools)
+            spec = inputs.resolved(spec)
             after = {
                 self._dependency(client, text, new.get(text) or named.get(text)): None for text in spec.after
             }
             ending = [
                 self._other(client, text, new.get(text) or named.get(text))[0] for text in spec.after_any
             ]
-            after_any = tuple(other for other in dict.fromkeys(ending) if other not in after)
+            must_succeed = {*after, *spec.producers} if ending else ()
+            after_any = tuple(other for other in dict.fromkeys(ending) if other not in must_succeed)
             now = cluster.clock.wall
             new[job.id] = named[spec.name] = records.Submitted(
                 job.id, client, spec, now, tuple(after), after_any, first_start(spec, now)
@@ -103,7 +107,8 @@ class Submission:
 
 def _is_repeat(known: JobSpec, sent: JobSpec) -> bool:
     """An `update` may have come between a submission and its repeat."""
-    return replace(sent, **{name: getattr(known, name) for name in JobUpdate.__struct_fields__}) == known
+    updated = replace(sent, **{name: getattr(known, name) for name in JobUpdate.__struct_fields__})
+    return without_producers(updated) == without_producers(known)
 
 
 def _check_secrets(cluster: SchedulerState, client: str, spec: JobSpec) -> None:

@@ -86,7 +86,7 @@ def _info(found: dict[str, Any], pool: str) -> NodeInfo:
         labels=found["labels"] | own_labels,
         features=Features(
             engines=found.get("engines") or ("process",),
-            storages=("upload", "inline", *local, *http, *s3),
+            storages=("upload", "inline", *local, *http, *s3, "job"),
             publishers=("cluster", *local, *s3),
         ),
         confines=True,

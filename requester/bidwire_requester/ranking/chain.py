@@ -58,13 +58,18 @@ def demand_of(spec: JobSpec, cluster_min_version: str) -> Demand:
         min_version=cluster_min_version if cluster_sets_version else needed,
         features=Features(
             engines=(spec.engine,),
-            storages=tuple(sorted({item.storage for item in spec.inputs})) if spec.inputs else None,
+            storages=_storages(spec) if spec.inputs else None,
             publishers=(spec.publisher,) if spec.outputs or spec.checkpoint else None,
             verifiers=("hash",) if spec.verify else None,
         ),
         cluster_sets_version=cluster_sets_version,
         pools=tuple(sorted(name for name, its in spec.pools.items() if its.max != 0)) if spec.pools else (),
     )
+
+
+def _storages(spec: JobSpec) -> tuple[str, ...]:
+    """Another job's output needs the storage that it was published to, too."""
+    return tuple(sorted({name for i in spec.inputs for name in (i.storage, i.reads_from)} - {"cluster"}))
 
 
 def uses_node_files(demand: Demand) -> bool:

@@ -10,6 +10,7 @@ from bidwire_requester.kinds import kind_of
 from bidwire_requester.retention.fairness import from_largest_owners
 from bidwire_requester.state.durable import State
 from bidwire_requester.state.entities import Job
+from bidwire_requester.state.job_inputs import accepted_attempt
 from bidwire_shared.model.units import format_duration, format_size
 from bidwire_shared.protocol.transfer import Result
 
@@ -56,6 +57,8 @@ class FileRules:
         for job in state.jobs.values():
             for sha256 in uploads_of(job):
                 self._users[sha256].append(job)
+        producers = filter(None, map(state.jobs.get, state.readers))
+        self._being_read = {job.id for job in producers if state.unfinished_reader(job)}
 
     def users(self, owners: tuple[str, ...], sha256: str) -> list[Job]:
         """The jobs that an upload serves. Anyone else's job that names its hash does not count."""
@@ -85,6 +88,8 @@ class FileRules:
         # Without an attempt, it is a service's old result that was fetched, or its job is gone.
         if not job or not attempt or attempt.result_removed:
             return Standing(job.owner if job else NOBODY, job, "garbage", 0)
+        if job.id in self._being_read and attempt is accepted_attempt(job, result.index):
+            return Standing(job.owner, job, "fetched" if attempt.fetched else "unfetched", math.inf)
         if attempt.fetched:
             return Standing(job.owner, job, "fetched", max(file.at, job.ended_at or 0))
         ended_at = file.at if kind_of(job.spec).restarts else job.ended_at or math.inf

@@ -58,6 +58,14 @@ class JobRetention:
                 raise InputError(
                     f"job {waiting.id} waits for job {job.id} to succeed: cancel that one first", "awaited"
                 )
+            if reader := self._cluster.state.unfinished_reader(job):
+                way = (
+                    f"run `bidwire share --undo {job.id}`"
+                    if reader.owner != job.owner and job.shared
+                    else "cancel it"
+                )
+                needs = f"job {reader.id} of {reader.owner} needs the outputs of job {job.id}"
+                raise InputError(f"{needs}: let that one end, or {way}", "awaited")
         self._forget(jobs, f"{client} {_BY_HAND}")
 
     def check_room_for_results(self) -> None:
@@ -86,7 +94,9 @@ def was_removed_by_hand(job: Forgotten | None) -> bool:
 
 
 def must_stay(state: State, job: Job) -> bool:
-    return job.unfetched > 0 or job.holds_checkpoints or _waiting_for(state, job) is not None
+    if job.unfetched > 0 or job.holds_checkpoints:
+        return True
+    return (_waiting_for(state, job) or state.unfinished_reader(job)) is not None
 
 
 def _waiting_for(state: State, job: Job) -> Job | None:

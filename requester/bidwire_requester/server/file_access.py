@@ -1,12 +1,13 @@
 """Says which node or client may store or read which file."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from bidwire_requester.retention.files import uploads_of
 from bidwire_requester.retention.jobs import was_removed_by_hand
+from bidwire_requester.server.job_inputs import is_input
 from bidwire_requester.state.durable import State
-from bidwire_requester.state.entities import Job
+from bidwire_requester.state.entities import Attempt, Job
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.protocol.subjects import subject_id
 from bidwire_shared.protocol.transfer import Result, Upload
@@ -47,6 +48,11 @@ class FileAccess:
             return ClusterError(f"job {result.job} has been deleted", "removed")
         return ClusterError("a node stores only the results of its own attempts", "forbidden")
 
+    def refuse_list(self, sender: str, from_node: bool, reader: str) -> ClusterError | None:
+        if from_node and (job := self._state.jobs.get(reader)) and self._runs(sender, job):
+            return None
+        return ClusterError("a node lists only the inputs of jobs that it is running", "forbidden")
+
     def refuse_read(self, sender: str, from_node: bool, file: Upload | Result) -> ClusterError | None:
         job = self._state.jobs.get(file.job)
         if from_node:
@@ -59,7 +65,9 @@ class FileAccess:
                 return None
             if job and isinstance(file, Result) and file.save and self._runs_task(sender, job, file.index):
                 return None
-            message = "a node reads only the uploads and checkpoints of tasks that it is running"
+            if isinstance(file, Result) and is_input(self._state, self._running_on(sender), file):
+                return None
+            message = "a node reads only the inputs and checkpoints of tasks that it is running"
             return ClusterError(message, "forbidden")
         if not job:
             forgotten = self._state.forgotten.get(file.job)
@@ -81,8 +89,10 @@ class FileAccess:
         return any(subject_id(attempt.node) == node for attempt in running)
 
     def _runs(self, node: str, job: Job) -> bool:
+        return any(attempt.job == job.id for attempt in self._running_on(node))
+
+    def _running_on(self, node: str) -> Iterable[Attempt]:
         live = self._state.live
         if node not in self._node_names:
             self._node_names = {subject_id(name): name for name in live}
-        attempts = live.get(self._node_names.get(node, ""), {})
-        return any(attempt.job == job.id for attempt in attempts.values())
+        return live.get(self._node_names.get(node, ""), {}).values()

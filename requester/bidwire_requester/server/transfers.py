@@ -12,6 +12,7 @@ from nats.aio.msg import Msg
 
 from bidwire_requester.server.checkpoints import Checkpoints
 from bidwire_requester.server.file_access import FileAccess
+from bidwire_requester.server.job_inputs import list_accepted
 from bidwire_requester.state.records import ResultPublished
 from bidwire_requester.store.context import StoreContext
 from bidwire_requester.store.files.file_intake import IDLE_S, Intake
@@ -28,6 +29,7 @@ from bidwire_shared.protocol.transfer import (
     FileRequest,
     Get,
     GetPart,
+    ListAccepted,
     NotSaved,
     Put,
     PutPart,
@@ -155,6 +157,8 @@ class Transfers:
             return Answer()
         if isinstance(request, Get):
             refusal = self.access.refuse_read(sender, from_node, request.file)
+        elif isinstance(request, ListAccepted):
+            refusal = self.access.refuse_list(sender, from_node, request.reader)
         else:
             refusal = self.access.refuse_write(sender, from_node, request.result)
         if refusal:
@@ -163,6 +167,8 @@ class Transfers:
             raise refusal
         if isinstance(request, Get):
             return await self._get(request)
+        if isinstance(request, ListAccepted):
+            return Answer(accepted=list_accepted(self._state, request))
         if isinstance(request, Saved | NotSaved):
             await self._checkpoints.note(request)
             return Answer()

@@ -21,6 +21,7 @@ from bidwire_requester.state.entities import (
 )
 from bidwire_requester.state.fleet import Fleet
 from bidwire_requester.state.fleet_records import FleetRecord
+from bidwire_requester.state.job_inputs import accepted_attempt, may_read
 from bidwire_requester.state.records import Fragment, Record
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.model.job import TASK_STATES
@@ -51,7 +52,8 @@ _decode_record = msgspec.msgpack.Decoder(Record).decode
 class State:
     """`jobs` are in order of submission, and `ended` in order of ending. Nodes are keyed by name.
 
-    `dependants` has, for a job's id, the jobs that were submitted to run after it before it succeeded.
+    `dependants` has, for a job's id, the jobs that were submitted to run after it before it succeeded,
+    and `readers` those that have its outputs as an input.
     `forgotten` has the latest jobs to be forgotten, the oldest first. `unfinished` counts each owner's
     jobs that have not ended. `secrets` are by owner and name.
     """
@@ -108,6 +110,7 @@ class State:
         # The running attempts of each node, by seq.
         self.live: dict[str, dict[int, Attempt]] = {name: {} for name in self.nodes}
         self.dependants: dict[str, dict[str, Job]] = {}
+        self.readers: dict[str, dict[str, Job]] = {}
         for job in snapshot.jobs:
             self._await_dependencies(job)
             if job.spec.outputs:  # Format 1 did not store the count.
@@ -119,6 +122,15 @@ class State:
     def _await_dependencies(self, job: Job) -> None:
         for other in job.awaits:
             self.dependants.setdefault(other, {})[job.id] = job
+        for other in job.spec.producers:
+            self.readers.setdefault(other, {})[job.id] = job
+
+    def unfinished_reader(self, job: Job) -> Job | None:
+        """A job that still needs this one's results as an input."""
+        for reader in reversed(self.readers.get(job.id, {}).values()):
+            if reader.ended_at is None and any(may_read(reader, item, job) for item in reader.spec.inputs):
+                return reader
+        return None
 
     def _touch(self, job: Job, at: float = 0.0) -> None:
         job.revision += 1
@@ -144,9 +156,11 @@ class State:
         counts["queued"] = count = record.spec.count
         job = Job(record.job, record.owner, record.spec, self.last_order, record.at, counts, [(0, count)])
         job.ready_at, job.not_before = record.at, record.not_before
-        if record.after or record.after_any:
+        if record.after or record.after_any or record.spec.inputs:
             job.after, job.after_any = record.after, record.after_any
-            job.awaits = {other: None for other in record.after if self.jobs[other].state != "succeeded"}
+            # A schedule may outlast a job that is no longer shared with its owner.
+            after = *record.after, *(other for other in record.spec.producers if other in self.jobs)
+            job.awaits = {other: None for other in after if self.jobs[other].state != "succeeded"}
             job.awaits |= {other: None for other in record.after_any if self.jobs[other].ended_at is None}
             self._await_dependencies(job)
         self.jobs[job.id] = job
@@ -253,8 +267,10 @@ class State:
             self.ended_tasks -= len(job.tasks)
             del self.jobs[job_id]
             self.dependants.pop(job_id, None)
-            for other in job.after + job.after_any:
+            self.readers.pop(job_id, None)
+            for other in (*job.after, *job.after_any, *job.spec.producers):
                 self.dependants.get(other, {}).pop(job_id, None)
+                self.readers.get(other, {}).pop(job_id, None)
             if record.reason:
                 self.forgotten[job_id] = Forgotten(job.owner, job.spec.name, record.reason)
         while len(self.forgotten) > _MAX_FORGOTTEN:
@@ -270,7 +286,11 @@ class State:
     def _fetched_or_removed(self, record: records.ResultsFetched | records.ResultsRemoved) -> None:
         if not (job := self.jobs.get(record.job)):
             return
+        # A job that reads them may have come between the decision to remove them and this record.
+        is_needed = isinstance(record, records.ResultsRemoved) and self.unfinished_reader(job) is not None
         for attempt in filter(None, (job.attempt(*which) for which in record.attempts)):
+            if is_needed and attempt is accepted_attempt(job, attempt.index):
+                continue
             job.unfetched -= job.is_unfetched(attempt)
             if isinstance(record, records.ResultsFetched):
                 attempt.fetched = True

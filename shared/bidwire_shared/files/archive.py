@@ -10,6 +10,7 @@ import bisect
 import hashlib
 import itertools
 import os
+import posixpath
 import struct
 from array import array
 from collections.abc import Iterator, Mapping
@@ -82,6 +83,22 @@ def _head(entry: Entry, sha256: str | None) -> bytes:
     return _HEAD.pack(code, len(name), entry.size + len(target)) + name + target
 
 
+def pack_order(name: str) -> bytes:
+    """A key that puts each folder right before all that is in it."""
+    return os.fsencode(name).replace(b"/", b"\0")
+
+
+def first_name(pack: bytes) -> str:
+    start = len(PACK_MAGIC) + _HEAD.size
+    if len(pack) < start:
+        raise InputError("the archive is cut short")
+    return os.fsdecode(pack[start : start + _HEAD.unpack_from(pack, len(PACK_MAGIC))[1]])
+
+
+def no_such_part(path: str) -> InputError:
+    return InputError(f"the result has no {quoted(path, 200)}", "not_found")
+
+
 def content_digest(listing: Listing) -> str:
     """A hash of the names and contents alone."""
     entries = [entry._replace(kind="file") if entry.kind == "program" else entry for entry in listing.entries]
@@ -111,27 +128,30 @@ class LargeEntry(NamedTuple):
 class Unpacker:
     """Writes an archive or a pack, fed in pieces of any size. Raises `InputError` for a bad one.
 
-    The `large` files are left for the caller to write.
+    The `large` files are left for the caller to write. With `only`, it writes that file or folder as if it
+    were the whole. For each link that leads out of it, `outside` has what the caller should bring, and where.
     """
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: Place, only: str = "") -> None:
         self.large: list[LargeEntry] = []
+        self.outside: list[tuple[str, Place]] = []
         self.begun = False
-        self.entries = 0
-        self._place = place
+        # Those that it has read, and those of them that were wanted.
+        self.entries = self.taken = 0
+        self._place, self._only = place, only
         self._unread = b""
         self._file: BinaryIO | None = None
         self._left = 0
 
     def feed(self, data: bytes) -> None:
         rest = memoryview(self._unread + data)
-        while rest and (taken := self._write(rest) if self._file else self._start(rest)):
+        while rest and (taken := self._write(rest) if self._left else self._start(rest)):
             checkpoint()
             rest = rest[taken:]
         self._unread = bytes(rest)
 
     def finish(self) -> None:
-        if self._file or self._unread or not self.entries:
+        if self._left or self._unread or not self.entries:
             raise InputError("the archive is cut short")
 
     def close(self) -> None:
@@ -140,8 +160,7 @@ class Unpacker:
             file.close()
 
     def _write(self, data: memoryview) -> int:
-        assert self._file
-        taken = self._file.write(data[: self._left])
+        taken = self._file.write(data[: self._left]) if self._file else min(len(data), self._left)
         self._left -= taken
         if not self._left:
             self.close()
@@ -169,8 +188,25 @@ class Unpacker:
         name = os.fsdecode(bytes(data[_HEAD.size : name_end]))
         if name != safe_paths.plain_name(name) or (code == b"l" and not name):
             raise InputError(f"the archive's entry {quoted(name, 200)} leads out of its folder")
-        self._create(code, name, size, bytes(data[name_end : name_end + tail_bytes]))
+        tail = bytes(data[name_end : name_end + tail_bytes])
+        if code == b"l" and self._only and (elsewhere := self._leads_out(name, os.fsdecode(tail))):
+            self.outside.append(elsewhere)
+            self.taken += 1
+        elif (own := _below(self._only, name)) is not None:
+            self._create(code, own, size, tail)
+            self.taken += 1
+        elif code in (b"f", b"x"):
+            self._left = size
         return name_end + tail_bytes
+
+    def _leads_out(self, name: str, target: str) -> tuple[str, Place] | None:
+        there = posixpath.normpath(posixpath.join("/", posixpath.dirname(name), target)).lstrip("/")
+        if (rest := _below(name, self._only)) is not None:
+            return safe_paths.joined(there, rest), self._place
+        if (own := _below(self._only, name)) is None or _below(self._only, there) is not None:
+            return None
+        path = safe_paths.joined(self._place.name, own)
+        return there, Place(self._place.root, path, path)
 
     def _create(self, code: bytes, name: str, size: int, tail: bytes) -> None:
         root, folder, file_name = self._place
@@ -185,3 +221,10 @@ class Unpacker:
             self._file, self._left = safe_paths.create_file(root, path, code == b"x"), size
             if not size:
                 self.close()
+
+
+def _below(folder: str, name: str) -> str | None:
+    """The rest of the name, if it is the folder's or of something in it."""
+    if not folder:
+        return name
+    return name[len(folder) + 1 :] if f"{name}/".startswith(f"{folder}/") else None

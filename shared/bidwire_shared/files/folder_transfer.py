@@ -3,17 +3,19 @@
 import contextlib
 import threading
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Protocol, TypeVar
 
 from bidwire_shared.errors import ClusterError, InputError
 from bidwire_shared.files import safe_paths
-from bidwire_shared.files.archive import LargeEntry, Place, Unpacker
-from bidwire_shared.files.index import MAGIC, Part, decode_index
+from bidwire_shared.files.archive import LargeEntry, Place, Unpacker, first_name, no_such_part, pack_order
+from bidwire_shared.files.index import MAGIC, Index, Part, decode_index
 from bidwire_shared.files.packing import Content, Packed
 from bidwire_shared.files.safe_paths import Entry, Listing
 from bidwire_shared.files.transfer_link import TransferLink, together
+from bidwire_shared.model.units import quoted
 from bidwire_shared.protocol.transfer import (
     START_OVER,
     Get,
@@ -29,6 +31,7 @@ from bidwire_shared.runtime.threads import in_thread
 
 _T = TypeVar("_T")
 _PARTS_AT_ONCE = 6
+_MAX_LINK_DEPTH = 8
 
 Progress = Callable[[int], None]
 
@@ -68,7 +71,7 @@ async def send_folder(
         parts = [each for at, each in enumerate(folder.parts) if is_set(missing, at)]
         progress(stored := folder.size - top.size - sum(part.size for part, _ in parts))
         try:
-            await _each(send, parts)
+            await for_each(send, parts)
         except ClusterError as error:
             if error.code != START_OVER:
                 raise
@@ -76,23 +79,65 @@ async def send_folder(
 
 
 async def receive_folder(
-    link: TransferLink, file: Upload | Result, place: Place, cache: Cache | None = None
+    link: TransferLink, file: Upload | Result, place: Place, cache: Cache | None = None, only: str = ""
 ) -> None:
-    """Only an upload can be cached. After a failure, what is at `place` is for the caller to remove."""
-    await _Receiver(link, file, place, cache).receive()
+    """After a failure, what is at `place` is for the caller to remove.
+
+    With `only`, just that file or folder in it is fetched, and a link that leads out of that becomes a copy.
+    """
+    await _Receiver(link, file, cache).receive(only, place)
 
 
 class _Receiver:
-    def __init__(self, link: TransferLink, file: Upload | Result, place: Place, cache: Cache | None) -> None:
-        self._link, self._file, self._place, self._cache = link, file, place, cache
+    def __init__(self, link: TransferLink, file: Upload | Result, cache: Cache | None) -> None:
+        self._link, self._file, self._cache = link, file, cache
+        self._index: Index | None = None
+        self._first_names: dict[Part, bytes] = {}
         self._large: defaultdict[Part, list[LargeEntry]] = defaultdict(list)
         self._entries = self._size = 0
         # Threads that each make many short system calls only slow each other down.
         self._unpacking = threading.Lock()
 
-    async def receive(self) -> None:
+    async def receive(self, only: str, place: Place) -> None:
+        await self._unpack(only, place)
+        files = set(self._index.files if self._index else ())
+        if not (self._large.keys() <= files if only else self._large.keys() == files):
+            raise InputError("the folder's index does not match its packs")
+        self._size += sum(part.size for part in self._large) if only else 0
+        await for_each(partial(self._place_large, place.root), list(self._large))
+
+    async def _unpack(self, only: str, place: Place, through: tuple[str, ...] = ()) -> None:
+        """All but the large files. `through` has the paths whose links have led here."""
+        if only in through or len(through) > _MAX_LINK_DEPTH:
+            raise InputError(
+                f"the links in {quoted(through[0], 200)} lead in a circle: take a folder above it"
+            )
+        unpackers = [] if self._index else await self._read_top(only, place)
+
+        async def unpack(pack: Part) -> None:
+            with contextlib.closing(Unpacker(place, only)) as unpacker:
+
+                def take(data: bytes) -> None:
+                    with self._unpacking:
+                        unpacker.feed(data)
+
+                await self._read(self._get(pack), pack.sha256, take)
+                unpackers.append(self._finish(unpacker))
+
+        if self._index:
+            packs = await self._packs_with(self._index.packs, only) if only else self._index.packs
+            if not through:
+                self._size = sum(part.size for part in (packs if only else self._index.parts))
+            await for_each(unpack, packs)
+        if not any(unpacker.taken for unpacker in unpackers):
+            raise no_such_part(only)
+        for path, there in (each for unpacker in unpackers for each in unpacker.outside):
+            await self._unpack(path, there, (*through, only))
+
+    async def _read_top(self, only: str, place: Place) -> list[Unpacker]:
+        """Learn the index, or else unpack the archive that is there instead."""
         index, file = bytearray(), self._file
-        with contextlib.closing(Unpacker(self._place)) as unpacker:
+        with contextlib.closing(Unpacker(place, only)) as unpacker:
 
             def take(data: bytes) -> None:
                 is_index = index or (not unpacker.begun and data.startswith(MAGIC))
@@ -100,34 +145,37 @@ class _Receiver:
 
             await self._read(Get(file), file.sha256 if isinstance(file, Upload) else "", take)
             if not index:
-                self._finish(unpacker)
-        packs, files = await in_thread(decode_index, bytes(index)) if index else ([], [])
-        self._size = sum(part.size for part in (*packs, *files))
-        await _each(self._unpack, packs)
-        if self._large.keys() != set(files):
-            raise InputError("the folder's index does not match its packs")
-        await _each(self._place_large, files)
+                return [self._finish(unpacker)]
+        self._index = await in_thread(decode_index, bytes(index))
+        return []
 
-    async def _unpack(self, pack: Part) -> None:
-        with contextlib.closing(Unpacker(self._place)) as unpacker:
+    async def _packs_with(self, packs: list[Part], only: str) -> list[Part]:
+        """Those that may have the path, what is in it, or a link on the way to it."""
+        key = pack_order(only)
+        start = max(await self._count_before(packs, key + b"\0") - 1, 0)
+        return packs[start : max(await self._count_before(packs, key + b"\1"), start + 1)]
 
-            def take(data: bytes) -> None:
-                with self._unpacking:
-                    unpacker.feed(data)
+    async def _count_before(self, packs: list[Part], key: bytes) -> int:
+        """How many begin before the key, by bisection."""
+        low, high = 0, len(packs)
+        while low < high:
+            if (pack := packs[middle := (low + high) // 2]) not in self._first_names:
+                await self._read(self._get(pack), pack.sha256, (data := bytearray()).extend)
+                self._first_names[pack] = pack_order(first_name(bytes(data)))
+            low, high = (middle + 1, high) if self._first_names[pack] < key else (low, middle)
+        return low
 
-            await self._read(self._get(pack), pack.sha256, take)
-            self._finish(unpacker)
-
-    def _finish(self, unpacker: Unpacker) -> None:
+    def _finish(self, unpacker: Unpacker) -> Unpacker:
         unpacker.finish()
-        self._entries += unpacker.entries
+        self._entries += unpacker.taken
         if self._entries > safe_paths.MAX_ENTRIES:
             raise InputError(f"the folder has more than {safe_paths.MAX_ENTRIES:,} files")
         for entry in unpacker.large:
             self._large[entry.part].append(entry)
+        return unpacker
 
-    async def _place_large(self, part: Part) -> None:
-        root, entries = self._place.root, self._large.pop(part)
+    async def _place_large(self, root: Path, part: Part) -> None:
+        entries = self._large.pop(part)
 
         def copy(source: Listing, entries: list[LargeEntry] = entries) -> None:
             for entry in entries:
@@ -163,7 +211,8 @@ class _Receiver:
         await cache(sha256, download, read, self._size)
 
 
-async def _each(act: Callable[[_T], Awaitable[None]], items: list[_T]) -> None:
+async def for_each(act: Callable[[_T], Awaitable[None]], items: Sequence[_T]) -> None:
+    """A few at once."""
     waiting = iter(items)
 
     async def work() -> None:

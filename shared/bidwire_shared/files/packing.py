@@ -2,6 +2,7 @@
 
 Each large file is a part. The other entries go into packs, so that many small files cost few messages.
 Where a pack ends depends on the entries there and not on those before, so a change touches a pack or two.
+The entries are in `pack_order`, so a reader finds one subfolder without reading every pack.
 """
 
 import hashlib
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from bidwire_shared.files import safe_paths
-from bidwire_shared.files.archive import PACK_MAGIC, Archive, entry_bytes
+from bidwire_shared.files.archive import PACK_MAGIC, Archive, entry_bytes, pack_order
 from bidwire_shared.files.hash_cache import HashCache
 from bidwire_shared.files.index import Index, Part
 from bidwire_shared.files.safe_paths import Entry, Listing
@@ -78,7 +79,7 @@ def pack_folder(listing: Listing, cache: HashCache | None = None) -> Packed:
         return Packed(whole, whole.sha256(), [])
     packs: dict[Part, Content] = {}
     files: dict[Part, Content] = {}
-    for entries in _groups(listing.entries):
+    for entries in _groups(sorted(listing.entries, key=lambda entry: pack_order(entry.name))):
         large = {}
         for entry in entries:
             if entry.size >= LARGE_BYTES:

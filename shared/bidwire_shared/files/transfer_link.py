@@ -20,10 +20,12 @@ from bidwire_shared.files.packing import Content
 from bidwire_shared.protocol.transfer import (
     CHUNK_BYTES,
     PASSING,
+    Accepted,
     Answer,
     CheckSize,
     FileRequest,
     Get,
+    ListAccepted,
     NotSaved,
     Put,
     Report,
@@ -115,6 +117,11 @@ class TransferLink:
 
     async def tell(self, news: Saved | NotSaved) -> None:
         await self._ask(news)
+
+    async def accepted(self, request: ListAccepted) -> Accepted:
+        found = (await self._ask(request)).accepted
+        assert found
+        return found
 
     async def get(self, get: Get, sha256: str, take: Callable[[bytes], object]) -> None:
         """Call `take` with each chunk, in a thread. Without `sha256`, the cluster's word for it counts."""

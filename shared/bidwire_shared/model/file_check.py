@@ -16,6 +16,7 @@ _FORMS = {
     "local": (r"file://(?:/|\{\{)", "file:///full/path"),
     "http": (r"https?://[^\s/?#\x00-\x1f\x7f]++[^\x00-\x1f\x7f]*+\Z", "https://host/path"),
     "s3": (r"s3://(?:[\w.-]|\{\{[^{}]*+\}\})++(?:/|\Z)", "s3://bucket/key"),
+    "job": (r"job:[^/]{1,253}(?:/|\Z)", "job:JOB or job:JOB/PATH"),
 }
 
 
@@ -77,15 +78,19 @@ def _check_source(item: Input) -> None:
     elif item.storage not in _FORMS:
         raise InputError(
             f"cannot fetch {shown_address(item.source)}:"
-            " an input's source starts with https://, http://, s3://, file:// or upload:"
+            " an input's source starts with https://, http://, s3://, file://, upload: or job:"
         )
     elif not re.match(_FORMS[item.storage][0], item.source):
         raise InputError(f"cannot fetch {shown_address(item.source)}: write it as {_FORMS[item.storage][1]}")
     elif item.data:
         raise InputError(f"the input {quoted(item.target)} has both a source and data: keep one")
     _check_address("the input's source", item.source)
-    if item.sha256 and item.storage in ("inline", "local"):
+    if item.sha256 and item.storage in ("inline", "local", "job"):
         raise InputError(f"the input {quoted(item.target)} is no download, so it cannot have a sha256")
+    if item.job:
+        check_path("the path in the job's outputs", item.job_path.lstrip("/") or ".", "process")
+    elif item.producer:
+        raise InputError(f"the input {quoted(item.target)} is no job's output, so it cannot have a producer")
 
 
 def _check_address(what: str, address: str) -> None:

@@ -56,12 +56,21 @@ class Origin(Wire):
     path: str = ""
 
 
+class Producer(Wire):
+    """What the requester notes of the job that an input names: its `publish`, and who may read it."""
+
+    publish: str
+    as_admin: bool = False
+
+
 class Input(Wire):
     """What is put at `target` in a task's folder before it starts. "." is the folder itself.
 
     `source` is `upload:` or `file://` and then a full path (not percent-encoded), an `http://`, `https://`
     or `s3://` address, or empty for the inline `data`. `sha256` is the checksum of a download. For an
     upload, the client sets it to the name under which the cluster has the content, which may be `in_parts`.
+
+    `job:JOB/PATH` is another job's output. The requester puts that job's id there, and sets `producer`.
     """
 
     source: str = ""
@@ -69,11 +78,26 @@ class Input(Wire):
     data: bytes = b""
     sha256: Annotated[str, Meta(pattern=r"\A([0-9a-f]{64})?\Z")] = ""
     in_parts: bool = False
+    producer: Producer | None = None
 
     @property
     def storage(self) -> str:
-        """upload, inline, local, http or s3."""
+        """upload, inline, local, http, s3 or job."""
         return _feature(self.source)
+
+    @property
+    def job(self) -> str:
+        """The job whose output it is, if any."""
+        return self.source[4:].partition("/")[0] if self.source.startswith("job:") else ""
+
+    @property
+    def job_path(self) -> str:
+        return self.source.partition("/")[2]
+
+    @property
+    def reads_from(self) -> str:
+        """Its storage, or for another job's output that job's publisher."""
+        return _feature(self.producer.publish if self.producer else self.source)
 
 
 class Mount(Wire):
@@ -171,8 +195,13 @@ class JobSpec(Wire):
     def oldest_node(self) -> str:
         """An older node would pass over some of the job's fields, and run it all the same."""
         is_new = self.env_templates or self.mounts or self.secrets or self.checkpoint or self.requirements
-        in_parts = any(item.in_parts for item in self.inputs)
-        return "0.2.0" if is_new or in_parts or self.stop_signal != "TERM" else ""
+        new_input = any(item.in_parts or item.job for item in self.inputs)
+        return "0.2.0" if is_new or new_input or self.stop_signal != "TERM" else ""
+
+    @property
+    def producers(self) -> list[str]:
+        """The jobs whose outputs are among its inputs."""
+        return [item.job for item in self.inputs if item.job] if self.inputs else []
 
     @property
     def upload_hashes(self) -> list[str]:

@@ -88,6 +88,11 @@ def _check_names(spec: JobSpec, used: list[str]) -> None:
                     f"{{{{{name}}}}} stands in {key}, which is the same for every task:"
                     " placeholders are filled in the command, env, inputs and outputs"
                 )
+    if job := next((job for job in spec.producers if "{{" in job), None):
+        raise InputError(
+            f"the input's job {quoted(job)} has a placeholder, but is the same for every task:"
+            " placeholders are filled in the PATH of job:JOB/PATH"
+        )
 
 
 def _try_paths(spec: JobSpec) -> None:

@@ -121,7 +121,29 @@ class NotSaved(Wire, tag="not-saved"):
     reason: Reason
 
 
-FileRequest = CheckSize | Put | PutIndex | PutPart | Get | GetPart | Report | Saved | NotSaved
+class ListAccepted(Wire, tag="list-accepted"):
+    """What the input `job:JOB/PATH` of the job `reader` stands for, from the task `start` on."""
+
+    reader: Id
+    job: Id
+    path: str
+    start: Index = 0
+
+
+class Accepted(Wire):
+    """The `numbers` of the accepted attempts of the tasks from `start` on, and the `path` in each result.
+
+    If they go `in_folders`, one for each index, there may be `more` to ask for.
+    """
+
+    start: Index
+    numbers: list[Amount]
+    path: str = ""
+    in_folders: bool = False
+    more: bool = False
+
+
+FileRequest = CheckSize | Put | PutIndex | PutPart | Get | GetPart | ListAccepted | Report | Saved | NotSaved
 
 
 class Answer(Wire):
@@ -139,6 +161,7 @@ class Answer(Wire):
     missing: bytes = b""
     code: Id | None = None
     message: Reason = ""
+    accepted: Accepted | None = None
 
 
 def bitmap(flags: Iterable[bool]) -> bytes:

@@ -2,7 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from bidwire import GitState, InputError
-from bidwire.jobfile import make_job
+from bidwire.jobfile import job_document, make_job
 from bidwire.jobfile.job import read_keywords
 from bidwire.jobfile.rerun import changed_job, with_only
 
@@ -34,6 +34,7 @@ def changed(spec, **fields):
         {"command": "echo {{index}}", "count": 3, "retries": 2, "gpu": 0.5, "timeout": "3d"},
         {"command": ["a"], "env": {"P": "/x:$PATH", "D": r"\$HOME $$", "H": "~/a"}, "secrets": ["KEY"]},
         {"command": ["a"], "inputs": ["in=data:;base64,/w==", "https://u:p@host/a?b=c"], "outputs": ["out"]},
+        {"command": ["a"], "inputs": ["job:prep/{{index}}/part", "all=job:prep"], "count": 2},
         {"image": "i", "entrypoint": ["sh"], "workdir": "/app", "mounts": ["/a:/b:ro"], "type": "service"},
         {"command": ["a"], "checkpoint": "saves", "kill_grace": "10s"},
         {"command": ["a"], "type": "daemon", "select": "zone=eu"},
@@ -112,3 +113,7 @@ def test_chosen_tasks_keep_their_values(tasks):
 def test_tasks_that_would_not_be_the_same_are_refused(fields, message):
     with pytest.raises(InputError, match=message):
         with_only(stored(**fields), [0, 4])
+
+
+def test_a_job_file_that_names_a_stored_upload_is_kept_from_nodes_that_cannot_read_parts():
+    assert make_job(**job_document(stored(command="a", upload="."))).oldest_node == "0.2.0"

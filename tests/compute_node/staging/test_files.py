@@ -88,7 +88,7 @@ def served(web, name, content):
 
 async def test_a_node_offers_only_what_its_owner_has_opened(tmp_path):
     files = Files(NodeSettings(name="a", state_dir=tmp_path), Address("nats://127.0.0.1:1"))
-    assert (files.storages, files.publishers) == (("inline", "upload"), ("cluster",))
+    assert (files.storages, files.publishers) == (("inline", "upload", "job"), ("cluster",))
     assert "storage 'http'" in files.check_job(JobSpec(inputs=(Input("http://127.0.0.1/a", "a"),))).decline
     assert os.listdir(tmp_path) == []
 

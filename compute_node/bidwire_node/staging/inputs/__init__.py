@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from bidwire_node.staging.access_rules import AccessRules
-from bidwire_node.staging.inputs import http, inline, local, s3, upload
+from bidwire_node.staging.inputs import http, inline, job, local, s3, upload
 from bidwire_node.staging.inputs.target import Target
 from bidwire_shared.model.job import Input
 
@@ -24,4 +24,5 @@ STORAGES: dict[str, Fetcher] = {
     "local": local,
     "http": http,
     "s3": s3,
+    "job": job,
 }

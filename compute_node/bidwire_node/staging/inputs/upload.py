@@ -15,18 +15,23 @@ from bidwire_shared.protocol.transfer import Upload
 
 def check_job(rules: AccessRules, item: Input, unfinished: bool) -> float:
     """A node that has had an upload from the same path is likely to have most of this one's parts."""
-    surcharge = rules.surcharge(_cached_as(rules, item.sha256))
-    return surcharge / 2 if item.in_parts and rules.cache.has(_cached_as(rules, item.source)) else surcharge
+    surcharge = rules.surcharge(cached_as(rules, item.sha256))
+    return surcharge / 2 if item.in_parts and rules.cache.has(cached_as(rules, item.source)) else surcharge
 
 
 async def fetch(rules: AccessRules, job: str, item: Input, target: Target) -> None:
+    await receive_folder(rules.link, Upload(job, item.sha256), Place(*target), cache_of(rules))
+    if item.in_parts:
+        await note_cached(rules, item.source)
+
+
+async def note_cached(rules: AccessRules, source: str) -> None:
+    """For the bid, which knows an input's source and not its parts."""
+
     async def leave_empty(path: Path) -> None:
         path.touch()
 
-    cache = cache_of(rules)
-    await receive_folder(rules.link, Upload(job, item.sha256), Place(*target), cache)
-    if item.in_parts:
-        await cache(item.source, leave_empty, lambda _: None, 0)
+    await cache_of(rules)(source, leave_empty, lambda _: None, 0)
 
 
 def cache_of(rules: AccessRules) -> Cache:
@@ -37,10 +42,10 @@ def cache_of(rules: AccessRules) -> Cache:
             await write(path)
             return name
 
-        await rules.cache.use(rules.owner, _cached_as(rules, name), fetch, read, True, of_bytes)
+        await rules.cache.use(rules.owner, cached_as(rules, name), fetch, read, True, of_bytes)
 
     return use
 
 
-def _cached_as(rules: AccessRules, name: str) -> str:
+def cached_as(rules: AccessRules, name: str) -> str:
     return f"stored {rules.owner} {name}"
