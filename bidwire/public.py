@@ -19,6 +19,7 @@ from bidwire_shared.model.job import (
     PoolShare as PoolShare,
     Verify as Verify,
 )
+from bidwire_shared.model.requirements import Requirements as Requirements
 from bidwire_shared.model.resources import Resources as Resources
 from bidwire_shared.protocol.messages import Fragmentation as Fragmentation
 from bidwire_shared.protocol.views import (
@@ -28,6 +29,7 @@ from bidwire_shared.protocol.views import (
     AutoscaleView as AutoscaleView,
     BidEvent as BidEvent,
     Change as Change,
+    CheckpointView as CheckpointView,
     Explanation as Explanation,
     Finding as Finding,
     GpuShare as GpuShare,

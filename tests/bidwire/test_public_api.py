@@ -10,39 +10,63 @@ import pytest
 
 import bidwire
 
+NAMES = """
+Amounts AsyncClient AsyncJob AttemptView AuditEntry AutoscaleView BidEvent BidwireError Change CheckpointView
+Client ClusterError Explanation Finding Fragmentation GitState GpuShare GpuView Input InputError InstanceView
+Job JobSpec JobStatus JobStorage JobSummary LogPiece Mount NodeVerdict NodeView Origin OwnerStorage PoolShare
+PoolView Requirements Resources SecretView Storage TaskView TemporaryCluster UsageView VerdictGroup Verify
+__version__
+"""
 HANDLE = """
-cancel(*, tasks=None)
+cancel(*, tasks=None, force=False)
 get(folder='results', *, tasks=None, attempt=None, force=False)
-logs(*, task=None, attempt=None, follow=False)
-retry(*, tasks=None)
+get_code(folder='code', *, force=False)
+logs(*, task=None, attempt=None, follow=False, tail=None)
+rerun(command=None, /, *, tasks=None, **fields)
+retry(*, tasks=None, **fields)
 rm()
 scale(count)
+share(*, undo=False)
 status(*, tasks=None, limit=None)
 stdout(task=0)
+update(**fields)
 wait(timeout=None, *, tasks=None)
 watch(*, tasks=None, limit=None)
 why(*, node=None)
 """
 CLIENT = """
+audit(*, limit=None, since=None, by=None)
 bids(*, job=None, node=None, last=200, follow=False)
-cancel(job, *, tasks=None)
+cancel(job, *, tasks=None, force=False)
+cancel_all(*, owner=None, force=False)
 close()
+doctor()
 drain(node, *, evict=False)
+forget(node)
 get(job, folder='results', *, tasks=None, attempt=None, force=False)
+get_code(job, folder='code', *, force=False)
 job(job)
-jobs(*, limit=None, states=())
-logs(job, *, task=None, attempt=None, follow=False)
+jobs(*, limit=None, states=(), name=None, owner=None, since=None)
+label(node, labels=None, *, remove=())
+logs(job, *, task=None, attempt=None, follow=False, tail=None)
 nodes()
 pools()
+rerun(job, command=None, /, *, tasks=None, **fields)
 resume(node)
-retry(job, *, tasks=None)
+retry(job, *, tasks=None, **fields)
 rm(*jobs)
 scale(job, count)
+secret_list()
+secret_rm(name)
+secret_set(name, value)
+share(job, *, undo=False)
+spec(job)
 status(job, *, tasks=None, limit=None)
 stdout(job, task=0)
 storage()
 submit(job=None, /, **fields)
 submit_many(jobs)
+update(job, **fields)
 upload(job=None, /, **fields)
 usage(*, since=None, until=None, by='all', pool=None)
 wait(job, timeout=None, *, tasks=None)
@@ -57,14 +81,7 @@ def methods(cls):
 
 
 def test_the_names_are_pinned_and_load_on_first_use():
-    assert sorted(dir(bidwire)) == [
-        *["Amounts", "AsyncClient", "AsyncJob", "AttemptView", "AutoscaleView", "BidEvent", "BidwireError"],
-        *["Change", "Client", "ClusterError", "Explanation", "Fragmentation", "GpuShare", "GpuView", "Input"],
-        *["InputError", "InstanceView", "Job", "JobSpec", "JobStatus", "JobStorage", "JobSummary"],
-        *["LogPiece", "Mount", "NodeVerdict", "NodeView", "Origin", "OwnerStorage", "PoolShare", "PoolView"],
-        *["Resources", "Storage", "TaskView"],
-        *["TemporaryCluster", "UsageView", "VerdictGroup", "Verify", "__version__"],
-    ]
+    assert sorted(dir(bidwire)) == NAMES.split()
     assert all(getattr(bidwire, name) for name in bidwire.__all__)
     assert not hasattr(bidwire, "Part")
     code = "import sys, bidwire; sys.exit('nats' in sys.modules or 'msgspec' in sys.modules)"

@@ -5,7 +5,7 @@ import random
 
 import msgspec
 import pytest
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from bidwire_node.agent.state_machine import ComputeNode
 from bidwire_node.check_result import CheckResult
@@ -19,6 +19,7 @@ from bidwire_requester.state.durable import State
 from bidwire_requester.state.outbox import Outbox
 from bidwire_requester.state_machine import Call, Echo, FromNode, Requester
 from bidwire_shared.model.job import PoolShare, Verify
+from bidwire_shared.model.job_update import JobUpdate
 from bidwire_shared.model.node_info import NodeInfo
 from bidwire_shared.model.resources import Resources
 from bidwire_shared.protocol import api
@@ -42,16 +43,23 @@ from tests.faults.autoscale_world import pool
 from tests.faults.scenario import job, node
 from tests.faults.world import CONFIG
 
+
+def _id(number):
+    """A submission with an id of another form does not decode, and would test nothing."""
+    return f"{number:016x}"
+
+
 POOLS = ["eu", "eu", "us", "default"]
+EACH_MINUTE = "CRON_TZ=UTC * * * * *"
 ODD = [0, 1, 2, 3, -1, 255, 999, 1000, 10**6, MAX_AMOUNT, 2**63, 0.5, 1e10, 1e15, float("inf"), float("nan")]
-ODD += [None, True, "", "a", "j0", "\0", "é" * 253, "name=a", [], {}, [[0, 1000]], [[7, 5]], {0: "x"}]
+ODD += [None, True, "", "a", _id(0), "\0", "é" * 253, "name=a", [], {}, [[0, 1000]], [[7, 5]], {0: "x"}]
 
 
 def _full(value):
     """As builtins, with the fields that have their default too."""
     if isinstance(value, msgspec.Struct):
         config = value.__struct_config__
-        fields = {name: _full(getattr(value, name)) for name in value.__struct_fields__}
+        fields = {name: _full(field) for name, field in asdict(value).items() if field is not msgspec.UNSET}
         if config.array_like:
             return list(fields.values())
         return fields | ({"type": config.tag} if config.tag else {})
@@ -96,9 +104,9 @@ def test_odd_values_stop_nothing_and_the_journal_replays(seed):
         need = Resources(gpu_milli=rng.choice([0, 300, 1000]))
         command = rng.choice(
             [
-                api.Submit([api.NewJob(f"j{step}", job(1, count=2, resources=need))]),
-                api.Cancel(f"j{rng.randrange(step + 1)}", ((0, 1),)),
-                api.Retry(f"j{rng.randrange(step + 1)}", f"t{step}", ((0, 2),)),
+                api.Submit([api.NewJob(_id(step), job(1, count=2, resources=need))]),
+                api.Cancel(_id(rng.randrange(step + 1)), ((0, 1),)),
+                api.Retry(_id(rng.randrange(step + 1)), f"t{step}", ((0, 2),)),
             ]
         )
         events += [Call(0, "me", garbled) for garbled in _garbled(rng, command, type(command))]
@@ -110,6 +118,7 @@ def test_odd_values_stop_nothing_and_the_journal_replays(seed):
         while outbox.backlog:
             replica.apply(outbox.next_batch())
     view = requester.cluster
+    assert view.state.jobs
     assert replica.snapshot() == view.state.snapshot()
     State().load(replica.snapshot())
     for known in view.state.jobs.values():
@@ -147,6 +156,9 @@ class Disorder:
             "on_lost": choice(["retry", "retry", "fail"]),
             "select": choice(["", "", "name!=a", "zone=x"]),
             "after": choice([(), (), (), (self.job(),)]),
+            "after_any": choice([()] * 7 + [(self.job(),)]),
+            "start_at": choice([None] * 7 + [self.now.wall + 3]),
+            "secrets": choice([()] * 15 + [("TOKEN",)]),
         }
         pools = choice(
             [None, {}, {"eu": PoolShare(2, 1, choice([1, None])), "us": PoolShare(choice([0, 1]))}]
@@ -156,6 +168,8 @@ class Disorder:
             {"count": 2, "pools": pools, "verify": Verify(choice([2, 3]), 2)},
             {"count": 2, "pools": pools, "type": "service"},
             {"count": 2, "matrix": {"s": ("1", "2")}},
+            {"count": 2, "checkpoint": "ckpt"},
+            {"cron": EACH_MINUTE},
             {"type": "ops"},
             {"type": "daemon"},
         ]
@@ -167,16 +181,52 @@ class Disorder:
     def name(self):
         return self.rng.choice([*"abc", *self.state.fleet.instances])
 
+    def update(self):
+        choice = self.rng.choice
+        fields = {
+            "timeout_s": choice([None, 1.0, 50.0]),
+            "queue_timeout_s": choice([None, 2.0]),
+            "priority": choice([-1, 2]),
+            "resources": Resources(choice([500, 2000]), gpu_milli=choice([0, 300, 2000])),
+            "select": choice(["", "zone=y"]),
+            "retries": choice([0, 3]),
+            "max_running": choice([None, 1]),
+            "start_at": choice([None, self.now.wall + 3]),
+            "cron": choice(["", EACH_MINUTE]),
+        }
+        return JobUpdate(**dict(self.rng.sample(list(fields.items()), choice([1, 1, 2]))))
+
+    def rare_command(self):
+        choice, number = self.rng.choice, next(self.numbers)
+        action, role = choice(["invite", "renew", "revoke", "expire"]), choice(["node", "client"])
+        name, change = choice(["me", self.name()]), self.state.audit.access_seen.get("l", 0) + 1
+        return choice(
+            [
+                api.CancelAll(choice([None, "other"]), choice([False, True])),
+                api.Share(self.job(), choice([False, True])),
+                api.Remove([self.job()]),
+                api.MarkFetched(self.job(), [(0, 1)], [(0, 1)]),
+                api.SetSecret("TOKEN", f"value {number}"),
+                api.RemoveSecret("TOKEN"),
+                api.Label(self.name(), {"zone": choice(["x", None])}),
+                api.Forget(self.name()),
+                api.AccessChanged("l", change, self.now.wall, "me", action, role, name),
+            ]
+        )
+
     def command(self):
         rng, tasks = self.rng, self.rng.choice([None, None, ((0, 1),), ((1, 2),)])
         command = rng.choice(
             [
-                *[api.Submit([api.NewJob(f"j{next(self.numbers)}", self.spec())])] * 3,
+                *[api.Submit([api.NewJob(_id(next(self.numbers)), self.spec())])] * 5,
                 api.Cancel(self.job(), tasks),
                 api.Retry(self.job(), f"t{next(self.numbers)}", tasks),
+                api.Retry(self.job(), f"t{next(self.numbers)}", tasks, self.update()),
+                api.Update(self.job(), self.update()),
                 api.Scale(self.job(), rng.randrange(5)),
-                api.Drain(self.name(), rng.random() < 0.5),
+                api.Drain(self.name(), rng.random() < 0.5, rng.choice([None, 1.0])),
                 api.Resume(self.name()),
+                self.rare_command(),
             ]
         )
         return [Call(0, "me", garbled, True) for garbled in _garbled(rng, command, type(command))]
@@ -261,6 +311,7 @@ def test_every_command_and_report_in_any_order_stops_nothing_and_replays(seed):
             world.read()
         if world.rng.random() < 0.02:
             world.take_over()
+    assert world.state.jobs
     assert (world.replica.jobs, world.replica.nodes, world.replica.fleet) == (
         world.state.jobs,
         world.state.nodes,
