@@ -10,9 +10,10 @@ from bidwire.up.daemons import Daemon
 from bidwire.up.service.install import (
     Service,
     choose_daemons,
-    describe_service,
+    describe_services,
     install_services,
     remove_service,
+    without_earlier_nodes,
 )
 from bidwire.up.service.unit_file import private_variables
 from bidwire_shared.errors import InputError
@@ -27,7 +28,7 @@ from bidwire_shared.errors import InputError
 def install_service(
     kind: str | None, name: str | None, only_print: bool, remove: bool, as_json: bool
 ) -> None:
-    """Have systemd run the `up` and the nodes that have run here, now and after each reboot.
+    """Have systemd run this machine's `up` and its nodes, now and after each reboot.
 
     They keep their flags, their jobs and their running tasks. Root gets a unit of the system, and
     anyone else a unit of their own. It is safe to repeat.
@@ -43,7 +44,11 @@ def install_service(
     if remove:
         _remove(daemons, as_json)
         return
-    services = list(map(describe_service, daemons)) if only_print else install_services(daemons)
+    current = without_earlier_nodes(daemons)
+    services = describe_services(current) if only_print else install_services(current)
+    for daemon in daemons:
+        if daemon not in current:
+            say(f"left out {daemon}, which does not run: --name installs it")
     if as_json:
         print_json([_document(service) for service in services])
     elif only_print:

@@ -42,9 +42,27 @@ def choose_daemons(kind: str | None, name: str | None) -> list[Daemon]:
     return chosen
 
 
-def describe_service(daemon: Daemon) -> Service:
+def without_earlier_nodes(daemons: list[Daemon]) -> list[Daemon]:
+    """A machine remembers each node that has run on it, also one that was since replaced or revoked."""
+    if len(daemons) == 1:
+        return daemons
+    current = [one for one in daemons if one == UP or one.process() or unit_file.installed_unit(one)]
+    if not current:
+        names = ", ".join(repr(one.name) for one in daemons)
+        raise InputError(f"this machine has run the nodes {names}: choose one with --name")
+    return current
+
+
+def describe_services(daemons: list[Daemon]) -> list[Service]:
+    services: list[Service] = []
+    for daemon in daemons:
+        services.append(_describe(daemon, unit_file.unit_for(daemon, [one.unit for one in services])))
+    return services
+
+
+def _describe(daemon: Daemon, unit: Unit) -> Service:
     """It gets the variables of the daemon that runs, or else of this process."""
-    process, unit = daemon.process(), unit_file.unit_for(daemon)
+    process = daemon.process()
     variables = unit_file.kept_variables(next_environment(process))
     if not process and unit.environment_path.exists():
         variables = unit_file.read_environment(unit.environment_path) | variables
@@ -58,7 +76,7 @@ def describe_service(daemon: Daemon) -> Service:
 def install_services(daemons: list[Daemon]) -> list[Service]:
     """Returns once each serves. Nothing is written or stopped until all have been checked."""
     systemd.require_systemd()
-    services = [describe_service(daemon) for daemon in daemons]
+    services = describe_services(daemons)
     for service in services:
         _check(service)
     if any(service.unit.manager == USER for service in services):

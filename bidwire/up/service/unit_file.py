@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from bidwire.home.folder import home
@@ -97,10 +97,10 @@ def installed_unit(daemon: Daemon) -> Unit | None:
     return None
 
 
-def unit_for(daemon: Daemon) -> Unit:
-    """It has the plain name, unless another home, another node or a unit written by hand has that."""
+def unit_for(daemon: Daemon, planned: Collection[Unit]) -> Unit:
+    """It has the plain name, unless another home, a unit written by hand or a `planned` one has that."""
     plain, own = (Unit(name, own_manager()) for name in _names(daemon))
-    return installed_unit(daemon) or (own if os.path.lexists(plain.path) else plain)
+    return installed_unit(daemon) or (own if plain in planned or os.path.lexists(plain.path) else plain)
 
 
 def _only_this_machine() -> list[str]:
