@@ -4,6 +4,7 @@ import time
 from typing import get_args
 
 from bidwire.client.channel import Channel
+from bidwire.home.discovery import OnlyANodeError
 from bidwire_shared.errors import BidwireError, ClusterError
 from bidwire_shared.model.units import format_duration
 from bidwire_shared.protocol import api
@@ -41,6 +42,10 @@ async def diagnose(channel: Channel) -> list[Finding]:
 
 
 def unreachable(error: ClusterError) -> Finding:
+    if isinstance(error, OnlyANodeError):
+        text = "nothing was checked: this machine is only a node, and a node may not look at the cluster"
+        fix = "run `bidwire doctor` on the head or on a client's machine. It checks this node from there"
+        return Finding("server", "trouble", text, fix)
     if error.code in ("refused", "forbidden", "untrusted", "no_tls"):
         fix = "ask the cluster's owner for a token, and give it to `bidwire join`"
     else:

@@ -27,6 +27,10 @@ ACCESS_VERSION = 2
 IF_ACCESS_DAMAGED = "restore it, or remove it, run `bidwire up` and invite everyone again"
 
 
+class OnlyANodeError(ClusterError):
+    """A client's command was given on a machine that has only a node's credentials."""
+
+
 class _Record(Versioned, frozen=True):
     address: Address
 
@@ -53,7 +57,7 @@ def find_cluster(
     if address is None and (nodes := joined_nodes()):
         address = nodes[0].address()
     if address and address.credentials.role == "node":
-        raise ClusterError(
+        raise OnlyANodeError(
             f"the cluster at {address} knows this machine only as the node {address.name!r}, and a node may"
             " not see or submit jobs: `bidwire join` with a token from `bidwire invite client NAME`",
             "forbidden",

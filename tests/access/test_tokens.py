@@ -6,9 +6,11 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from bidwire.cli.commands.doctor import doctor
 from bidwire.home.discovery import find_cluster, keep_token, record_cluster
 from bidwire.home.tokens import Token, given_token, parse_token
 from bidwire.local.access.credential_issuer import LocalIssuer
@@ -203,3 +205,10 @@ def test_a_token_can_name_another_address_and_stays_tls(typed, url):
 def test_a_bad_address_for_a_token_is_refused(typed):
     with pytest.raises(InputError, match="HOST:PORT"):
         url_for_tokens(ADA.url, typed)
+
+
+def test_doctor_on_a_machine_that_is_only_a_node_says_where_to_run_it():
+    keep_token(node_token("a"))
+    result = CliRunner().invoke(doctor)
+    assert result.exit_code == 1 and "run `bidwire doctor` on the head" in result.stdout
+    assert "token" not in result.stdout
