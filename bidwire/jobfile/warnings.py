@@ -76,8 +76,10 @@ def _of_paths(spec: JobSpec) -> Iterator[str]:
     same = [path for path in spec.outputs if "{{" not in path]
     if same and one_folder and spec.count > 1 and spec.engine == "process":
         apart = "--upload . in place of --workdir" if spec.workdir else "--upload ."
+        # Only the node can tell whether it has the caller's folder. Elsewhere each task gets a fresh one.
+        where = "" if spec.workdir else "on this machine, and on nodes that share this folder, "
         yield (
-            f"tasks that share a folder and the output {quoted(same[0])} run one at a time:"
+            f"{where}tasks with one folder and the output {quoted(same[0])} run one at a time:"
             f" put {{{{index}}}} in its name, or give each its own folder with {apart}"
         )
     if spec.workdir and spec.engine == "process" and any(item.storage == "upload" for item in spec.inputs):
