@@ -3,59 +3,42 @@
 import os
 import warnings
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from datetime import datetime
 from pathlib import Path
-from typing import Any, Generic, Protocol, Self, TypeVar
-
-from msgspec.structs import replace
+from typing import Any, Protocol, Self
 
 from bidwire.client.arguments import (
     JobSource,
     Tasks,
     batches,
     checked_client,
-    checked_name,
-    epoch_seconds,
     job_spec,
     several,
-    task_index,
     task_ranges,
     whole_number,
 )
 from bidwire.client.channel import Channel
 from bidwire.client.cluster_calls import ClusterCalls
 from bidwire.client.git_state import with_git
-from bidwire.client.log_reader import Attempt, LogPiece, LogReader, read_stdout
-from bidwire.client.waiting import HOLD_S, OnProgress, status_pages, wait_for
+from bidwire.client.job_handle import Handle, JobRef, name_of
+from bidwire.client.job_queries import JobQueries
+from bidwire.client.log_reader import Attempt, LogPiece
+from bidwire.client.waiting import status_pages
 from bidwire.home.discovery import require_cluster
 from bidwire.jobfile.changes import UPDATABLE, job_update, read_changes
 from bidwire.jobfile.fields import Settings
 from bidwire.jobfile.job import read_keywords
 from bidwire_shared.errors import BidwireError, InputError
-from bidwire_shared.model.job import ENDED_STATES, MAX_TASKS, TASK_STATES, JobSpec, TaskState
+from bidwire_shared.model.job import MAX_TASKS, JobSpec
 from bidwire_shared.model.job_update import JobUpdate
 from bidwire_shared.protocol import api
-from bidwire_shared.protocol.views import (
-    BidEvent,
-    BidPage,
-    Change,
-    Explanation,
-    JobPage,
-    JobStatus,
-    JobSummary,
-    Receipt,
-    TaskView,
-)
+from bidwire_shared.protocol.views import Change, Explanation, JobStatus, JobSummary, Receipt
 from bidwire_shared.transport.address import Address
 from bidwire_shared.wire import MAX_AMOUNT
 
 PATIENCE_S = 4.0
-BID_HISTORY = 200
 RESULTS = "results"
 CODE = "code"
 
-AnyClient = TypeVar("AnyClient")
 Folder = str | os.PathLike[str]
 
 
@@ -64,19 +47,6 @@ class Cluster(Protocol):
 
     @property
     def address(self) -> Address: ...
-
-
-@dataclass(frozen=True)
-class Handle(Generic[AnyClient]):
-    """A job's handle. `never_fits` says why no known node or pool could ever take it, if so.
-
-    `no_room` says why its results would have to wait on their nodes, if the cluster's store is full.
-    """
-
-    client: AnyClient = field(repr=False, compare=False)
-    id: str
-    never_fits: str | None = field(default=None, compare=False)
-    no_room: str | None = field(default=None, compare=False)
 
 
 class AsyncJob(Handle["AsyncClient"]):
@@ -144,10 +114,7 @@ class AsyncJob(Handle["AsyncClient"]):
         return await self.client.why(self, node=node)
 
 
-JobRef = str | Handle[Any] | JobSummary
-
-
-class AsyncClient(ClusterCalls):
+class AsyncClient(JobQueries, ClusterCalls):
     """Talks to one cluster, found as the CLI finds it.
 
     A job is named by its handle, summary, id or name, or a unique prefix of its id. A call raises
@@ -229,93 +196,11 @@ class AsyncClient(ClusterCalls):
         """The handle of an existing job. It stays with that job when a newer one takes the name."""
         if isinstance(job, Handle):
             return AsyncJob(self, job.id, job.never_fits, job.no_room)
-        summaries = await self._channel.ask(api.Wait([_ref(job)]), list[JobSummary])
-        return AsyncJob(self, summaries[0].id)
-
-    async def jobs(
-        self,
-        *,
-        limit: int | None = None,
-        states: Iterable[TaskState] = (),
-        name: str | None = None,
-        owner: str | None = None,
-        since: datetime | None = None,
-    ) -> list[JobSummary]:
-        """Newest first. `name` may have wildcards, as in a shell."""
-        name = None if name is None else checked_name("job", name)
-        filters = name, checked_client(owner), epoch_seconds("`since`", since) or 0
-        wanted = MAX_AMOUNT if limit is None else whole_number("`limit`", limit, 1, MAX_AMOUNT)
-        states = tuple(states)
-        if not set(states) <= set(TASK_STATES):
-            raise InputError(f"`states` must be a list drawn from {', '.join(TASK_STATES)}")
-        found: list[JobSummary] = []
-        before = None
-        while True:
-            request = api.ListJobs(min(wanted - len(found), 1000), before, states, *filters)
-            page = await self._channel.ask(request, JobPage)
-            found += page.jobs
-            before = page.next
-            if before is None or len(found) >= wanted:
-                return found
-
-    async def status(self, job: JobRef, *, tasks: Tasks = None, limit: int | None = None) -> JobStatus:
-        """The job with the first `limit` of the chosen tasks. Without either, that is its first 1,000."""
-        return await self._status(_ref(job), task_ranges(tasks), limit, patient=False)
-
-    async def _status(self, job: str, ranges: api.TaskRanges, limit: int | None, patient: bool) -> JobStatus:
-        if limit is None:
-            limit = MAX_TASKS if ranges else api.STATUS_TASKS
-        found: list[TaskView] = []
-        limit = whole_number("`limit`", limit, 0, MAX_TASKS)
-        async for page in status_pages(self._channel, job, ranges, limit, patient):
-            found += page.tasks
-        return replace(page, tasks=found)
-
-    async def wait(self, job: JobRef, timeout: float | None = None, *, tasks: Tasks = None) -> JobStatus:
-        """The status once the job (or the chosen tasks) has ended, failed or not, or `TimeoutError`."""
-        ranges = task_ranges(tasks)
-        if ranges is None and timeout is None:
-            # One request is enough for a job that ends soon.
-            request = api.GetStatus(_ref(job), wait_s=HOLD_S)
-            status = await self._channel.ask(request, JobStatus, wait_s=HOLD_S, patient=True)
-            if status.state in ENDED_STATES:
-                return status
-            job = status.id
-        known = isinstance(job, Handle)
-        (summary,) = await wait_for(self._channel, [_ref(job)], known, timeout, ranges, None)
-        return await self._status(summary.id, ranges, None, patient=timeout is None)
-
-    async def wait_many(
-        self,
-        jobs: Iterable[JobRef],
-        timeout: float | None = None,
-        *,
-        tasks: Tasks = None,
-        on_progress: OnProgress | None = None,
-    ) -> list[JobSummary]:
-        """Wait for all, and return their summaries in the same order. These cover only the chosen tasks."""
-        jobs = several(jobs, "wait")
-        refs, known = [_ref(job) for job in jobs], all(isinstance(job, Handle) for job in jobs)
-        return await wait_for(self._channel, refs, known, timeout, task_ranges(tasks), on_progress)
-
-    async def watch(
-        self, job: JobRef, *, tasks: Tasks = None, limit: int | None = None
-    ) -> AsyncGenerator[JobStatus, None]:
-        """The status now, after each change, and each second while nothing runs, until the job ends."""
-        ref, ranges = _ref(job), task_ranges(tasks)
-        while True:
-            status = await self._status(ref, ranges, limit, patient=True)
-            yield status
-            if status.state in ENDED_STATES:
-                return
-            # The reason for a wait can change while the job itself does not.
-            ref, wait_s = status.id, HOLD_S if status.counts["running"] else 1.0
-            request = api.Wait([ref], wait_s, seen=status.revision)
-            await self._channel.ask(request, list[JobSummary], wait_s=wait_s, patient=True)
+        return AsyncJob(self, await self._id(job))
 
     async def cancel(self, job: JobRef, *, tasks: Tasks = None, force: bool = False) -> Change:
         """Running tasks get their stop signal, and SIGKILL after their `kill_grace`, or now with `force`."""
-        return await self._channel.ask(api.Cancel(_ref(job), task_ranges(tasks), bool(force)), Change)
+        return await self._channel.ask(api.Cancel(name_of(job), task_ranges(tasks), bool(force)), Change)
 
     async def cancel_all(self, *, owner: str | None = None, force: bool = False) -> list[Change]:
         """Cancel all of the caller's unfinished jobs, or of this `owner`."""
@@ -327,7 +212,7 @@ class AsyncClient(ClusterCalls):
 
     async def share(self, job: JobRef, *, undo: bool = False) -> JobSummary:
         """Let every client read the job's command, logs and files, though not the values in its `env`."""
-        return await self._channel.ask(api.Share(_ref(job), not undo), JobSummary)
+        return await self._channel.ask(api.Share(name_of(job), not undo), JobSummary)
 
     async def retry(self, /, job: JobRef, *, tasks: Tasks = None, **fields: Any) -> Change:
         """Queue the failed and cancelled tasks again, after changing the `fields` as `update` does."""
@@ -345,7 +230,7 @@ class AsyncClient(ClusterCalls):
 
     async def _job_update(self, job: JobRef, fields: dict[str, Any]) -> tuple[str, JobUpdate]:
         if not (settings := read_changes(fields)):
-            return _ref(job), JobUpdate()
+            return name_of(job), JobUpdate()
         status = await self.status(job, limit=0)
         return status.id, job_update(status.spec, settings)
 
@@ -371,7 +256,9 @@ class AsyncClient(ClusterCalls):
         from bidwire.client.rerun import spec_to_rerun
 
         on_transfer = self._on_transfer if send else None
-        return await spec_to_rerun(self._channel, _ref(job), changes, task_ranges(tasks), warn, on_transfer)
+        return await spec_to_rerun(
+            self._channel, name_of(job), changes, task_ranges(tasks), warn, on_transfer
+        )
 
     async def get_code(self, job: JobRef, folder: Folder = CODE, *, force: bool = False) -> Path:
         """Write the job's uploads to `folder`, as they lay in each task's. Only `force` overwrites."""
@@ -380,40 +267,10 @@ class AsyncClient(ClusterCalls):
         await get_code(self._channel, await self.status(job, limit=0), Path(folder), force)
         return Path(folder)
 
-    async def spec(self, job: JobRef) -> JobSpec:
-        """The job as it is stored, with its sweep's values. `submit` takes it."""
-        return await self._channel.ask(api.GetSpec(_ref(job)), JobSpec)
-
     async def scale(self, job: JobRef, count: int) -> Change:
         """Set how many tasks a service keeps running. Those that stay are not disturbed."""
-        request = api.Scale(_ref(job), whole_number("a service's count", count, 0, MAX_TASKS))
+        request = api.Scale(name_of(job), whole_number("a service's count", count, 0, MAX_TASKS))
         return await self._channel.ask(request, Change)
-
-    async def logs(
-        self,
-        job: JobRef,
-        *,
-        task: int | None = None,
-        attempt: Attempt = None,
-        follow: bool = False,
-        tail: int | None = None,
-    ) -> AsyncGenerator[LogPiece, None]:
-        """What has been printed so far, and with `follow` the rest as it comes.
-
-        `attempt` keeps one attempt of each task: a number, or "accepted", which comes when the task ends.
-        `tail` starts at the last so many lines of each task's stdout, and of its stderr.
-        """
-        task = None if task is None else task_index(task)
-        if attempt not in (None, "accepted") and not (isinstance(attempt, int) and attempt >= 1):
-            raise InputError(f'`attempt` must be a number from 1, "accepted" or None, not {attempt!r}')
-        tail = None if tail is None else whole_number("`tail`", tail, 0, MAX_AMOUNT)
-        reader = LogReader(self._channel, (await self.job(job)).id, task, attempt, follow)
-        async for piece in reader.pieces(tail):
-            yield piece
-
-    async def stdout(self, job: JobRef, task: int = 0) -> bytes:
-        """The stdout of the task's accepted attempt, else of its latest. `ClusterError` if a part is gone."""
-        return await read_stdout(self._channel, await self.status(job, tasks=task))
 
     async def get(
         self,
@@ -431,44 +288,14 @@ class AsyncClient(ClusterCalls):
         from bidwire.client.results import Fetcher
 
         attempt = None if attempt is None else whole_number("`attempt`", attempt, 1, MAX_AMOUNT)
-        pages = status_pages(self._channel, _ref(job), task_ranges(tasks), MAX_TASKS, patient=False)
+        pages = status_pages(self._channel, name_of(job), task_ranges(tasks), MAX_TASKS, patient=False)
         return await Fetcher(self._channel, Path(folder), force, self._on_transfer).fetch(pages, attempt)
 
     async def rm(self, *jobs: JobRef) -> list[JobSummary]:
         """Delete ended jobs for good, with their logs and files. One unknown name deletes nothing."""
         found: dict[str, JobSummary] = {}
-        for names in batches([_ref(job) for job in jobs]):
+        for names in batches([name_of(job) for job in jobs]):
             found |= {job.id: job for job in await self._channel.ask(api.Wait(names), list[JobSummary])}
         for ids in batches(list(found)):
             await self._channel.ask(api.Remove(ids), type(None))
         return list(found.values())
-
-    async def why(self, job: JobRef, *, node: str | None = None) -> Explanation:
-        node = None if node is None else checked_name("node", node)
-        return await self._channel.ask(api.Why(_ref(job), node), Explanation)
-
-    async def bids(
-        self,
-        *,
-        job: JobRef | None = None,
-        node: str | None = None,
-        last: int = BID_HISTORY,
-        follow: bool = False,
-    ) -> AsyncGenerator[BidEvent, None]:
-        """The `last` matching events of the bid stream, and with `follow` all later ones."""
-        request = api.ReadBids(
-            job=None if job is None else (await self.job(job)).id,
-            node=None if node is None else checked_name("node", node),
-            last=whole_number("`last`", last, 0, 100_000),
-        )
-        while True:
-            page = await self._channel.ask(request, BidPage, wait_s=request.wait_s, patient=follow)
-            for event in page.events:
-                yield event
-            if not follow:
-                return
-            request = replace(request, cursor=page.cursor, wait_s=HOLD_S)
-
-
-def _ref(job: JobRef) -> str:
-    return job.id if isinstance(job, Handle | JobSummary) else checked_name("job", job)

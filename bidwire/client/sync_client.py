@@ -12,7 +12,8 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 import uvloop
 
 from bidwire.client.arguments import JobSource, Tasks, several
-from bidwire.client.async_client import PATIENCE_S, AsyncClient, AsyncJob, Cluster, Handle, JobRef
+from bidwire.client.async_client import PATIENCE_S, AsyncClient, AsyncJob, Cluster
+from bidwire.client.job_handle import Handle, JobRef
 from bidwire.client.waiting import OnProgress
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.protocol.views import JobSummary

@@ -4,7 +4,8 @@ import click
 
 from bidwire.cli.display.output import print_json_line, print_lines
 from bidwire.cli.session import client_command
-from bidwire.client.async_client import BID_HISTORY, AsyncClient
+from bidwire.client.async_client import AsyncClient
+from bidwire.client.job_queries import BID_HISTORY
 from bidwire_shared.protocol.bid_line import bid_line
 
 
