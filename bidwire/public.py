@@ -17,6 +17,7 @@ from bidwire_shared.model.job import (
     Mount as Mount,
     Origin as Origin,
     PoolShare as PoolShare,
+    Producer as Producer,
     Verify as Verify,
 )
 from bidwire_shared.model.requirements import Requirements as Requirements

@@ -14,8 +14,8 @@ NAMES = """
 Amounts AsyncClient AsyncJob AttemptView AuditEntry AutoscaleView BidEvent BidwireError Change CheckpointView
 Client ClusterError Explanation Finding Fragmentation GitState GpuShare GpuView Input InputError InstanceView
 Job JobSpec JobStatus JobStorage JobSummary LogPiece Mount NodeVerdict NodeView Origin OwnerStorage PoolShare
-PoolView Requirements Resources SecretView Storage TaskView TemporaryCluster UsageView VerdictGroup Verify
-__version__
+PoolView Producer Requirements Resources SecretView Storage TaskView TemporaryCluster UsageView
+VerdictGroup Verify __version__
 """
 HANDLE = """
 cancel(*, tasks=None, force=False)
