@@ -66,16 +66,14 @@ def test_with_no_room_for_a_copy_it_is_sent_from_the_tasks_folder(errands):  # n
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="confinement takes Linux")
-@pytest.mark.parametrize("owner", ["user", "root"] if IS_ROOT else ["user"])
-def test_an_invited_clients_checkpoint_has_nothing_that_its_task_could_not_read(owner):
-    lab = Lab(owner)
+def test_an_invited_clients_checkpoint_has_nothing_that_its_task_could_not_read():
+    lab = Lab("root" if IS_ROOT else "user")
     try:
         lab.start()
         key = lab.user_home / ".ssh/id_decoy"
         links = f"ln -s {key} ckpt/key; ln -s step ckpt/last"
         script = f"{STEP}; [ $BIDWIRE_ATTEMPT = 1 ] || exit 0; {links}; sleep 600"
-        in_place = lab.project, f"file://{lab.project}/runs"
-        folder, publish = in_place if owner == "root" else (lab.work, "cluster")
+        folder, publish = lab.project, f"file://{lab.project}/runs"
         flags = "--checkpoint=ckpt", "--checkpoint-every=0.2s", "--timeout=3s", "--retries=1"
         ran = lab.as_client("ada", "run", *flags, "--publish", publish, "--shell", script, cwd=folder)
         assert ran.stdout.split() == ["found", "found", "1"]

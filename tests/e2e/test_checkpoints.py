@@ -263,3 +263,14 @@ def test_a_save_that_has_lost_a_file_fails_the_task_and_does_not_start_it_afresh
     assert {(a.started_at, a.error) for a in later} == {
         (None, "cannot restore the checkpoint: the save is incomplete: it lacks 'step'")
     }
+
+
+def test_a_last_save_that_cannot_be_sent_stays_on_the_node(site):
+    (in_the_way := site.shared / "a-file").touch()
+    job = site.submit(STEP, publish=f"file://{in_the_way}")
+    attempt = site.end(job)
+    kept = site.state(attempt.node) / f"unpublished/{job.id}-0-1-checkpoint/task"
+    assert (attempt.state, task(job).checkpoint) == ("succeeded", None)
+    assert task(job).not_saved.startswith("cannot save the checkpoint: ")
+    assert f"it stays on the node, in {kept}" in printed(job, 0, 1)
+    assert (kept / "step").read_text() == "1\n"

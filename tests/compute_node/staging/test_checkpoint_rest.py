@@ -44,6 +44,12 @@ def test_a_writer_that_is_held_up_amid_its_files_is_not_done():
     assert {"a": 5, "b": 4, "c": 4} not in moments_at_rest(writes, 8)
 
 
+def test_many_shards_with_a_gap_after_each_are_one_checkpoint():
+    shards = [(200 * n + 3 * at, f"shard-{at}") for n in range(3) for at in range(20)]
+    found = moments_at_rest(shards, 500)
+    assert [set(state.values()) for state in found] == [{1}, {2}, {3}] and len(found[0]) == 20
+
+
 def test_a_writer_that_never_pauses_has_no_whole_moment():
     assert moments_at_rest(rounds(300, 0.15, 0.05), 44.9) == []
 

@@ -18,6 +18,8 @@ _LEAST_QUIET_S, _MOST_QUIET_S = 1.0, 10.0
 # For how many quiet times the pauses are remembered.
 _MEMORY = 3
 _OF_LONGEST_PAUSE = 0.6
+# In a smaller folder, no file takes a second to gather before it is written.
+_SMALL_BYTES = 16 * 2**20
 # A shorter pause counts only if the files before it were written in a much shorter time still.
 _BRIEF_S = 0.25
 # A write within one step of the file system's clock leaves no trace. Some count in whole seconds.
@@ -29,10 +31,6 @@ _LOG = re.compile(
     r"|(.*[._-])?(logs?|metrics|history|events|std(out|err))([._-]?\d+)?(\.(txt|csv|tsv|jsonl|out))?",
     re.IGNORECASE,
 )
-
-
-def quiet_s(interval_s: float) -> float:
-    return min(max(interval_s, _LEAST_QUIET_S), _MOST_QUIET_S)
 
 
 def digest(entries: Iterable[Entry]) -> str:
@@ -52,6 +50,11 @@ def _is_named_as_log(name: str) -> bool:
     return bool(_LOG.fullmatch(name.rpartition("/")[2]))
 
 
+def _unnumbered(name: str) -> str:
+    """Its numbers may count the steps."""
+    return re.sub(r"\d+", "", name)
+
+
 class Rest:
     """`state` has the entries of the last look but the logs: files that are named so, and only ever grow.
 
@@ -59,14 +62,16 @@ class Rest:
     """
 
     def __init__(self, interval_s: float, entries: Sequence[Entry], now: float) -> None:
-        self.quiet_s = quiet_s(interval_s)
+        self.quiet_s = min(max(interval_s, _LEAST_QUIET_S), _MOST_QUIET_S)
+        # Writing that goes on for longer is not one checkpoint of many files.
+        self._longest_round_s = max(interval_s, _MEMORY * self.quiet_s)
         self._all = {entry.name: entry for entry in entries}
         self._not_logs: set[str] = set()
         self._written: set[str] = set()
         self.state = self.without_logs(entries)
         # When the state was first seen and last seen, and the last look before it.
         self._since = self._looked = self._before = now
-        # Since when the folder has been changing, and whether a whole round of writing has been seen.
+        # Since when it has been changing with no quiet time, and whether a file was written twice in that.
         self._first_change = math.inf
         self._has_cycled = False
         # When each pause ended and at most how long it was. Only those that are longer than all later ones.
@@ -81,12 +86,18 @@ class Rest:
     def see(self, entries: Sequence[Entry], now: float) -> bool:
         """Whether the state has changed. `now` is from before the look."""
         earlier, self._all = self._all, {entry.name: entry for entry in entries}
+        if self.still_s >= self.quiet_s:
+            self._first_change, self._has_cycled, self._written = math.inf, False, set()
+            self._pauses.clear()
         for entry in entries:
             if entry.stamp and entry != (old := earlier.get(entry.name)):
                 self._note_write(entry, old if old and old.stamp else None)
-        if len(self._written) > 2 * len(self._all):
-            self._written &= self._all.keys()
-            self._not_logs &= self._all.keys()
+        if gone := self._written - self._all.keys():
+            # A script that keeps only its last few steps.
+            kinds = {_unnumbered(name) for name in self._written - gone}
+            self._has_cycled |= any(_unnumbered(name) in kinds for name in gone)
+            self._written -= gone
+        self._not_logs &= self._all.keys()
         state = self.without_logs(entries)
         if changed := state != self.state:
             if self._first_change < now:
@@ -124,11 +135,10 @@ class Rest:
             self._longest_short_pause = max(self._longest_short_pause, pause_s)
 
     def _last_written(self) -> str:
-        """Without its numbers, which may count the steps."""
         _, name = max(
             ((changed_ns(entry), entry.name) for entry in self.state if entry.stamp), default=(0, "")
         )
-        return re.sub(r"\d+", "", name)
+        return _unnumbered(name)
 
     @property
     def still_s(self) -> float:
@@ -138,7 +148,7 @@ class Rest:
         """Provided that no file is open for writing."""
         still_s = self.still_s
         if still_s < self.quiet_s:
-            has_rhythm = self._has_cycled or self._looked > self._first_change + _MEMORY * self.quiet_s
+            has_rhythm = self._has_cycled or self._looked > self._first_change + self._longest_round_s
             if not (has_rhythm and self._pauses) or still_s < _OF_LONGEST_PAUSE * self._pauses[0][1]:
                 return False
             # Or else the writer is held up amid its files.
@@ -149,10 +159,13 @@ class Rest:
             return False
         return still_s >= _BRIEF_S or still_s > 2 * _last_round_s(times)
 
+    @property
+    def stop_quiet_s(self) -> float:
+        """Less may do where we end the task. A crash mostly comes amid a save, but a stop at any moment."""
+        return _LEAST_QUIET_S if sum(entry.size for entry in self.state) < _SMALL_BYTES else self.quiet_s
+
     def may_be_stopped(self) -> bool:
-        """Less will do where we end the task. A crash mostly comes amid a save, but a stop at any moment."""
-        enough_s = max(_LEAST_QUIET_S, 2 * self._longest_short_pause)
-        return self.still_s >= enough_s or self.is_at_rest()
+        return self.still_s >= max(self.stop_quiet_s, 2 * self._longest_short_pause) or self.is_at_rest()
 
 
 def _gap_s(before: Sequence[Entry], after: Sequence[Entry]) -> float:

@@ -25,8 +25,8 @@ from bidwire_shared.pricing.holdings import checkpoint_key
 from bidwire_shared.runtime.host_id import boot_id
 
 _REMEMBERED = 256
-# For how long a stop waits for the task to be between two saves, unless its grace is short.
-_STOP_WAITS_S, _SHORT_GRACE_S, _STEP_S = 2.0, 10.0, 0.005
+# At most how long a stop waits for the task to be between two saves, unless its grace is short.
+_STOP_WAITS_S, _SHORT_GRACE_S, _STEP_S = 12.0, 30.0, 0.005
 
 
 @dataclass(slots=True)

@@ -158,8 +158,12 @@ class _Watcher:
                 return
 
     def _answer_stop(self) -> None:
-        is_whole = self._is_closed and self._rest.may_be_stopped()
-        if (is_whole or self._state in ("", self._newest.state)) and self._marked_at("wanted"):
+        if not (wanted_at := self._marked_at("wanted")):
+            return
+        is_whole = self._state in ("", self._newest.state) or (
+            self._is_closed and self._rest.may_be_stopped()
+        )
+        if is_whole or time.time() > wanted_at + self._rest.stop_quiet_s + 2 * _MARK_S:
             with as_agent():
                 mark(str(self._saves.path), "ready")
 
@@ -191,6 +195,7 @@ class _Watcher:
                 self._scan()
         elif rest.is_at_rest():
             self._whole_at = min(self._whole_at, time.time())
+            self._answer_stop()
             if is_wanted:
                 self._copy(listing, now)
 
