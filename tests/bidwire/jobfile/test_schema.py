@@ -40,7 +40,9 @@ def test_every_key_is_valid_in_its_usual_forms(validator):
     # The schema has one spelling for each word, where the reader takes any letter case.
     for document in json.loads(json.dumps(documents).replace('"Source"', '"source"')):
         validator.validate(document)
-    assert {"$schema", "engine", "publish", "requirements"}.union(*documents) == set(validator.schema["properties"])
+    assert {"$schema", "engine", "publish", "requirements"}.union(*documents) == set(
+        validator.schema["properties"]
+    )
 
 
 def test_a_file_may_name_its_schema(validator, tmp_path):
