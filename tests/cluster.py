@@ -8,12 +8,15 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import psutil
 import pytest
+from click.testing import CliRunner
 
+from bidwire.cli.commands.submit import submit
 from bidwire.home.discovery import record_cluster
 from bidwire.local.access.credential_issuer import LocalIssuer
 from bidwire_shared.protocol.subjects import DEFAULT_PREFIX
@@ -203,7 +206,20 @@ class Cluster:
         return json.loads(self.cli(command, "--json", *args, **options).stdout)
 
     def submit(self, *args):
-        return self.cli("submit", *args).stdout.strip()
+        """The id that `bidwire submit` prints. It runs in this process, at a twentieth of the cost."""
+        runs_other_code = self.env.get("PYTHONPATH") != os.environ.get("PYTHONPATH")
+        if self.wrapper or runs_other_code:
+            return self.cli("submit", *args).stdout.strip()
+        invoke = partial(CliRunner().invoke, submit, list(map(str, args)), catch_exceptions=False)
+        # The command runs an event loop of its own, and the caller may be in one.
+        with (
+            mock.patch.dict(os.environ, self.env, clear=True),
+            contextlib.chdir(self.work),
+            ThreadPoolExecutor(1) as thread,
+        ):
+            result = thread.submit(invoke).result()
+        assert result.exit_code == 0, result.stderr
+        return result.stdout.strip()
 
     def processes(self):
         return processes_under(self.folder)
