@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 
+import psutil
 import pytest
 
 from bidwire.local.nats.output import ServerOutput
@@ -37,7 +38,9 @@ def free(head):
 
 
 def server(head):
-    return next((one for one in head.processes() if one.name() == "nats-server"), None)
+    with contextlib.suppress(psutil.NoSuchProcess):  # It is being restarted.
+        return next((one for one in head.processes() if one.name() == "nats-server"), None)
+    return None
 
 
 def fill_until_the_ballast_is_gone(head):
