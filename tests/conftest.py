@@ -16,6 +16,9 @@ settings.load_profile("seeded")
 
 # A shell starts a background job with SIGINT ignored, and the tests' processes would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Likewise under nohup. A handler, unlike SIG_IGN, is not inherited.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 # Done on import, so that fixtures of any scope are covered too.
 _KEPT = ("BIDWIRE_NATS_SERVER", "BIDWIRE_TEST_RUNTIME")
