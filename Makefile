@@ -5,7 +5,7 @@ VENV ?= .venv
 PYTEST_FLAGS ?= -n 3
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-kills test-vm lint setup clean
+.PHONY: demo test test-kills test-torch test-vm lint setup clean
 
 demo: setup
 	$(BIN)/bidwire demo
@@ -17,6 +17,10 @@ test: setup
 # CI runs a sample of these.
 test-kills: setup
 	CHECKPOINT_KILLS=200 $(BIN)/pytest tests/e2e/test_torn_checkpoints.py
+
+# The training example with PyTorch, which two nodes install with uv. CI runs it without.
+test-torch: setup
+	TRAIN_WITH_TORCH=1 $(BIN)/pytest --timeout=0 --capture=no tests/e2e/test_training_example.py
 
 # Outside CI. `make test-vm CHECK=power` runs the checks with that word in their name.
 test-vm: $(VENV)/.installed

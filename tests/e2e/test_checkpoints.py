@@ -198,6 +198,12 @@ def seed_folder(site):
     return folder
 
 
+def test_a_task_that_ends_with_no_save_is_told_so_and_not_of_its_missing_outputs(site):
+    job = site.submit("exec 3> ckpt/model; sleep 600", outputs=("out",), timeout_s=0.5)
+    assert site.end(job).error.startswith("timed out") and "output" not in site.end(job).error
+    assert "a next attempt starts afresh" in task(job).not_saved
+
+
 def test_a_service_goes_on_from_its_last_run(site):
     job = site.submit(STEP, type="service")
     until(lambda: (found := task(job)).checkpoint and found.checkpoint.attempt >= 2, "two runs")

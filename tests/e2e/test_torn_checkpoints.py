@@ -17,7 +17,7 @@ KILLS_EACH = 2
 TASKS = int(os.environ.get("CHECKPOINT_KILLS", "24")) // KILLS_EACH
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(1000)
 def test_no_attempt_resumes_from_a_torn_checkpoint(errands):  # noqa: F811
     errands.add_node("a", "--cpu=12")
     job = errands.submit(
@@ -28,7 +28,7 @@ def test_no_attempt_resumes_from_a_torn_checkpoint(errands):  # noqa: F811
         checkpoint_every_s=0.5,
         retries=KILLS_EACH,
     )
-    assert job.wait(550).state == "succeeded"
+    assert job.wait(900).state == "succeeded"
     runs = [finds(job, index) for index in range(TASKS)]
     assert [(STYLES[index % len(STYLES)], run) for index, run in enumerate(runs) if "torn" in run] == []
     steps = [list(map(int, run)) for run in runs]

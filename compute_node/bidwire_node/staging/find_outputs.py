@@ -68,6 +68,11 @@ def find_outputs(folder: Path, outputs: Sequence[str], before: bytes = b"", righ
     return Found(listing, "; ".join(faults) or None, note)
 
 
+def without_missing(fault: str) -> str | None:
+    """What is wrong with the outputs, apart from those that are missing."""
+    return "; ".join(each for each in fault.split("; ") if not each.startswith("missing output:")) or None
+
+
 def _list(root: Path, outputs: Iterable[str], rights: Rights) -> tuple[Listing, list[str]]:
     """The outputs that are there, and what is wrong with the others."""
     picks, faults = {}, []

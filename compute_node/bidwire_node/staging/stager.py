@@ -48,6 +48,7 @@ from bidwire_node.staging.attempt_folder import AttemptFolder, Receipt, name_of
 from bidwire_node.staging.checkpoints.saver import NotYet
 from bidwire_node.staging.checkpoints.savers import Savers
 from bidwire_node.staging.environments.store import Environments
+from bidwire_node.staging.find_outputs import without_missing
 from bidwire_node.staging.late_delivery import LateDelivery
 from bidwire_node.staging.output_locks import Claimed, Claims
 from bidwire_node.staging.transfers import Files, Published, TaskFailure, explain
@@ -319,6 +320,9 @@ class Stager:
                 unsaved = await self.savers.finish(exited)
             if work.keep:
                 published, kept = await self._deliver(seq, identity, min(ran_s, _MAX_PATIENCE_S), ran_well)
+            if staged.saves and exited.error and published.error:
+                # A long run that is cut short has not got to its outputs yet, which is no second fault.
+                published = published._replace(error=without_missing(published.error))
             digest = None
             own_end = exited.how == "exited" and not (lost or exited.error or trouble)
             if own_end and exited.stdout_sha256 and (published.digest or not staged.outputs):

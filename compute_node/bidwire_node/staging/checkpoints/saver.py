@@ -131,9 +131,10 @@ class Saver:
         ending: Mark | None = "obeyed" if marked_at(self._marks, "obeyed") else None
         if (exited.how, exited.exit_code, exited.error) == ("exited", 0, None):
             ending = "ended"
-        trouble, is_unsent = "", False
+        trouble, is_torn, is_unsent = "", False, False
         try:
-            if not await as_task(watcher.take_last, self._rights, self.plan, self.saves, self._seen, ending):
+            last = self._rights, self.plan, self.saves, self._seen, ending
+            if is_torn := not await as_task(watcher.take_last, *last):
                 trouble = (
                     f"the task may have ended while it wrote {self._name}, so its last changes are left out"
                 )
@@ -145,6 +146,11 @@ class Saver:
             await _patiently(self._send_newest, LAST_SAVE_S)
         except Exception as error:
             trouble, is_unsent = _failure(error), not self._is_refused
+        if is_torn and not (self.current or self.plan.saved.state or is_unsent):
+            trouble = (
+                f"the task may have ended while it wrote {self._name}, which was never seen whole, so a next"
+                " attempt starts afresh: write it less often, or save on the stop signal and exit with 0"
+            )
         await self._tell(trouble)
         return "" if self._is_refused else trouble, is_unsent
 
