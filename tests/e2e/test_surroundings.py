@@ -137,7 +137,8 @@ def test_a_keeper_of_the_last_release_runs_blocks_and_is_given_no_stop_signal(cl
     today = cluster.env
     cluster.start_requester()
     cluster.env = today | old_code(cluster.folder / "old")
-    old = cluster._daemon("a", ["node", "--name=a", "--cpu=4"], wait=True)
+    # That release cannot read today's access list, so it cannot let itself in.
+    old = cluster._daemon("a", ["node", "--join", cluster.token("node", "a").encode(), "--cpu=4"], wait=True)
     cluster.env = today
     held = Held(cluster).started()
     old.restart()
