@@ -55,7 +55,9 @@ class Reindexer:
 
     def _note_start_time(self, job: Job) -> None:
         if job.not_before is not None:
-            heapq.heappush(self._cluster.start_times, (job.not_before, job.id, job.not_before))
+            cluster = self._cluster
+            heapq.heappush(cluster.start_times, (job.not_before, job.id))
+            cluster.start_times_as_of = max(cluster.start_times_as_of, cluster.clock.wall)
 
     def _job_changed(self, job: Job) -> None:
         self._cluster.output.changed_jobs.add(job.id)

@@ -1,5 +1,6 @@
 """What the parts of the state machine share: the durable state, its indexes, and the step's output."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Literal
 
@@ -42,8 +43,9 @@ class SchedulerState:
         self.reserved: dict[NodeState, QueuedJob] = {}
         # The tasks in open auctions, by the key of their claim on the node.
         self.planned: dict[int, tuple[NodeState, Job]] = {}
-        # A heap of when to look at a job with a `not_before`, its id, and that time.
-        self.start_times: list[tuple[float, str, float]] = []
+        # A heap of jobs' `not_before` and ids, and the latest wall time at which one may have been set.
+        self.start_times: list[tuple[float, str]] = []
+        self.start_times_as_of = math.inf
         self.output = Output()
         # What this step has to say to each node. It goes out as one message.
         self.mail: dict[NodeState, list[DownItem]] = {}

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from bidwire_requester.api.caller import Caller
 from bidwire_requester.attempts.delivery import Delivery, takes_new_timeouts
 from bidwire_requester.scheduler_state import SchedulerState
-from bidwire_requester.start_times import first_start
+from bidwire_requester.start_times import next_start
 from bidwire_requester.state import records
 from bidwire_requester.state.entities import Attempt, Job
 from bidwire_shared.errors import InputError
@@ -27,7 +27,7 @@ def update_job(
     if why := _obstacle(cluster, job, spec, changed, running):
         raise InputError(f"job {job.id} {why}", "cannot_update")
     check_job(spec)
-    not_before = first_start(spec, now) if is_rescheduled else job.not_before
+    not_before = next_start(cluster, job, spec) if is_rescheduled else job.not_before
     cluster.record(records.Updated(job.id, JobUpdate(**changed), not_before, now))
     if changed:
         caller.audit(cluster, "update", job, ", ".join(name.removesuffix("_s") for name in changed))
