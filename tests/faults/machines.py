@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import dataclass
 from functools import partial
 
 from msgspec.structs import replace
@@ -13,11 +14,15 @@ from bidwire_node.keeper.protocol import Exited, Identity, Inventory, Kept, Runn
 from bidwire_requester.state.outbox import Outbox
 from bidwire_requester.state.records import ResultPublished
 from bidwire_requester.state_machine import Call, Echo, FromNode, Requester, StoreChanged
+from bidwire_shared.model.job import JobSpec
 from bidwire_shared.protocol.messages import Leader
 from bidwire_shared.protocol.subjects import subject_id
 from bidwire_shared.protocol.transfer import Result, location
 from bidwire_shared.wire import encode
 from tests.faults import promises
+
+# A task ignores this `stop_signal`, and so uses all of its grace.
+STUBBORN = "HUP"
 
 
 class Stepped:
@@ -74,13 +79,14 @@ class RequesterProcess(Stepped):
             self.world.transmit(self, self, Echo(), self.put)
             self.world.after(self.machine.registry.echo_s, self._echo)
 
-    def receive_call(self, call):
-        self.put(Call(call[0], "someone", call[1], admin=True))
-
     def step(self, events):
         output = self.machine.step(events, self.world.now)
         promises.check_books(self.machine, thoroughly=bool(output.records or output.bids))
         promises.check_limits(self.world, self.machine.cluster, output.records)
+        for record in output.records:
+            self.world.on_record(record)
+        if len(events) == 1 and isinstance(events[0], Call):
+            self.world.on_answer(self.machine.cluster.state, events[0], output.replies[0][1], output.records)
         self._send_down(output.take_asks())
         self._outbox.add(output.records, output)
         self._go_on()
@@ -156,14 +162,17 @@ class Agent(Stepped):
             host.spawn(launch)
         for launch in output.prepares:
             self._prepared[launch.seq] = launch
-            order = Spawn(launch.seq, _identity(launch), (), {}, 0)
+            order = Spawn(launch.seq, _identity(launch), (), {}, 0, timeout_s=launch.spec.timeout_s)
             world.after(host.preparing_s + world.rng.uniform(0, 0.3), self.put, Prepared(launch.seq, order))
         for order in output.spawns:
-            host.spawn(self._prepared.pop(order.seq))
+            launch = self._prepared.pop(order.seq)
+            host.spawn(launch._replace(spec=replace(launch.spec, timeout_s=order.timeout_s)))
         for identity, exited in output.finishes:
             world.after(world.latency(), self._publish, identity, exited)
-        for seq in (kill.seq for kill in output.kills):
-            host.kill(seq)
+        for kill in output.kills:
+            host.kill(kill.seq, kill.grace_s)
+        for order in output.timeouts:
+            host.set_timeout(order.seq, order.timeout_s)
         for seq in output.forgets:
             host.kept.pop(seq, None)
         if self._dies():
@@ -221,6 +230,16 @@ def _identity(launch):
     return Identity(launch.job, grant.index, grant.number, *amounts, staged=staged)
 
 
+@dataclass
+class Process:
+    """What the keeper knows of a task beyond its `Kept`, in the world's own time."""
+
+    spec: JobSpec
+    began: float
+    duration_s: float
+    timeout_s: float | None = None
+
+
 class Machine:
     """A task's command is its seconds, then its exit code for each attempt, the last one repeating."""
 
@@ -230,6 +249,7 @@ class Machine:
         self.node_id = f"id{len(world.machines)}"
         self.boot, self.incarnation, self.applied = "0", 0, 0
         self.kept = {}
+        self.processes = {}
         self.agent = None
         self.on = True
         self.frailty = self.preparing_s = self.publishing_s = 0.0
@@ -275,9 +295,8 @@ class Machine:
         promises.check_capacity(self)
         durations = seconds.split(",")
         duration = float(durations[grant.index % len(durations)])
-        if duration > (launch.spec.timeout_s or math.inf):
-            duration, code = launch.spec.timeout_s, 124
-            world.runs[launch.job, grant.index, grant.number] = code
+        self.processes[launch.seq] = Process(launch.spec, world.time, duration)
+        self.set_timeout(launch.seq, launch.spec.timeout_s)
         if duration > 0.01:
             world.after(0.005, self._tell, kept, Running(launch.seq, kept.started_at))
         world.after(duration, self._exit, kept, "exited", code)
@@ -286,10 +305,26 @@ class Machine:
         if self.kept.get(kept.seq) is kept:
             self.agent.put(notice)
 
-    def kill(self, seq):
+    def set_timeout(self, seq, timeout_s):
+        if (kept := self.kept.get(seq)) and not kept.exited:
+            process = self.processes[seq]
+            process.timeout_s = timeout_s
+            if process.duration_s > (timeout_s or math.inf):
+                left_s = max(process.began + timeout_s - self.world.time, 0)
+                self.world.after(left_s, self._time_out, kept, timeout_s)
+
+    def _time_out(self, kept, timeout_s):
+        if self.kept.get(kept.seq) is kept and self.processes[kept.seq].timeout_s == timeout_s:
+            self.world.runs[kept.identity.job, kept.identity.index, kept.identity.number] = 124
+            self._exit(kept, "exited", 124)
+
+    def kill(self, seq, grace_s):
         if (kept := self.kept.get(seq)) and not kept.exited:
             promises.check_kill(self.world, self, kept)
-            self.world.after(self.world.rng.uniform(0, 0.5), self._exit, kept, "stopped", 143)
+            spec, takes_s = self.processes[seq].spec, self.world.rng.uniform(0, 0.5)
+            if spec.stop_signal == STUBBORN:
+                takes_s = spec.kill_grace_s if grace_s is None else min(grace_s, spec.kill_grace_s)
+            self.world.after(takes_s, self._exit, kept, "stopped", 143)
 
     def _exit(self, kept, how, code):
         if self.kept.get(kept.seq) is kept:

@@ -51,16 +51,33 @@ def check_capacity(machine):
     )
 
 
+def _check_resources(world):
+    """What the journal counts for a running attempt is what its process was given."""
+    state = world.journal.committed
+    for machine in world.machines:
+        for kept in machine.running:
+            if (attempt := _committed_attempt(world, *_key(kept))) and attempt.state == "running":
+                need = state.jobs[attempt.job].spec.resources
+                given = (kept.identity.cpu_milli, kept.identity.memory_bytes)
+                assert given == (need.cpu_milli, need.memory_bytes), f"{attempt} runs with other resources"
+
+
+def _key(kept):
+    return kept.identity.job, kept.identity.index, kept.identity.number
+
+
 def check_kill(world, machine, kept):
-    attempt = _committed_attempt(world, kept.identity.job, kept.identity.index, kept.identity.number)
+    attempt = _committed_attempt(world, *_key(kept))
     assert attempt.stop or attempt.state == "lost", f"{attempt} was killed for no reason in the journal"
 
 
 def check_journal(world):
+    _check_resources(world)
     for job in world.journal.committed.jobs.values():
         if job.revision == world.checked.get(job.id):
             continue
         world.checked[job.id] = job.revision
+        world.most_retries[job.id] = max(world.most_retries.get(job.id, 0), job.spec.retries)
         states = Counter(task.state for task in job.tasks.values())
         states.update(queued=ranges.size(job.unstarted), cancelled=ranges.size(job.dropped))
         states.update(failed=ranges.size(job.expired))
@@ -91,8 +108,9 @@ def _check_task(world, job, index, task):
         assert accepted.exit_code == world.runs.get(key), f"not the real result: {task}"
         staged = job.spec.verify or job.spec.outputs
         assert accepted.result == (location("cluster", Result(*key)) if staged else None)
+    retries = world.most_retries[job.id]
     if job.spec.verify:
-        _check_vote(job.spec, task)
+        _check_vote(job.spec, retries, task)
         return
     earlier = task.attempts[:-1]
     assert not any(attempt.state == "running" for attempt in earlier), task
@@ -102,18 +120,18 @@ def _check_task(world, job, index, task):
     assert not any(attempt.state == "succeeded" for attempt in earlier), task
     causes = Counter("free" if a.free else a.state for a in earlier if a.number > task.forgiven)
     assert causes["free"] <= MAX_FREE_RERUNS, f"too many free reruns: {task}"
-    assert causes["failed"] <= job.spec.retries, f"more runs than its retries: {task}"
+    assert causes["failed"] <= retries, f"more runs than its retries: {task}"
     assert causes["lost"] <= (MAX_LOSSES if job.spec.on_lost == "retry" else 0), f"lost too often: {task}"
 
 
-def _check_vote(spec, task):
+def _check_vote(spec, retries, task):
     """A lying node's digest has its name after the exit code."""
     voters = [a for a in task.after(task.vote.since) if a.state in ("running", "succeeded", "failed")]
     assert len({voter.node for voter in voters}) == len(voters), f"a node votes twice: {task}"
     assert sum(not voter.free for voter in voters) + task.vote.owed <= spec.verify.replicas, (
         f"too many replicas: {task}"
     )
-    assert task.vote.failed_rounds <= spec.retries, f"more rounds than its retries: {task}"
+    assert task.vote.failed_rounds <= retries, f"more rounds than its retries: {task}"
     if accepted := task.accepted():
         assert accepted.digest.isdigit(), f"a lie was accepted: {task}"
         assert sum(voter.digest == accepted.digest for voter in voters) >= spec.verify.agree, task
@@ -127,6 +145,7 @@ def check_limits(world, view, written):
     """Only an adopted attempt, which was running all along, may take a job past its limits."""
     world.adopted |= any(isinstance(record, records.AttemptAdopted) for record in written)
     awarded = {record.awards[0].job for record in written if isinstance(record, records.Placed)}
+    awarded -= {record.job for record in written if isinstance(record, records.Updated)}
     for queued in filter(None, map(view.queue.jobs.get, () if world.adopted else awarded)):
         spec = queued.job.spec
         assert queued.active <= (spec.max_running or queued.active), f"{queued.job.id} is past max_running"
@@ -150,6 +169,9 @@ def check_books(requester, thoroughly):
             placed[auction.queued, node_state] += len(bidder.plan)
     for name, node_state in view.nodes.items():
         assert node_state.room == node_state.counted_room()
+        for seq, attempt in view.state.live[name].items():
+            need = view.state.jobs[attempt.job].spec.resources
+            assert node_state.claims.get(seq, [need])[0] == need, f"{attempt} is counted with other resources"
         assert (
             node_state not in view.node_index.offered
             or view.node_index.offered[node_state][0].room == node_state.room
@@ -160,6 +182,8 @@ def check_books(requester, thoroughly):
     assert view.queue.jobs.keys() == view.state.jobs.keys() - view.state.ended.keys()
     for queued in view.queue.jobs.values():
         assert queued.planned == planned[queued]
+        spec = queued.job.spec
+        assert (queued.request.need, queued.sort_key[0]) == (spec.resources, -spec.priority)
         assert queued.due.keys() <= queued.job.again
         arriving = queued in view.queue.arriving
         assert not arriving or requester.wake_at() <= view.clock.mono + PREFETCH_S

@@ -7,11 +7,13 @@ from bidwire_shared.model.job import JobSpec, PoolShare, Verify
 from bidwire_shared.model.node_info import NodeInfo
 from bidwire_shared.model.resources import Device, Hardware, Resources
 from bidwire_shared.protocol import api
-from tests.faults import calm, promises
+from tests.faults import calm, changes, later_starts, promises
 from tests.faults.world import CONFIG, World
 
 STORM_S = 12.0
 CALM_S = 900.0
+# What a seed adds to its jobs and faults, by its remainder.
+STORIES = [(), (), (), (changes,), (changes,), (later_starts,), (changes, later_starts)]
 
 
 def node(name, cpus=2, gpus=0, **fields):
@@ -86,7 +88,7 @@ class Storm:
     """A `gentle` one only restarts and interrupts things, which must cost no attempt."""
 
     def __init__(self, world, gentle):
-        self.world, self.rng = world, world.rng
+        self.world, self.rng, self.gentle = world, world.rng, gentle
         self.faults = [self.crash_requester, self.restart_agent, self.stop_nats, self.jump_clock, self.meddle]
         self.faults.append(self.scale)
         if not gentle:
@@ -102,6 +104,12 @@ class Storm:
 
     def _machine(self):
         return self.rng.choice([machine for machine in self.world.machines if machine.on])
+
+    def some_job(self):
+        """One that has not ended, more often than not."""
+        jobs = self.world.journal.committed.jobs
+        unfinished = [job.id for job in jobs.values() if job.ended_at is None]
+        return self.rng.choice((self.rng.random() < 0.8 and unfinished) or list(jobs) or [None])
 
     def crash_requester(self):
         if self.world.leader:
@@ -202,6 +210,15 @@ def _stream(world, storm):
     return ids
 
 
+def _begin_stories(world, storm, modules):
+    stories = [module.Story(world, storm) for module in modules]
+    for story in stories:
+        for _ in range(world.rng.randint(3, 8)):
+            world.after(world.rng.uniform(0, STORM_S), world.rng.choice(story.acts))
+    world.on_record = lambda record: [story.aim(record) for story in stories]
+    return stories
+
+
 def run_seed(seed):
     gentle, elaborate = seed % 4 == 0, seed % 3 > 0
     world = World(seed, replace(CONFIG, reserve_after_s=2.0) if elaborate else CONFIG)
@@ -221,11 +238,17 @@ def run_seed(seed):
     if not gentle:
         world.loss, world.repeats, world.delays = (rng.choice([0, 0.02, 0.2]) for _ in range(3))
     storm, calls = Storm(world, gentle), []
+    changed, later = world.journal.committed.watchers = changes.Promises(world), later_starts.Promises(world)
+    world.on_answer = changed.answered
+    stories = _begin_stories(world, storm, STORIES[seed % len(STORIES)])
     for number, at in enumerate(sorted(rng.uniform(0, STORM_S / 2) for _ in range(rng.randint(2, 5)))):
         spec = _random_job(rng, gpus)
         spec = _elaborate(rng, spec, number, infos) if elaborate and rng.random() < 0.8 else spec
+        for story in stories:
+            spec = story.vary(spec, number)
         calls.append(f"submit{number}")
-        world.after(at, world.call, api.Submit([api.NewJob(f"job{number}", spec)]), calls[-1])
+        owner = rng.choice(changes.OWNERS if stories else changes.OWNERS[:1])
+        world.after(at, world.call, api.Submit([api.NewJob(f"job{number}", spec)]), calls[-1], owner)
         # Faults are aimed at the moments when most is in flight.
         if rng.random() < 0.6:
             world.after(at + rng.uniform(0, 0.02), storm.strike)
@@ -237,15 +260,16 @@ def run_seed(seed):
         world.after(rng.uniform(0, STORM_S), world.store.fetch_some)
         world.after(rng.uniform(0, STORM_S), world.store.squeeze)
     world.run(STORM_S + 0.1)
-    _calm(world, infos)
+    world.on_record = lambda record: None
+    _calm(world, infos, changed)
     assert world.run(CALM_S, lambda: all(call in world.answers for call in calls))
     for call in calls:
         # A job may come before its dependency or its pool, or name a service as its dependency.
         answer = world.answers[call]
         assert isinstance(answer, list) or answer.message.startswith(("after: ", "there is no pool")), answer
-    calm.see_it_through(world, CALM_S)
+    calm.see_it_through(world, CALM_S, later)
     world.run(4)
-    calm.see_it_through(world, CALM_S)
+    calm.see_it_through(world, CALM_S, later)
     world.run(1.1)
     promises.check_acknowledged(world)
     promises.check_all_free(world)
@@ -274,7 +298,7 @@ def _await(world, command):
     assert world.run(CALM_S, lambda: token in world.answers)
 
 
-def _calm(world, infos):
+def _calm(world, infos, changed):
     """End the faults, let the last delayed messages land, and do what an operator would."""
     world.heal()
     for machine in world.machines:
@@ -282,6 +306,7 @@ def _calm(world, infos):
         machine.info = replace(machine.info, withheld_gpus={})
         machine.receive(machine.info)
     world.run(14)
+    changed.check_delivered()
     for info in infos:
         if not any(machine.on and machine.info.name == info.name for machine in world.machines):
             if info.name in world.token_nodes:

@@ -9,7 +9,9 @@ import msgspec
 from bidwire_requester.clock import Now
 from bidwire_requester.config.settings import Config
 from bidwire_requester.state.durable import State
+from bidwire_requester.state_machine import Call
 from bidwire_shared.protocol.messages import Down, Up
+from bidwire_shared.protocol.views import Receipt
 from bidwire_shared.wire import encode
 from tests.faults import promises
 from tests.faults.machines import Machine, RequesterProcess
@@ -19,13 +21,24 @@ CONFIG = Config(lost_after_s=6.0, restart_grace_s=12.0)
 _DECODE = {kind: msgspec.msgpack.Decoder(kind).decode for kind in (Up, Down)}
 
 
+class WatchedState(State):
+    """Shows each record to the `watchers` before it is applied."""
+
+    watchers = ()
+
+    def record(self, record):
+        for watcher in self.watchers:
+            watcher.see(record)
+        return super().record(record)
+
+
 class Journal:
     """JetStream's part: an append is stored only at the sequence that its writer expects."""
 
     def __init__(self):
         self.payloads = []
         self.snapshot = (0, State().snapshot())
-        self.committed = State()
+        self.committed = WatchedState()
 
     def is_fenced(self, expected):
         return expected != len(self.payloads)
@@ -62,11 +75,15 @@ class World:
         self.cut_off = set()
         self.nats_down = False
         self.drops = lambda item: False
+        # For a scenario: it hears of each record as a requester decides it, and of each answer.
+        self.on_record = lambda record: None
+        self.on_answer = lambda state, call, answer, written: None
         self.acknowledged = set()
         self.answers = {}
         self.bids = []
         self.runs = {}
         self.checked = {}
+        self.most_retries = {}
         self.adopted = False
         self._agenda = []
         self._order = itertools.count()
@@ -120,19 +137,19 @@ class World:
         self.machines[-1].start_agent()
         return self.machines[-1]
 
-    def call(self, command, token=None):
+    def call(self, command, token=None, client="someone"):
         """As a client does: again and again until it is answered. The answer goes into `answers`."""
         token = next(self._order) if token is None else token
         if token not in self.answers:
             for process in self.requesters:
-                self.transmit(None, process, (token, command), process.receive_call)
-            self.after(1.0, self.call, command, token)
+                self.transmit(None, process, Call(token, client, command, admin=True), process.put)
+            self.after(1.0, self.call, command, token, client)
         return token
 
     def answered(self, token, answer):
         self.answers.setdefault(token, answer)
         if isinstance(answer, list):
-            self.acknowledged.update(receipt.id for receipt in answer)
+            self.acknowledged.update(receipt.id for receipt in answer if isinstance(receipt, Receipt))
             promises.check_acknowledged(self)
 
     def provider_call(self, process, call):
