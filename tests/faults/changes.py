@@ -1,13 +1,17 @@
 """Changes to jobs, labels and access: what is promised of them, and commands that race with all else."""
 
+from functools import partial
+
 from msgspec.structs import replace
 
 from bidwire_requester.state import ranges, records
 from bidwire_shared.errors import BidwireError
+from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.job_update import JobUpdate
 from bidwire_shared.model.resources import Resources
 from bidwire_shared.model.selectors import parse_selectors
 from bidwire_shared.protocol import api
+from tests.faults import promises
 from tests.faults.machines import STUBBORN
 
 OWNERS = ("someone", "another")
@@ -22,6 +26,7 @@ class Promises:
         self._access_changes = set()
 
     def see(self, record):
+        promises.check_resources(self.world)
         if isinstance(record, records.Placed):
             for award in record.awards:
                 self._awarded(award)
@@ -121,27 +126,37 @@ class Story:
         self.world, self.rng, self.storm = world, world.rng, storm
         self.acts = [self.update] * 4 + [self.retry, self.retry, self.label, self.force, self.cancel_all]
         self.acts += [self.change_client] + ([] if storm.gentle else [self.forget, self.change_node])
-        self.acts += [] if storm.gentle else [self.lose_node] * 2
+        self.acts += [] if storm.gentle else [storm.lose_node] * 2
         self._access_changes = []
+        if not storm.gentle and self.rng.random() < 0.25:
+            # It can go nowhere else, so it waits to be adopted.
+            spec = JobSpec(("30", "0"), resources=Resources(100), select="name=a", timeout_s=60.0)
+            world.call(api.Submit([api.NewJob("adoptable", spec)]))
+            world.after(2, storm.lose_node, "a")
 
     def vary(self, spec, number):
         rng = self.rng
         if spec.type == "batch" and not spec.matrix and rng.random() < 0.4:
             # Long enough to be running still when the calm begins.
-            spec = replace(spec, command=("30", "0"), count=min(spec.count, 2), timeout_s=60.0)
-            spec = replace(spec, kill_grace_s=60.0, stop_signal=STUBBORN)
-        return replace(spec, select=rng.choice(["", "", "!closed"]))
+            spec = replace(spec, command=("30", "0"), count=rng.randint(1, 2), timeout_s=60.0)
+            spec = replace(spec, kill_grace_s=60.0, stop_signal=STUBBORN, outputs=rng.choice([(), ("out",)]))
+        select = rng.choice(["", "!closed", "name=a" if spec.type == "batch" and not spec.verify else ""])
+        return replace(spec, select=select if spec.pools is None else "")
 
     def aim(self, record):
-        rng = self.rng
+        rng, state = self.rng, self.world.journal.committed
         if isinstance(record, records.Submitted):
-            act, chance = rng.choice([self.update, self.update, self.label]), 0.5
-            self.world.after(rng.choice([0, 0, 0.0004, 0.01]), self._maybe, chance, act, record.job)
+            act = rng.choice([self.update, self.update, self.label])
+            self.world.after(rng.choice([0, 0, 0.0004, 0.01]), self._maybe, 0.5, act, record.job)
         elif isinstance(record, records.Placed):
-            act = rng.choice([self.update, self.update, self.force])
-            self.world.after(rng.choice([0, 0.1]), self._maybe, 0.1, act, record.awards[0].job)
+            job, act = record.awards[0].job, rng.choice([self.update, self.extend, self.extend, self.force])
+            is_long = job in state.jobs and state.jobs[job].spec.stop_signal == STUBBORN
+            self.world.after(rng.choice([0, 0.1]), self._maybe, 0.6 if is_long else 0.1, act, job)
         elif isinstance(record, records.NodeLost):
-            self.update(None, rng.choice(["timeout_s", "timeout_s", "resources"]))
+            # It comes back just after the change, to have its attempts adopted.
+            for job in dict.fromkeys(attempt.job for attempt in state.live.get(record.node, {}).values()):
+                rng.choice([self.extend, partial(self.update, field="resources")])(job)
+            self.world.after(0.1, self.world.cut_off.clear)
         elif isinstance(record, records.Updated) and rng.random() < 0.2:
             self.world.after(rng.choice([0, 0.0004, 0.002]), self.storm.strike)
 
@@ -169,6 +184,9 @@ class Story:
         if job := job or self.storm.some_job():
             self.world.call(api.Update(job, self._changes(job, field)))
 
+    def extend(self, job):
+        self.world.call(api.Update(job, JobUpdate(timeout_s=self.rng.uniform(40, 90))))
+
     def retry(self):
         if job := self.storm.some_job():
             self.world.call(api.Cancel(job, self.rng.choice([None, ((0, 1),)]), force=True))
@@ -189,12 +207,6 @@ class Story:
         self.world.call(api.Label(name, {"closed": "yes"}))
         if self.rng.random() < 0.7:
             self.world.after(self.rng.uniform(0, 3), self.world.call, api.Label(name, {"closed": None}))
-
-    def lose_node(self):
-        """For just so long that its attempts are given up, and may be adopted."""
-        machine = self.rng.choice(self.world.machines)
-        self.world.cut_off.add(machine)
-        self.world.after(self.rng.uniform(7, 10), self.world.cut_off.discard, machine)
 
     def forget(self):
         """Of a node that is dead, only cut off, or well."""

@@ -9,7 +9,16 @@ from msgspec.structs import replace
 
 from bidwire_node.agent.state_machine import ComputeNode
 from bidwire_node.check_result import CheckResult
-from bidwire_node.events import Checked, Cleared, Delivered, Leaving, Prepared, Reconnected, Shipped
+from bidwire_node.events import (
+    Checked,
+    Cleared,
+    Delivered,
+    Leaving,
+    Prepared,
+    Reconnected,
+    Shipped,
+    Unprepared,
+)
 from bidwire_node.keeper.protocol import Exited, Identity, Inventory, Kept, Running, Spawn, Staged
 from bidwire_requester.state.outbox import Outbox
 from bidwire_requester.state.records import ResultPublished
@@ -20,6 +29,7 @@ from bidwire_shared.protocol.subjects import subject_id
 from bidwire_shared.protocol.transfer import Result, location
 from bidwire_shared.wire import encode
 from tests.faults import promises
+from tests.faults.saver import Saver, SaveService
 
 # A task ignores this `stop_signal`, and so uses all of its grace.
 STUBBORN = "HUP"
@@ -68,6 +78,7 @@ class RequesterProcess(Stepped):
         self.machine = Requester(state, world.config, leader, random.Random(world.rng.random()), world.now)
         self.machine.registry.token_nodes = world.token_nodes
         self.machine.registry.own_node = world.own_node
+        self.saves = SaveService(self)
         self._outbox = Outbox()
         self._writing = False
         for machine in world.machines:
@@ -144,6 +155,7 @@ class Agent(Stepped):
         super().__init__(host.world)
         self._host = host
         self._prepared = {}
+        self.savers = {}
         self.machine = ComputeNode(
             host.node_id, host.incarnation, host.boot, host.applied, host.info, host.check_job
         )
@@ -161,14 +173,12 @@ class Agent(Stepped):
         for launch in output.launches:
             host.spawn(launch)
         for launch in output.prepares:
-            self._prepared[launch.seq] = launch
-            order = Spawn(launch.seq, _identity(launch), (), {}, 0, timeout_s=launch.spec.timeout_s)
-            world.after(host.preparing_s + world.rng.uniform(0, 0.3), self.put, Prepared(launch.seq, order))
+            world.after(host.preparing_s + world.rng.uniform(0, 0.3), self._prepare, launch)
         for order in output.spawns:
             launch = self._prepared.pop(order.seq)
             host.spawn(launch._replace(spec=replace(launch.spec, timeout_s=order.timeout_s)))
         for identity, exited in output.finishes:
-            world.after(world.latency(), self._publish, identity, exited)
+            world.after(world.latency(), self._finish, identity, exited)
         for kill in output.kills:
             host.kill(kill.seq, kill.grace_s)
         for order in output.timeouts:
@@ -189,11 +199,27 @@ class Agent(Stepped):
         if self.machine.refusal:
             host.switch_off()
 
+    def _prepare(self, launch):
+        host, seq = self._host, launch.seq
+        if self.alive and launch.spec.checkpoint:
+            host.restored_s[seq] = self.world.checkpoints.restore(host, launch)
+            if host.restored_s[seq] is None:
+                self.put(Unprepared(seq, self.world.now.wall, 125, "cannot restore the checkpoint"))
+                return
+        self._prepared[seq] = launch
+        self.put(Prepared(seq, Spawn(seq, _identity(launch), (), {}, 0, timeout_s=launch.spec.timeout_s)))
+
+    def _finish(self, identity, exited):
+        self.put(Cleared(exited.seq))
+        if (saver := self.savers.pop(exited.seq, None)) and exited.how != "lost":
+            saver.save_last(partial(self._publish, identity, exited))
+        else:
+            self._publish(identity, exited)
+
     def _publish(self, identity, exited):
         lie = self._host.info.name if self._host.lies else ""
         digest = f"{exited.exit_code}{lie}" if identity.staged.hashed and exited.how == "exited" else None
         published = Result(identity.job, identity.index, identity.number)
-        self.put(Cleared(exited.seq))
         delivered = Delivered(exited.seq, location("cluster", published), digest)
         self.world.after(
             self._host.publishing_s + self.world.rng.uniform(0, 0.3), self._deliver, published, delivered
@@ -225,23 +251,38 @@ class Agent(Stepped):
 
 def _identity(launch):
     spec, need, grant = launch.spec, launch.spec.resources, launch.grant
-    staged = Staged("process", "/", hashed=bool(spec.verify)) if spec.verify or spec.outputs else None
+    staged = Staged("process", "/", hashed=bool(spec.verify), saves=spec.checkpoint)
+    staged = staged if spec.verify or spec.outputs else None
     amounts = (need.cpu_milli, need.memory_bytes, need.disk_bytes, grant.shares)
     return Identity(launch.job, grant.index, grant.number, *amounts, staged=staged)
 
 
 @dataclass
 class Process:
-    """What the keeper knows of a task beyond its `Kept`, in the world's own time."""
+    """What a machine knows of a task beyond its `Kept`, in the world's own time.
+
+    `restored_s` is the progress that it started from, and `saved_s` that of its last acknowledged save.
+    """
 
     spec: JobSpec
     began: float
     duration_s: float
+    boot: str
+    restored_s: float
+    saved_s: float
+    last_save: int
     timeout_s: float | None = None
+    ended: float | None = None
+
+    def progress_s(self, now):
+        return self.restored_s + (now if self.ended is None else self.ended) - self.began
 
 
 class Machine:
-    """A task's command is its seconds, then its exit code for each attempt, the last one repeating."""
+    """A task's command is its seconds, then its exit code for each attempt, the last one repeating.
+
+    Only one with outputs saves its checkpoint.
+    """
 
     def __init__(self, world, info):
         self.world, self.info = world, info
@@ -250,6 +291,7 @@ class Machine:
         self.boot, self.incarnation, self.applied = "0", 0, 0
         self.kept = {}
         self.processes = {}
+        self.restored_s = {}
         self.agent = None
         self.on = True
         self.frailty = self.preparing_s = self.publishing_s = 0.0
@@ -266,7 +308,14 @@ class Machine:
         if self.on and not (self.agent and self.agent.alive):
             self.incarnation += 1
             self.agent = Agent(self)
+            for kept in self.kept.values():
+                self._begin_saving(kept)
             self.agent.put(Inventory(list(self.kept.values())))
+
+    def _begin_saving(self, kept):
+        process = self.processes.get(kept.seq)
+        if process and process.spec.checkpoint and kept.identity.staged and process.boot == self.boot:
+            self.agent.savers[kept.seq] = Saver(self, kept)
 
     def restart_agent(self, seconds, cleanly=False):
         if cleanly:
@@ -294,8 +343,12 @@ class Machine:
             return
         promises.check_capacity(self)
         durations = seconds.split(",")
-        duration = float(durations[grant.index % len(durations)])
-        self.processes[launch.seq] = Process(launch.spec, world.time, duration)
+        done_s, save = self.restored_s.pop(launch.seq, 0.0), launch.resume.save if launch.resume else 0
+        duration = max(float(durations[grant.index % len(durations)]) - done_s, 0)
+        self.processes[launch.seq] = Process(
+            launch.spec, world.time, duration, self.boot, done_s, done_s, save
+        )
+        self._begin_saving(kept)
         self.set_timeout(launch.seq, launch.spec.timeout_s)
         if duration > 0.01:
             world.after(0.005, self._tell, kept, Running(launch.seq, kept.started_at))
@@ -328,6 +381,7 @@ class Machine:
 
     def _exit(self, kept, how, code):
         if self.kept.get(kept.seq) is kept:
+            self.processes[kept.seq].ended = self.world.time
             exited = Exited(
                 kept.seq, self.world.now.wall, how, code, None, kept.started_at, kept.seq % 3 // 2
             )
@@ -336,6 +390,7 @@ class Machine:
 
     def _lose_running(self):
         for kept in self.running:
+            self.processes[kept.seq].ended = self.world.time
             self.kept[kept.seq] = replace(kept, exited=Exited(kept.seq, self.world.now.wall, "lost"))
 
     def crash_keeper(self):

@@ -51,7 +51,7 @@ def check_capacity(machine):
     )
 
 
-def _check_resources(world):
+def check_resources(world):
     """What the journal counts for a running attempt is what its process was given."""
     state = world.journal.committed
     for machine in world.machines:
@@ -72,7 +72,6 @@ def check_kill(world, machine, kept):
 
 
 def check_journal(world):
-    _check_resources(world)
     for job in world.journal.committed.jobs.values():
         if job.revision == world.checked.get(job.id):
             continue
@@ -121,7 +120,9 @@ def _check_task(world, job, index, task):
     causes = Counter("free" if a.free else a.state for a in earlier if a.number > task.forgiven)
     assert causes["free"] <= MAX_FREE_RERUNS, f"too many free reruns: {task}"
     assert causes["failed"] <= retries, f"more runs than its retries: {task}"
-    assert causes["lost"] <= (MAX_LOSSES if job.spec.on_lost == "retry" else 0), f"lost too often: {task}"
+    since = max([task.forgiven, *(attempt.number for attempt in task.attempts if attempt.advanced)])
+    losses = sum(attempt.state == "lost" and attempt.number > since for attempt in earlier)
+    assert losses <= (MAX_LOSSES if job.spec.on_lost == "retry" else 0), f"lost too often: {task}"
 
 
 def _check_vote(spec, retries, task):
@@ -247,7 +248,8 @@ def is_at_rest(world):
 def check_results(world):
     """Whatever a node published, also for an attempt that was given up, is known and can be fetched."""
     jobs = world.journal.committed.jobs
-    for result in world.store.files.keys() - world.store.fetched:
+    world.checkpoints.check_kept()
+    for result in [each for each in world.store.files.keys() - world.store.fetched if not each.save]:
         assert result.job in jobs, f"the job of {result} was forgotten"
         assert jobs[result.job].attempt(result.index, result.number).result, f"{result} cannot be fetched"
 

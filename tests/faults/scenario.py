@@ -7,13 +7,21 @@ from bidwire_shared.model.job import JobSpec, PoolShare, Verify
 from bidwire_shared.model.node_info import NodeInfo
 from bidwire_shared.model.resources import Device, Hardware, Resources
 from bidwire_shared.protocol import api
-from tests.faults import calm, changes, later_starts, promises
+from tests.faults import calm, changes, checkpoints, later_starts, promises
 from tests.faults.world import CONFIG, World
 
 STORM_S = 12.0
 CALM_S = 900.0
 # What a seed adds to its jobs and faults, by its remainder.
-STORIES = [(), (), (), (changes,), (changes,), (later_starts,), (changes, later_starts)]
+STORIES = [
+    (),
+    (),
+    (changes,),
+    (later_starts,),
+    (checkpoints,),
+    (changes, later_starts),
+    (changes, checkpoints),
+]
 
 
 def node(name, cpus=2, gpus=0, **fields):
@@ -96,6 +104,7 @@ class Storm:
             self.faults += [self.replace_machine, self.drain, self.withhold_gpu, self.partition]
             self.faults.append(self.break_node)
         self._recovers_at = {}
+        self.ends_at = STORM_S
 
     def strike(self):
         if any(machine.on for machine in self.world.machines):
@@ -160,6 +169,13 @@ class Storm:
             self.world.cut_off.add(victim)
             self.world.after(self.rng.uniform(0.1, 12), self.world.cut_off.discard, victim)
 
+    def lose_node(self, name=None):
+        """For just so long that its attempts are given up, and may be adopted."""
+        busy = [each for each in self.world.machines if each.running and name in (None, each.info.name)]
+        machine = self.rng.choice(busy or self.world.machines)
+        self.world.cut_off.add(machine)
+        self.world.after(self.rng.uniform(7, 10), self.world.cut_off.discard, machine)
+
     def pause(self):
         if victim := self.rng.choice([self._machine().agent, self.world.leader]):
             victim.pause(self.rng.uniform(0.1, 10))
@@ -213,8 +229,10 @@ def _stream(world, storm):
 def _begin_stories(world, storm, modules):
     stories = [module.Story(world, storm) for module in modules]
     for story in stories:
-        for _ in range(world.rng.randint(3, 8)):
-            world.after(world.rng.uniform(0, STORM_S), world.rng.choice(story.acts))
+        # A few at a time, or those that end jobs would leave the others nothing to act on.
+        acts = world.rng.sample(story.acts, 3)
+        for _ in range(world.rng.randint(1, 8)):
+            world.after(world.rng.uniform(0, STORM_S), world.rng.choice(acts))
     world.on_record = lambda record: [story.aim(record) for story in stories]
     return stories
 
@@ -238,7 +256,8 @@ def run_seed(seed):
     if not gentle:
         world.loss, world.repeats, world.delays = (rng.choice([0, 0.02, 0.2]) for _ in range(3))
     storm, calls = Storm(world, gentle), []
-    changed, later = world.journal.committed.watchers = changes.Promises(world), later_starts.Promises(world)
+    changed, later = changes.Promises(world), later_starts.Promises(world)
+    world.journal.committed.watchers += changed, later
     world.on_answer = changed.answered
     stories = _begin_stories(world, storm, STORIES[seed % len(STORIES)])
     for number, at in enumerate(sorted(rng.uniform(0, STORM_S / 2) for _ in range(rng.randint(2, 5)))):

@@ -4,17 +4,19 @@ import msgspec
 import pytest
 
 from bidwire_node.agent.state_machine import ComputeNode
+from bidwire_requester.state.entities import Task
 from bidwire_requester.state.outbox import Outbox
 from bidwire_shared.errors import ClusterError
-from tests.faults.scenario import run_seed
+from tests.faults import changes, checkpoints, later_starts
+from tests.faults.scenario import STORIES, run_seed
 from tests.faults.world import Journal
 
 SEEDS = 300
 
 
-@pytest.mark.parametrize("first", range(0, SEEDS, 100))
+@pytest.mark.parametrize("first", range(0, SEEDS, 50))
 def test_promises_hold_under_faults(first):
-    for seed in range(first, first + 100):
+    for seed in range(first, first + 50):
         try:
             run_seed(seed)
         except Exception as error:
@@ -22,35 +24,29 @@ def test_promises_hold_under_faults(first):
             raise
 
 
-def test_the_seeds_reach_adoption_eviction_hand_back_loss_and_every_kind_of_job():
-    payloads = (payload for seed in range(150) for payload in run_seed(seed).journal.payloads)
-    records = [record for payload in payloads for record in msgspec.msgpack.decode(payload)]
-    kinds = {record["type"] for record in records}
-    assert kinds >= {"adopted", "returned", "node_lost", "node_stopped", "cancelled", "retried"}
-    assert kinds >= {
-        "given_up",
-        "extended",
-        "pinned",
-        "published",
-        "fetched",
-        "results_removed",
-        "jobs_forgotten",
-    }
-    assert any(record.get("rejected") for record in records)
-    assert any(record.get("after") for record in records)
-    assert any(record.get("error") == "evicted by a drain" for record in records)
-    assert any(
-        grant[3] for record in records for award in record.get("awards", ()) for grant in award["grants"]
-    )
+def test_the_seeds_reach_every_kind_of_job_change_and_fault():
+    missing = {"adopted", "returned", "node_lost", "node_stopped", "cancelled", "retried", "given_up"}
+    missing |= {"extended", "pinned", "published", "fetched", "results_removed", "jobs_forgotten"}
+    missing |= {"fired", "due", "updated", "labelled", "released", "node_forgotten", "checkpoint_saved"}
+    missing |= {"rejected", "after", "after_any", "evicted by a drain", "prefetched"}
+    for payload in (payload for seed in range(SEEDS) for payload in run_seed(seed).journal.payloads):
+        for record in msgspec.msgpack.decode(payload):
+            missing -= {record["type"], record.get("error"), *(key for key in record if record[key])}
+            if any(grant[3] for award in record.get("awards", ()) for grant in award["grants"]):
+                missing.discard("prefetched")
+        if not missing:
+            break
+    assert not missing
 
 
 def test_a_seed_repeats_exactly():
     assert run_seed(7).journal.payloads == run_seed(7).journal.payloads
 
 
-def _run_all():
+def _run_all(story=None):
     for seed in range(SEEDS):
-        run_seed(seed)
+        if not story or story in STORIES[seed % len(STORIES)]:
+            run_seed(seed)
 
 
 def test_it_catches_a_journal_without_its_fence(monkeypatch):
@@ -99,3 +95,21 @@ def test_it_catches_a_requester_that_speaks_before_it_commits(monkeypatch):
     monkeypatch.setattr(Outbox, "release", at_once)
     with pytest.raises(AssertionError, match="journal"):
         _run_all()
+
+
+def test_it_catches_a_schedule_that_does_not_move_on(monkeypatch):
+    monkeypatch.setattr("bidwire_requester.start_times.first_start", lambda spec, now: now)
+    with pytest.raises(AssertionError, match=r"twice for one time|repeat a firing"):
+        _run_all(later_starts)
+
+
+def test_it_catches_a_node_that_ignores_a_new_timeout(monkeypatch):
+    monkeypatch.setattr(ComputeNode, "_set_timeout", lambda self, held, new: None)
+    with pytest.raises(AssertionError, match="has not got the timeout"):
+        _run_all(changes)
+
+
+def test_it_catches_a_save_that_is_taken_however_late(monkeypatch):
+    monkeypatch.setattr(Task, "may_save", lambda self, number, save: True)
+    with pytest.raises(AssertionError, match=r"is current in place of|acknowledged, and lost"):
+        _run_all(checkpoints)

@@ -13,7 +13,7 @@ from bidwire_requester.state_machine import Call
 from bidwire_shared.protocol.messages import Down, Up
 from bidwire_shared.protocol.views import Receipt
 from bidwire_shared.wire import encode
-from tests.faults import promises
+from tests.faults import checkpoints, promises
 from tests.faults.machines import Machine, RequesterProcess
 from tests.faults.store import Store
 
@@ -68,6 +68,8 @@ class World:
         self.wall_offset = 1.8e9
         self.journal = Journal()
         self.store = Store(self)
+        self.checkpoints = checkpoints.Promises(self)
+        self.journal.committed.watchers = [self.checkpoints]
         self.requesters = []
         self.machines = []
         self.token_nodes, self.own_node = frozenset(), None
