@@ -122,6 +122,7 @@ def test_get_brings_what_failed_tasks_left_and_overwrites_only_when_forced(site)
         "state": "failed",
         "accepted": True,
         "parameters": {},
+        "checkpoint": None,
     }
     mine = {"1/log": "edited", "1/notes": "mine"}
     results = write_files(site.work / "results", mine)
