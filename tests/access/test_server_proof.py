@@ -76,6 +76,7 @@ def test_whoever_takes_the_port_of_a_temporary_cluster_is_sent_nothing():
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.slow
 def test_the_last_releases_loopback_tokens_go_on_working_and_check_the_server(cluster):
     today, old = cluster.env, cluster.env | old_code(cluster.folder / "old")
     far = {"BIDWIRE_HOME": str(cluster.folder / "far")}

@@ -13,6 +13,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import pytest
+
 from tests.cluster import PATIENCE_S, Cluster
 from tests.compute_node.hardware.fake_nvml import Card, Driver
 from tests.places import ROOT
@@ -45,6 +47,11 @@ exec cat
 """
 
 
+def one_in_ci(owners):
+    """A fixture's parameters. Each is a cluster of its own, so only the ordinary user's is not `slow`."""
+    return [pytest.param(name, marks=() if name == "user" else pytest.mark.slow) for name in owners]
+
+
 def _closed_above(path):
     return next((folder for folder in reversed(Path(path).parents) if not folder.stat().st_mode & 1), None)
 
@@ -53,6 +60,10 @@ class Lab(Cluster):
     """`owner` is "user" or "root". The owner's home, `user_home`, lies in `shared`, as in /home."""
 
     def __init__(self, owner, *flags):
+        if owner != "user" and not IS_ROOT:
+            pytest.skip("needs root")
+        if sys.platform != "linux" or (IS_ROOT and subprocess.call(["unshare", "--mount", "true"])):
+            pytest.skip("needs mount namespaces")
         # Not among pytest's folders, which only their user can enter.
         super().__init__(Path(tempfile.mkdtemp(prefix="bidwire-lab-", dir="/tmp")).resolve())
         self.shared, self.outside = self.folder / "shared", self.folder / "outside"

@@ -106,6 +106,7 @@ def test_a_backup_that_fails_leaves_the_earlier_one(taken, tmp_path):
     assert os.listdir(tmp_path) == ["earlier"] and earlier.read_bytes() == taken.read_bytes()
 
 
+@pytest.mark.slow
 def test_a_node_that_ran_on_past_the_backup_works_for_the_restored_head(cluster, tmp_path_factory):
     work = cluster.work
     cluster.cli("up", "--detach", "--port=0", "--no-node")

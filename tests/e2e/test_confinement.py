@@ -5,7 +5,6 @@ import json
 import os
 import pwd
 import shlex
-import subprocess
 import sys
 import zipfile
 
@@ -13,7 +12,7 @@ import pytest
 
 import bidwire_node
 from tests.cluster import until
-from tests.e2e.lab import DECOY, IS_ROOT, ORDINARY_UID, Lab
+from tests.e2e.lab import DECOY, IS_ROOT, ORDINARY_UID, Lab, one_in_ci
 
 OWNERS = {"user": ("user",), "root": ("root",), "run-as": ("root", "--run-as", "daemon")}
 CONNECT = """perl -MIO::Socket::UNIX -e 'IO::Socket::UNIX->new(Peer => shift) or exit 1'"""
@@ -35,12 +34,8 @@ if __name__ == "__main__":
 """
 
 
-@pytest.fixture(scope="module", params=OWNERS)
+@pytest.fixture(scope="module", params=one_in_ci(OWNERS))
 def lab(request):
-    if request.param != "user" and not IS_ROOT:
-        pytest.skip("needs root")
-    if sys.platform != "linux" or (IS_ROOT and subprocess.call(["unshare", "--mount", "true"])):
-        pytest.skip("needs mount namespaces")
     with contextlib.closing(Lab(*OWNERS[request.param])) as made:
         made.kind = request.param
         made.start()

@@ -46,6 +46,7 @@ def test_an_edit_beside_large_data_moves_only_the_edit(cluster):
 
 
 @pytest.mark.timeout(180)
+@pytest.mark.slow
 def test_a_node_of_the_last_release_delivers_its_result_and_gets_no_upload_in_parts(cluster):
     cluster.start_requester()
     today, cluster.env = cluster.env, cluster.env | old_code(cluster.folder / "old")

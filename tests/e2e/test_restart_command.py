@@ -61,6 +61,7 @@ def test_daemons_restart_in_their_terminals_on_the_new_code_unless_that_cannot_s
     assert not (cluster.home / "cluster.json").exists()
 
 
+@pytest.mark.slow
 def test_a_detached_cluster_of_the_last_release_restarts_with_a_newer_server(cluster):
     today = cluster.env
     cluster.env = today | old_code(cluster.folder / "old") | {"BIDWIRE_NATS_SERVER": old_server()}
