@@ -30,7 +30,7 @@ def blocks(page, language="sh"):
     [
         ("README.md", ["hello", "training with 0.01", "awarded"]),
         ("docs/quickstart.md", ["on head with ", "the sum is 42", "needs 4 GPUs but the node has 2"]),
-        ("docs/guides/training.md", ['{"epoch": 3}', "starting after epoch 3", "epoch 5: loss"]),
+        ("docs/guides/training.md", ["stopped at step", "timed out after 2s", '{"weights": [']),
         ("docs/guides/sweeps.md", ['"lr": 0.01, "seed": 3', " train.py\n"]),
         ("docs/guides/moving.md", ["element 3", "pytorch/pytorch", "/srv/datasets"]),
     ],

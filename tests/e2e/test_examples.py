@@ -65,4 +65,5 @@ def test_each_example_is_listed_and_run():
         if path.suffix in (".yaml", ".json", ".toml") and "autoscale" not in str(path.relative_to(EXAMPLES))
     }
     assert jobs <= set(re.findall(r"\]\((.*?)\)", (EXAMPLES / "README.md").read_text()))
-    assert [name for name in jobs if f'"{name}"' not in Path(__file__).read_text()] == []
+    tests = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*example*.py"))
+    assert [name for name in jobs if f'"{name}"' not in tests] == []
