@@ -31,6 +31,12 @@ def lab(request):
         # One keeps the login in its uv.toml, and the other in variables.
         url = index.url_with_login if request.param == "user" else index.url
         settings = f'python-downloads = "never"\n[[index]]\nname = "lab"\nurl = "{url}"\ndefault = true\n'
+        # And each has a folder of wheels, where tasks see nothing.
+        wheels = write_files(made.user_home / "wheels", dict([wheel("nearby")]))
+        if request.param == "user":
+            settings = f'find-links = ["../../wheels"]\n{settings}'
+        else:
+            made.env["UV_FIND_LINKS"] = str(wheels)
         write_files(made.user_home, {".config/uv/uv.toml": settings})
         made.env.pop("XDG_CONFIG_HOME", None)
         if request.param != "user":
@@ -64,6 +70,13 @@ def test_a_colleagues_build_uses_the_private_index_and_sees_no_more_than_their_t
     assert '"name" = "lab"' in found["settings"]
     assert lab.index.password not in said
     assert DECOY not in said
+
+
+def test_a_colleagues_build_reads_the_nodes_own_wheels_and_their_task_does_not(lab):
+    wheels = lab.user_home / "wheels"
+    lab.index.add(sdist("writer", f"found['can'] = [os.access({str(wheels)!r}, how) for how in (4, 2)]"))
+    script = f'nearby-tool; python -c "import writer; print(writer.FOUND)"; ls {wheels} 2>/dev/null; true'
+    assert output(lab, "ada", "nearby\nwriter", script) == "nearby 1.0\n{'can': [True, False]}\n"
 
 
 def test_a_colleagues_environment_is_read_only_and_theirs_alone(lab):

@@ -81,11 +81,8 @@ def _order(site: Site, relay: Relay) -> builder.Order:
     for name, text in _FENCE.items():
         (own / name).write_text(text)
     (own / "tmp").mkdir()
-    env = (
-        RelayedSettings(site.login, relay).write(own)
-        if site.user or site.view
-        else agents_settings(site.login)
-    )
+    relayed = RelayedSettings(site.login, relay)
+    env = relayed.write(own) if site.user or site.view else agents_settings(site.login)
     # The node's own come first: a job must not choose where a build with credentials sends them.
     env = site.variables | env | {"UV_PROJECT_ENVIRONMENT": str(site.venv), "TMPDIR": str(own / "tmp")}
     if site.pythons:
@@ -95,7 +92,8 @@ def _order(site: Site, relay: Relay) -> builder.Order:
     if view:
         env["HOME"] = env["TMPDIR"]
         opened = (str(path) for path in (own, site.venv, site.cache, site.pythons) if path)
-        view = replace(view, open=(*view.open, *opened))
+        wheels = [path for path in relayed.local if path != "/" and view.access(path) == "hidden"]
+        view = replace(view, open=(*view.open, *opened), read_only=(*view.read_only, *wheels))
         for name in "root", *TEMP_FOLDERS.values():
             (scratch / name).mkdir(parents=True)
             (scratch / name).chmod(0o1777)

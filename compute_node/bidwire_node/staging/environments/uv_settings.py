@@ -27,7 +27,7 @@ _SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|USERNAME|_KEY")
 _OF_THE_AGENT = re.compile(r"UV_(\w+_DIR|CONFIG_FILE|NO_CONFIG)")
 _INDEX_VARIABLES = ("UV_INDEX", "UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS")
 _INDEX_KEYS = ("index-url", "extra-index-url", "find-links")
-_INDEX_IN_VARIABLE = re.compile(r"(?:([\w.-]+)=)?(https?://[^\s,]+)")
+_INDEX_IN_VARIABLE = re.compile(r"(?:([\w.-]+)=)?([^\s,]+)")
 
 
 def agents_settings(login: dict[str, str]) -> dict[str, str]:
@@ -45,11 +45,15 @@ def without_secrets(message: str, env: dict[str, str], secrets: Iterable[str]) -
 
 
 class RelayedSettings:
-    """For a build that runs as another user, or confined. An index that has a login goes through `relay`."""
+    """For a build that runs as another user, or confined. An index that has a login goes through `relay`.
+
+    `local` gains the real path of each index or folder of wheels that the settings name on the node's disk.
+    """
 
     def __init__(self, login: dict[str, str], relay: "Relay") -> None:
         self._login, self._relay = login, relay
         self._agents = agents_settings(login)
+        self.local: list[str] = []
 
     def write(self, folder: Path) -> dict[str, str]:
         """Puts its uv.toml files there, and returns its variables. Blocks."""
@@ -63,38 +67,49 @@ class RelayedSettings:
         for variable, file in zip(("XDG_CONFIG_HOME", "XDG_CONFIG_DIRS"), config_files(), strict=True):
             # Also an empty one, or uv would go on to /etc/uv.
             (place := folder / variable.lower() / "uv").mkdir(parents=True)
-            (place / "uv.toml").write_text(toml_text(self._table(_read(file)) if file else {}))
+            (place / "uv.toml").write_text(toml_text(self._table(_read(file), file.parent) if file else {}))
             env[variable] = str(place.parent)
         direct = ",".join(filter(None, (env.get("NO_PROXY") or env.get("no_proxy"), "127.0.0.1")))
         return env | {"NO_PROXY": direct, "no_proxy": direct}
 
     def _in_variable(self, found: re.Match[str]) -> str:
-        return f"{found[1]}=" * bool(found[1]) + self._address(found[2], found[1] or "")
+        return f"{found[1]}=" * bool(found[1]) + self._address(found[2], None, found[1] or "")
 
-    def _table(self, table: dict[str, Any]) -> dict[str, Any]:
+    def _table(self, table: dict[str, Any], base: Path) -> dict[str, Any]:
         kept: dict[str, Any] = {}
         for key, value in table.items():
             if key == "pip" and isinstance(value, dict):
-                kept[key] = self._table(value)
+                kept[key] = self._table(value, base)
             elif key == "index":
-                kept[key] = [self._index(index) for index in value]
+                kept[key] = [self._index(index, base) for index in value]
             elif key in _INDEX_KEYS:
                 kept[key] = (
-                    self._address(value) if isinstance(value, str) else list(map(self._address, value))
+                    self._address(value, base)
+                    if isinstance(value, str)
+                    else [self._address(url, base) for url in value]
                 )
             elif not has_login(str(value)):
                 kept[key] = value
         return kept
 
-    def _index(self, index: dict[str, Any]) -> dict[str, Any]:
+    def _index(self, index: dict[str, Any], base: Path) -> dict[str, Any]:
         kept = {key: value for key, value in index.items() if key not in ("authenticate", "publish-url")}
-        return kept | {"url": self._address(index.get("url", ""), index.get("name", ""))}
+        return kept | {"url": self._address(index.get("url", ""), base, index.get("name", ""))}
 
-    def _address(self, url: str, name: str = "") -> str:
+    def _local(self, url: str, base: Path | None) -> str:
+        """A relative path starts at `base`, the folder of the node's own file."""
+        path = unquote(urlsplit(url).path) if url.startswith("file:") else url
+        path = os.path.join(base or "", path)
+        if not (url and os.path.isabs(path) and os.path.exists(path)):
+            return url
+        self.local.append(real := os.path.realpath(path))
+        return Path(real).as_uri()
+
+    def _address(self, url: str, base: Path | None, name: str = "") -> str:
         """uv looks for a login in the same order."""
         parts, prefix = urlsplit(url), f"UV_INDEX_{re.sub(r'[^A-Za-z0-9]', '_', name).upper()}"
         if parts.scheme not in ("http", "https"):
-            return url
+            return self._local(url, base)
         logins = [
             (self._agents.get(f"{prefix}_USERNAME", ""), self._agents.get(f"{prefix}_PASSWORD", "")),
             (unquote(parts.username or ""), unquote(parts.password or "")),
