@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.cluster import PATIENCE_S
+from tests.cluster import PATIENCE_S, until
 from tests.e2e.errands import errands, inline  # noqa: F401
 from tests.e2e.lab import IS_ROOT, Lab
 from tests.e2e.long_runs import STEP, finds, saved, task
@@ -74,10 +74,12 @@ def test_an_invited_clients_checkpoint_has_nothing_that_its_task_could_not_read(
         links = f"ln -s {key} ckpt/key; ln -s step ckpt/last"
         script = f"{STEP}; [ $BIDWIRE_ATTEMPT = 1 ] || exit 0; {links}; sleep 600"
         folder, publish = lab.project, f"file://{lab.project}/runs"
-        flags = "--checkpoint=ckpt", "--checkpoint-every=0.2s", "--timeout=3s", "--retries=1"
-        ran = lab.as_client("ada", "run", *flags, "--publish", publish, "--shell", script, cwd=folder)
-        assert ran.stdout.split() == ["found", "found", "1"]
-        [job] = [each["id"] for each in lab.json("jobs")][:1]
+        flags = "--checkpoint=ckpt", "--checkpoint-every=0.2s", "--publish", publish
+        job = lab.as_client("ada", "submit", *flags, "--shell", script, cwd=folder).stdout.strip()
+        until(lambda: lab.json("status", job)["tasks"][0]["checkpoint"], "a save", 4 * PATIENCE_S)
+        for command, code in ("cancel", 0), ("wait", None), ("retry", 0), ("wait", 0):
+            lab.as_client("ada", command, job, code=code)
+        assert lab.as_client("ada", "logs", job, "--attempt=2").stdout.split() == ["found", "1"]
         lab.as_client("ada", "get", job, "-o", lab.outside / job)
         got = lab.outside / job / "0/ckpt"
         assert sorted(os.listdir(got)) == ["last", "step"]
