@@ -44,6 +44,7 @@ from bidwire_shared.protocol.views import (
     OwnerStorage as OwnerStorage,
     PoolView as PoolView,
     SecretView as SecretView,
+    StoppedTask as StoppedTask,
     Storage as Storage,
     TaskView as TaskView,
     UsageView as UsageView,

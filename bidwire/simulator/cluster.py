@@ -3,7 +3,7 @@
 import heapq
 import math
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from bidwire_requester.clock import Now
 from bidwire_requester.config.settings import Config
 from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.state.durable import State
+from bidwire_requester.state.entities import Attempt, Job
 from bidwire_requester.state_machine import Call, Echo, Event, FromNode, Requester
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.job import JobSpec
@@ -28,17 +29,36 @@ from bidwire_shared.model.resources import Shares, usable_devices
 from bidwire_shared.pricing.mix import mix_of
 from bidwire_shared.pricing.quote import free_gpu
 from bidwire_shared.protocol import api
-from bidwire_shared.protocol.messages import Ask, Award, Bid, Ended, Heartbeat, Leader, Started, Up, UpItem
+from bidwire_shared.protocol.messages import (
+    Ask,
+    Award,
+    Bid,
+    Ended,
+    Heartbeat,
+    Leader,
+    Started,
+    Stop,
+    Up,
+    UpItem,
+)
 
 # The requester's clock has a date, and dates end with the year 9999.
 _MAX_YEARS = 7000
+# What a preempted task needs to start again, besides the work since its last checkpoint.
+_RESTART_S = 60.0
 
 
 class Timing(NamedTuple):
-    """The rules of a timed run. With `timeouts`, each job's duration is known beforehand as its timeout."""
+    """The rules of a timed run. With `timeouts`, each job's duration is known beforehand as its timeout.
+
+    Unless it is `fair`, all jobs have one owner. With `checkpoint_every_s`, every job is preemptible.
+    """
 
     reserve_after_s: float = Config().reserve_after_s
     timeouts: bool = False
+    fair: bool = True
+    checkpoint_every_s: float | None = None
+    min_runtime_s: float = Config().min_runtime_s
 
 
 class Place(NamedTuple):
@@ -50,10 +70,19 @@ class Place(NamedTuple):
         return sum(milli for _, milli in self.shares)
 
 
+class _Running(NamedTuple):
+    """Its work goes on from `working_from`, when it had `left_s` of it left."""
+
+    number: int
+    working_from: float
+    left_s: float
+
+
 class Cluster:
     """Jobs are known by their place in `jobs`. Without `timing`, the clock stands still and none waits.
 
     `allocated_s` and `reserved_s` sum, over time, the GPU that jobs hold and that idles on reserved nodes.
+    `lost_s` is the part of the former that preemptions wasted.
     """
 
     def __init__(
@@ -77,6 +106,7 @@ class Cluster:
             over_ask=1,
             keep_jobs=0,
             reserve_after_s=(timing or Timing()).reserve_after_s,
+            min_runtime_s=(timing or Timing()).min_runtime_s,
         )
         self._requester = Requester(
             State(), config, Leader("simulated", 1), self._rng, self._time(), node_index
@@ -85,7 +115,14 @@ class Cluster:
         self.places: dict[int, Place] = {}
         self.waits: dict[int, float] = {}
         self.demand = self.allocated = 0
-        self.allocated_s = self.reserved_s = 0.0
+        self.allocated_s = self.reserved_s = self.lost_s = 0.0
+        self.preemptions = 0
+        # The GPU that each owner's running and waiting jobs ask for.
+        self.demand_of: Counter[str] = Counter()
+        self._state.saved_at = self._saved_at  # type: ignore[method-assign, assignment]
+        # By node and seq; and the work that is left of each job that was preempted.
+        self._running: dict[tuple[str, int], _Running] = {}
+        self._left_s: dict[int, float] = {}
         # Heaps: each running job's end, number, node and seq; and when a reservation may become due.
         self._ends: list[tuple[float, int, str, int]] = []
         self._reviews: list[float] = []
@@ -123,8 +160,9 @@ class Cluster:
             placement=PLACEMENTS.get(self._policy, "auto"),
             timeout_s=timeout_s,
             kill_grace_s=0,
+            preemptible=bool(timing and timing.checkpoint_every_s),
         )
-        self._settle(self._submission(api.NewJob(str(first), spec), job.group))
+        self._settle(self._submission(api.NewJob(str(first), spec), job))
         queued = self._state.queue.jobs.get(str(first))
         may_run = bool(queued and any(self.node_index.suitable(queued.request)))
         if queued and queued.wanted and not (timing and may_run):
@@ -132,14 +170,15 @@ class Cluster:
         if timing and not may_run:
             return False
         self.demand += count * job.gpu_demand
+        self.demand_of[job.owner] += count * job.gpu_demand
         self._review_soon()
         return True
 
-    def _submission(self, new: api.NewJob, group: str) -> Iterator[Event]:
-        yield _call(api.Submit([new]))
+    def _submission(self, new: api.NewJob, job: TraceJob) -> Iterator[Event]:
+        yield _call(api.Submit([new]), job.owner if self._timing and self._timing.fair else "")
         # Unlike a real job's, a group's tasks may differ. So they are several jobs, which share one count.
-        if group and (queued := self._state.queue.jobs.get(new.id)):
-            queued.placed = self._siblings[group]
+        if job.group and (queued := self._state.queue.jobs.get(new.id)):
+            queued.placed = self._siblings[job.group]
 
     def run_until(self, time: float) -> None:
         """Jump from one event to the next. Between them, a cluster's periodic reviews would find nothing."""
@@ -151,7 +190,10 @@ class Cluster:
             events: list[Event] = []
             while ends and ends[0][0] == now:
                 _, number, node, seq = heapq.heappop(ends)
+                if not self._running.pop((node, seq), None):
+                    continue  # It was preempted.
                 self.demand -= self._jobs[number].gpu_demand
+                self.demand_of[self._jobs[number].owner] -= self._jobs[number].gpu_demand
                 self.allocated -= self.places[number].gpu_milli
                 # With no start time, no task counts as so short that work is sent ahead or gathered.
                 events.append(self._from(node, [Ended(seq, self._time().wall, exit_code=0)]))
@@ -166,9 +208,14 @@ class Cluster:
 
     def _review_soon(self) -> None:
         """After a change: now, and when a shape that has waited since now would count as starved."""
-        if self._timing and self._timing.reserve_after_s < math.inf and self._state.queue.order:
+        timing = self._timing
+        if (
+            timing
+            and (timing.reserve_after_s < math.inf or timing.checkpoint_every_s)
+            and self._state.queue.order
+        ):
             heapq.heappush(self._reviews, self._now)
-            heapq.heappush(self._reviews, self._now + self._timing.reserve_after_s)
+            heapq.heappush(self._reviews, self._now + timing.reserve_after_s)
 
     def _advance(self, now: float) -> None:
         if now > _MAX_YEARS * 365 * 86400:
@@ -192,6 +239,8 @@ class Cluster:
                         items.append(self._bid(node, item))
                     elif isinstance(item, Award):
                         items += self._start(node, item)
+                    elif isinstance(item, Stop):
+                        items += self._stop(node, item)
                 events += [self._from(node, items)] if items else []
             if not events and self._requester.wake_at() > self._now:
                 return
@@ -215,12 +264,40 @@ class Cluster:
             self.places[number] = Place(self._nodes[node].name, grant.shares)
             self.allocated += self.places[number].gpu_milli
             if self._timing:
-                self.waits[number] = self._now - (job.arrives_s or 0)
-                if job.runs_s is not None:
-                    heapq.heappush(self._ends, (self._now + job.runs_s, number, node, seq))
+                self.waits.setdefault(number, self._now - (job.arrives_s or 0))
+                working_from = self._now + _RESTART_S * (number in self._left_s)
+                left_s = self._left_s.pop(number, math.inf if job.runs_s is None else job.runs_s)
+                self._running[node, seq] = _Running(number, working_from, left_s)
+                if left_s < math.inf:
+                    heapq.heappush(self._ends, (working_from + left_s, number, node, seq))
+                if self._timing.checkpoint_every_s:
+                    heapq.heappush(self._reviews, self._now + self._timing.min_runtime_s + 1e-3)
             yield Started(seq, self._time().wall)
         self._review_soon()
 
+    def _saved_s(self, running: _Running) -> float:
+        """How much of this attempt's work its last checkpoint has."""
+        worked_s = max(self._now - running.working_from, 0)
+        return worked_s - worked_s % ((self._timing and self._timing.checkpoint_every_s) or math.inf)
 
-def _call(command: Command) -> Call:
-    return Call(None, "trace", command)
+    def _saved_at(self, _: Job, attempt: Attempt) -> float:
+        running = self._running.get((attempt.node, attempt.seq))
+        return self._time().wall - (
+            self._now - running.working_from - self._saved_s(running) if running else 0
+        )
+
+    def _stop(self, node: str, stop: Stop) -> Iterator[Ended]:
+        for seq in stop.seqs:
+            if running := self._running.pop((node, seq), None):
+                saved_s, gpu_milli = self._saved_s(running), self.places[running.number].gpu_milli
+                self._left_s[running.number] = running.left_s - saved_s
+                self.allocated -= gpu_milli
+                self.preemptions += 1
+                # A stop within a restart cuts short what the last preemption was charged for it.
+                self.lost_s += gpu_milli * (self._now - running.working_from - saved_s + _RESTART_S)
+                yield Ended(seq, self._time().wall, "stopped")
+        self._review_soon()
+
+
+def _call(command: Command, owner: str = "") -> Call:
+    return Call(None, owner or "trace", command, admin=True)

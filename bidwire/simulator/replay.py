@@ -29,6 +29,7 @@ class Summary(Struct, frozen=True, omit_defaults=True):
 
     The final allocation and the fragmentation are those just after the last arrival. `allocation_mean` and
     `reserved_idle` are means from the first arrival to the last. The largest jobs are those with most GPU.
+    A job is within share if, with it, its owner's jobs ask for no more than an equal part of the GPUs.
     """
 
     policy: str
@@ -41,6 +42,9 @@ class Summary(Struct, frozen=True, omit_defaults=True):
     waits_of_largest: Waits | None = None
     allocation_mean: float | None = None
     reserved_idle: float | None = None
+    waits_within_share: Waits | None = None
+    preemptions: int | None = None
+    lost_percent: float | None = None
 
 
 class Run(Struct, frozen=True):
@@ -67,14 +71,18 @@ def replay(
     capacity = gpu_capacity(nodes) or math.inf
     curve = []
     at_100 = 0.0
+    share, within_share = capacity / len({job.owner for job in jobs}), []
     # With random bidders, each task is to have a draw of its own.
     for numbers in _submissions(jobs, together=not cluster.node_index.bidders):
         if timing:
             cluster.run_until(jobs[numbers[0]].arrives_s or 0)
         demand, allocated = cluster.demand, cluster.allocated
+        of_owner = cluster.demand_of[jobs[numbers[0]].owner]
         accepted = cluster.submit(numbers[0], len(numbers))
         for number in numbers:
             demand += accepted * jobs[number].gpu_demand
+            if (of_owner := of_owner + jobs[number].gpu_demand) <= share:
+                within_share.append(number)
             allocated += place.gpu_milli if (place := cluster.places.get(number)) else 0
             curve.append((100 * demand / capacity, 100 * allocated / capacity))
             if demand <= capacity:
@@ -96,6 +104,9 @@ def replay(
             waits_of_largest=_waits(s for n, s in cluster.waits.items() if jobs[n].gpu_demand == most),
             allocation_mean=round(100 * held / capacity, 4),
             reserved_idle=round(100 * reserved / capacity, 4),
+            waits_within_share=_waits(cluster.waits[n] for n in within_share if n in cluster.waits),
+            preemptions=cluster.preemptions,
+            lost_percent=round(100 * cluster.lost_s / (cluster.allocated_s or 1), 4),
         )
     return Run(summary, [(job, cluster.places.get(number)) for number, job in enumerate(jobs)], curve)
 

@@ -45,6 +45,7 @@ class TraceJob(Struct, frozen=True, gc=False):
     runs_s: float | None = None
     group: str = ""
     gpu_estimate: int = 0
+    owner: str = ""
 
     @property
     def gpu_demand(self) -> int:

@@ -10,6 +10,7 @@ from itertools import islice
 from typing import Any, get_args
 
 from bidwire_requester.nodes.node_state import NodeState
+from bidwire_requester.planning.reservations import must_yield
 from bidwire_requester.queue.waiting import QueuedJob
 from bidwire_requester.scheduler_state import SchedulerState
 from bidwire_requester.state import records
@@ -89,7 +90,8 @@ class Reindexer:
             queued = self._open(job)
             for task in job.tasks.values():
                 for attempt in task.running():
-                    queued.count_placed(cluster.nodes[attempt.node], 1)
+                    self._count(old, attempt, -1)
+                    self._count(queued, attempt, 1)
         self._job_changed(job)
 
     def _tasks_added(self, record: records.Extended | records.Pinned | records.BecameDue) -> None:
@@ -129,7 +131,13 @@ class Reindexer:
                 node.add_attempt(seq, job.spec.resources, grant.shares, grant.follow_on)
                 if grant.index in job.again:  # It wants more than one attempt at once.
                     queued.make_due(grant.index)
-            queued.count_placed(node, len(award.grants))
+            self._queue.count_placed(queued, node, len(award.grants))
+            if queued.shape.key.is_preemptible:
+                seqs = range(award.first_seq, award.first_seq + len(award.grants))
+                for seq in seqs:
+                    self._list_preemptible(self._state.live[award.node][seq], True)
+                if node in cluster.reserved and must_yield(cluster, queued, cluster.reserved[node]):
+                    cluster.fillers.setdefault(node, set()).update(seqs)
             queued.shape.awarded_at = cluster.clock.mono
             node.awards += queued.kind.keeps_node_busy
             self._node_index.moved(node)
@@ -152,8 +160,42 @@ class Reindexer:
         queued = self._queue.jobs[attempt.job]
         if attempt.index not in queued.job.again:
             queued.due.pop(attempt.index, None)
-        queued.count_placed(node, 1)
+        self._count(queued, attempt, 1)
         self._claim_room(node, attempt)
+
+    def _count(self, queued: QueuedJob, attempt: Attempt, change: int) -> None:
+        node = self._cluster.nodes[attempt.node]
+        self._queue.count_placed(queued, node, change)
+        if attempt.yields_to is not None:
+            self._queue.charge(queued.shape, -change)
+            if change > 0:
+                self._cluster.leaving.setdefault(node, {})[attempt.seq] = None
+            else:
+                self._cluster.has_left(node, attempt.seq)
+        elif queued.shape.key.is_preemptible:
+            self._list_preemptible(attempt, change > 0)
+
+    def _list_preemptible(self, attempt: Attempt, is_listed: bool) -> None:
+        by_owner, lowest = self._cluster.preemptible, self._cluster.lowest_priority
+        job, node = self._state.jobs[attempt.job], self._cluster.nodes[attempt.node]
+        owner = job.owner
+        if is_listed:
+            lowest[owner] = min(lowest.get(owner, job.spec.priority), job.spec.priority)
+            by_owner.setdefault(owner, {}).setdefault(node, {})[attempt.seq] = attempt
+            return
+        del by_owner[owner][node][attempt.seq]
+        if not by_owner[owner][node]:
+            del by_owner[owner][node]
+        if not by_owner[owner]:
+            del by_owner[owner], lowest[owner]
+
+    def _preempted(self, record: records.Preempted) -> None:
+        """They no longer count against their owners, or more would be stopped than is fair."""
+        for attempt in map(self._state.live[record.node].__getitem__, record.seqs):
+            self._list_preemptible(attempt, False)
+            self._cluster.leaving.setdefault(self._cluster.nodes[record.node], {})[attempt.seq] = None
+            self._queue.charge(self._queue.jobs[attempt.job].shape, -1)
+            self._cluster.output.changed_jobs.add(attempt.job)
 
     def _claim_room(self, node: NodeState, attempt: Attempt) -> None:
         # By id, since a device's index changes when another one breaks.
@@ -170,7 +212,7 @@ class Reindexer:
         job, index = queued.job, attempt.index
         node.remove_attempt(attempt.seq, job.spec.resources)
         self._node_index.moved(node, gained=True)
-        queued.count_placed(node, -1)
+        self._count(queued, attempt, -1)
         if index not in job.again:
             queued.due.pop(index, None)
         elif wait_s := queued.kind.pause_s(job, job.tasks[index], attempt):
@@ -231,7 +273,8 @@ class Reindexer:
         node = self._cluster.nodes[record.node]
         node.connected = False
         self._node_index.leave(node)
-        self._cluster.reserved.pop(node, None)
+        if node in self._cluster.reserved:
+            self._cluster.release_reservation(node)
 
     def _node_forgotten(self, record: records.NodeForgotten) -> None:
         node = self._cluster.nodes.pop(record.node)
@@ -255,6 +298,7 @@ _FOLLOW: dict[type, Callable[[Reindexer, Any], None]] = {
     **dict.fromkeys(get_args(records.StoreRecord), Reindexer._store_changed),
     records.Shared: Reindexer._store_changed,
     records.Placed: Reindexer._placed,
+    records.Preempted: Reindexer._preempted,
     records.AttemptStarted: Reindexer._started,
     records.AttemptAdopted: Reindexer._adopted,
     records.NodeJoined: Reindexer._node_joined,

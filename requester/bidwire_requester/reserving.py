@@ -2,6 +2,7 @@
 
 from bidwire_requester.planning.forecast import MAX_RESERVATIONS, outgrows
 from bidwire_requester.planning.reservations import forecast_on, soonest, willing_nodes
+from bidwire_requester.queue.lines import SortKey
 from bidwire_requester.queue.waiting import QueuedJob, Shape
 from bidwire_requester.scheduler_state import SchedulerState
 
@@ -15,6 +16,7 @@ def review_reservations(cluster: SchedulerState, period_s: float) -> None:
     for node, holder in list(cluster.reserved.items()):
         if (
             holder.wanted
+            and holder.shape.allowed
             and any(willing_nodes(cluster, holder, [node]))
             and forecast_on(cluster, node, holder.request.need)
         ):
@@ -23,10 +25,10 @@ def review_reservations(cluster: SchedulerState, period_s: float) -> None:
         else:
             cluster.release_reservation(node)
     patience_s, work = cluster.config.reserve_after_s - period_s, 0
-    for _, shape in cluster.queue.order:
+    for shape in cluster.queue.order:
         if len(cluster.reserved) >= MAX_RESERVATIONS or (work := work + 1) > _BUDGET:
             break
-        if cluster.clock.mono < max(shape.awarded_at + patience_s, shape.review_at):
+        if not shape.allowed or cluster.clock.mono < max(shape.awarded_at + patience_s, shape.review_at):
             continue
         if _is_behind_a_reservation(cluster, shape):
             continue
@@ -39,10 +41,13 @@ def review_reservations(cluster: SchedulerState, period_s: float) -> None:
 
 def _is_behind_a_reservation(cluster: SchedulerState, shape: Shape) -> bool:
     """Whether it has a node, or competes for one with an earlier shape, which must then start first."""
-    assert shape.listed_under
+
+    def place(its: Shape) -> tuple[float, SortKey | None]:
+        return cluster.queue.order.score(its.owners_line), its.listed_under
+
     return any(
         holder.shape.listed_under
-        and holder.shape.listed_under <= shape.listed_under
+        and place(holder.shape) <= place(shape)
         and cluster.node_index.rank(shape.request, node) >= 0
         for node, holder in cluster.reserved.items()
     )

@@ -3,6 +3,7 @@
 from bidwire_requester.attempts.delivery import Delivery
 from bidwire_requester.auction.auctions import Auctions
 from bidwire_requester.auction.commit import commit
+from bidwire_requester.auction.preemptions import Preemptions
 from bidwire_requester.auction.prefetch import offer_prefetch
 from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.planning.plan import plan_job
@@ -15,10 +16,12 @@ from bidwire_shared.protocol.messages import Bid, Decline
 class Scheduler:
     def __init__(self, cluster: SchedulerState, auctions: Auctions, delivery: Delivery) -> None:
         self._cluster, self._auctions, self._delivery = cluster, auctions, delivery
+        self.preemptions = Preemptions(cluster, auctions, delivery)
 
     def run(self) -> None:
         cluster, auctions = self._cluster, self._auctions
         cluster.node_index.renew_mix(cluster.clock.mono, cluster.first_number)
+        self.preemptions.settle()
         for bound in cluster.queue.to_bind(cluster.node_index.membership):
             self._bind(bound)
         if self.has_work:
@@ -26,11 +29,11 @@ class Scheduler:
             order = Order(cluster.queue, cluster.node_index, cluster.clock)
             while auctions.may_open and (queued := order.next_job()):
                 # 2. Plan: where its tasks would go. This changes nothing.
-                plan = plan_job(cluster, queued, order.among, order.budget)
+                plan = plan_job(cluster, queued, order.among, order.budget, most=order.most)
                 # 3. Auction: hold that room, and ask the planned nodes and the runners-up.
                 for lot in plan.lots:
                     auctions.open(queued, lot)
-                order.served(queued, plan.no_room, plan.skipped, plan.work)
+                order.served(queued, plan.no_room, plan.skipped, plan.work, plan.tasks)
             order.finish()
         if not cluster.queue.order:
             cluster.node_index.opened.clear()
@@ -39,12 +42,13 @@ class Scheduler:
 
     def answered(self, node: NodeState, answer: Bid | Decline) -> None:
         # 4. Commit: once no missing answer could change the result, one record has all of its awards.
-        if auction := self._auctions.answered(node, answer):
+        if (auction := self._auctions.answered(node, answer)) and auction.stopping is None:
             commit(self._cluster, self._delivery, auction)
 
     def expire_auctions(self) -> None:
         for auction in self._auctions.expire():
-            commit(self._cluster, self._delivery, auction)
+            if auction.stopping is None:
+                commit(self._cluster, self._delivery, auction)
 
     @property
     def has_work(self) -> bool:

@@ -10,6 +10,7 @@ from bidwire_requester.health.suspensions import Suspensions
 from bidwire_requester.nodes.node_index import NodeIndex, PlacementRequest
 from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.output import Note, Output
+from bidwire_requester.queue.shares import Shares
 from bidwire_requester.queue.waiting import Queue, QueuedJob
 from bidwire_requester.ranking.chain import demand_of
 from bidwire_requester.state.durable import State
@@ -32,7 +33,7 @@ class SchedulerState:
         self.first_number = leader.epoch % 2**16 << 40
         self.clock = Clock(now)
         self.node_index = node_index
-        self.queue = Queue(self.clock, self._for_owner)
+        self.queue = Queue(self.clock, Shares(config, node_index, self.clock), self._for_owner)
         node_index.on_more_trusted = self.queue.renew_requests
         self.lookup = Lookup(state)
         self.suspensions = Suspensions(state, node_index, self.clock)
@@ -41,6 +42,14 @@ class SchedulerState:
         self.nodes_by_subject: dict[str, NodeState] = {}
         # The nodes that are kept for a starved job.
         self.reserved: dict[NodeState, QueuedJob] = {}
+        # The running attempts that may be preempted: by owner, node and seq.
+        self.preemptible: dict[str, dict[NodeState, dict[int, Attempt]]] = {}
+        # For each of those owners, a priority that none of those attempts is below.
+        self.lowest_priority: dict[str, int] = {}
+        # The seqs of the attempts that are being preempted.
+        self.leaving: dict[NodeState, dict[int, None]] = {}
+        # The seqs of those that are on a reserved node only until its job can start.
+        self.fillers: dict[NodeState, set[int]] = {}
         # The tasks in open auctions, by the key of their claim on the node.
         self.planned: dict[int, tuple[NodeState, Job]] = {}
         # A heap of jobs' `not_before` and ids, and the latest wall time at which one may have been set.
@@ -92,6 +101,16 @@ class SchedulerState:
         else:
             self.node_index.withdraw(node)
 
+    def has_left(self, node: NodeState, seq: int) -> None:
+        self.leaving.get(node, {}).pop(seq, None)
+        if not self.leaving.get(node):
+            self.leaving.pop(node, None)
+
+    def saved_at(self, job: Job, attempt: Attempt) -> float:
+        """From when on the attempt's work would be lost. The simulator, which saves nothing, replaces it."""
+        return job.tasks[attempt.index].saved_at(attempt, self.clock.wall)
+
     def release_reservation(self, node: NodeState) -> None:
         del self.reserved[node]
+        self.fillers.pop(node, None)
         self.node_index.moved(node, gained=True)

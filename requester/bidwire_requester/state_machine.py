@@ -115,12 +115,15 @@ class Requester:
         self._scheduler.expire_auctions()
         cluster.clock.run_timers()
         if echoed:
+            cluster.queue.order.time_passed()
             review_reservations(cluster, self.registry.echo_s)
         self._scheduler.run()
         if echoed or provided:
             # The autoscaler should see only what found no room, and what it changes may need placing.
             self.autoscaler.tick()
             self._scheduler.run()
+        if echoed:
+            self._scheduler.preemptions.review(self.autoscaler.may_grow_for)
         self._timeouts.set_timers()
         return self._take_output()
 

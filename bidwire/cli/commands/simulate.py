@@ -56,6 +56,16 @@ _OUTPUT = click.Path(path_type=Path, dir_okay=False)
     help="With --timed: take each job's duration as its timeout, so that short jobs backfill reserved nodes.",
 )
 @click.option(
+    "--order",
+    type=click.Choice(["fair", "fifo"], case_sensitive=False),
+    help="With --timed: share the cluster among the trace's owners, or ignore them. Default: fair.",
+)
+@click.option(
+    "--checkpoint-every",
+    metavar="DURATION",
+    help="With --timed: every job saves so often, and so may be preempted or moved.",
+)
+@click.option(
     "--bidders",
     type=click.IntRange(min=1),
     metavar="N",
@@ -85,6 +95,8 @@ def simulate(
     timed: bool,
     reserve_after: str | None,
     timeouts: bool,
+    order: str | None,
+    checkpoint_every: str | None,
     bidders: int | None,
     seed: int,
     placements: Path | None,
@@ -99,6 +111,7 @@ def simulate(
       bidwire simulate --nodes nodes.csv --jobs jobs.csv --timed
       bidwire simulate --nodes nodes.yaml --jobs manifests/ --placements out.csv
     """
+    from bidwire.jobfile.values import inside
     from bidwire.simulator import inputs
     from bidwire.simulator.cluster import Timing
     from bidwire.simulator.replay import replay
@@ -114,13 +127,18 @@ def simulate(
         raise InputError(f"--inflate {ratio:g}: give a ratio above 0, such as 1.3")
     if ratio and timed:
         raise InputError("--inflate shuffles the jobs and --timed keeps their times: choose one")
-    if not timed and (timeouts or reserve_after is not None):
-        raise InputError(
-            f"{'--timeouts' if timeouts else '--reserve-after'} is about jobs that wait: add --timed"
-        )
-    timing = Timing(timeouts=timeouts) if timed else None
-    if reserve_after is not None:
-        timing = Timing(_delay(reserve_after), timeouts)
+    given = {"timeouts": timeouts or None, "reserve-after": reserve_after, "order": order}
+    given["checkpoint-every"] = checkpoint_every
+    if not timed and (flag := next((name for name, value in given.items() if value is not None), None)):
+        raise InputError(f"--{flag} is about jobs that wait: add --timed")
+    timing = Timing(timeouts=timeouts, fair=order != "fifo") if timed else None
+    if timing and reserve_after is not None:
+        timing = timing._replace(reserve_after_s=_delay(reserve_after))
+    if timing and checkpoint_every is not None:
+        with inside("--checkpoint-every"):
+            if not (every_s := parse_duration(checkpoint_every)):
+                raise InputError("give a time above 0, such as 15m")
+        timing = timing._replace(checkpoint_every_s=every_s)
     policies = POLICIES if "all" in policies else tuple(dict.fromkeys(policies))
     files = _placement_files(placements, policies)
     if plot:

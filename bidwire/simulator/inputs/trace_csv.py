@@ -35,7 +35,7 @@ def read_jobs(path: Path, timed: bool) -> list[TraceJob]:
 def _job(row: Row, timed: bool) -> TraceJob:
     name, need = row.name("name"), _need(row)
     arrives_s, runs_s = _times(row) if timed else (None, None)
-    return TraceJob(name, need, None, arrives_s, runs_s, _optional(row, "job"))
+    return TraceJob(name, need, None, arrives_s, runs_s, _optional(row, "job"), owner=_optional(row, "owner"))
 
 
 def _optional(row: Row, column: str) -> str:

@@ -38,6 +38,10 @@ def _column(summary: Summary) -> dict[str, str]:
             "largest jobs' mean wait": format_duration(largest.mean_s),
             "largest jobs' longest wait": format_duration(largest.max_s),
         }
+    if within := summary.waits_within_share:
+        column["95th percentile wait within share"] = format_duration(within.p95_s)
+    if summary.preemptions is not None:
+        column |= {"preemptions": f"{summary.preemptions:,}", "work lost": f"{summary.lost_percent:.2f}%"}
     column["idle GPUs"] = f"{sum(summary.fragmentation.values()) / WHOLE_GPU:,.1f}"
     return column | {f"  {name}": f"{summary.fragmentation[name] / WHOLE_GPU:,.1f}" for name in CLASSES}
 

@@ -6,7 +6,7 @@ from typing import Literal
 from bidwire_node.events import Launch
 from bidwire_node.keeper.protocol import Exited, Identity, SetTimeout
 from bidwire_shared.model.node_info import NodeInfo, offered_room
-from bidwire_shared.model.resources import Resources, Shares
+from bidwire_shared.model.resources import Resources, Room, Shares
 from bidwire_shared.protocol.messages import Ended, Returned, Started
 
 Phase = Literal["waiting", "preparing", "running", "clearing", "publishing", "shipping", "reported"]
@@ -62,6 +62,12 @@ class AttemptTable:
         for held in self.attempts.values():
             if held.phase in TAKING_ROOM:
                 self.room = self.room.take(held.need, held.shares)
+
+    def room_without(self, seqs: list[int]) -> Room:
+        room = self.room
+        for held in filter(None, map(self.attempts.get, set(seqs))):
+            room = room.give(held.need, held.shares) if held.phase in TAKING_ROOM else room
+        return room
 
     def add(self, held: Held) -> None:
         self.attempts[held.seq] = held

@@ -244,7 +244,8 @@ class ComputeNode:
             ask = replace(ask, tasks=max(spare, 0))
         follows = not need.gpu_count and (need in table.running or table.room.covers(need))
         can_follow = _MAX_WAITING - len(table.waiting) if follows and not ask.spec.is_staged else 0
-        answer = offers.answer(ask, checked, self.info, table.room, self._pricer, max(can_follow, 0))
+        room = table.room_without(ask.stopping)
+        answer = offers.answer(ask, checked, self.info, room, self._pricer, max(can_follow, 0))
         self._commands.answers.append((ask, answer))
         self._send(answer)
 

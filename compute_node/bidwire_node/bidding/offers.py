@@ -41,7 +41,7 @@ def answer(
         offers.append(Offer(quote.price - saving + checked.surcharge, quote.shares, fragmentation))
     follow_on = min(ask.follow_on, can_follow)
     if offers or follow_on:
-        return Bid(ask.auction, offers, follow_on, pricer.mix.version)
+        return Bid(ask.auction, offers, follow_on, pricer.mix.version, ask.stopping)
     reason = f"busy: {shortage(hardware, room, taken)}" if ask.tasks else "busy"
     return Decline(ask.auction, reason, busy=True, cause="busy")
 

@@ -6,6 +6,7 @@ from bidwire_requester.scheduler_state import SchedulerState
 from bidwire_requester.state import records
 from bidwire_requester.state.entities import Job
 from bidwire_shared.errors import InputError
+from bidwire_shared.model.job import URGENT_PRIORITY, JobSpec
 from bidwire_shared.wire import clip
 
 _ADMIN_HINT = "`bidwire invite client NAME --admin` makes one"
@@ -20,6 +21,9 @@ class Caller(NamedTuple):
     def must_be_admin(self, to: str) -> None:
         if not self.admin:
             raise InputError(f"only an admin may {to}: {_ADMIN_HINT}", "forbidden")
+
+    def makes_urgent(self, spec: JobSpec) -> bool:
+        return self.admin and spec.priority >= URGENT_PRIORITY
 
     def own_job(self, cluster: SchedulerState, text: str) -> Job:
         return self.must_own(cluster.lookup.job(self.client, text))

@@ -86,7 +86,14 @@ class Submission:
             after_any = tuple(other for other in dict.fromkeys(ending) if other not in must_succeed)
             now = cluster.clock.wall
             new[job.id] = named[spec.name] = records.Submitted(
-                job.id, client, spec, now, tuple(after), after_any, first_start(spec, now)
+                job.id,
+                client,
+                spec,
+                now,
+                tuple(after),
+                after_any,
+                first_start(spec, now),
+                caller.makes_urgent(spec),
             )
         return new
 

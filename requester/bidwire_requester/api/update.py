@@ -28,7 +28,8 @@ def update_job(
         raise InputError(f"job {job.id} {why}", "cannot_update")
     check_job(spec)
     not_before = next_start(cluster, job, spec) if is_rescheduled else job.not_before
-    cluster.record(records.Updated(job.id, JobUpdate(**changed), not_before, now))
+    urgent = caller.makes_urgent(spec) if "priority" in changed else job.urgent
+    cluster.record(records.Updated(job.id, JobUpdate(**changed), not_before, now, urgent))
     if changed:
         caller.audit(cluster, "update", job, ", ".join(name.removesuffix("_s") for name in changed))
     for name in dict.fromkeys(attempt.node for attempt in running):

@@ -37,6 +37,8 @@ class Reports:
         if report.how == "exited":
             state = "succeeded" if report.exit_code == 0 and not error else "failed"
             self._sample_runtime(queued.shape, node, report, state)
+        elif report.how == "stopped" and attempt.stop == "preempt":
+            state, error = "preempted", None
         elif report.how == "stopped" and attempt.stop:
             state, error = "cancelled", "evicted by a drain" if attempt.stop == "evict" else None
         else:

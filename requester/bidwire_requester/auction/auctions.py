@@ -23,7 +23,7 @@ from bidwire_shared.pricing.placement import Lead
 from bidwire_shared.pricing.pricer import Quote
 from bidwire_shared.protocol.messages import Ask, Bid, Decline, Introduce, NewMix, Offer
 from bidwire_shared.protocol.offers import offer_details
-from bidwire_shared.protocol.views import BidEvent
+from bidwire_shared.protocol.views import BidEvent, StoppedTask
 
 DEADLINE_S = 2.5
 _MAX_OPEN = 512
@@ -59,7 +59,7 @@ class Bidder:
         )
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Auction:
     """For `tasks` unstarted tasks of one job, or for the one task `index` that runs again."""
 
@@ -74,6 +74,8 @@ class Auction:
     closed: bool = False
     # What a node bids lower for, if it holds that.
     wanted: tuple[str, ...] = ()
+    # Set if it is part of a preemption: the seqs that are to leave its one node first.
+    stopping: list[int] | None = None
 
     def log(self, cluster: SchedulerState, event: Any, bidder: Bidder, **details: Any) -> None:
         job, name, rank = self.queued.job, bidder.node.name, bidder.rank + bidder.tiebreak
@@ -97,6 +99,16 @@ class Auctions:
         return len(self.running) < _MAX_OPEN
 
     def open(self, queued: QueuedJob, lot: Lot) -> None:
+        self._ask(self._hold(queued, lot), lot.lead)
+
+    def open_after_stops(self, queued: QueuedJob, lot: Lot, room: Room, stopping: list[int]) -> Auction:
+        """For one task on one node, which will have this `room`. The caller commits it."""
+        auction = self._hold(queued, lot)
+        auction.stopping, auction.bidders[lot.placements[0].entry.node].room = stopping, room
+        self._ask(auction, lot.lead)
+        return auction
+
+    def _hold(self, queued: QueuedJob, lot: Lot) -> Auction:
         cluster, bidders = self._cluster, {}
         for candidate in lot.placements + lot.runners_up:
             if (node := candidate.entry.node) not in bidders:
@@ -109,11 +121,9 @@ class Auctions:
         for node, bidder in bidders.items():
             if bidder.plan:
                 cluster.node_index.moved(node)
-                queued.count_placed(node, len(bidder.plan))
+                cluster.queue.count_placed(queued, node, len(bidder.plan))
         deadline = cluster.clock.mono + DEADLINE_S
-        self._ask(
-            Auction(queued, lot.task, len(lot.placements), deadline, bidders, wanted=lot.wanted), lot.lead
-        )
+        return Auction(queued, lot.task, len(lot.placements), deadline, bidders, wanted=lot.wanted)
 
     def open_prefetch(self, queued: QueuedJob, node: NodeState, ahead: PrefetchQueue, tasks: int) -> None:
         node_index, deadline = self._cluster.node_index, self._cluster.clock.mono + DEADLINE_S
@@ -129,31 +139,17 @@ class Auctions:
         if auction.index is None:
             queued.planned += auction.tasks
         else:
-            del queued.due[auction.index]
+            queued.due.pop(auction.index, None)  # One that is to move still runs.
         job, mix, is_prefetch = queued.job, cluster.node_index.pricer.mix, auction.prefetch_queue is not None
         spec = job.spec.without_values().without_secrets()
-        whose = job.owner, cluster.config.distrusts(job.owner)
+        terms = lead, job.owner, cluster.config.distrusts(job.owner), auction.wanted, auction.stopping or []
         spare = min(auction.tasks, _MAX_OFFERS // len(auction.bidders))
         for node, bidder in auction.bidders.items():
             if node.info.hardware.gpus and node.mix_version != mix.version:
                 node.mix_version = mix.version
                 cluster.send(node, NewMix(mix))
             now, later = (0, auction.tasks) if is_prefetch else (max(len(bidder.plan), spare), 0)
-            cluster.send(
-                node,
-                Ask(
-                    number,
-                    job.id,
-                    spec,
-                    bidder.room,
-                    now,
-                    later,
-                    bidder.siblings,
-                    lead,
-                    *whose,
-                    auction.wanted,
-                ),
-            )
+            cluster.send(node, Ask(number, job.id, spec, bidder.room, now, later, bidder.siblings, *terms))
             auction.log(
                 cluster, "asked", bidder, tasks=now + later, price=None if is_prefetch else bidder.estimate
             )
@@ -172,9 +168,11 @@ class Auctions:
                 self._declined(auction.queued, node, answer)
         else:
             node.mix_version, node.declined_jobs = answer.mix_version, 0
-            auction.log(
-                cluster, "bid", bidder, **offer_details(answer.offers, answer.follow_on, node.info.gpu_ids)
-            )
+            details = offer_details(answer.offers, answer.follow_on, node.info.gpu_ids)
+            if answer.stops:
+                stopped = filter(None, map(cluster.state.live.get(node.name, {}).get, answer.stops))
+                details["stops"] = [StoppedTask(each.job, each.index) for each in stopped]
+            auction.log(cluster, "bid", bidder, **details)
         silent = [other for other in auction.bidders.values() if not other.answer]
         if not silent:
             del self.running[answer.auction]

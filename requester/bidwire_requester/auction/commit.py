@@ -12,7 +12,8 @@ from bidwire_shared.protocol.offers import offer_details
 
 def commit(cluster: SchedulerState, delivery: Delivery, auction: Auction) -> None:
     queued, job, output = auction.queued, auction.queued.job, cluster.output
-    output.auction_times.append(cluster.clock.mono - (auction.deadline - DEADLINE_S))
+    if auction.stopping is None:
+        output.auction_times.append(cluster.clock.mono - (auction.deadline - DEADLINE_S))
     held = {node: node.room for node in auction.bidders}
     indices = _release(cluster, auction)
     awards = []
@@ -50,7 +51,7 @@ def _release(cluster: SchedulerState, auction: Auction) -> list[int]:
             node.release(key)
             del cluster.planned[key]
         if bidder.plan:
-            queued.count_placed(node, -len(bidder.plan))
+            cluster.queue.count_placed(queued, node, -len(bidder.plan))
     if auction.prefetch_queue:
         auction.prefetch_queue.asked -= auction.tasks
     if auction.index is None:

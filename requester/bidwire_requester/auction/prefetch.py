@@ -34,7 +34,7 @@ def offer_prefetch(cluster: SchedulerState, auctions: Auctions) -> None:
 def _is_next_on(cluster: SchedulerState, node: NodeState, shape: Shape) -> bool:
     """Whether no job of another shape would be served first with the room that this node frees."""
     if node in cluster.node_index.offered and node not in cluster.reserved:
-        for _, other in islice(cluster.queue.order, _MAX_SHAPES_AHEAD):
+        for other in islice(cluster.queue.order, _MAX_SHAPES_AHEAD):
             if cluster.node_index.rank(other.request, node) >= 0:
                 if other is shape:
                     return True

@@ -43,14 +43,15 @@ def wanted_nodes(cluster: SchedulerState, supplies: Sequence[Supply]) -> dict[st
     """Each task counts in one pool: the best ranked, then that with the fewest GPUs, then the first."""
     packings = {each: Packing(each.future_node.hardware, each.future_node.room) for each in supplies}
     unfilled = sorted(supplies, key=lambda each: len(each.future_node.hardware.gpus))
-    for _, shape in cluster.queue.order:
+    for shape in cluster.queue.order:
         request = shape.request
         # A fresh shape may yet find room on the nodes that are there.
-        if shape in cluster.queue.fresh:
+        if shape in cluster.queue.fresh or not shape.allowed:
             continue
         suited = [each for each in unfilled if each.future_node.takes_shape(request)]
         suited.sort(key=lambda each: -each.future_node.rank(request))
-        for lot, tasks in _lots(shape, suited).items() if suited else ():
+        for lot, waiting in _lots(shape, suited).items() if suited else ():
+            tasks = int(min(waiting, shape.allowed))
             apart = min(_nodes_lacking(cluster, request, lot.replicas), tasks)
             overflowing = _pack(request, tasks, apart, lot.takers, packings)
             unfilled = [each for each in unfilled if each not in overflowing]

@@ -12,7 +12,7 @@ from bidwire_requester.nodes.node_index import PlacementRequest
 from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.planning.pools import full_pools
 from bidwire_requester.provider_calls import ProviderEvent
-from bidwire_requester.queue.waiting import QueuedJob
+from bidwire_requester.queue.waiting import QueuedJob, Shape
 from bidwire_requester.registry import Registry
 from bidwire_requester.scheduler_state import SchedulerState
 from bidwire_requester.state import fleet_records
@@ -208,6 +208,14 @@ class Autoscaler:
             return "terminating"
         state, _ = state_of(self._facts(watch), pool.settings, self._now)
         return "draining" if watch.instance.drained and state in ("busy", "idle") else state
+
+    def may_grow_for(self, shape: Shape) -> bool:
+        """Whether a pool that would take its tasks has a node on its way, or could launch one now."""
+        supplies = self._supplies.values()
+        return any(
+            each.most and not each.troubled and each.future_node.takes_shape(shape.request)
+            for each in supplies
+        )
 
     def could_launch(self, request: PlacementRequest) -> bool:
         return any(pool.settings.max and pool.future_node.holds(request) for pool in self._pools.values())

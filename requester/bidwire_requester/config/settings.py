@@ -33,6 +33,13 @@ class Autoscale(msgspec.Struct, frozen=True, kw_only=True):
     folder: str = "."
 
 
+class User(msgspec.Struct, frozen=True):
+    """`gpu_milli` is the most for the owner's tasks that cannot be preempted."""
+
+    weight: float = 1.0
+    gpu_milli: int | None = None
+
+
 class Config(msgspec.Struct, frozen=True, kw_only=True):
     """`keep_jobs` counts finished jobs, and `keep_tasks` their tasks. Each thing goes at its first bound.
 
@@ -60,10 +67,16 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     max_queued_jobs: int = 1_000_000
     reserve_after_s: float = 30.0
     pools: dict[str, Autoscale] = {}
+    # By the name in subjects. "default" is for everyone else.
+    users: dict[str, User] = {}
+    min_runtime_s: float = 600.0
     store_folder: Path | None = None
     secrets_key_file: Path | None = None
     # Unless it is read from that file, it lasts as long as this process.
     secrets_key: SecretsKey = SecretsKey()
+
+    def user(self, client: str) -> User:
+        return self.users.get(client) or self.users.get("default") or User()
 
     def distrusts(self, client: str) -> bool:
         """Whether nodes keep this client's tasks apart from the machine, unless told to trust it."""

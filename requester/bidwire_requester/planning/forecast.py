@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
-from bidwire_requester.queue.waiting import SortKey
+from bidwire_requester.queue.lines import SortKey
 from bidwire_shared.model.resources import Hardware, Resources, Room, Shares, fits
 
 MAX_RESERVATIONS = 8

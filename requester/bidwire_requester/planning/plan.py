@@ -1,5 +1,6 @@
 """Plans one job: where its waiting tasks would go, and which attempts would have to stop for that."""
 
+import math
 from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
@@ -47,6 +48,10 @@ class Plan(NamedTuple):
     # Its cost, in the unit of the budget.
     work: int
 
+    @property
+    def tasks(self) -> int:
+        return sum(len(lot.placements) for lot in self.lots)
+
 
 def plan_job(
     cluster: SchedulerState,
@@ -54,12 +59,13 @@ def plan_job(
     among: list[NodeState] | None,
     budget: int,
     stoppable: Sequence[Attempt] = (),
+    most: float = math.inf,
 ) -> Plan:
-    """Plan about `budget` tasks at most, on the nodes `among` or else on all.
+    """Plan about `budget` tasks, and never above the `most`, on the nodes `among` or else on all.
 
     It counts on the room of the `stoppable` attempts, then spares each that is not needed, in their order.
     """
-    planner = _Planner(cluster, queued, among, budget)
+    planner = _Planner(cluster, queued, among, budget, most)
     what_if, nodes = planner.what_if, cluster.nodes
     stoppable = [attempt for attempt in stoppable if attempt.seq in nodes[attempt.node].claims]
     for attempt in stoppable:
@@ -73,7 +79,12 @@ def plan_job(
 
 class _Planner:
     def __init__(
-        self, cluster: SchedulerState, queued: QueuedJob, among: list[NodeState] | None, budget: int
+        self,
+        cluster: SchedulerState,
+        queued: QueuedJob,
+        among: list[NodeState] | None,
+        budget: int,
+        most: float,
     ) -> None:
         self._cluster, self._queued, self._among, self._budget = cluster, queued, among, budget
         self._obstacles = Obstacles(cluster, queued)
@@ -82,7 +93,7 @@ class _Planner:
         self.skipped: list[int] = []
         self.work = 0
         # What is still to be planned: in all, and of the unstarted tasks.
-        self._wanted, self._unstarted = queued.wanted, queued.unplanned
+        self._wanted, self._unstarted = int(min(queued.wanted, most, queued.shape.allowed)), queued.unplanned
         self._rerun: set[int] = set()
 
     def run(self) -> bool:
@@ -101,7 +112,7 @@ class _Planner:
         for name in names:
             index, node = pins.get(name), self._cluster.nodes.get(name)
             fits = node and index in queued.due and self.what_if.room(node).covers(queued.request.need)
-            if node and fits and self.work < self._budget:
+            if node and fits and self._wanted and self.work < self._budget:
                 self._add_lot(self._shortlist(queued.request, [node], index), index, 1)
 
     def _plan_by_pool(self) -> bool:

@@ -21,10 +21,13 @@ _MAX_DOUBLINGS = 7
 
 
 def forecast_on(cluster: SchedulerState, node: NodeState, need: Resources) -> Forecast | None:
-    """In wall time. None if tasks that never end are in the way."""
+    """In wall time. None if tasks that never end are in the way. A filler is never in the way."""
     now, live = cluster.clock.wall, cluster.state.live[node.name]
-    occupants = []
+    occupants, room, fillers = [], node.room, cluster.fillers.get(node, ())
     for key, claim in node.claims.items():
+        if key in fillers:
+            room = room.give(*claim)
+            continue
         attempt = live.get(key)
         spec = (cluster.state.jobs[attempt.job] if attempt else cluster.planned[key][1]).spec
         started_at = attempt and attempt.started_at
@@ -32,7 +35,7 @@ def forecast_on(cluster: SchedulerState, node: NodeState, need: Resources) -> Fo
             occupants.append(Occupant(now + spec.kill_grace_s, *claim))
         elif spec.timeout_s or not kind_of(spec).restarts:
             occupants.append(Occupant((started_at or now) + spec.longest_hold_s(bool(started_at)), *claim))
-    return forecast(node.info.hardware, node.room, need, occupants, now)
+    return forecast(node.info.hardware, room, need, occupants, now)
 
 
 def reserved_against(cluster: SchedulerState, queued: QueuedJob) -> dict[NodeState, Callable[[Room], bool]]:
@@ -42,14 +45,33 @@ def reserved_against(cluster: SchedulerState, queued: QueuedJob) -> dict[NodeSta
     """
     found: dict[NodeState, Callable[[Room], bool]] = {}
     for node, starved in cluster.reserved.items():
-        holder, kept_for = starved.shape, starved.request.need
-        if holder is queued.shape or holder.listed_under is None:
-            continue
-        if yields_to(queued.sort_key, queued.request.need, holder.listed_under, kept_for):
+        if must_yield(cluster, queued, starved):
+            kept_for = starved.request.need
             ahead = forecast_on(cluster, node, kept_for) or Forecast(math.inf, [])
-            if not ahead.admits(cluster.clock.wall + queued.shape.key.longest_s):
+            # It would be stopped again at once if the reserved job had nothing else to wait for.
+            may_fill = queued.shape.key.is_preemptible and ahead.awaited
+            if not (may_fill or ahead.admits(cluster.clock.wall + queued.shape.key.longest_s)):
                 found[node] = partial(fits_after, node.info.hardware, kept_for, ahead.awaited)
     return found
+
+
+def must_yield(cluster: SchedulerState, queued: QueuedJob, starved: QueuedJob) -> bool:
+    """Whether the job must respect a node that is reserved for the other's shape.
+
+    Another owner need not if, with this task, they would still hold no more than the reserving one.
+    """
+    shape, holder = queued.shape, starved.shape
+    if holder is shape or holder.listed_under is None:
+        return False
+    mine, theirs = shape.owners_line.owner, holder.owners_line.owner
+    if mine is theirs:
+        return yields_to(queued.sort_key, queued.request.need, holder.listed_under, starved.request.need)
+    if mine is None or theirs is None:
+        return theirs is None
+    share, of_gpus = cluster.queue.shares.share, holder.owners_line.of_gpus
+    # A task without GPUs adds nothing to that share, though its CPUs may be what the other waits for.
+    of_gpus = of_gpus and shape.owners_line.of_gpus
+    return share(mine, mine.held.plus(shape.use), of_gpus) > share(theirs, theirs.held, of_gpus)
 
 
 def willing_nodes(

@@ -1,8 +1,7 @@
-"""The jobs that wait, in one line for each shape, served by priority and then age."""
+"""The jobs that wait, in one line for each shape, served by their owner's share, priority and age."""
 
 import heapq
 import math
-from bisect import bisect_left, insort
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,6 +13,8 @@ from bidwire_requester.kinds import kind_of
 from bidwire_requester.kinds.batch import backoff_s
 from bidwire_requester.nodes.node_index import PlacementRequest
 from bidwire_requester.nodes.node_state import NodeState
+from bidwire_requester.queue.lines import Line, Lines, SortKey
+from bidwire_requester.queue.shares import Owner, Shares, Use
 from bidwire_requester.state.entities import Job
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.protocol.messages import Decline
@@ -25,8 +26,6 @@ _FRONT = 7
 _MAX_DECLINE_BACKOFF_S = 10.0
 _REPEATED_ASKS_PER_S = 50
 
-# The negated priority, then the order of arrival. The lower goes first.
-SortKey = tuple[int, int]
 _Key = TypeVar("_Key")
 
 
@@ -46,6 +45,8 @@ class ShapeKey(NamedTuple):
     owner: str
     # Set for a job whose tasks are bound, which must not stand at the head of jobs that could go anywhere.
     job: str
+    is_preemptible: bool
+    is_urgent: bool
 
 
 @dataclass(slots=True, eq=False)
@@ -54,11 +55,15 @@ class Shape:
 
     key: ShapeKey
     request: PlacementRequest
+    owner: Owner
+    owners_line: "Line[Shape]"
+    # What each of its tasks counts against its owner.
+    use: Use
     # A heap of those that may have a task to place.
     line: "list[tuple[SortKey, QueuedJob]]" = field(default_factory=list)
     # How many unfinished jobs have this shape.
     jobs: int = 0
-    # The sort key under which it stands in `Queue.order`.
+    # The sort key under which it stands in its owner's line.
     listed_under: SortKey | None = None
     # No node had room at the last look, so only nodes that open up need another.
     blocked: bool = False
@@ -77,9 +82,16 @@ class Shape:
         """Whether its tasks need no GPU, and have lately taken so little time that round trips matter."""
         return (self.runtime_s or PREFETCH_S) * 2 <= PREFETCH_S and not self.request.need.gpu_count
 
+    @property
+    def allowed(self) -> float:
+        """How many more of its tasks its owner's limit on GPUs allows."""
+        left = self.owner.gpu_limit_milli - self.owner.firm_gpu_milli
+        is_limited = left < math.inf and self.use.gpu_milli and not self.key.is_preemptible
+        return max(left // self.use.gpu_milli, 0) if is_limited else math.inf
+
     def head(self) -> "QueuedJob | None":
         """The first job with a task to place. Those before it leave the line."""
-        while self.line:
+        while self.line and self.allowed:
             queued = self.line[0][1]
             if queued.wanted:
                 return queued
@@ -153,11 +165,6 @@ class QueuedJob:
             (i, None) for name, i in self.pins.items() if before.get(name) != i and i in job.again
         )
 
-    def count_placed(self, node: NodeState, change: int) -> None:
-        self.active += change
-        _add(self.placed, node, change)
-        _add(self.by_pool, node.info.pool, change)
-
     def change_pool(self, node: NodeState, pool: str) -> None:
         """Call before a node's info names another pool."""
         _add(self.by_pool, node.info.pool, -self.placed[node])
@@ -184,12 +191,14 @@ def _most_at_once(spec: JobSpec) -> int | None:
 class Queue:
     """`for_owner` adds to a request what the rankers must know of the job's owner."""
 
-    def __init__(self, clock: Clock, for_owner: Callable[[PlacementRequest, str], PlacementRequest]) -> None:
-        self._clock, self._for_owner = clock, for_owner
+    def __init__(
+        self, clock: Clock, shares: Shares, for_owner: Callable[[PlacementRequest, str], PlacementRequest]
+    ) -> None:
+        self._clock, self.shares, self._for_owner = clock, shares, for_owner
         # Every unfinished job, by its id.
         self.jobs: dict[str, QueuedJob] = {}
-        # The shapes that wait, by their first job. The `fresh` ones need a look at every node.
-        self.order: list[tuple[SortKey, Shape]] = []
+        # The shapes that wait, in fair order. The `fresh` ones need a look at every node.
+        self.order = Lines[Shape](shares)
         self.fresh: dict[Shape, None] = {}
         # New jobs that are not in line yet, and jobs whose queue timeout has to be set going.
         self.arriving: list[QueuedJob] = []
@@ -201,6 +210,8 @@ class Queue:
         # The jobs with `pins`, each with the node index's membership that it was last bound for.
         self.bound: dict[QueuedJob, int] = {}
         self._shapes: dict[ShapeKey, Shape] = {}
+        # The shapes that their owner's limit on GPUs holds back.
+        self._at_limit: dict[Owner, dict[Shape, None]] = {}
         self._arrived_at = -math.inf
         self._found_busy: dict[NodeState, set[QueuedJob]] = {}
 
@@ -209,8 +220,12 @@ class Queue:
         request = self._for_owner(request, job.owner)
         cpu_milli, is_bound = request.need.cpu_milli, kind_of(job.spec).is_bound
         self.least_cpu_milli = min(self.least_cpu_milli, cpu_milli) if self.jobs else cpu_milli
-        key = ShapeKey(request, job.spec.longest_hold_s(), job.owner, job.id if is_bound else "")
-        shape = self._shapes.get(key) or self._shapes.setdefault(key, Shape(key, request))
+        spec, its_own = job.spec, job.id if is_bound else ""
+        key = ShapeKey(request, spec.longest_hold_s(), job.owner, its_own, spec.is_preemptible, job.urgent)
+        if not (shape := self._shapes.get(key)):
+            owner = self.shares.owner(job.owner)
+            line = self.order.line(None if job.urgent else owner, request.need.gpu_count > 0)
+            shape = self._shapes[key] = Shape(key, request, owner, line, self.shares.use_of(request.need))
         shape.jobs += 1
         queued = self.jobs[job.id] = QueuedJob(job, shape)
         self.rebind(queued)
@@ -236,6 +251,23 @@ class Queue:
         for queued in self.jobs.values():
             queued.request = queued.shape.request
 
+    def count_placed(self, queued: QueuedJob, node: NodeState, change: int) -> None:
+        """For attempts, and for tasks in an auction: a burst would outrun a count of awards alone."""
+        shape, owner = queued.shape, queued.shape.owner
+        queued.active += change
+        _add(queued.placed, node, change)
+        _add(queued.by_pool, node.info.pool, change)
+        self.charge(shape, change)
+        if shape.use.gpu_milli and not shape.key.is_preemptible:
+            owner.firm_gpu_milli += change * shape.use.gpu_milli
+            for held_back in self._at_limit.pop(owner, ()) if change < 0 else ():
+                held_back.blocked, self.fresh[held_back] = False, None
+                self.relist(held_back)
+
+    def charge(self, shape: Shape, tasks: int) -> None:
+        self.shares.charge(shape.owner, shape.use, tasks)
+        self.order.share_changed(shape.owner)
+
     def rebind(self, queued: QueuedJob | None = None) -> None:
         """Have this job, or else every one, look at the nodes again if its tasks are bound to them."""
         if queued is None:
@@ -254,7 +286,7 @@ class Queue:
         """Call when the job may have more to place, or more nodes to ask."""
         if queued.wanted:
             self.put_back(queued)
-            if not queued.shape.blocked:
+            if not queued.shape.blocked and queued.shape.allowed:
                 self.fresh[queued.shape] = None
 
     def arrive(self, queued: QueuedJob) -> None:
@@ -289,13 +321,15 @@ class Queue:
         sort_key = head.sort_key if head else None
         if sort_key != shape.listed_under:
             if shape.listed_under is not None:
-                del self.order[bisect_left(self.order, (shape.listed_under,))]
+                self.order.remove(shape.owners_line, shape.listed_under)
             if sort_key is not None:
-                insort(self.order, (sort_key, shape), key=lambda entry: entry[0])
+                self.order.add(shape.owners_line, sort_key, shape)
             shape.listed_under = sort_key
         if sort_key is None:
             shape.blocked = False
             self.fresh.pop(shape, None)
+            if shape.line:
+                self._at_limit.setdefault(shape.owner, {})[shape] = None
 
     def back_off(self, queued: QueuedJob, node: NodeState, decline: Decline) -> None:
         """Leave the node out of this job's auctions for a while."""
@@ -316,14 +350,25 @@ class Queue:
                 self.wake(queued)
 
     def ahead_of(self, queued: QueuedJob, counts: Callable[[PlacementRequest], bool]) -> Iterator[QueuedJob]:
-        """Of the shapes that count, in no order. It looks at no part of a heap behind the job."""
-        for sort_key, shape in self.order:
-            if sort_key >= queued.sort_key:
+        """Its owner's earlier jobs, and the first of each shape of those who hold less, in no order.
+
+        Only the shapes that count. It looks at no part of a heap behind the job.
+        """
+        own_line = queued.shape.owners_line
+        own_score = self.order.score(own_line)
+        for shape in self.order:
+            line = shape.owners_line
+            if (self.order.score(line), shape.listed_under or (0, 0)) >= (own_score, queued.sort_key):
                 break
             branches = [0] if counts(shape.request) else []
+            if line.owner not in (own_line.owner, None):
+                yield from shape.front()[: len(branches)]
+                continue
+            is_wholly_ahead = line.owner is not own_line.owner
             while branches:
                 at = branches.pop()
-                if at < len(shape.line) and (other := shape.line[at][1]).sort_key < queued.sort_key:
+                other = shape.line[at][1] if at < len(shape.line) else None
+                if other and (is_wholly_ahead or other.sort_key < queued.sort_key):
                     branches += (2 * at + 1, 2 * at + 2)
                     if other.wanted:
                         yield other

@@ -155,7 +155,7 @@ class State:
         counts = dict.fromkeys(TASK_STATES, 0)
         counts["queued"] = count = record.spec.count
         job = Job(record.job, record.owner, record.spec, self.last_order, record.at, counts, [(0, count)])
-        job.ready_at, job.not_before = record.at, record.not_before
+        job.ready_at, job.not_before, job.urgent = record.at, record.not_before, record.urgent
         if record.after or record.after_any or record.spec.inputs:
             job.after, job.after_any = record.after, record.after_any
             # A schedule may outlast a job that is no longer shared with its owner.
@@ -174,7 +174,9 @@ class State:
     def _fired(self, record: records.Fired) -> None:
         schedule = self.jobs[record.schedule]
         spec = replace(schedule.spec, name=record.name, cron="", start_at=None)
-        self._submitted(records.Submitted(record.job, schedule.owner, spec, record.at))
+        self._submitted(
+            records.Submitted(record.job, schedule.owner, spec, record.at, urgent=schedule.urgent)
+        )
         self.jobs[record.job].shared = schedule.shared
         schedule.not_before, schedule.last_made = record.next_at, record.job
         self._touch(schedule)
@@ -184,6 +186,7 @@ class State:
         old, job.spec = job.spec, record.update.applied_to(job.spec)
         # Also with none running, since a lost attempt may yet be adopted.
         job.has_new_timeout |= job.spec.timeout_s != old.timeout_s and bool(job.tasks)
+        job.urgent = record.urgent
         if job.not_before != record.not_before:
             job.not_before, job.ready_at = record.not_before, record.at
         # A lost attempt that turns up again has the old resources, and so cannot be adopted.
@@ -359,6 +362,12 @@ class State:
         for award in record.awards:
             self._awarded(award)
 
+    def _preempted(self, record: records.Preempted) -> None:
+        for attempt in map(self.live[record.node].__getitem__, record.seqs):
+            attempt.stop, attempt.yields_to, attempt.moves = "preempt", record.job, record.moves
+            attempt.limit_grace(record.grace_s)
+            self._touch(self.jobs[attempt.job])
+
     def _started(self, record: records.AttemptStarted) -> None:
         attempt = self.live[record.node][record.seq]
         attempt.started_at, attempt.fresh_folder = record.at, record.fresh_folder
@@ -377,6 +386,8 @@ class State:
             attempt.result = record.result
             job.unfetched += job.is_unfetched(attempt)
         task = job.tasks[attempt.index]
+        if record.state == "preempted":
+            attempt.lost_s = max(attempt.ended_at - task.saved_at(attempt, attempt.ended_at), 0)
         if record.then != "running":
             job.move(attempt.index, task, record.then)
         if record.vote:
@@ -527,6 +538,7 @@ _APPLY: dict[type, Callable[[State, Any], Attempt | None]] = {
     records.Restored: State._restored,
     records.Awarded: State._awarded,
     records.Placed: State._placed,
+    records.Preempted: State._preempted,
     records.AttemptStarted: State._started,
     records.AttemptEnded: State._ended,
     records.AttemptReturned: State._returned,

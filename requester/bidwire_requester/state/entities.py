@@ -45,7 +45,7 @@ class Attempt(Struct, omit_defaults=True, gc=False):
     shares: Shares = ()
     gpu_ids: tuple[str, ...] = ()
     follow_on: bool = False
-    stop: Literal["cancel", "evict"] | None = None
+    stop: Literal["cancel", "evict", "preempt"] | None = None
     exit_code: int | None = None
     error: str | None = None
     started_at: float | None = None
@@ -68,6 +68,12 @@ class Attempt(Struct, omit_defaults=True, gc=False):
     def ran_out_of_time(self) -> bool:
         """After it had advanced, so that the next attempt goes on from there, and nothing is amiss."""
         return self.advanced and self.exit_code == _TIMED_OUT
+
+    # Once it is being preempted: for which job, or "" for a GPU's user outside Bidwire; whether it has a
+    # place to move to; and, once it has ended, how much of its work was not saved.
+    yields_to: str | None = None
+    moves: bool = False
+    lost_s: float = 0.0
 
     def limit_grace(self, grace_s: float | None) -> None:
         if grace_s is not None:
@@ -129,6 +135,10 @@ class Task(Struct, omit_defaults=True, gc=False):
         """Only a verified task can have several."""
         latest = self.after(self.vote.since) if self.vote else self.attempts[-1:]
         return [attempt for attempt in latest if attempt.state == "running"]
+
+    def saved_at(self, attempt: Attempt, now: float) -> float:
+        """From when on the attempt's work would be lost."""
+        return max(attempt.started_at or now, self.checkpoint.at if self.checkpoint else 0)
 
     def spent(self, state: AttemptState) -> int:
         return sum(attempt.state == state and not attempt.free for attempt in self.after(self.forgiven))
@@ -198,6 +208,8 @@ class Job(Struct, omit_defaults=True, gc=False):
     last_made: str = ""
     # Whether nodes may run its tasks under an earlier timeout.
     has_new_timeout: bool = False
+    # An admin has put it ahead of every owner's jobs.
+    urgent: bool = False
     numbered_after: int = 0
 
     @property

@@ -23,6 +23,7 @@ class Submitted(Wire, tag="submitted"):
     after: tuple[str, ...] = ()
     after_any: tuple[str, ...] = ()
     not_before: float | None = None
+    urgent: bool = False
 
 
 class BecameDue(Wire, tag="due"):
@@ -47,6 +48,7 @@ class Updated(Wire, tag="updated"):
     update: JobUpdate
     not_before: float | None
     at: float
+    urgent: bool = False
 
 
 class Cancelled(Wire, tag="cancelled"):
@@ -202,6 +204,19 @@ class Placed(Wire, tag="placed"):
     awards: list[Awarded]
 
 
+class Preempted(Wire, tag="preempted"):
+    """These attempts are to be stopped, for the `job`, or without one for a GPU's user outside Bidwire.
+
+    With `moves`, room is held for each of them elsewhere.
+    """
+
+    node: str
+    seqs: list[int]
+    grace_s: float
+    job: str = ""
+    moves: bool = False
+
+
 class AttemptStarted(Wire, tag="started"):
     node: str
     seq: int
@@ -345,6 +360,7 @@ Record = (
     | Restored
     | Awarded
     | Placed
+    | Preempted
     | AttemptStarted
     | AttemptEnded
     | AttemptReturned

@@ -17,6 +17,8 @@ MAX_RETRIES = 1000
 MAX_REPLICAS = 15
 MAX_DEPENDENCIES = 5000
 MAX_JOB_SECRETS = 32
+# From here up, a priority that an admin gives puts the job ahead of other owners' too.
+URGENT_PRIORITY = 100
 # A job without the values of its sweep; all of those values; and the values of one task.
 MAX_SPEC_BYTES = 256 * 1024
 MAX_SWEEP_BYTES = 64 * 2**20
@@ -32,7 +34,7 @@ JobType = Literal["batch", "service", "ops", "daemon"]
 Placement = Literal["auto", "binpack", "spread", "balanced"]
 StopSignal = Literal["TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "ALRM", "ABRT", "WINCH", "KILL"]
 TaskState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
-AttemptState = Literal["running", "succeeded", "failed", "cancelled", "lost"]
+AttemptState = Literal["running", "succeeded", "failed", "cancelled", "lost", "preempted"]
 
 TASK_STATES: tuple[TaskState, ...] = ("queued", "running", "succeeded", "failed", "cancelled")
 ENDED_STATES = frozenset({"succeeded", "failed", "cancelled"})
@@ -189,6 +191,8 @@ class JobSpec(Wire):
     # A job with a cron line is a schedule: it never runs, and makes a job each time. See `cron.py`.
     cron: Annotated[str, Meta(max_length=512)] = ""
     git: GitState | None = None
+    # Whether its tasks may be stopped and queued again to make room. None follows `checkpoint`.
+    preemptible: bool | None = None
     requirements: Requirements | None = None
 
     @property
@@ -224,6 +228,13 @@ class JobSpec(Wire):
         """Whether its tasks need work of the agent's before or after they run. A plain task needs none."""
         has_files = bool(self.inputs or self.outputs or self.verify or self.checkpoint or self.requirements)
         return has_files or self.engine != "process" or self.has_own_interpreter
+
+    @property
+    def is_preemptible(self) -> bool:
+        """A task that is bound to its node has no other to go to, so its checkpoint is no consent."""
+        return (
+            bool(self.checkpoint) and not self.on_every_node if self.preemptible is None else self.preemptible
+        )
 
     @property
     def keeps_running(self) -> bool:

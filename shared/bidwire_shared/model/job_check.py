@@ -75,6 +75,9 @@ def check_job(spec: JobSpec) -> None:
         _check_pools(spec.pools, spec.count)
     for name in spec.after + spec.after_any:
         _check_name("job in after", name)
+    if spec.preemptible and (spec.verify or spec.on_every_node):
+        kind = "a job with verify" if spec.verify else f"a job of type {spec.type}"
+        raise InputError(f"the tasks of {kind} cannot change nodes, so it cannot be preemptible")
     if spec.cron:
         _check_cron(spec)
     if spec.select:

@@ -30,6 +30,8 @@ def bid_details(event: BidEvent) -> str:
         parts.append(f"fragmentation={_number(change.before)}->{_number(change.after)}")
     if event.gpus:
         parts.append(f"gpus={','.join(map(_share, event.gpus))}")
+    if event.stops:
+        parts.append(f"stops={','.join(f'{each.job[:_SHORT_ID]}/{each.index}' for each in event.stops)}")
     if event.reason:
         parts.append(event.reason)
     return printable("  ".join(parts))

@@ -65,6 +65,8 @@ class Bid(Wire, tag="bid"):
     offers: Annotated[list[Offer], Meta(max_length=MAX_AUCTION_TASKS)] = []
     follow_on: TaskCount = 0
     mix_version: Amount = 0
+    # The seqs of the attempts that would have to stop for it.
+    stops: list[Amount] = []
 
 
 class Decline(Wire, tag="decline"):
@@ -180,6 +182,8 @@ class Ask(Wire, tag="ask"):
     untrusted: bool = False
     # What the task could use of a node's `holds`.
     wanted: tuple[Name, ...] = ()
+    # The seqs of attempts that would be stopped first, whose room the node is to count as free.
+    stopping: list[Amount] = []
 
 
 class Grant(Wire, array_like=True):

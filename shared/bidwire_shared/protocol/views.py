@@ -151,6 +151,11 @@ class VerdictGroup(View):
     examples: list[str]
 
 
+class StoppedTask(View):
+    job: str
+    index: int
+
+
 class BidEvent(View):
     """`tasks` is how many were asked for, bid for or awarded. A `gap` marks events that were not kept."""
 
@@ -165,6 +170,8 @@ class BidEvent(View):
     reason: str | None = None
     tasks: int = 0
     job_name: str | None = None
+    # What the bid says would have to stop first.
+    stops: list[StoppedTask] = []
 
 
 class Explanation(View):

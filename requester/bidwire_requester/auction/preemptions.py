@@ -1,0 +1,151 @@
+"""Stops tasks to make room, once the nodes have bid for what is to start there.
+
+The auctions keep their hold on the room until the stopped tasks have gone, or those would come back
+first. That hold lives in the leader's memory alone: a new leader gives the room out in fair order.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import islice
+
+from bidwire_requester.attempts.delivery import Delivery
+from bidwire_requester.auction.auctions import Auction, Auctions
+from bidwire_requester.auction.commit import commit
+from bidwire_requester.nodes.node_state import NodeState
+from bidwire_requester.planning.moves import plan_moves
+from bidwire_requester.planning.plan import Lot
+from bidwire_requester.planning.preemption import Displacement, plan_preemption
+from bidwire_requester.queue.waiting import QueuedJob, Shape
+from bidwire_requester.scheduler_state import SchedulerState
+from bidwire_requester.state.entities import Attempt
+from bidwire_requester.state.records import Preempted
+from bidwire_shared.model.resources import Room
+
+MAX_MOVES = 8
+# A task chooses its own grace, and must not keep the room that way.
+MAX_GRACE_S = 900.0
+# A review looks at so many shapes, and makes room for so many tasks.
+_SHAPES, _TASKS = 64, 64
+
+
+@dataclass(slots=True)
+class _Hold:
+    """The auction is committed once these seqs have left its node, and the `moved` attempt has ended."""
+
+    auction: Auction
+    node: NodeState
+    awaited: list[int]
+    moved: Attempt | None = None
+
+
+@dataclass(slots=True)
+class _Asking:
+    """The first of its `holds` is the waiting job's. `shapes` are those of its stops."""
+
+    plan: Displacement
+    holds: list[_Hold]
+    shapes: list[Shape]
+
+
+class Preemptions:
+    def __init__(self, cluster: SchedulerState, auctions: Auctions, delivery: Delivery) -> None:
+        self._cluster, self._auctions, self._delivery = cluster, auctions, delivery
+        self._asking: list[_Asking] = []
+        self.holds: list[_Hold] = []
+
+    def review(self, may_grow_for: Callable[[Shape], bool]) -> None:
+        """Call at intervals, after a scheduling pass. A new node comes before anything is stopped."""
+        cluster, left = self._cluster, _TASKS
+        if not (cluster.preemptible or cluster.leaving):
+            return
+        self._leave_withheld_gpus()
+        for shape in islice(cluster.queue.order, _SHAPES):
+            if shape in cluster.queue.fresh or may_grow_for(shape):
+                continue
+            while left and self._auctions.may_open and (queued := shape.head()) and self._ask(queued):
+                left -= 1
+            cluster.queue.relist(shape)
+
+    def _leave_withheld_gpus(self) -> None:
+        cluster = self._cluster
+        nodes = (node for its in cluster.preemptible.values() for node in its if node.info.withheld_gpus)
+        for node in dict.fromkeys(nodes):
+            withheld = {node.info.gpu_ids[device] for device in node.info.withheld_gpus}
+            live = (each for each in cluster.state.live[node.name].values() if not each.stop)
+            there = (each for each in live if not withheld.isdisjoint(each.gpu_ids))
+            if seqs := [each.seq for each in there if cluster.state.jobs[each.job].spec.is_preemptible]:
+                cluster.record(Preempted(node.name, seqs, MAX_GRACE_S))
+                self._delivery.send_pending(node)
+
+    def _ask(self, queued: QueuedJob) -> bool:
+        cluster = self._cluster
+        plan = plan_preemption(cluster, queued)
+        has_waited = cluster.clock.wall >= queued.job.ready_at + cluster.config.reserve_after_s
+        if not plan and has_waited:
+            holds = (*self.holds, *(hold for asking in self._asking for hold in asking.holds))
+            plan = plan_moves(cluster, queued, MAX_MOVES - sum(hold.moved is not None for hold in holds))
+        if not plan:
+            return False
+        # Until the bids are in, the stops count as made, so that the next plan takes others and no more.
+        shapes = [cluster.queue.jobs[attempt.job].shape for attempt in plan.stops]
+        for attempt, shape in zip(plan.stops, shapes, strict=True):
+            cluster.leaving.setdefault(plan.node, {})[attempt.seq] = None
+            cluster.queue.charge(shape, -1)
+        holds = [self._open(queued, plan.lot, plan.room, plan.node, None)]
+        for move in plan.moves:
+            moved = cluster.queue.jobs[move.attempt.job]
+            holds.append(self._open(moved, move.lot, move.room, plan.node, move.attempt))
+        self._asking.append(_Asking(plan, holds, shapes))
+        return True
+
+    def _open(
+        self, queued: QueuedJob, lot: Lot, room: Room, cleared: NodeState, moved: Attempt | None
+    ) -> _Hold:
+        node = lot.placements[0].entry.node
+        awaited = list(self._cluster.leaving.get(node, ())) if node is cleared else []
+        return _Hold(self._auctions.open_after_stops(queued, lot, room, awaited), node, awaited, moved)
+
+    def settle(self) -> None:
+        """Call before each scheduling pass, so that nothing else gets the room."""
+        for asking in [each for each in self._asking if all(hold.auction.closed for hold in each.holds)]:
+            self._asking.remove(asking)
+            self._decide(asking)
+        for hold in [hold for hold in self.holds if self._is_over(hold)]:
+            self.holds.remove(hold)
+            commit(self._cluster, self._delivery, hold.auction)
+
+    def _decide(self, asking: _Asking) -> None:
+        cluster, plan = self._cluster, asking.plan
+        live = cluster.state.live.get(plan.node.name, {})
+        for attempt, shape in zip(plan.stops, asking.shapes, strict=True):
+            cluster.queue.charge(shape, 1)
+            if attempt.yields_to is None:
+                cluster.has_left(plan.node, attempt.seq)
+        seqs = [each.seq for each in plan.stops if live.get(each.seq) is each and not each.stop]
+        # It may count on the stops of another plan, which has come to nothing.
+        others = (live[seq] for seq in asking.holds[0].awaited if seq in live and seq not in seqs)
+        if not all(each.stop for each in others) or not all(map(self._would_start, asking.holds)):
+            for hold in asking.holds:
+                hold.auction.bidders[hold.node].won.clear()
+                commit(cluster, self._delivery, hold.auction)
+            return
+        if seqs:
+            job = asking.holds[0].auction.queued.job
+            cluster.record(Preempted(plan.node.name, seqs, MAX_GRACE_S, job.id, bool(plan.moves)))
+            self._delivery.send_pending(plan.node)
+        self.holds += asking.holds
+
+    def _would_start(self, hold: _Hold) -> bool:
+        """On the devices that are held for it."""
+        bidder, queued = hold.auction.bidders[hold.node], hold.auction.queued
+        is_as_planned = [offer.shares for offer in bidder.won] == [q.shares for q in bidder.plan.values()]
+        return is_as_planned and not queued.closed and hold.node in self._cluster.node_index.offered
+
+    def _is_over(self, hold: _Hold) -> bool:
+        cluster, node, moved = self._cluster, hold.node, hold.moved
+        if hold.auction.queued.closed or cluster.nodes.get(node.name) is not node:
+            return True
+        if cluster.stored(node).draining or cluster.stored(node).lost_at is not None:
+            return True
+        is_running = moved and cluster.state.live.get(moved.node, {}).get(moved.seq) is moved
+        return not is_running and node.claims.keys().isdisjoint(hold.awaited)

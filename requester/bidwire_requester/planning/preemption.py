@@ -1,0 +1,165 @@
+"""Plans room for one task of a waiting job, at the cost of tasks that have agreed to be stopped.
+
+A task yields to its own owner's job of a higher priority; to another owner who afterwards holds no more
+than its owner does; to an urgent job; and to the job whose reserved node it fills.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import NamedTuple
+
+from bidwire_requester.nodes.node_state import NodeState
+from bidwire_requester.planning.plan import Lot, plan_job
+from bidwire_requester.planning.victims import Victim, candidates, fewest, fragmentation_cost, room_once_left
+from bidwire_requester.queue.shares import Owner, Use
+from bidwire_requester.queue.waiting import QueuedJob
+from bidwire_requester.scheduler_state import SchedulerState
+from bidwire_requester.state.entities import Attempt
+from bidwire_shared.model.resources import Room
+
+# A search stops at so many nodes that would do, or after looking at so many.
+_ENOUGH_NODES, _MOST_NODES = 16, 256
+
+
+class Move(NamedTuple):
+    """The place for a stopped attempt's next one. `room` is that node's, as its bid is to assume it."""
+
+    attempt: Attempt
+    lot: Lot
+    room: Room
+
+
+class Displacement(NamedTuple):
+    """The `lot` fits in `room`, which the node has once the `stops` and those already leaving have gone."""
+
+    node: NodeState
+    lot: Lot
+    room: Room
+    stops: list[Attempt]
+    moves: list[Move]
+
+
+class Option(NamedTuple):
+    cost: float
+    node: NodeState
+    victims: list[Victim]
+    room: Room
+
+
+def plan_preemption(cluster: SchedulerState, queued: QueuedJob) -> Displacement | None:
+    rule = _Rule(cluster, queued)
+    nodes = islice(_distinct(rule.nodes()), _MOST_NODES)
+    options = islice(filter(None, (rule.option(node) for node in nodes)), _ENOUGH_NODES)
+    planned = (displacement(cluster, queued, each) for each in sorted(options, key=lambda each: each.cost))
+    return next(filter(None, planned), None)
+
+
+def option(
+    cluster: SchedulerState, queued: QueuedJob, node: NodeState, victims: list[Victim]
+) -> Option | None:
+    """The least of the `victims` that make room, taken in their order."""
+    node_index, request = cluster.node_index, queued.request
+    if not (found := fewest(node, room_once_left(cluster, node), request.need, victims)):
+        return None
+    needed, room = found
+    if not (needed or node in cluster.leaving) or not (quote := node_index.quote(request, node, room, 0)):
+        return None
+    cost = sum(victim.cost for victim in needed) + fragmentation_cost(quote.price, request.need)
+    return Option(cost, node, needed, room)
+
+
+def displacement(cluster: SchedulerState, queued: QueuedJob, chosen: Option) -> Displacement | None:
+    """None if the job would not be given that node even so."""
+    node, stops = chosen.node, [victim.attempt for victim in chosen.victims]
+    live = cluster.state.live[node.name]
+    leaving = [live[seq] for seq in cluster.leaving.get(node, ()) if seq in live]
+    plan = plan_job(cluster, queued, [node], 1, stops + leaving, most=1)
+    return Displacement(node, plan.lots[0], chosen.room, stops, []) if plan.lots else None
+
+
+def may_use(cluster: SchedulerState, queued: QueuedJob, node: NodeState) -> bool:
+    node_index = cluster.node_index
+    return node in node_index.offered and node_index.rank(queued.request, node) >= 0 and queued.wants(node)
+
+
+def _distinct(nodes: Iterable[NodeState]) -> Iterator[NodeState]:
+    seen = set()
+    for node in nodes:
+        if node not in seen:
+            seen.add(node)
+            yield node
+
+
+class _Rule:
+    """Who must yield to one job."""
+
+    def __init__(self, cluster: SchedulerState, queued: QueuedJob) -> None:
+        self._cluster, self._queued, self._shares = cluster, queued, cluster.queue.shares
+        self._owner, self._of_gpus = queued.shape.owner, queued.request.need.gpu_count > 0
+        self._after = self._owner.held.plus(queued.shape.use)
+        self._reserved = [node for node, holder in cluster.reserved.items() if holder.shape is queued.shape]
+        least = -1.0 if queued.job.urgent else self._shares.share(self._owner, self._after, self._of_gpus)
+        holding = {owner: self._holding(owner) for owner in map(self._shares.owner, cluster.preemptible)}
+        others = (owner for owner in holding if owner is not self._owner and holding[owner] > least)
+        # Those with a task that might yield, the one who holds most first.
+        self._owners = dict.fromkeys(sorted(others, key=lambda owner: -holding[owner]))
+        if cluster.lowest_priority.get(self._owner.name, queued.job.spec.priority) < queued.job.spec.priority:
+            self._owners[self._owner] = None
+
+    def _holding(self, owner: Owner) -> float:
+        return self._shares.share(owner, owner.held, self._of_gpus)
+
+    def nodes(self) -> Iterator[NodeState]:
+        cluster = self._cluster
+        theirs = (node for owner in self._owners for node in cluster.preemptible.get(owner.name, ()))
+        filled = (node for node in self._reserved if node in cluster.fillers)
+        return (n for n in chain(list(cluster.leaving), filled, theirs) if may_use(cluster, self._queued, n))
+
+    def option(self, node: NodeState) -> Option | None:
+        cluster = self._cluster
+        attempts = filter(self._may_yield, cluster.state.live[node.name].values())
+        cheapest = candidates(cluster, node, attempts)
+        # If the cheapest are too many of one owner's, the largest holder's may still do.
+        largest = sorted(cheapest, key=lambda victim: -self._holding(self._job(victim.attempt).shape.owner))
+        for victims in [cheapest] if largest == cheapest else [cheapest, largest]:
+            found = option(cluster, self._queued, node, victims)
+            if not found or self._is_fair([victim.attempt for victim in found.victims]):
+                return found
+        return None
+
+    def _job(self, attempt: Attempt) -> QueuedJob:
+        return self._cluster.queue.jobs[attempt.job]
+
+    def _fills_for_it(self, attempt: Attempt) -> bool:
+        node = self._cluster.nodes[attempt.node]
+        return node in self._reserved and attempt.seq in self._cluster.fillers.get(node, ())
+
+    def _may_yield(self, attempt: Attempt) -> bool:
+        other, job = self._job(attempt), self._queued.job
+        if not other.shape.key.is_preemptible:
+            return False
+        if self._fills_for_it(attempt):
+            return True
+        if other.shape.owner is self._owner or other.job.urgent:
+            is_above = job.urgent or not other.job.urgent
+            return is_above and other.job.spec.priority < job.spec.priority
+        return other.shape.owner in self._owners and self._is_fair([attempt])
+
+    def _is_fair(self, stops: list[Attempt]) -> bool:
+        """By each share that either side's work goes by, so that the other cannot take the room back."""
+        left: dict[Owner, Use] = {}
+        measures = {self._of_gpus}
+        for attempt in stops:
+            shape = self._job(attempt).shape
+            if shape.owner is not self._owner and not (
+                self._queued.job.urgent or self._fills_for_it(attempt)
+            ):
+                left[shape.owner] = left.get(shape.owner, shape.owner.held).plus(shape.use, -1)
+                measures.add(shape.use.gpu_milli > 0)
+        share, own = self._shares.share, self._owner
+        return all(
+            share(own, self._after, of_gpus) <= share(owner, use, of_gpus)
+            and share(own, own.held, of_gpus) < share(owner, owner.held, of_gpus)
+            for owner, use in left.items()
+            for of_gpus in measures
+        )

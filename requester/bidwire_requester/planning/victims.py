@@ -1,0 +1,70 @@
+"""Which attempts on a node would have to stop for a task to fit there, and what that would cost."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import NamedTuple
+
+from bidwire_requester.nodes.node_state import NodeState
+from bidwire_requester.scheduler_state import SchedulerState
+from bidwire_requester.state.entities import Attempt
+from bidwire_shared.model.resources import WHOLE_GPU, Resources, Room, fits
+
+# Costs are in seconds of one GPU. A stopped task also has to start again, and so many CPUs count as a GPU.
+_RESTART_S = 60.0
+_CPUS_PER_GPU = 8
+# A GPU that a placement strands stays idle for about this long.
+_STRANDED_S = 600.0
+
+
+class Victim(NamedTuple):
+    cost: float
+    attempt: Attempt
+
+
+def candidates(cluster: SchedulerState, node: NodeState, attempts: Iterable[Attempt]) -> list[Victim]:
+    """Those that are old enough to be stopped, the cheapest first."""
+    now, leaving, found = cluster.clock.wall, cluster.leaving.get(node, ()), []
+    fillers, newest = cluster.fillers.get(node, ()), now - cluster.config.min_runtime_s
+    for attempt in attempts:
+        is_due = attempt.seq in fillers or (attempt.started_at is not None and attempt.started_at <= newest)
+        if is_due and not attempt.stop and attempt.seq in node.claims and attempt.seq not in leaving:
+            job = cluster.state.jobs[attempt.job]
+            gpus = sum(milli for _, milli in attempt.shares) or job.spec.resources.cpu_milli / _CPUS_PER_GPU
+            times = sum(earlier.state == "preempted" for earlier in job.tasks[attempt.index].attempts)
+            lost_s = max(now - cluster.saved_at(job, attempt), 0) + _RESTART_S
+            found.append(Victim(lost_s * gpus / WHOLE_GPU * (1 + times), attempt))
+    return sorted(found, key=lambda victim: (victim.cost, victim.attempt.seq))
+
+
+def fragmentation_cost(price: float, need: Resources) -> float:
+    """The price of a GPU task is the GPU that it strands, in thousandths."""
+    return price / WHOLE_GPU * _STRANDED_S if need.gpu_count else 0.0
+
+
+def room_once_left(cluster: SchedulerState, node: NodeState) -> Room:
+    """When the attempts that are being preempted have gone."""
+    room = node.room
+    for seq in cluster.leaving.get(node, ()):
+        room = room.give(*node.claims[seq]) if seq in node.claims else room
+    return room
+
+
+def fewest(
+    node: NodeState, room: Room, need: Resources, victims: Iterable[Victim]
+) -> tuple[list[Victim], Room] | None:
+    """Take them in their order until the task fits, then spare each that is not needed, the last first."""
+    has_room = partial(fits, node.info.hardware, need=need)
+    taken, needed = [], []
+    for victim in victims:
+        if has_room(room):
+            break
+        room = room.give(*node.claims[victim.attempt.seq])
+        taken.append(victim)
+    if not has_room(room):
+        return None
+    for victim in reversed(taken):
+        if has_room(without := room.take(*node.claims[victim.attempt.seq])):
+            room = without
+        else:
+            needed.append(victim)
+    return needed, room
