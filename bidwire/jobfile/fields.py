@@ -282,7 +282,14 @@ FIELDS: dict[str, Field | Section] = {
     ),
     "retries": _number("retries", 0, MAX_RETRIES, "Further attempts after a failure."),
     "on_lost": _choice("on_lost", ("retry", "fail"), "retry|fail", "When a task's node is lost."),
-    "priority": _number("priority", -MAX_PRIORITY, MAX_PRIORITY, "Higher goes first."),
+    "priority": _number("priority", -MAX_PRIORITY, MAX_PRIORITY, "Higher goes first among your own jobs."),
+    "preemptible": Field(
+        "preemptible",
+        values.boolean,
+        {"type": "boolean"},
+        "",
+        "Whether tasks may be stopped and queued again to make room. Default: only with a checkpoint.",
+    ),
     "after": _list("after", values.dependencies, "JOB", "Start once this job has succeeded."),
     "after_any": _list("after_any", values.dependencies, "JOB", "Start once this job has ended, however."),
     "at": Field(
@@ -323,6 +330,7 @@ _OTHER_WORDS = {
         "'select'": "labels constraints",
         "'mounts'": "volumes binds",
         "'cron'": "schedule",
+        "'preemptible'": "requeue spot interruptible",
         "'requirements'": "pip packages venv",
         "'at'": "begin start start_time",
         "'workdir'": "cwd chdir",

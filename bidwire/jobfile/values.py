@@ -126,6 +126,13 @@ def one_of(*choices: str) -> Callable[[object], str]:
     return read
 
 
+def boolean(value: object) -> bool:
+    word = text(value).strip().lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise InputError(f"{quoted(text(value))} is neither true nor false: write one of the two")
+    return word in ("true", "yes", "on", "1")
+
+
 def engine(value: object) -> str:
     if text(value).strip().lower() in ("docker", "podman"):
         raise InputError(

@@ -30,6 +30,7 @@ STATE_COLOURS = {
     "succeeded": "green",
     "failed": "red",
     "lost": "red",
+    "preempted": "yellow",
     "ready": "green",
     "suspended": "red",
     "draining": "yellow",

@@ -112,7 +112,9 @@ def _field_flags(is_change: bool, is_shown: Callable[[str], bool] = lambda _: Tr
     for key, field in _FLAT_FIELDS.items():
         # In a change, a flag that is left out keeps the job's own value.
         about = field.help.partition(" Default: ")[0] if is_change else field.help
-        if key != "command":
+        if field.shape == {"type": "boolean"}:
+            yield click.option(f"--{key}/--no-{key}", key, default=None, help=about, hidden=not is_shown(key))
+        elif key != "command":
             yield click.option(
                 _flag_name(key, field),
                 key,

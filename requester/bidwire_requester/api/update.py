@@ -42,6 +42,9 @@ def _obstacle(
     anew = "`bidwire cancel` it, and then give the change to `bidwire retry`"
     if "resources" in changed and running:
         return f"has {plural(len(running), 'task')} running with the old resources: {anew}"
+    if spec.is_preemptible != job.spec.is_preemptible and running:
+        were = "preemptible" if job.spec.is_preemptible else "not preemptible"
+        return f"has {plural(len(running), 'task')} running, placed as {were}: {anew}"
     if "select" in changed and running and not (job.counts["queued"] or job.again):
         return f"has no task that waits, and running ones do not move: {anew}"
     if "start_at" in changed and job.tasks:

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from bidwire_requester.autoscale.table import read_pools
 from bidwire_requester.config.secrets_key import SecretsKey
 from bidwire_requester.config.settings import Config
-from bidwire_requester.config.table import Reader, converted, duration, read_table, whole
+from bidwire_requester.config.sharing import PREEMPTION_KEYS, read_preemption, read_users
+from bidwire_requester.config.table import Reader, converted, duration, key_of, read_table, table, whole
 from bidwire_shared.errors import InputError
 from bidwire_shared.files.text_file import parse_toml, read_text
 from bidwire_shared.model.job_check import parse_version
@@ -74,13 +75,20 @@ def load_config(path: str | os.PathLike[str] | None) -> Config:
     readers = {key: read for key, (_, read) in _KEYS.items()}
     readers["pools"] = partial(read_pools, path.absolute().parent, _KEYS.keys())
     readers["secrets_key"] = partial(_path, path.absolute().parent)
+    readers["users"] = partial(read_users, _KEYS.keys())
+    readers["preemption"] = partial(read_preemption, _KEYS.keys())
     try:
         text = read_text(str(path.absolute()), "configuration", _MAX_FILE_BYTES)
-        found = read_table(parse_toml(text, _MAX_DEPTH), readers)
+        document = parse_toml(text, _MAX_DEPTH)
+        for key in PREEMPTION_KEYS.keys() & map(key_of, table(document)):
+            raise InputError(f"{key} belongs below a [preemption] header")
+        found = read_table(document, readers)
     except InputError as error:
         raise InputError(f"{printable(str(path))}: {error}") from None
     pools, key_file = found.pop("pools", {}), found.pop("secrets_key", None)
-    return Config(pools=pools, secrets_key_file=key_file, **{_KEYS[key][0]: v for key, v in found.items()})
+    users, fields = found.pop("users", {}), found.pop("preemption", {})
+    fields |= {_KEYS[key][0]: value for key, value in found.items()}
+    return Config(pools=pools, users=users, secrets_key_file=key_file, **fields)
 
 
 def with_secrets_key(config: Config, default_file: Path) -> Config:

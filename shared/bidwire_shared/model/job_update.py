@@ -22,6 +22,7 @@ class JobUpdate(Wire):
     max_running: Annotated[int, Meta(ge=1, le=MAX_TASKS)] | UnsetType | None = UNSET
     start_at: Seconds | UnsetType | None = UNSET
     cron: Annotated[str, Meta(max_length=512)] | UnsetType = UNSET
+    preemptible: bool | UnsetType = UNSET
 
     def differences(self, spec: JobSpec) -> dict[str, Any]:
         given = ((name, value) for name, value in asdict(self).items() if value is not UNSET)

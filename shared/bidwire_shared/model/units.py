@@ -127,6 +127,11 @@ def parse_gpu(text: str) -> int:
     return milli
 
 
+def parse_gpu_total(text: str) -> int:
+    """Thousandths of a GPU, over any number of tasks and nodes."""
+    return _thousandths(text, "GPU", "write 8 or 0.5, for example", MAX_AMOUNT)
+
+
 def check_gpu_milli(milli: int) -> None:
     whole, share = divmod(milli, WHOLE_GPU)
     if whole and share:

@@ -54,6 +54,8 @@ FORMS = [
         {"secrets": ["HF_TOKEN", "A", "B"]},
         {"secrets": ("HF_TOKEN", "A", "B")},
     ),
+    ("--preemptible", {"preemptible": True}, {"preemptible": True}),
+    ("--no-preemptible", {"preemptible": False}, {"preemptible": False}),
     ("--stop-signal INT", {"stop_signal": "INT"}, {"stop_signal": "INT"}),
     (
         "--image a --mount /data:/in:ro",
