@@ -23,6 +23,7 @@ from bidwire_shared.model.job import (
 from bidwire_shared.model.requirements import Requirements as Requirements
 from bidwire_shared.model.resources import Resources as Resources
 from bidwire_shared.protocol.messages import Fragmentation as Fragmentation
+from bidwire_shared.protocol.owner_views import OwnerUsage as OwnerUsage, UserView as UserView
 from bidwire_shared.protocol.views import (
     Amounts as Amounts,
     AttemptView as AttemptView,
@@ -43,6 +44,7 @@ from bidwire_shared.protocol.views import (
     NodeView as NodeView,
     OwnerStorage as OwnerStorage,
     PoolView as PoolView,
+    Preemption as Preemption,
     SecretView as SecretView,
     StoppedTask as StoppedTask,
     Storage as Storage,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from datetime import datetime
-from typing import Literal, get_args
+from typing import Literal, get_args, overload
 
 from bidwire.client.arguments import checked_client, checked_name, epoch_seconds, whole_number
 from bidwire.client.channel import Channel
@@ -11,6 +11,7 @@ from bidwire_shared.model.node_description import parse_labels
 from bidwire_shared.model.secrets import check_secret
 from bidwire_shared.model.units import quoted
 from bidwire_shared.protocol import api
+from bidwire_shared.protocol.owner_views import OwnerUsage, UserView
 from bidwire_shared.protocol.views import (
     AuditEntry,
     Finding,
@@ -23,6 +24,7 @@ from bidwire_shared.protocol.views import (
 from bidwire_shared.wire import MAX_AMOUNT
 
 Period = Literal["hour", "day", "week", "month", "all"]
+USAGE_BY = (*get_args(Period), "owner")
 
 
 class ClusterCalls:
@@ -40,22 +42,48 @@ class ClusterCalls:
     async def pools(self) -> list[PoolView]:
         return await self._channel.ask(api.ListPools(), list[PoolView])
 
+    async def users(self) -> list[UserView]:
+        """Each owner's share, holdings and queue."""
+        return await self._channel.ask(api.ListUsers(), list[UserView])
+
+    @overload
+    async def usage(
+        self,
+        *,
+        since: datetime | None = ...,
+        until: datetime | None = ...,
+        by: Period = ...,
+        pool: str | None = ...,
+    ) -> list[UsageView]: ...
+
+    @overload
+    async def usage(
+        self,
+        *,
+        since: datetime | None = ...,
+        until: datetime | None = ...,
+        by: Literal["owner"],
+        pool: str | None = ...,
+    ) -> list[OwnerUsage]: ...
+
     async def usage(
         self,
         *,
         since: datetime | None = None,
         until: datetime | None = None,
-        by: Period = "all",
+        by: Period | Literal["owner"] = "all",
         pool: str | None = None,
-    ) -> list[UsageView]:
-        """The hours that autoscaled pools' instances have run, for each period and pool."""
-        if by not in get_args(Period):
-            raise InputError(f"`by` must be one of {', '.join(get_args(Period))}, not {by!r}")
+    ) -> list[UsageView] | list[OwnerUsage]:
+        """The hours of launched instances, by period and pool; or of each owner's tasks, on any node."""
+        if by not in USAGE_BY:
+            raise InputError(f"`by` must be one of {', '.join(USAGE_BY)}, not {by!r}")
         start, end = epoch_seconds("`since`", since), epoch_seconds("`until`", until)
         if start is not None and end is not None and start > end:
             raise InputError(f"the report would end ({until}) before it starts ({since}): swap the two")
-        request = api.GetUsage(start, end, by, None if pool is None else checked_name("pool", pool))
-        return await self._channel.ask(request, list[UsageView])
+        pool = None if pool is None else checked_name("pool", pool)
+        if by == "owner":
+            return await self._channel.ask(api.GetOwnerUsage(start, end, pool), list[OwnerUsage])
+        return await self._channel.ask(api.GetUsage(start, end, by, pool), list[UsageView])
 
     async def drain(self, node: str, *, evict: bool = False) -> NodeView:
         """Give the node no new tasks. `evict` queues its running ones again, at no cost in retries."""

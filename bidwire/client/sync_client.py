@@ -6,17 +6,20 @@ import threading
 import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
+from datetime import datetime
 from functools import partial, wraps
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, Literal, ParamSpec, Protocol, Self, TypeVar, cast, overload
 
 import uvloop
 
 from bidwire.client.arguments import JobSource, Tasks, several
 from bidwire.client.async_client import PATIENCE_S, AsyncClient, AsyncJob, Cluster
+from bidwire.client.cluster_calls import Period
 from bidwire.client.job_handle import Handle, JobRef
 from bidwire.client.waiting import OnProgress
 from bidwire_shared.errors import ClusterError
-from bidwire_shared.protocol.views import JobSummary
+from bidwire_shared.protocol.owner_views import OwnerUsage
+from bidwire_shared.protocol.views import JobSummary, UsageView
 from bidwire_shared.transport.address import Address
 
 Result = TypeVar("Result")
@@ -77,6 +80,28 @@ class Job(Handle["Client"]):
 
     def _call(self, call: Callable[[], Awaitable[Result]]) -> Result:
         return self.client._call(call)
+
+
+class _Usage(Protocol):
+    @overload
+    def __call__(
+        self,
+        *,
+        since: datetime | None = ...,
+        until: datetime | None = ...,
+        by: Period = ...,
+        pool: str | None = ...,
+    ) -> list[UsageView]: ...
+
+    @overload
+    def __call__(
+        self,
+        *,
+        since: datetime | None = ...,
+        until: datetime | None = ...,
+        by: Literal["owner"],
+        pool: str | None = ...,
+    ) -> list[OwnerUsage]: ...
 
 
 class Client:
@@ -181,7 +206,9 @@ class Client:
     bids = _iterating(AsyncClient.bids)
     nodes = _blocking(AsyncClient.nodes)
     pools = _blocking(AsyncClient.pools)
-    usage = _blocking(AsyncClient.usage)
+    users = _blocking(AsyncClient.users)
+    # The wrapper's type would keep only the first overload.
+    usage = cast(_Usage, _blocking(AsyncClient.usage))
     drain = _blocking(AsyncClient.drain)
     resume = _blocking(AsyncClient.resume)
     label = _blocking(AsyncClient.label)

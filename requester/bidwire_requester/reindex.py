@@ -15,6 +15,7 @@ from bidwire_requester.queue.waiting import QueuedJob
 from bidwire_requester.scheduler_state import SchedulerState
 from bidwire_requester.state import records
 from bidwire_requester.state.entities import Attempt, Job
+from bidwire_requester.state.owner_use import spans_by_owner
 from bidwire_shared.model.node_info import NodeInfo
 from bidwire_shared.pricing.mix import WINDOW
 
@@ -26,6 +27,7 @@ class Reindexer:
         self._cluster = cluster
         self._state, self._queue, self._node_index = cluster.state, cluster.queue, cluster.node_index
         cluster.on_record = self._follow
+        self._queue.shares.recall(spans_by_owner(self._state, cluster.clock.wall))
         for job in self._state.jobs.values():
             if job.ended_at is None:
                 self._job_changed(job)

@@ -84,7 +84,7 @@ class Requester:
         self._scheduler = Scheduler(cluster, self.auctions, self._delivery)
         self.registry = Registry(cluster, self._scheduler, self._delivery, failures)
         self.autoscaler = Autoscaler(cluster, self._delivery, self.registry)
-        self.explainer = Explainer(cluster, self.autoscaler)
+        self.explainer = Explainer(cluster, self.autoscaler, self._scheduler.preemptions)
         self._timeouts = QueueTimeouts(cluster.queue, cluster.clock, self.explainer.reason, cluster.record)
         self._retention = JobRetention(cluster)
         jobs = JobChanges(cluster, self._delivery, self._retention, self.explainer)

@@ -19,10 +19,11 @@ from bidwire.cli.session import client_command, tasks_flag
 from bidwire.client.async_client import AsyncClient
 from bidwire.client.git_state import describe_git
 from bidwire_shared.model.units import describe_need, format_duration, format_size
+from bidwire_shared.protocol.preemption_text import describe_preemption
 from bidwire_shared.protocol.views import JobStatus, TaskView
 
 _ALWAYS = ("TASK", "ATTEMPT", "STATE", "NODE", "EXIT", "TIME")
-_COLUMNS = (*_ALWAYS, "PARAMETERS", "GPUS", "DIGEST", "RESULT", "CHECKPOINT", "ERROR")
+_COLUMNS = (*_ALWAYS, "PARAMETERS", "GPUS", "DIGEST", "RESULT", "CHECKPOINT", "YIELDED", "ERROR")
 _NAMES_SHOWN = 8
 # "GPU-" and the first group of a UUID. Whole ones would push the errors off the screen.
 _GPU_ID_SHOWN = 12
@@ -68,7 +69,8 @@ def print_status(job: JobStatus) -> None:
             "secrets": _some(spec.secrets),
             "needs": describe_need(spec.resources),
             "select": spec.select,
-            "priority": spec.priority,
+            "priority": spec.priority and f"{spec.priority}{', ahead of all owners' if job.urgent else ''}",
+            "preemptible": "yes" if spec.is_preemptible else spec.checkpoint and "no",
             "timeout": spec.timeout_s and format_duration(spec.timeout_s),
             "may wait": spec.queue_timeout_s and format_duration(spec.queue_timeout_s),
             "retries": spec.retries,
@@ -120,6 +122,7 @@ def _rows(task: TaskView, compared: bool) -> Iterator[dict[str, object]]:
             "DIGEST": a.digest[:8] if compared and a.digest else None,
             "RESULT": f"gone: {a.result_removed}" if a.result_removed else a.result,
             "CHECKPOINT": _checkpoint(task, a.number),
+            "YIELDED": a.preemption and describe_preemption(a.preemption),
             "ERROR": a.error,
         }
     deciding = [a for a in task.attempts if compared] or task.attempts[-1:]

@@ -1,7 +1,7 @@
-"""`bidwire usage`: reports the hours that autoscaled pools have used."""
+"""`bidwire usage`: reports the hours that owners or autoscaled pools have used."""
 
 from datetime import datetime
-from typing import get_args
+from typing import Literal
 
 import click
 
@@ -9,7 +9,8 @@ from bidwire.cli.display.output import print_json, print_table, say
 from bidwire.cli.flags.moment import moment
 from bidwire.cli.session import check_pool, client_command
 from bidwire.client.async_client import AsyncClient
-from bidwire.client.cluster_calls import Period
+from bidwire.client.cluster_calls import USAGE_BY, Period
+from bidwire_shared.protocol.owner_views import OwnerUsage
 from bidwire_shared.protocol.views import UsageView
 
 
@@ -18,9 +19,9 @@ from bidwire_shared.protocol.views import UsageView
 @click.option("--until", metavar="TIME", callback=moment, help="Up to this moment. Default: now.")
 @click.option(
     "--by",
-    type=click.Choice(get_args(Period), case_sensitive=False),
+    type=click.Choice(USAGE_BY, case_sensitive=False),
     default="all",
-    help="A row for each such period. Default: one for all the time.",
+    help="A row for each owner, or for each pool and such period. Default: one for each pool.",
 )
 @click.option("--pool", metavar="POOL", help="Only this pool.")
 @client_command
@@ -28,19 +29,24 @@ async def usage(
     client: AsyncClient,
     since: datetime | None,
     until: datetime | None,
-    by: Period,
+    by: Period | Literal["owner"],
     pool: str | None,
     as_json: bool,
 ) -> None:
-    """Report the node, CPU and GPU hours of autoscaled pools.
+    """Report the hours of each owner, or of autoscaled pools.
 
-    An instance counts from its launch to its end, busy or not. Periods, and times without a zone, are in UTC.
+    With --by owner: the CPU and GPU hours that their tasks have held, on every node. Otherwise: the node, CPU
+    and GPU hours of launched instances, busy or not. Periods, and times without a zone, are in UTC.
 
     \b
     Examples:
+      bidwire usage --by owner --since 30d
       bidwire usage --since 7d --by day
       bidwire usage --since 2026-03-01 --until 2026-04-01 --pool gpu
     """
+    if by == "owner":
+        await _report_owners(client, since, until, pool, as_json)
+        return
     found = await client.usage(since=since, until=until, by=by, pool=pool)
     if not found:  # A pool that is gone may still have rows.
         await check_pool(client, pool)
@@ -50,6 +56,25 @@ async def usage(
         print_usage(found)
     else:
         say("no instance of an autoscaled pool ran in that time; nodes that you start are not counted")
+        say("`bidwire usage --by owner` counts the tasks on every node")
+
+
+async def _report_owners(
+    client: AsyncClient, since: datetime | None, until: datetime | None, pool: str | None, as_json: bool
+) -> None:
+    def hours(*rows: OwnerUsage) -> list[str]:
+        return [f"{sum(row.cpu_hours for row in rows):.3f}", f"{sum(row.gpu_hours for row in rows):.3f}"]
+
+    if not (found := await client.usage(since=since, until=until, by="owner", pool=pool)):
+        await check_pool(client, pool)
+    if as_json:
+        print_json(found)
+    elif found:
+        rows = [[v.owner, f"{v.start:%Y-%m-%d %H:%M}", f"{v.end:%Y-%m-%d %H:%M}", *hours(v)] for v in found]
+        total = [["(total)", "", "", *hours(*found)]] if found[1:] else []
+        print_table(["OWNER", "FROM (UTC)", "TO (UTC)", "CPU HOURS", "GPU HOURS"], rows + total)
+    else:
+        say("no task ran in that time")
 
 
 def print_usage(views: list[UsageView]) -> None:

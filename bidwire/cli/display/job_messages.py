@@ -9,6 +9,7 @@ from bidwire.cli.display.output import describe_counts
 from bidwire.cli.display.task_output import has_several_tasks
 from bidwire_shared.model.job import ENDED_STATES, JobSpec
 from bidwire_shared.model.units import format_duration, plural
+from bidwire_shared.protocol.preemption_text import describe_preemption
 from bidwire_shared.protocol.views import AttemptView, JobStatus, JobSummary, TaskView
 
 # Most jobs start sooner than this, and their wait needs no explanation.
@@ -78,10 +79,11 @@ def _messages_of_several(status: JobStatus) -> dict[str, str]:
         return {}
     tasks = plural(sum(status.counts.values()), "task")
     lines = {"start": f"job {status.id} has {tasks}, starting on {', '.join(nodes[:_NODES_SHOWN])}"}
-    # No ending will tell of a task that is always started again.
-    for task in status.tasks if status.spec.keeps_running else ():
+    # No ending will tell of a task that is always started again, or of a preemption.
+    restarts = status.spec.keeps_running
+    for task in status.tasks if restarts or status.spec.is_preemptible else ():
         for attempt in task.attempts:
-            if attempt.ended_at and attempt.state != "cancelled":
+            if attempt.ended_at and (attempt.state != "cancelled" if restarts else attempt.preemption):
                 lines[f"end {task.index} {attempt.number}"] = f"task {task.index} {_outcome(attempt)}"
     return lines
 
@@ -184,6 +186,8 @@ def describe_gpus(attempt: AttemptView, id_length: int | None = None) -> str:
 
 
 def _outcome(attempt: AttemptView) -> str:
+    if attempt.preemption:
+        return f"was {describe_preemption(attempt.preemption)}"
     verb = {"failed": "failed", "succeeded": "ended"}.get(attempt.state, f"was {attempt.state}")
     cause = attempt.error or (attempt.exit_code and f"exit code {attempt.exit_code}")
     return f"{verb} on {attempt.node}: {cause}" if cause else f"{verb} on {attempt.node}"

@@ -19,7 +19,7 @@ from bidwire_node.hardware.gpus.shares import over_their_share
 from bidwire_node.hardware.gpus.xids import listen
 from bidwire_node.hardware.inventory import HardwareInventory
 from bidwire_node.keeper.protocol import NODE_FAILED, OUT_OF_MEMORY, Exited, Identity, Inventory, Notice
-from bidwire_shared.model.resources import WHOLE_GPU, Shares
+from bidwire_shared.model.resources import Shares
 from bidwire_shared.runtime.threads import in_thread
 
 _LOOK_S = 1.0
@@ -90,8 +90,8 @@ class GpuWatch:
         self._left.clear()
         before = self._running()
         readings = await in_thread(self._hardware.read)
-        shared = {device for its in before.values() for device, milli in its.shares if milli < WHOLE_GPU}
-        pids = {pid for device, its in enumerate(readings) if device in shared for pid in _sizes(its)}
+        held = {device for its in before.values() for device, _ in its.shares}
+        pids = {pid for device, its in enumerate(readings) if device in held for pid in _sizes(its)}
         owners = await self._owners.find(pids, before)
         while not self._heard.empty():
             self._hardware.failed(*self._heard.get())

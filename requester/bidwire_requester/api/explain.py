@@ -6,7 +6,9 @@ from datetime import UTC, datetime
 from functools import partial
 from itertools import islice
 
+from bidwire_requester.api import explain_sharing as sharing
 from bidwire_requester.api.explain_start import why_deferred
+from bidwire_requester.auction.preemptions import Preemptions
 from bidwire_requester.autoscale.scaler import Autoscaler
 from bidwire_requester.kinds import kind_of
 from bidwire_requester.nodes.node_index import NodeIndex, PlacementRequest
@@ -33,8 +35,8 @@ _MAX_COUNTED_AHEAD = 1000
 
 
 class Explainer:
-    def __init__(self, cluster: SchedulerState, autoscaler: Autoscaler) -> None:
-        self._cluster, self._autoscaler = cluster, autoscaler
+    def __init__(self, cluster: SchedulerState, autoscaler: Autoscaler, preemptions: Preemptions) -> None:
+        self._cluster, self._autoscaler, self._preemptions = cluster, autoscaler, preemptions
 
     def never_fits(self, queued: QueuedJob) -> str | None:
         """Why no node that the cluster has or can launch could take a task even when empty, if that is so."""
@@ -42,7 +44,7 @@ class Explainer:
         needed = queued.kind.nodes_needed(queued.job.spec)
         found = sum(1 for _ in islice(node_index.suitable(request), needed))
         if found == needed or (may_launch and self._autoscaler.could_launch(request)):
-            return None
+            return sharing.never_within_limit(queued)
         if found:
             return f"verify needs {needed} different nodes, and only {found} could take it, until more join"
         unlaunchable = self._autoscaler.why_not(request) if may_launch else None
@@ -60,10 +62,13 @@ class Explainer:
             if job.state == "failed":
                 return _failure(job) + _past_suspensions(cluster, job)
             return "cancelled" if job.state == "cancelled" else None
+        preempted = sharing.own_preemption(cluster, queued)
         if job.counts["queued"] or job.again:
-            return self._waiting(queued) + _suspensions(cluster, queued)
+            return _sentences(self._waiting(queued), preempted) + _suspensions(cluster, queued)
         if away := [node.name for node in queued.placed if not node.connected]:
             return f"node {away[0]} is silent: its tasks stay there unless it is lost"
+        if preempted:
+            return preempted
         attempts = (attempt for node in queued.placed for attempt in cluster.state.live[node.name].values())
         if any(attempt.job == job.id and attempt.stop for attempt in attempts):
             return "stopping: waiting for its processes to end"
@@ -103,7 +108,7 @@ class Explainer:
         cluster, job = self._cluster, queued.job
         if job.is_deferred:
             return why_deferred(cluster, job)
-        if cause := self.never_fits(queued):
+        if cause := self.never_fits(queued) or sharing.stopped_for(cluster, self._preemptions, queued):
             return cause
         if queued.limit and queued.active >= queued.limit:
             is_its_own = queued.limit == job.spec.max_running
@@ -111,6 +116,8 @@ class Explainer:
             return f"it runs {queued.limit:,} at once, which is {limit}: the next starts when one ends"
         if not queued.wanted:
             return _between_attempts(cluster, queued)
+        if cause := sharing.at_limit(queued):
+            return cause
         if queued in cluster.queue.arriving:
             return "just submitted: it enters the queue in a moment, with other short jobs"
         if _all_refused(cluster, queued):
@@ -121,7 +128,8 @@ class Explainer:
         place = f", behind {plural(ahead, 'job')}{more}" if ahead else ""
         waiting = f"waiting for a node with {describe_need(queued.request.need)} free{place}"
         standings = _standings(cluster, queued) or "the cluster has none that suits it"
-        return "; ".join(filter(None, [self._autoscaler.waiting_reason(queued), f"{waiting}: {standings}"]))
+        parts = self._autoscaler.waiting_reason(queued), f"{waiting}: {standings}"
+        return "; ".join(filter(None, [*parts, sharing.among_owners(cluster, queued)]))
 
     def _ahead_of(self, queued: QueuedJob) -> Iterator[QueuedJob]:
         """A job that never fits holds nothing back. With a selector on `name`, that is dear to tell."""
@@ -144,6 +152,10 @@ def _building(cluster: SchedulerState, queued: QueuedJob) -> str | None:
     ]
     more = f" and {plural(len(names) - 1, 'other node')}" if names[1:] else ""
     return f"building its environment on {names[0]}{more}" if names else None
+
+
+def _sentences(first: str, second: str | None) -> str:
+    return f"{first}. {second[:1].upper()}{second[1:]}" if second else first
 
 
 def _kept(shape: Shape, name: str, stamp: int, make: Callable[[], str]) -> str:
@@ -285,7 +297,7 @@ def _in_its_way(cluster: SchedulerState, queued: QueuedJob) -> str:
 
 def _starts_by(cluster: SchedulerState, queued: QueuedJob, ahead: int) -> datetime | None:
     """Known only for a job that is next in line on some node, where all in its way have a timeout."""
-    if not queued.wanted:
+    if not queued.wanted or not queued.shape.allowed:
         return None
     nodes = [node for node, holder in cluster.reserved.items() if holder.shape.head() is queued]
     if not nodes and not ahead:

@@ -6,6 +6,7 @@ from itertools import chain, dropwhile, islice
 
 from msgspec.structs import replace
 
+from bidwire_requester.api.explain_sharing import preemption_of
 from bidwire_requester.api.pools import amounts
 from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.scheduler_state import SchedulerState
@@ -108,6 +109,7 @@ def job_status(job: Job, trusted: bool, reason: str | None, chosen: Ranges, limi
         spec=spec if trusted else spec.without_secrets(),
         tasks=[_task_view(job, index) for index in ranges.first(chosen, limit)],
         logs_removed=job.logs_removed or None,
+        urgent=job.urgent,
     )
 
 
@@ -175,6 +177,7 @@ def _attempt_view(attempt: Attempt) -> AttemptView:
         attempt.result_removed or None,
         attempt.stdout_bytes,
         attempt.stderr_bytes,
+        preemption_of(attempt),
     )
 
 

@@ -19,6 +19,7 @@ from bidwire_requester.queue.waiting import QueuedJob, Shape
 from bidwire_requester.scheduler_state import SchedulerState
 from bidwire_requester.state.entities import Attempt
 from bidwire_requester.state.records import Preempted
+from bidwire_shared.model.node_info import OUTSIDE_USE
 from bidwire_shared.model.resources import Room
 
 MAX_MOVES = 8
@@ -70,7 +71,8 @@ class Preemptions:
         cluster = self._cluster
         nodes = (node for its in cluster.preemptible.values() for node in its if node.info.withheld_gpus)
         for node in dict.fromkeys(nodes):
-            withheld = {node.info.gpu_ids[device] for device in node.info.withheld_gpus}
+            reasons = node.info.withheld_gpus.items()
+            withheld = {node.info.gpu_ids[device] for device, why in reasons if OUTSIDE_USE in why}
             live = (each for each in cluster.state.live[node.name].values() if not each.stop)
             there = (each for each in live if not withheld.isdisjoint(each.gpu_ids))
             if seqs := [each.seq for each in there if cluster.state.jobs[each.job].spec.is_preemptible]:

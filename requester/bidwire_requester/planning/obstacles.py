@@ -36,9 +36,11 @@ class Obstacles:
         if holder and node in self._reserved:
             quote = cluster.node_index.quote(queued.request, node, node.room, 0)
             if not (quote and self._reserved[node](node.room.take(need, quote.shares))):
+                if queued.shape.key.is_preemptible:
+                    return f"reserved for job {holder.job.id}, which needs only this room to start"
                 return (
-                    f"reserved for job {holder.job.id}: only a task that fits beside it, or whose --timeout"
-                    " ends in time, may go first"
+                    f"reserved for job {holder.job.id}: only a task that is --preemptible, that fits beside"
+                    " it, or whose --timeout ends in time, may go first"
                 )
         if not fits(hardware, node.room, need):
             busy = f"busy: {shortage(hardware, node.room, need)}"

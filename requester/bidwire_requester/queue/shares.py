@@ -2,12 +2,14 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from bidwire_requester.clock import Clock
 from bidwire_requester.config.settings import Config
 from bidwire_requester.nodes.node_index import NodeIndex
+from bidwire_requester.state.hours import Span
 from bidwire_shared.model.resources import WHOLE_GPU, Resources
 
 # Recent use is a mean over time in which a day ago counts half. It only decides near-ties: history alone
@@ -78,6 +80,15 @@ class Shares:
     def charge(self, owner: Owner, use: Use, tasks: int) -> None:
         owner.recent, owner.recent_at = self.recent(owner), self._clock.mono
         owner.held = owner.held.plus(use, tasks)
+
+    def recall(self, spans: Iterable[tuple[str, Span]]) -> None:
+        """Give a new leader the owners' recent use, out of what each has held."""
+        now, rate = self._clock.wall, math.log(2) / HALF_LIFE_S
+        for name, span in spans:
+            owner, seconds = self.owner(name), span.end - span.start
+            counts = math.exp(-rate * max(now - span.end, 0)) * -math.expm1(-rate * seconds)
+            used = Use(span.cpu_milli_s, span.memory_byte_s, span.gpu_milli_s)
+            owner.recent = owner.recent.plus(used, counts / seconds)
 
     def recent(self, owner: Owner) -> Use:
         if (elapsed_s := self._clock.mono - owner.recent_at) <= 0:

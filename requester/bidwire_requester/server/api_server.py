@@ -15,9 +15,11 @@ from bidwire_requester.api.audit import audit_entries
 from bidwire_requester.api.caller import Caller
 from bidwire_requester.api.commands import Command
 from bidwire_requester.api.doctor import node_findings
+from bidwire_requester.api.explain_sharing import for_reader
 from bidwire_requester.api.pools import pool_views
 from bidwire_requester.api.secrets import secret_views
 from bidwire_requester.api.storage import storage_view
+from bidwire_requester.api.users import owner_usage, user_views
 from bidwire_requester.autoscale.usage import usage
 from bidwire_requester.server.log_service import LogService
 from bidwire_requester.server.pieces import Pieces
@@ -156,7 +158,8 @@ class ApiServer:
                     await self._wait([job], api.Wait([job.id], request.wait_s, request.tasks))
                     chosen = chosen_tasks(job, request.tasks)
                 trusted = admin or client == job.owner
-                status = views.job_status(job, trusted, self._reason(job), chosen, request.limit)
+                reason = for_reader(self._reason(job) or "", job, client) or None
+                status = views.job_status(job, trusted, reason, chosen, request.limit)
                 status = replace(status, held_up=self._held_up(job))
                 return status if job.readable_by(*caller) else views.outside_view(status)
             case api.GetSpec():
@@ -179,13 +182,18 @@ class ApiServer:
                 return pool_views(cluster, self._machine.autoscaler)
             case api.GetUsage():
                 return usage(cluster.state.fleet, request, time.time())
+            case api.ListUsers():
+                return user_views(cluster, client)
+            case api.GetOwnerUsage():
+                return owner_usage(cluster.state, request, time.time())
             case api.Why():
                 job = caller.readable_job(cluster, request.job)
                 node = None if request.node is None else cluster.nodes[lookup.node(request.node)]
                 latest = api.ReadBids(job.id, node.name if node else None, last=_WHY_BIDS)
                 bids = await self._read_bids(caller, latest)
                 found = self._machine.explainer.explanation(job, node, bids.events)
-                return replace(found, summary=self._reason(job)) if self._held_up(job) else found
+                summary = (self._held_up(job) and self._reason(job)) or found.summary
+                return replace(found, summary=for_reader(summary, job, client))
             case api.ReadBids():
                 return await self._read_bids(caller, request)
         raise AssertionError(request)

@@ -16,6 +16,7 @@ from prometheus_client.registry import Collector
 from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.output import Output
 from bidwire_requester.scheduler_state import SchedulerState
+from bidwire_requester.server.owner_metrics import OwnerMetrics, OwnerReading, read_owners
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.resources import WHOLE_GPU
 from bidwire_shared.pricing.fragmentation import CLASSES, Classifier
@@ -40,6 +41,7 @@ class _Reading(NamedTuple):
     gpu_nodes: list[State]
     allocated_gpu_milli: int
     mix: Mix
+    owners: OwnerReading
 
 
 class Metrics(Collector):
@@ -49,7 +51,7 @@ class Metrics(Collector):
         self._loop = asyncio.get_running_loop()
         self._cluster: SchedulerState | None = None
         self._scraping = threading.Lock()
-        self._idle = _IdleGpus()
+        self._idle, self._owners = _IdleGpus(), OwnerMetrics()
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         registry = prometheus.CollectorRegistry()
         registry.register(self)
@@ -125,6 +127,7 @@ class Metrics(Collector):
         yield GaugeMetricFamily(
             "bidwire_gpus_fragmented", "Free GPUs of no use to a task drawn from the recent mix.", fragmented
         )
+        yield from self._owners.families(reading.owners)
 
 
 def _read(cluster: SchedulerState) -> _Reading:
@@ -140,9 +143,8 @@ def _read(cluster: SchedulerState) -> _Reading:
             gpu_nodes.append((node.info.hardware, node.unused_room()))
             in_use = (shares for key, (_, shares) in node.claims.items() if key >= 0)
             allocated += sum(milli for shares in in_use for _, milli in shares)
-    return _Reading(
-        tasks, len(queued) - queued.count(0), nodes, gpu_nodes, allocated, cluster.node_index.pricer.mix
-    )
+    mix, owners = cluster.node_index.pricer.mix, read_owners(cluster, time.time())
+    return _Reading(tasks, len(queued) - queued.count(0), nodes, gpu_nodes, allocated, mix, owners)
 
 
 def _node_state(cluster: SchedulerState, node: NodeState) -> str:

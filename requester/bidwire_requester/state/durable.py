@@ -21,6 +21,7 @@ from bidwire_requester.state.entities import (
 )
 from bidwire_requester.state.fleet import Fleet
 from bidwire_requester.state.fleet_records import FleetRecord
+from bidwire_requester.state.hours import Hours, hours_of
 from bidwire_requester.state.job_inputs import accepted_attempt, may_read
 from bidwire_requester.state.records import Fragment, Record
 from bidwire_shared.errors import ClusterError
@@ -42,6 +43,7 @@ class Snapshot(msgspec.Struct):
     secrets: dict[str, dict[str, records.SecretSet]] = {}
     audit: list[records.Audited] = []
     access_seen: dict[str, int] = {}
+    hours: Hours | None = None
 
 
 _decode_snapshot = msgspec.msgpack.Decoder(Snapshot).decode
@@ -65,7 +67,8 @@ class State:
         jobs, nodes = list(self.jobs.values()), list(self.nodes.values())
         audit = list(self.audit.newest_first())[::-1], self.audit.access_seen
         forgotten = dict(self.forgotten)
-        return encode(Snapshot(jobs, nodes, self.last_order, self.fleet, forgotten, self.secrets, *audit))
+        snapshot = Snapshot(jobs, nodes, self.last_order, self.fleet, forgotten, self.secrets, *audit)
+        return encode(replace(snapshot, hours=self.hours))
 
     def load(self, snapshot: bytes) -> None:
         self._restore(_decode_snapshot(snapshot))
@@ -104,6 +107,7 @@ class State:
         self.secrets, self.audit = snapshot.secrets, AuditLog(snapshot.audit, snapshot.access_seen)
         self.unfinished = Counter(job.owner for job in snapshot.jobs if job.ended_at is None)
         self.nodes = {node.info.name: node for node in snapshot.nodes}
+        self.hours = snapshot.hours or hours_of(snapshot.jobs, self.nodes)
         ended = (job for job in snapshot.jobs if job.ended_at is not None)
         self.ended = {job.id: job for job in sorted(ended, key=lambda job: job.ended_at or 0)}
         self.ended_tasks = sum(len(job.tasks) for job in self.ended.values())
@@ -365,6 +369,8 @@ class State:
     def _preempted(self, record: records.Preempted) -> None:
         for attempt in map(self.live[record.node].__getitem__, record.seqs):
             attempt.stop, attempt.yields_to, attempt.moves = "preempt", record.job, record.moves
+            if other := self.jobs.get(record.job):
+                attempt.yields_to_name, attempt.yields_to_owner = other.spec.name, other.owner
             attempt.limit_grace(record.grace_s)
             self._touch(self.jobs[attempt.job])
 
@@ -388,6 +394,7 @@ class State:
         task = job.tasks[attempt.index]
         if record.state == "preempted":
             attempt.lost_s = max(attempt.ended_at - task.saved_at(attempt, attempt.ended_at), 0)
+        self.hours.charge(job, attempt, self.nodes[record.node].info.pool, record.at)
         if record.then != "running":
             job.move(attempt.index, task, record.then)
         if record.vote:
@@ -444,6 +451,7 @@ class State:
         job = self.jobs[attempt.job]
         _begin_attempt(job, attempt.index, job.tasks[attempt.index])
         self.live[record.node][record.seq] = attempt
+        attempt.charged_until = (attempt.started_at and attempt.ended_at) or 0.0
         attempt.state, attempt.error, attempt.ended_at = "running", None, None
         self._touch(job)
 

@@ -74,6 +74,11 @@ class Attempt(Struct, omit_defaults=True, gc=False):
     yields_to: str | None = None
     moves: bool = False
     lost_s: float = 0.0
+    # Kept here, since that job may be forgotten first.
+    yields_to_name: str = ""
+    yields_to_owner: str = ""
+    # If it was lost and then adopted: up to when its owner has been charged for it.
+    charged_until: float = 0.0
 
     def limit_grace(self, grace_s: float | None) -> None:
         if grace_s is not None:

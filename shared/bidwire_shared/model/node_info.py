@@ -17,6 +17,8 @@ HOW_TO_TRUST = "mend that, or start the node with --trust NAME to run that clien
 
 Names = Annotated[tuple[Name, ...], Meta(max_length=64)]
 DeviceIndex = Annotated[int, Meta(ge=0, lt=MAX_GPUS)]
+# In the reason for withholding a GPU, these words have preemptible tasks leave it.
+OUTSIDE_USE = "outside Bidwire"
 
 
 class JobLimits(Wire):

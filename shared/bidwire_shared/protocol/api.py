@@ -218,6 +218,18 @@ class GetUsage(Wire, tag="usage"):
     pool: Name | None = None
 
 
+class ListUsers(Wire, tag="users"):
+    """Answers `list[UserView]`, by owner."""
+
+
+class GetOwnerUsage(Wire, tag="owner_usage"):
+    """Answers `list[OwnerUsage]`, by owner."""
+
+    since: Seconds | None = None
+    until: Seconds | None = None
+    pool: Name | None = None
+
+
 class Drain(Wire, tag="drain"):
     """Answers the `NodeView`."""
 
@@ -330,6 +342,8 @@ Request = (
     | Scale
     | ListPools
     | GetUsage
+    | ListUsers
+    | GetOwnerUsage
     | ListJobs
     | GetStatus
     | Wait

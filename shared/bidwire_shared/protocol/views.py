@@ -61,6 +61,20 @@ class GpuShare(View):
     gpu_milli: int
 
 
+class Preemption(View):
+    """An attempt yields to the `job`, or without one to someone who uses its GPU outside Bidwire.
+
+    If it is `moved`, room is held for it elsewhere. `lost_s` is its work since its start or its last save,
+    and None until it has ended.
+    """
+
+    job: str | None
+    job_name: str | None
+    owner: str | None
+    moved: bool
+    lost_s: float | None
+
+
 class AttemptView(View):
     """`exit_code` is 128+N after signal N, 127 for a command not found and 124 after a timeout.
 
@@ -82,6 +96,7 @@ class AttemptView(View):
     result_removed: str | None = None
     stdout_bytes: int = 0
     stderr_bytes: int = 0
+    preemption: Preemption | None = None
 
 
 class CheckpointView(View):
@@ -131,6 +146,8 @@ class JobStatus(JobSummary, kw_only=True):
     logs_removed: str | None = None
     held_up: str | None = None
     readable: bool = True
+    # An admin has put it ahead of every owner's jobs.
+    urgent: bool = False
 
 
 class NodeVerdict(View):

@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from bidwire_node.hardware.gpus.reading import Reading
 from bidwire_node.hardware.gpus.variables import WSL_DEVICE
+from bidwire_shared.model.node_info import OUTSIDE_USE
 from bidwire_shared.model.resources import Device
 from bidwire_shared.model.units import format_size
 
@@ -43,12 +44,10 @@ def why_in_use(
         # Browsers and remote desktops are in both lists, and are judged by their memory alone.
         computing = (size for pid, size in listed.items() if pid not in reading.graphics)
         if any(size is None or size > _IDLE_PROCESS_BYTES for size in computing):
-            return (
-                f"a process outside Bidwire is using it (see nvidia-smi, or start the node with {_WAY_OUT})"
-            )
+            return f"a process {OUTSIDE_USE} is using it (see nvidia-smi, or start the node with {_WAY_OUT})"
         allowed_bytes = max(device.memory_bytes // 4, _DESKTOP_BYTES)
     if held > allowed_bytes:
         return (
-            f"more than {format_size(allowed_bytes)} of it is in use outside Bidwire ({_WAY_OUT} allows more)"
+            f"more than {format_size(allowed_bytes)} of it is in use {OUTSIDE_USE} ({_WAY_OUT} allows more)"
         )
     return None
