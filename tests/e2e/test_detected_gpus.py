@@ -73,7 +73,7 @@ def cards(**counts):
 
 @pytest.fixture(scope="module")
 def machine(module_cluster):
-    found = cards(probe=1, plain=2, share=1, crowd=1, stranger=1, again=1, xid=3, late=2, once=2)
+    found = cards(probe=1, plain=2, share=1, crowd=1, stranger=1, again=1, xid=3, late=2, once=2, desk=2)
     found.append(Card("GPU-solo", "solo", mode=pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS))
     found.append(Card("GPU-gb10", "NVIDIA GB10", total=None))
     return Machine(module_cluster, found)
@@ -134,6 +134,19 @@ def test_a_strangers_memory_stops_no_task_but_withholds_the_rest_of_the_card(mac
     machine.change("GPU-stranger-0", compute={one.pids[0]: None, os.getpid(): 12 * GIB})
     assert "outside Bidwire" in until(lambda: machine.withheld("GPU-stranger-0"))
     assert machine.states(one) == machine.states(other) == ["succeeded"]
+
+
+@pytest.mark.skipif(not sees_host_pids(), reason="in a container, a stranger's pid may be a task's")
+def test_a_preemptible_task_leaves_a_card_that_a_stranger_starts_using(machine):
+    job = machine.hold("desk", 1, "--preemptible")
+    [first] = machine.gpus_of(job)
+    machine.change(first, compute={job.pids[0]: 8 * GIB})
+    machine.has_looked()
+    assert not machine.withheld(first)
+    machine.change(first, compute={job.pids[0]: 8 * GIB, os.getpid(): GIB})
+    assert machine.gpus_of(job.started(2))[1] != first
+    assert machine.states(job) == ["preempted", "succeeded"]
+    assert "preempted for a user of its GPU outside Bidwire" in machine.cluster.cli("status", job.id).stdout
 
 
 def test_a_fatal_xid_moves_a_task_at_no_cost_and_an_applications_does_not(machine):

@@ -2,6 +2,7 @@ import asyncio
 import re
 import threading
 import urllib.request
+from unittest import mock
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -74,6 +75,17 @@ def test_gauges_show_the_queue_the_nodes_and_the_gpus():
     }
     found = served(busy_world())
     assert {name: found[name] for name in expected} == expected
+
+
+def test_each_owner_has_holdings_a_queue_and_hours():
+    world = busy_world()
+    [owner] = world.leader.machine.cluster.state.unfinished
+    with mock.patch.object(metrics_module.time, "time", lambda: 1.8e9 + 3600):
+        found = served(world)
+    assert (found[f"owner_gpus {owner}"], found[f"owner_cpus {owner}"]) == (1.2, 1)
+    assert (found[f"owner_tasks {owner} running"], found[f"owner_tasks {owner} queued"]) == (2, 3)
+    assert found[f"owner_gpu_hours_total {owner}"] == pytest.approx(1.2, rel=0.01)
+    assert found[f"owner_preemptions_total {owner}"] == 0
 
 
 def test_a_lost_node_and_its_gpus_leave_the_totals():
