@@ -12,7 +12,7 @@ from bidwire_requester.attempts.delivery import Delivery
 from bidwire_requester.auction.auctions import Auction, Auctions
 from bidwire_requester.auction.commit import commit
 from bidwire_requester.nodes.node_state import NodeState
-from bidwire_requester.planning.moves import plan_moves
+from bidwire_requester.planning.moves import MovePlanner
 from bidwire_requester.planning.plan import Lot
 from bidwire_requester.planning.preemption import Displacement, plan_preemption
 from bidwire_requester.queue.waiting import QueuedJob, Shape
@@ -27,6 +27,9 @@ MAX_MOVES = 8
 MAX_GRACE_S = 900.0
 # A review looks at so many shapes, and makes room for so many tasks.
 _SHAPES, _TASKS = 64, 64
+# A search for moves is dear. So many may fail in a review, and each such shape then waits for its next.
+_FAILED_SEARCHES = 1
+_SEARCH_AGAIN_S = 30.0
 
 
 @dataclass(slots=True)
@@ -53,6 +56,8 @@ class Preemptions:
         self._cluster, self._auctions, self._delivery = cluster, auctions, delivery
         self._asking: list[_Asking] = []
         self.holds: list[_Hold] = []
+        self._move_planner: MovePlanner | None = None
+        self._searches_left = 0
 
     def review(self, may_grow_for: Callable[[Shape], bool]) -> None:
         """Call at intervals, after a scheduling pass. A new node comes before anything is stopped."""
@@ -60,6 +65,7 @@ class Preemptions:
         if not (cluster.preemptible or cluster.leaving):
             return
         self._leave_withheld_gpus()
+        self._move_planner, self._searches_left = None, _FAILED_SEARCHES
         for shape in islice(cluster.queue.order, _SHAPES):
             if shape in cluster.queue.fresh or may_grow_for(shape):
                 continue
@@ -79,15 +85,25 @@ class Preemptions:
                 cluster.record(Preempted(node.name, seqs, MAX_GRACE_S))
                 self._delivery.send_pending(node)
 
+    def _plan_moves(self, queued: QueuedJob) -> Displacement | None:
+        cluster, shape = self._cluster, queued.shape
+        has_waited = cluster.clock.wall >= queued.job.ready_at + cluster.config.reserve_after_s
+        if not (has_waited and self._searches_left and cluster.clock.mono >= shape.search_moves_at):
+            return None
+        planner = self._move_planner = self._move_planner or MovePlanner(cluster)
+        if not planner.is_enough_free(queued.request.need):
+            return None
+        holds = (*self.holds, *(hold for asking in self._asking for hold in asking.holds))
+        if not (plan := planner.plan(queued, MAX_MOVES - sum(hold.moved is not None for hold in holds))):
+            self._searches_left -= 1
+            shape.search_moves_at = cluster.clock.mono + _SEARCH_AGAIN_S
+        return plan
+
     def _ask(self, queued: QueuedJob) -> bool:
         cluster = self._cluster
-        plan = plan_preemption(cluster, queued)
-        has_waited = cluster.clock.wall >= queued.job.ready_at + cluster.config.reserve_after_s
-        if not plan and has_waited:
-            holds = (*self.holds, *(hold for asking in self._asking for hold in asking.holds))
-            plan = plan_moves(cluster, queued, MAX_MOVES - sum(hold.moved is not None for hold in holds))
-        if not plan:
+        if not (plan := plan_preemption(cluster, queued) or self._plan_moves(queued)):
             return False
+        self._move_planner = None
         # Until the bids are in, the stops count as made, so that the next plan takes others and no more.
         shapes = [cluster.queue.jobs[attempt.job].shape for attempt in plan.stops]
         for attempt, shape in zip(plan.stops, shapes, strict=True):

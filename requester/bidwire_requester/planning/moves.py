@@ -1,55 +1,74 @@
 """Plans room for one task of a waiting job out of room that is free but scattered, by moving others."""
 
 import heapq
+from functools import cache
+from itertools import takewhile
 
 from bidwire_requester.nodes.node_state import NodeState
-from bidwire_requester.planning.forecast import outgrows
 from bidwire_requester.planning.obstacles import Obstacles
 from bidwire_requester.planning.plan import Lot
 from bidwire_requester.planning.preemption import Displacement, Move, Option, displacement, may_use, option
 from bidwire_requester.planning.shortlist import Shortlist
-from bidwire_requester.planning.victims import candidates, fragmentation_cost
+from bidwire_requester.planning.victims import Victim, candidates, fragmentation_cost
 from bidwire_requester.planning.what_if import WhatIf
 from bidwire_requester.queue.waiting import QueuedJob
 from bidwire_requester.scheduler_state import SchedulerState
-from bidwire_requester.state.entities import Attempt
-from bidwire_shared.model.resources import Resources
+from bidwire_shared.model.resources import WHOLE_GPU, Resources
 from bidwire_shared.pricing.quote import free_gpu
 
 # Only so many of the emptiest nodes are looked at, and so many ways to clear one are worked out.
 _NODES, _TRIES = 32, 6
 
 
-def plan_moves(cluster: SchedulerState, queued: QueuedJob, most: int) -> Displacement | None:
-    """The cheapest way that moves no more than `most` tasks, each of which has a place at once."""
-    need = queued.request.need
-    if not _is_enough_free(cluster, need):
-        return None
-    holding = dict.fromkeys(node for nodes in cluster.preemptible.values() for node in nodes)
-    nodes = (node for node in holding if node not in cluster.leaving and may_use(cluster, queued, node))
-    emptiest = heapq.nlargest(_NODES, nodes, lambda n: (free_gpu(n.room) * need.gpu_count, n.room.cpu_milli))
-    found = (option(cluster, queued, n, candidates(cluster, n, _movable(cluster, n, need))) for n in emptiest)
-    options = sorted((each for each in found if each and len(each.victims) <= most), key=lambda o: o.cost)
-    worked_out = filter(None, (_with_places(cluster, queued, each) for each in options[:_TRIES]))
-    return min(worked_out, key=lambda pair: pair[0], default=(0.0, None))[1]
+class MovePlanner:
+    """It keeps what it has found out about the nodes, so make a new one after any change."""
 
+    def __init__(self, cluster: SchedulerState) -> None:
+        self._cluster = cluster
+        groups = cluster.node_index.groups.values()
+        self._free_cpu_milli = sum(max(group.room.cpu_milli, 0) * len(group.offered) for group in groups)
+        self._free_gpu_milli = sum(free_gpu(group.room) * len(group.offered) for group in groups)
+        # Each with the most that is free on one of its devices, the most first.
+        rooms = ((max([0, *group.room.gpu_milli]), group.room) for group in groups)
+        self._rooms = sorted(rooms, key=lambda pair: -pair[0])
+        self._has_place = cache(self._has_place_now)
+        self._movable = cache(self._movable_now)
 
-def _is_enough_free(cluster: SchedulerState, need: Resources) -> bool:
-    cpu_milli = gpu_milli = 0
-    for group in cluster.node_index.groups.values():
-        cpu_milli += max(group.room.cpu_milli, 0) * len(group.offered)
-        gpu_milli += free_gpu(group.room) * len(group.offered)
-    return cpu_milli >= need.cpu_milli and gpu_milli >= max(need.gpu_milli, need.gpu_count)
+    def is_enough_free(self, need: Resources) -> bool:
+        has_gpu = self._free_gpu_milli >= max(need.gpu_milli, need.gpu_count)
+        return has_gpu and self._free_cpu_milli >= need.cpu_milli
 
+    def plan(self, queued: QueuedJob, most: int) -> Displacement | None:
+        """The cheapest way that moves no more than `most` tasks, each of which has a place at once."""
+        cluster, gpus = self._cluster, queued.request.need.gpu_count
+        holding = dict.fromkeys(node for nodes in cluster.preemptible.values() for node in nodes)
+        nodes = (node for node in holding if node not in cluster.leaving and may_use(cluster, queued, node))
+        emptiest = heapq.nlargest(
+            _NODES, nodes, lambda node: (free_gpu(node.room) * gpus, node.room.cpu_milli)
+        )
+        found = (option(cluster, queued, n, victims) for n in emptiest if (victims := self._movable(n)))
+        options = sorted((each for each in found if each and len(each.victims) <= most), key=lambda o: o.cost)
+        worked_out = filter(None, (_with_places(cluster, queued, each) for each in options[:_TRIES]))
+        return min(worked_out, key=lambda pair: pair[0], default=(0.0, None))[1]
 
-def _movable(cluster: SchedulerState, node: NodeState, need: Resources) -> list[Attempt]:
-    """A task that needs as much as the waiting one has no place that the waiting one lacks, as a rule."""
-    specs = ((each, cluster.state.jobs[each.job].spec) for each in cluster.state.live[node.name].values())
-    return [
-        attempt
-        for attempt, spec in specs
-        if spec.is_preemptible and spec.pools is None and (need.gpu_models or outgrows(need, spec.resources))
-    ]
+    def _has_place_now(self, need: Resources) -> bool:
+        """A quick test that rules most out. It does not know which nodes and devices suit the task."""
+        share = min(need.gpu_milli, WHOLE_GPU)
+        return any(room.covers(need) for _, room in takewhile(lambda pair: pair[0] >= share, self._rooms))
+
+    def _movable_now(self, node: NodeState) -> list[Victim]:
+        cluster = self._cluster
+        jobs = (
+            (attempt, cluster.queue.jobs[attempt.job]) for attempt in cluster.state.live[node.name].values()
+        )
+        movable = (
+            attempt
+            for attempt, its in jobs
+            if its.shape.key.is_preemptible
+            and its.job.spec.pools is None
+            and self._has_place(its.request.need)
+        )
+        return candidates(cluster, node, movable)
 
 
 def _with_places(

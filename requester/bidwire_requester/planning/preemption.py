@@ -47,7 +47,11 @@ class Option(NamedTuple):
 
 
 def plan_preemption(cluster: SchedulerState, queued: QueuedJob) -> Displacement | None:
-    rule = _Rule(cluster, queued)
+    job = queued.job
+    has_lower = cluster.lowest_priority.get(job.owner, job.spec.priority) < job.spec.priority
+    if not (has_lower or cluster.preemptible.keys() - {job.owner} or cluster.leaving or cluster.fillers):
+        return None
+    rule = _Rule(cluster, queued, has_lower)
     nodes = islice(_distinct(rule.nodes()), _MOST_NODES)
     options = islice(filter(None, (rule.option(node) for node in nodes)), _ENOUGH_NODES)
     planned = (displacement(cluster, queued, each) for each in sorted(options, key=lambda each: each.cost))
@@ -91,9 +95,9 @@ def _distinct(nodes: Iterable[NodeState]) -> Iterator[NodeState]:
 
 
 class _Rule:
-    """Who must yield to one job."""
+    """Who must yield to one job. `has_lower` is whether its owner may run tasks of a lower priority."""
 
-    def __init__(self, cluster: SchedulerState, queued: QueuedJob) -> None:
+    def __init__(self, cluster: SchedulerState, queued: QueuedJob, has_lower: bool) -> None:
         self._cluster, self._queued, self._shares = cluster, queued, cluster.queue.shares
         self._owner, self._of_gpus = queued.shape.owner, queued.request.need.gpu_count > 0
         self._after = self._owner.held.plus(queued.shape.use)
@@ -103,7 +107,7 @@ class _Rule:
         others = (owner for owner in holding if owner is not self._owner and holding[owner] > least)
         # Those with a task that might yield, the one who holds most first.
         self._owners = dict.fromkeys(sorted(others, key=lambda owner: -holding[owner]))
-        if cluster.lowest_priority.get(self._owner.name, queued.job.spec.priority) < queued.job.spec.priority:
+        if has_lower:
             self._owners[self._owner] = None
 
     def _holding(self, owner: Owner) -> float:

@@ -70,6 +70,8 @@ class Shape:
     # When a task of it was last placed, and before when it need not look for a node to reserve.
     awarded_at: float = -math.inf
     review_at: float = -math.inf
+    # Before when it need not look for tasks to move.
+    search_moves_at: float = -math.inf
     # A moving average over its latest tasks.
     runtime_s: float | None = None
     # Nodes that may want work sent ahead, and when a task of this shape last ended there.
