@@ -138,6 +138,9 @@ def test_a_limit_holds_back_only_tasks_that_cannot_be_preempted(team):
     says(limited, "at cy's limit of 1 GPU for tasks that cannot be preempted: you hold 1 GPU")
     large = team.cy.submit("true", gpu=2)
     assert "a task needs 2 GPUs, and cy's limit is 1 GPU" in large.never_fits
+    waiting = team.cy.submit("true", gpu=2, preemptible=True, at="+1h")
+    said = team.cluster.cli("update", waiting.id, "--no-preemptible", env=team.env("cy"))
+    assert "updated --no-preemptible" in said.stdout and "cy's limit" in said.stderr
     team.cluster.cli("update", large.id, "--preemptible", env=team.env("cy"))
     assert large.wait(PATIENCE_S).state == "succeeded"
     assert limited.status().counts["running"] == 1

@@ -175,12 +175,14 @@ def _bids(snapshot: Snapshot, rows: int, width: int) -> Table:
 
     def row(event: BidEvent) -> list[RenderableType]:
         price = "" if event.price is None else f"{event.price:,.3f}"
+        tasks = plural(event.tasks, "task") if event.tasks else ""
+        stops = f", if {plural(len(event.stops), 'task')} would stop" if event.stops else ""
         return [
             f"{event.time.astimezone():%H:%M:%S}",
             Text(event.event, _BID_COLOURS.get(event.event, "")),
             _cut(event.job_name or (event.job or "")[:8], _LONGEST_JOB),
             _cut_middle(event.node or "", width // 5),
-            printable(event.reason or f"{price:>10} {plural(event.tasks, 'task') if event.tasks else ''}"),
+            printable(event.reason or f"{price:>10} {tasks}{stops}"),
         ]
 
     return _table(["TIME", "AUCTION", "JOB", "NODE", "PRICE OR REASON"], map(row, snapshot.bids[-rows:]))

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import click
@@ -83,15 +83,18 @@ def fields_to_update(params: dict[str, Any]) -> dict[str, Any]:
     if params.pop("command"):
         raise InputError(f"it takes one job, and the command cannot change: {_RERUN}")
     given = {key: value for key, value in params.items() if value not in (None, ())}
-    if fixed := [key for key in given if key not in UPDATABLE and key not in RESOURCES]:
+    if fixed := {key: its for key, its in given.items() if key not in UPDATABLE and key not in RESOURCES}:
         raise InputError(f"a job's {flag_names(fixed)} cannot change: {_RERUN}", "cannot_update")
     # Only so that an error names the flag.
     _settings_of(FIELDS, given)
     return given
 
 
-def flag_names(keys: Iterable[str]) -> str:
-    return ", ".join(_flag_name(key, _FLAT_FIELDS[key]) for key in keys)
+def flag_names(given: Mapping[str, object]) -> str:
+    names = (
+        f"--no-{key}" if its is False else _flag_name(key, _FLAT_FIELDS[key]) for key, its in given.items()
+    )
+    return ", ".join(names)
 
 
 def _last_one(context: click.Context, flag: click.Parameter, values: tuple[str, ...]) -> str | None:

@@ -105,7 +105,7 @@ def test_a_standby_says_so_and_reports_no_gauges_of_the_cluster():
 def test_events_are_counted_and_add_no_series():
     world = busy_world()
     output = Output(bids=world.bids, waits=[0.5, 40], auction_times=[0.002], declines=["disk", "disk", "new"])
-    quiet, found = served(cluster()), served(world, scrape, output)
+    quiet, found = served(world), served(world, scrape, output)
     assert found.keys() == quiet.keys()
     assert found["bid_events_total awarded"] == 1
     assert [found[f"declines_total {reason}"] for reason in ("disk", "busy", "other")] == [2, 0, 1]
