@@ -13,9 +13,9 @@ import bidwire
 NAMES = """
 Amounts AsyncClient AsyncJob AttemptView AuditEntry AutoscaleView BidEvent BidwireError Change CheckpointView
 Client ClusterError Explanation Finding Fragmentation GitState GpuShare GpuView Input InputError InstanceView
-Job JobSpec JobStatus JobStorage JobSummary LogPiece Mount NodeVerdict NodeView Origin OwnerStorage PoolShare
-PoolView Producer Requirements Resources SecretView Storage TaskView TemporaryCluster UsageView
-VerdictGroup Verify __version__
+Job JobSpec JobStatus JobStorage JobSummary LogPiece Mount NodeVerdict NodeView Origin OwnerStorage OwnerUsage
+PoolShare PoolView Preemption Producer Requirements Resources SecretView StoppedTask Storage TaskView
+TemporaryCluster UsageView UserView VerdictGroup Verify __version__
 """
 HANDLE = """
 cancel(*, tasks=None, force=False)
@@ -69,6 +69,7 @@ submit_many(jobs)
 update(job, **fields)
 upload(job=None, /, **fields)
 usage(*, since=None, until=None, by='all', pool=None)
+users()
 wait(job, timeout=None, *, tasks=None)
 wait_many(jobs, timeout=None, *, tasks=None, on_progress=None)
 watch(job, *, tasks=None, limit=None)

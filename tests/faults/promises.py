@@ -164,6 +164,9 @@ def check_books(requester, thoroughly):
         return
     placed, planned = Counter(), Counter()
     auctions = [auction for auction in requester.auctions.running.values() if not auction.closed]
+    stops = requester._scheduler.preemptions
+    holds = (hold for each in (stops, *stops._asking) for hold in each.holds)
+    auctions += [hold.auction for hold in holds if hold.auction.closed]
     for auction in auctions:
         planned[auction.queued] += auction.tasks if auction.index is None else 0
         for node_state, bidder in auction.bidders.items():
