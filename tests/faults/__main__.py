@@ -5,11 +5,12 @@ import multiprocessing
 import sys
 import time
 import traceback
+from functools import partial
 
-from tests.faults.scenario import run_seed
+from tests.faults import scenario, sharing
 
 
-def failure_of(seed):
+def failure_of(run_seed, seed):
     try:
         run_seed(seed)
     except Exception:
@@ -21,12 +22,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=10_000)
     parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--sharing", action="store_true", help="several owners on a full cluster")
     parser.add_argument("--processes", type=int)
     arguments = parser.parse_args()
     began = time.monotonic()
     with multiprocessing.Pool(arguments.processes) as pool:
         seeds = range(arguments.first, arguments.first + arguments.seeds)
-        failures = [failure for failure in pool.imap(failure_of, seeds, 20) if failure]
+        run = partial(failure_of, (sharing if arguments.sharing else scenario).run_seed)
+        failures = [failure for failure in pool.imap(run, seeds, 20) if failure]
     print(*failures[:5], sep="\n")
     print(f"{len(failures)} of {arguments.seeds} seeds failed, in {time.monotonic() - began:.0f} s")
     return bool(failures)

@@ -164,9 +164,9 @@ def check_books(requester, thoroughly):
         return
     placed, planned = Counter(), Counter()
     auctions = [auction for auction in requester.auctions.running.values() if not auction.closed]
-    stops = requester._scheduler.preemptions
-    holds = (hold for each in (stops, *stops._asking) for hold in each.holds)
-    auctions += [hold.auction for hold in holds if hold.auction.closed]
+    auctions = dict.fromkeys(
+        [*auctions, *(hold.auction for hold in requester._scheduler.preemptions.all_holds())]
+    )
     for auction in auctions:
         planned[auction.queued] += auction.tasks if auction.index is None else 0
         for node_state, bidder in auction.bidders.items():
@@ -195,6 +195,7 @@ def check_books(requester, thoroughly):
         if (
             queued.unplanned
             and queued.wanted
+            and queued.shape.allowed
             and not (queued.declines or arriving)
             and requester.wake_at() > view.clock.mono
         ):

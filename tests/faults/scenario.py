@@ -280,7 +280,7 @@ def run_seed(seed):
         world.after(rng.uniform(0, STORM_S), world.store.squeeze)
     world.run(STORM_S + 0.1)
     world.on_record = lambda record: None
-    _calm(world, infos, changed)
+    calm_down(world, infos, changed)
     assert world.run(CALM_S, lambda: all(call in world.answers for call in calls))
     for call in calls:
         # A job may come before its dependency or its pool, or name a service as its dependency.
@@ -317,7 +317,7 @@ def _await(world, command):
     assert world.run(CALM_S, lambda: token in world.answers)
 
 
-def _calm(world, infos, changed):
+def calm_down(world, infos, changed):
     """End the faults, let the last delayed messages land, and do what an operator would."""
     world.heal()
     for machine in world.machines:

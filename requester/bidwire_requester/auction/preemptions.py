@@ -73,6 +73,10 @@ class Preemptions:
                 left -= 1
             cluster.queue.relist(shape)
 
+    def all_holds(self) -> list[_Hold]:
+        """With those whose bids are not yet in."""
+        return [*self.holds, *(hold for asking in self._asking for hold in asking.holds)]
+
     def _leave_withheld_gpus(self) -> None:
         cluster = self._cluster
         nodes = (node for its in cluster.preemptible.values() for node in its if node.info.withheld_gpus)
@@ -93,8 +97,9 @@ class Preemptions:
         planner = self._move_planner = self._move_planner or MovePlanner(cluster)
         if not planner.is_enough_free(queued.request.need):
             return None
-        holds = (*self.holds, *(hold for asking in self._asking for hold in asking.holds))
-        if not (plan := planner.plan(queued, MAX_MOVES - sum(hold.moved is not None for hold in holds))):
+        if not (
+            plan := planner.plan(queued, MAX_MOVES - sum(hold.moved is not None for hold in self.all_holds()))
+        ):
             self._searches_left -= 1
             shape.search_moves_at = cluster.clock.mono + _SEARCH_AGAIN_S
         return plan
