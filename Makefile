@@ -5,7 +5,7 @@ VENV ?= .venv
 PYTEST_FLAGS ?= -n 3
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-kills test-torch test-vm lint setup clean
+.PHONY: demo test test-slow test-kills test-torch test-vm lint setup clean
 
 demo: setup
 	$(BIN)/bidwire demo
@@ -13,6 +13,11 @@ demo: setup
 test: setup
 	@scripts/get-old-nats-server $(VENV)
 	$(BIN)/pytest $(PYTEST_FLAGS)
+
+# Variants that each start a cluster of their own, which CI leaves out.
+test-slow: setup
+	@scripts/get-old-nats-server $(VENV)
+	$(BIN)/pytest $(PYTEST_FLAGS) -m slow
 
 # CI runs a sample of these.
 test-kills: setup
