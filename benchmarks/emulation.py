@@ -148,6 +148,7 @@ def _info(node: TraceNode) -> NodeInfo:
         most,
         declared_ids(node.name, gpus),
         version=VERSION,
+        confines=True,
         labels={"name": node.name, "pool": "default", "os": "linux", "arch": "amd64"},
         job_limits=JobLimits(most.cpu_milli, most.memory_bytes, most.disk_bytes, gpus * WHOLE_GPU),
         features=Features(("process",), (), (), ()),

@@ -34,6 +34,7 @@ CUTS = (100, 120, 150, 200, 250, 300)
 STEADY_JOBS = 4000
 STEADY_LONGEST_S = 6 * 3600.0
 RULES = {"never": Timing(math.inf), "30 s": Timing(), "30 s, timeouts": Timing(timeouts=True)}
+MOVES = {"reservations": Timing(), "and moves": Timing(checkpoint_every_s=900)}
 
 
 def published(data: Path) -> dict[tuple[str, str], dict[str, str]]:
@@ -146,11 +147,25 @@ def print_reservations(data: Path, nodes: list[TraceNode], seeds: range) -> None
     show(["jobs", "reserve", "allocated", "held idle", "largest: mean / most", "all: mean / p95"], rows)
 
 
+def print_moves(data: Path, nodes: list[TraceNode], seeds: range) -> None:
+    jobs, some, rows = trace(data, "default", timed=True), nodes[::50], []
+    for load in 0.8, 1:
+        for rule, timing in MOVES.items():
+            runs = [replay(some, steady(jobs, some, load, s), "auto", s, timing).summary for s in seeds]
+            waits = (
+                both((run.waits_of_largest for run in runs), "max_s"),
+                both((run.waits for run in runs), "p95_s"),
+            )
+            rows.append([f"{load:.0%}", rule, *waits, f"{fmean(run.lost_percent or 0 for run in runs):.2f}"])
+    show(["load", "with", "largest: mean / most", "all: mean / p95", "work lost (%)"], rows)
+
+
 PARTS: dict[str, Callable[[Path, list[TraceNode], range], None]] = {
     "packing": print_packing,
     "waits": print_waits,
     "small": print_small,
     "reservations": print_reservations,
+    "moves": print_moves,
 }
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import click
 from emulation import Fleet
 from measuring import BIDWIRE, PATIENCE_S, child_environment, run_timed
+from msgspec.structs import replace
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
@@ -50,6 +51,11 @@ class Rig:
     @property
     def requester(self) -> subprocess.Popen[bytes]:
         return self._daemons["requester"]
+
+    def client_named(self, name: str) -> bidwire.Client:
+        """Another owner. The requester's password may use any subject, which saves inviting a thousand."""
+        credentials = replace(self._fleet_address.credentials, name=name, role="client", admin=False)
+        return bidwire.Client(replace(self._fleet_address, credentials=credentials), patience_s=PATIENCE_S)
 
     def start_requester(self) -> float:
         """The seconds from starting its process to its first answer."""

@@ -26,7 +26,7 @@ from bidwire_shared.model.job import MAX_TASKS, JobSpec
 from bidwire_shared.model.resources import Resources
 from bidwire_shared.protocol.views import AttemptView
 
-PARTS = ("fleet", "shapes", "array", "follow_on")
+PARTS = ("fleet", "shapes", "owners", "array", "follow_on")
 _SLOTS = 2
 _LISTINGS = 3
 _LISTING_PAUSE_S = 1.0
@@ -46,6 +46,7 @@ class Case(NamedTuple):
     nodes: int
     jobs: int
     shapes: int
+    owners: int = 1
 
 
 def backlog(case: Case, rate: float, window_s: float, limit_s: float, processes: int) -> Figures:
@@ -59,7 +60,9 @@ def backlog(case: Case, rate: float, window_s: float, limit_s: float, processes:
 
         def fill() -> tuple[float, float]:
             began, cpu_before = time.perf_counter(), cpu_seconds(pid)
-            rig.client.submit_many(specs)
+            for number in range(case.owners):
+                with rig.client_named(f"owner{number}") as client:
+                    client.submit_many(specs[number :: case.owners])
             rig.until(lambda: fleet.started >= slots, "the nodes to fill")
             return time.perf_counter() - began, cpu_seconds(pid) - cpu_before
 
@@ -193,6 +196,7 @@ def show(title: str, columns: dict[str, Figures]) -> None:
     help="Emulated nodes of two slots, and the jobs queued beyond those. Repeatable.",
 )
 @click.option("--shapes", type=click.IntRange(1, 60_000), default=10_000, help="For the part `shapes`.")
+@click.option("--owners", type=click.IntRange(2, 10_000), default=1000, help="For the part `owners`.")
 @click.option("--rate", type=click.FloatRange(1, 1e6), default=500.0, help="Tasks that end a second.")
 @click.option("--window", "window_s", type=click.FloatRange(0.1, 200), default=5.0, help="Seconds measured.")
 @click.option(
@@ -207,6 +211,7 @@ def main(
     parts: tuple[str, ...],
     sizes: tuple[tuple[int, int], ...],
     shapes: int,
+    owners: int,
     rate: float,
     window_s: float,
     limit_s: float,
@@ -216,7 +221,7 @@ def main(
     repeats: int,
     processes: int,
 ) -> None:
-    """`fleet` and `shapes` use emulated nodes. `array` and `follow_on` use real agents of two slots.
+    """`array` and `follow_on` use real agents of two slots. The other parts use emulated nodes.
 
     The tasks of `array` run meanwhile, so its commands compete with them for this machine's cores.
 
@@ -239,6 +244,12 @@ def main(
                 if _PER_PLACEMENT in figures and math.isfinite(first):
                     figures["CPU per placement, over the first size's"] = figures[_PER_PLACEMENT] / first
             show(title, columns)
+    if "owners" in parts:
+        nodes, jobs = sizes[-1]
+        alone, shared = (measure(Case(nodes, jobs, 1, count)) for count in (1, owners))
+        if _PER_PLACEMENT in alone and _PER_PLACEMENT in shared:
+            shared["CPU per placement, over one owner's"] = shared[_PER_PLACEMENT] / alone[_PER_PLACEMENT]
+        show(f"{nodes:,} nodes, {jobs:,} queued", {"one owner": alone, f"{owners:,} owners": shared})
     if {"array", "follow_on"} & set(parts):
         with open_rig() as rig:
             rng, large = random.Random(0), f"a job of {array_tasks:,} tasks"
