@@ -4,12 +4,15 @@ import itertools
 from collections import Counter
 
 import pytest
+from msgspec.structs import replace
 
 from bidwire_requester.config.settings import User
+from bidwire_requester.provider_calls import Launch
 from bidwire_requester.state_machine import Call
 from bidwire_shared.model.resources import Resources
 from bidwire_shared.protocol import api, messages
 from tests.faults import sharing
+from tests.faults.autoscale_world import CloudWorld, pool
 from tests.faults.calm import FOREVER
 from tests.faults.driving import call, cluster, finish, homes, restart_requester
 from tests.faults.machines import STUBBORN
@@ -192,6 +195,30 @@ def test_a_new_leader_goes_on_with_a_preemption_and_stops_no_more():
     call(world, api.Cancel(his.id))
     world.run(2)
     assert hers.counts["running"] == 4
+
+
+def test_a_new_leader_remembers_who_has_used_most():
+    world = cluster(node("a", 1))
+    finish(world, submit(world, "ada", job(20)))
+    submit(world, "eve", job(10))
+    hers, his = submit(world, "ada", job(1)), submit(world, "bob", job(1))
+    restart_requester(world)
+    world.run(30)
+    jobs = world.journal.committed.jobs
+    assert jobs[his.id].ended_at < jobs[hers.id].ended_at
+
+
+@pytest.mark.parametrize(("most", "broken", "stopped"), [(1, False, 0), (0, False, 1), (1, True, 1)])
+def test_a_new_node_comes_before_a_preemption_if_one_can_be_had(most, broken, stopped):
+    world = CloudWorld(pool(gpus=1, max=most))
+    world.config, world.boot_s = replace(world.config, min_runtime_s=0), 5.0
+    world.broken = lambda call: broken and isinstance(call, Launch)
+    world.start_requester()
+    world.add_machine(node("a", 8, 2))
+    world.run(2)
+    hers, his = submit(world, "ada", gpus(1, count=2, preemptible=True)), submit(world, "bob", gpus(1))
+    world.run(30)
+    assert his.state == "running" and len(preempted(hers)) == stopped
 
 
 def test_the_promises_of_sharing_hold_with_and_without_faults():
