@@ -40,6 +40,7 @@ from bidwire_shared.protocol.views import (
     JobStatus as JobStatus,
     JobStorage as JobStorage,
     JobSummary as JobSummary,
+    MemberView as MemberView,
     NodeVerdict as NodeVerdict,
     NodeView as NodeView,
     OwnerStorage as OwnerStorage,

@@ -9,7 +9,7 @@ from bidwire.jobfile import inputs, requirements, spreading, sweeps, times, valu
 from bidwire.jobfile.value_schemas import Schema
 from bidwire.jobfile.values import is_unset, kind_of, one_of, or_none, parsed_by, suggestion, whole_number
 from bidwire_shared.errors import InputError
-from bidwire_shared.model.job import ENGINES, MAX_RETRIES, MAX_TASKS, JobType, Placement
+from bidwire_shared.model.job import ENGINES, MAX_RETRIES, MAX_TASK_NODES, MAX_TASKS, JobType, Placement
 from bidwire_shared.model.units import (
     exact_duration,
     exact_size,
@@ -121,6 +121,16 @@ FIELDS: dict[str, Field | Section] = {
         "batch (the default), service (kept running), or ops and daemon: the same on every node.",
     ),
     "count": _number("count", 1, MAX_TASKS, "How many tasks. Default: 1."),
+    "nodes": _number(
+        "nodes", 1, MAX_TASK_NODES, "Run each task on this many nodes at once, with its resources on each."
+    ),
+    "only_rank_0": Field(
+        "only_rank_0",
+        values.boolean,
+        {"type": "boolean"},
+        "",
+        "Run the command on the first of those nodes alone. Default: only for mpirun and mpiexec.",
+    ),
     "matrix": Field(
         "matrix",
         sweeps.matrix,
@@ -324,6 +334,7 @@ _OTHER_WORDS = {
     for meant, words in {
         "'command'": "cmd args script run",
         "'count'": "replicas tasks ntasks array",
+        "'nodes'": "nnodes num_nodes",
         "'env'": "environment variables",
         "'after'": "depends_on dependencies dependency needs",
         "'max_running'": "parallelism concurrency",

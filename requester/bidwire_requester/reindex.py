@@ -193,11 +193,20 @@ class Reindexer:
 
     def _preempted(self, record: records.Preempted) -> None:
         """They no longer count against their owners, or more would be stopped than is fair."""
-        for attempt in map(self._state.live[record.node].__getitem__, record.seqs):
-            self._list_preemptible(attempt, False)
-            self._cluster.leaving.setdefault(self._cluster.nodes[record.node], {})[attempt.seq] = None
-            self._queue.charge(self._queue.jobs[attempt.job].shape, -1)
-            self._cluster.output.changed_jobs.add(attempt.job)
+        for named in map(self._state.live[record.node].__getitem__, record.seqs):
+            queued = self._queue.jobs[named.job]
+            for attempt in queued.job.running_with(named):
+                self._list_preemptible(attempt, False)
+                self._cluster.leaving.setdefault(self._cluster.nodes[attempt.node], {})[attempt.seq] = None
+                self._queue.charge(queued.shape, -1)
+            self._note_members_to_stop(named)
+            self._cluster.output.changed_jobs.add(named.job)
+
+    def _note_members_to_stop(self, attempt: Attempt) -> None:
+        job, nodes = self._state.jobs[attempt.job], self._cluster.nodes
+        for member in job.running_with(attempt) if job.spec.nodes > 1 else ():
+            if member.stop and member.node != attempt.node:
+                self._cluster.to_stop[nodes[member.node]] = None
 
     def _claim_room(self, node: NodeState, attempt: Attempt) -> None:
         # By id, since a device's index changes when another one breaks.
@@ -215,9 +224,11 @@ class Reindexer:
         node.remove_attempt(attempt.seq, job.spec.resources)
         self._node_index.moved(node, gained=True)
         self._count(queued, attempt, -1)
+        if job.spec.nodes > 1 and not attempt.stop:
+            self._note_members_to_stop(attempt)
         if index not in job.again:
             queued.due.pop(index, None)
-        elif wait_s := queued.kind.pause_s(job, job.tasks[index], attempt):
+        elif wait_s := queued.kind.pause_s(job, job.tasks[index], job.whole(attempt)):
             due = partial(self._make_due, queued, index, job.tasks[index].last_number)
             self._cluster.clock.after(wait_s, due)
         else:
@@ -269,6 +280,8 @@ class Reindexer:
 
     def _node_drained(self, record: records.NodeDrained) -> None:
         self._cluster.refresh_offer(self._cluster.nodes[record.node])
+        for attempt in self._state.live[record.node].values() if record.evict else ():
+            self._note_members_to_stop(attempt)
         self._queue.rebind()
 
     def _node_lost(self, record: records.NodeLost) -> None:
@@ -282,6 +295,7 @@ class Reindexer:
         node = self._cluster.nodes.pop(record.node)
         del self._cluster.nodes_by_subject[node.subject]
         self._cluster.mail.pop(node, None)
+        self._cluster.to_stop.pop(node, None)
         self._queue.ask_again(node, only_if_busy=True)
         self._queue.rebind()
 

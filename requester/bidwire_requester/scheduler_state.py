@@ -50,6 +50,8 @@ class SchedulerState:
         self.leaving: dict[NodeState, dict[int, None]] = {}
         # The seqs of those that are on a reserved node only until its job can start.
         self.fillers: dict[NodeState, set[int]] = {}
+        # The nodes of members that are to stop for what this step did on another node.
+        self.to_stop: dict[NodeState, None] = {}
         # The tasks in open auctions, by the key of their claim on the node.
         self.planned: dict[int, tuple[NodeState, Job]] = {}
         # A heap of jobs' `not_before` and ids, and the latest wall time at which one may have been set.

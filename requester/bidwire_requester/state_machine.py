@@ -129,6 +129,8 @@ class Requester:
 
     def _take_output(self) -> Output:
         cluster = self.cluster
+        while cluster.to_stop:
+            self._delivery.send_pending(cluster.to_stop.popitem()[0])
         output, cluster.output = cluster.output, Output()
         for node, items in cluster.mail.items():
             stored = cluster.stored(node)

@@ -13,9 +13,9 @@ import bidwire
 NAMES = """
 Amounts AsyncClient AsyncJob AttemptView AuditEntry AutoscaleView BidEvent BidwireError Change CheckpointView
 Client ClusterError Explanation Finding Fragmentation GitState GpuShare GpuView Input InputError InstanceView
-Job JobSpec JobStatus JobStorage JobSummary LogPiece Mount NodeVerdict NodeView Origin OwnerStorage OwnerUsage
-PoolShare PoolView Preemption Producer Requirements Resources SecretView StoppedTask Storage TaskView
-TemporaryCluster UsageView UserView VerdictGroup Verify __version__
+Job JobSpec JobStatus JobStorage JobSummary LogPiece MemberView Mount NodeVerdict NodeView Origin OwnerStorage
+OwnerUsage PoolShare PoolView Preemption Producer Requirements Resources SecretView StoppedTask Storage
+TaskView TemporaryCluster UsageView UserView VerdictGroup Verify __version__
 """
 HANDLE = """
 cancel(*, tasks=None, force=False)

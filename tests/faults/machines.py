@@ -257,6 +257,11 @@ def _identity(launch):
     return Identity(launch.job, grant.index, grant.number, *amounts, staged=staged)
 
 
+def _for_rank(text, rank):
+    each = text.split("/")
+    return each[min(rank, len(each) - 1)]
+
+
 @dataclass
 class Process:
     """What a machine knows of a task beyond its `Kept`, in the world's own time.
@@ -281,7 +286,7 @@ class Process:
 class Machine:
     """A task's command is its seconds, then its exit code for each attempt, the last one repeating.
 
-    Only one with outputs saves its checkpoint.
+    Either may list one for each rank, joined by slashes. Only a task with outputs saves its checkpoint.
     """
 
     def __init__(self, world, info):
@@ -332,11 +337,12 @@ class Machine:
     def spawn(self, launch):
         world, grant, identity = self.world, launch.grant, _identity(launch)
         seconds, *codes = launch.spec.command
-        code = int(codes[min(grant.number, len(codes)) - 1])
+        seconds = _for_rank(seconds, grant.rank)
+        code = int(_for_rank(codes[min(grant.number, len(codes)) - 1], grant.rank))
         promises.check_spawn(world, self, launch, code)
         kept = self.kept[launch.seq] = Kept(launch.seq, identity, world.now.wall)
         if self.cannot_start:
-            world.runs[launch.job, grant.index, grant.number] = 127
+            world.runs[promises.run_key(self, kept)] = 127
             exited = Exited(launch.seq, world.now.wall, exit_code=127, error="command not found")
             kept = self.kept[launch.seq] = replace(kept, exited=exited)
             world.after(0.001, self._tell, kept, exited)
@@ -368,7 +374,7 @@ class Machine:
 
     def _time_out(self, kept, timeout_s):
         if self.kept.get(kept.seq) is kept and self.processes[kept.seq].timeout_s == timeout_s:
-            self.world.runs[kept.identity.job, kept.identity.index, kept.identity.number] = 124
+            self.world.runs[promises.run_key(self, kept)] = 124
             self._exit(kept, "exited", 124)
 
     def kill(self, seq, grace_s):

@@ -1,5 +1,6 @@
 """What must hold after every step, and once the faults have ended."""
 
+import math
 from collections import Counter
 
 from bidwire_node.agent.attempt_table import TAKING_ROOM
@@ -20,14 +21,15 @@ def check_acknowledged(world):
     assert not missing, f"acknowledged jobs are not in the journal: {missing}"
 
 
-def _committed_attempt(world, job, index, number):
+def _committed_attempt(world, job, index, number, node):
+    """Across nodes, it is that node's member."""
     job = world.journal.committed.jobs.get(job)
-    task = job and job.tasks.get(index)
-    return task and task.attempt(number)
+    attempt = job and job.attempt(index, number)
+    return attempt and next((member for member in attempt.members if member.node == node), attempt)
 
 
 def check_spawn(world, machine, launch, code):
-    key = (launch.job, launch.grant.index, launch.grant.number)
+    key = (launch.job, launch.grant.index, launch.grant.number, machine.info.name)
     attempt = _committed_attempt(world, *key)
     assert attempt, f"{key} started, and the journal has no such attempt"
     assert (attempt.node, attempt.seq) == (machine.info.name, launch.seq), f"{key} started in another's place"
@@ -56,18 +58,18 @@ def check_resources(world):
     state = world.journal.committed
     for machine in world.machines:
         for kept in machine.running:
-            if (attempt := _committed_attempt(world, *_key(kept))) and attempt.state == "running":
+            if (attempt := _committed_attempt(world, *run_key(machine, kept))) and attempt.state == "running":
                 need = state.jobs[attempt.job].spec.resources
                 given = (kept.identity.cpu_milli, kept.identity.memory_bytes)
                 assert given == (need.cpu_milli, need.memory_bytes), f"{attempt} runs with other resources"
 
 
-def _key(kept):
-    return kept.identity.job, kept.identity.index, kept.identity.number
+def run_key(machine, kept):
+    return kept.identity.job, kept.identity.index, kept.identity.number, machine.info.name
 
 
 def check_kill(world, machine, kept):
-    attempt = _committed_attempt(world, *_key(kept))
+    attempt = _committed_attempt(world, *run_key(machine, kept))
     assert attempt.stop or attempt.state == "lost", f"{attempt} was killed for no reason in the journal"
 
 
@@ -88,7 +90,9 @@ def check_journal(world):
             i for i, task in job.tasks.items() if task.state == "queued" or (task.vote and task.vote.owed)
         }
         assert job.again == {index for index in waiting if job.tasks[index].state != "failed"}
-        attempts = (attempt for task in job.tasks.values() for attempt in task.attempts)
+        attempts = (
+            part for task in job.tasks.values() for attempt in task.attempts for part in attempt.parts
+        )
         assert job.unfetched == sum(map(job.is_unfetched, attempts))
         for index, task in job.tasks.items():
             _check_task(world, job, index, task)
@@ -102,9 +106,9 @@ def _check_task(world, job, index, task):
     assert (task.state == "running") == bool(running), task
     assert all(attempt.node == task.node for attempt in task.after(task.forgiven) if task.node), task
     assert task.state != "succeeded" or task.accepted().state == "succeeded", task
-    if (accepted := task.accepted()) and accepted.state != "lost":
+    if (accepted := task.accepted()) and accepted.state != "lost" and not accepted.members:
         key = (job.id, index, accepted.number)
-        assert accepted.exit_code == world.runs.get(key), f"not the real result: {task}"
+        assert accepted.exit_code == world.runs.get((*key, accepted.node)), f"not the real result: {task}"
         staged = job.spec.verify or job.spec.outputs
         assert accepted.result == (location("cluster", Result(*key)) if staged else None)
     retries = world.most_retries[job.id]
@@ -149,7 +153,12 @@ def check_limits(world, view, written):
     awarded -= {record.job for record in written if isinstance(record, records.Updated)}
     for queued in filter(None, map(view.queue.jobs.get, () if world.adopted else awarded)):
         spec = queued.job.spec
-        assert queued.active <= (spec.max_running or queued.active), f"{queued.job.id} is past max_running"
+        assert queued.job.counts["running"] <= (spec.max_running or math.inf), (
+            f"{queued.job.id} is past max_running"
+        )
+        assert queued.active <= (spec.max_running or math.inf) * spec.nodes, (
+            f"{queued.job.id} is past max_running"
+        )
         for pool, tasks in queued.by_pool.items() if spec.pools else ():
             assert spec.pools[pool].max is None or tasks <= spec.pools[pool].max, f"too many in pool {pool}"
 
@@ -217,7 +226,8 @@ def check_books(requester, thoroughly):
                 for node_state in allowed
                 if fits(node_state.info.hardware, node_state.room, terms.need)
             ]
-            assert not idle, f"{queued.job.id} waits though {idle} have room"
+            in_one_pool = max(Counter(view.nodes[name].info.pool for name in idle).values(), default=0)
+            assert in_one_pool < spec.nodes, f"{queued.job.id} waits though {idle} have room"
         assert queued.placed == {
             node_state: n for (owner, node_state), n in placed.items() if owner is queued and n
         }

@@ -92,7 +92,7 @@ def fields_to_update(params: dict[str, Any]) -> dict[str, Any]:
 
 def flag_names(given: Mapping[str, object]) -> str:
     names = (
-        f"--no-{key}" if its is False else _flag_name(key, _FLAT_FIELDS[key]) for key, its in given.items()
+        _negated(key) if its is False else _flag_name(key, _FLAT_FIELDS[key]) for key, its in given.items()
     )
     return ", ".join(names)
 
@@ -111,12 +111,17 @@ def _flag_name(key: str, field: Field) -> str:
     return "--" + (field.flag or key).replace("_", "-")
 
 
+def _negated(key: str) -> str:
+    return "--no-" + key.replace("_", "-")
+
+
 def _field_flags(is_change: bool, is_shown: Callable[[str], bool] = lambda _: True) -> Iterator[Decorator]:
     for key, field in _FLAT_FIELDS.items():
         # In a change, a flag that is left out keeps the job's own value.
         about = field.help.partition(" Default: ")[0] if is_change else field.help
         if field.shape == {"type": "boolean"}:
-            yield click.option(f"--{key}/--no-{key}", key, default=None, help=about, hidden=not is_shown(key))
+            both = f"{_flag_name(key, field)}/{_negated(key)}"
+            yield click.option(both, key, default=None, help=about, hidden=not is_shown(key))
         elif key != "command":
             yield click.option(
                 _flag_name(key, field),

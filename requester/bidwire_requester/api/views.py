@@ -27,6 +27,7 @@ from bidwire_shared.protocol.views import (
     JobPage,
     JobStatus,
     JobSummary,
+    MemberView,
     NodeView,
     TaskView,
 )
@@ -120,13 +121,20 @@ def outside_view(status: JobStatus) -> JobStatus:
         TaskView(
             task.index,
             task.state,
-            [replace(attempt, error=None, result=None, digest=None) for attempt in task.attempts],
+            [_outside_attempt(attempt) for attempt in task.attempts],
             accepted=task.accepted,
         )
         for task in status.tasks
     ]
-    spec = JobSpec(name=spec.name, type=spec.type, count=spec.count, resources=spec.resources)
+    spec = JobSpec(
+        name=spec.name, type=spec.type, count=spec.count, resources=spec.resources, nodes=spec.nodes
+    )
     return replace(status, spec=spec, tasks=tasks, reason=None, held_up=None, readable=False)
+
+
+def _outside_attempt(attempt: AttemptView) -> AttemptView:
+    members = [replace(member, error=None, result=None) for member in attempt.members]
+    return replace(attempt, error=None, result=None, digest=None, members=members)
 
 
 def _task_view(job: Job, index: int) -> TaskView:
@@ -138,7 +146,7 @@ def _task_view(job: Job, index: int) -> TaskView:
         [_attempt_view(attempt) for attempt in task.attempts] if task else [],
         dict(zip(job.spec.matrix, job.spec.values_of(index), strict=True)),
         accepted.number if accepted else None,
-        accepted.result if accepted else None,
+        accepted.parts[0].result if accepted else None,
         _checkpoint_view(job, index, task.checkpoint) if task and task.checkpoint else None,
         task.not_saved or None if task else None,
     )
@@ -158,7 +166,7 @@ def _checkpoint_view(job: Job, index: int, found: Checkpoint) -> CheckpointView:
 
 
 def _attempt_view(attempt: Attempt) -> AttemptView:
-    gpus = [GpuShare(gpu, milli) for gpu, (_, milli) in zip(attempt.gpu_ids, attempt.shares, strict=True)]
+    first = attempt.parts[0]
     return AttemptView(
         attempt.number,
         attempt.node,
@@ -167,18 +175,39 @@ def _attempt_view(attempt: Attempt) -> AttemptView:
         "verification rejected its result: the other replicas outvoted it"
         if attempt.rejected
         else attempt.error,
-        gpus,
+        _gpus(attempt),
         _date(attempt.started_at),
         _date(attempt.ended_at),
         attempt.fresh_folder,
-        attempt.result,
+        first.result,
         attempt.digest,
-        attempt.fetched,
-        attempt.result_removed or None,
-        attempt.stdout_bytes,
-        attempt.stderr_bytes,
+        first.fetched,
+        first.result_removed or None,
+        first.stdout_bytes,
+        first.stderr_bytes,
         preemption_of(attempt),
+        [_member_view(member) for member in attempt.members],
     )
+
+
+def _member_view(member: Attempt) -> MemberView:
+    return MemberView(
+        member.rank,
+        member.node,
+        member.exit_code,
+        member.state,
+        member.error,
+        _gpus(member),
+        member.result,
+        member.fetched,
+        member.result_removed or None,
+        member.stdout_bytes,
+        member.stderr_bytes,
+    )
+
+
+def _gpus(attempt: Attempt) -> list[GpuShare]:
+    return [GpuShare(gpu, milli) for gpu, (_, milli) in zip(attempt.gpu_ids, attempt.shares, strict=True)]
 
 
 def node_view(cluster: SchedulerState, node: NodeState) -> NodeView:

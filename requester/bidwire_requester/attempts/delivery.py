@@ -45,6 +45,10 @@ class Delivery:
         spec = job.spec
         whose = job.owner, cluster.config.distrusts(job.owner), cluster.secret_values(job.owner, spec.secrets)
         self._await(node)
+        if spec.nodes > 1:
+            (grant,) = award.grants
+            members = tuple(member.node for member in job.tasks[grant.index].attempts[-1].members)
+            award = replace(award, grants=[replace(grant, members=members)])
         if not spec.matrix:
             spec = spec if spec.count == job.count else replace(spec, count=job.count)
             cluster.send(
@@ -66,9 +70,11 @@ class Delivery:
         awards: list[Awarded] = []
         for seq in range(self.settled(node) + 1, cluster.stored(node).last_seq + 1):
             attempt = live[seq]
-            if not awards or awards[-1].job != attempt.job:
+            if not awards or awards[-1].job != attempt.job or cluster.state.jobs[attempt.job].spec.nodes > 1:
                 awards.append(Awarded(attempt.job, node.name, seq, []))
-            awards[-1].grants.append(Grant(attempt.index, attempt.number, attempt.shares, attempt.follow_on))
+            awards[-1].grants.append(
+                Grant(attempt.index, attempt.number, attempt.shares, attempt.follow_on, rank=attempt.rank)
+            )
         for award in awards:
             self.send_award(award)
         stops: dict[float | None, list[int]] = {}

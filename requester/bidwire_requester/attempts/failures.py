@@ -3,6 +3,8 @@
 from itertools import filterfalse, islice
 from operator import attrgetter
 
+from msgspec.structs import replace
+
 from bidwire_requester.attempts.evidence import compare, is_rerun_free, lasted_s
 from bidwire_requester.health.streaks import Scope, Streak
 from bidwire_requester.nodes.node_state import NodeState
@@ -51,7 +53,7 @@ class Failures:
         # Requirements that do not build on a node say nothing about its other work.
         if queued.pins is not None or attempt.stop or (attempt.error or "").startswith(BUILD_FAILED):
             return
-        if attempt.ran_out_of_time:
+        if replace(attempt, advanced=queued.job.whole(attempt).advanced).ran_out_of_time:
             return
         now = self._cluster.clock.mono
         if node in self._out.everyone.streaks:

@@ -10,6 +10,7 @@ from bidwire_requester.state.entities import Attempt
 from bidwire_shared.model.job import AttemptState
 from bidwire_shared.protocol.messages import Decline, Ended, Returned, Started
 from bidwire_shared.protocol.transfer import result_at
+from bidwire_shared.wire import clip
 
 # One long task should not stop prefetching for a shape whose other tasks are short.
 _LONGEST_SAMPLE_S = 0.05
@@ -44,7 +45,7 @@ class Reports:
         else:
             state, error = "lost", error or "its node stopped it"
         free = state == "failed" and self._failures.is_free(node, queued, attempt, report)
-        ending = Ending(state, None if free else report.digest, free)
+        ending = Ending(state, None if free else report.digest, free, report.exit_code, error)
         outcome = queued.kind.outcome(queued.job, attempt, ending)
         cluster.record(
             records.AttemptEnded(
@@ -65,6 +66,8 @@ class Reports:
                 stdout_bytes=report.stdout_bytes,
                 stderr_bytes=report.stderr_bytes,
                 free=free,
+                stops_members=outcome.stops_members,
+                whole=outcome.whole,
             )
         )
         if state == "succeeded":
@@ -80,13 +83,14 @@ class Reports:
             self._cluster.queue.prefetching[shape] = None
 
     def lose(self, attempt: Attempt, error: str) -> None:
+        self._end_unreported(attempt, "lost", error)
+
+    def _end_unreported(self, attempt: Attempt, state: AttemptState, error: str | None) -> None:
         cluster = self._cluster
-        queued, now = cluster.queue.jobs[attempt.job], cluster.clock.wall
-        then, vote, rejected = queued.kind.outcome(queued.job, attempt, Ending("lost"))
+        queued = cluster.queue.jobs[attempt.job]
+        outcome = queued.kind.outcome(queued.job, attempt, Ending(state, error=error))._asdict()
         cluster.record(
-            records.AttemptEnded(
-                attempt.node, attempt.seq, now, "lost", then, error=error, vote=vote, rejected=rejected
-            )
+            records.AttemptEnded(attempt.node, attempt.seq, cluster.clock.wall, state, error=error, **outcome)
         )
 
     def returned(self, node: NodeState, attempt: Attempt, report: Returned | None) -> None:
@@ -96,7 +100,14 @@ class Reports:
         queued.shape.wants_prefetch.pop(node, None)
         if report and not attempt.follow_on and not attempt.stop:
             cluster.queue.back_off(queued, node, Decline(0, report.reason, busy=True))
-        cluster.record(records.AttemptReturned(node.name, attempt.seq, cluster.clock.wall))
+        if queued.job.spec.nodes == 1:
+            cluster.record(records.AttemptReturned(node.name, attempt.seq, cluster.clock.wall))
+        # The other members may have begun, so the attempt stays in its task. It costs no retry.
+        elif attempt.stop:
+            self._end_unreported(attempt, "preempted" if attempt.stop == "preempt" else "cancelled", None)
+        else:
+            reason = report.reason if report else "its agent restarted"
+            self._end_unreported(attempt, "cancelled", clip(f"handed back unstarted: {reason}"))
 
     def published_late(self, node: NodeState, address: str) -> None:
         """The attempt was given up for lost, but what it wrote can still be had."""

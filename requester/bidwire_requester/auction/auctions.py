@@ -123,7 +123,7 @@ class Auctions:
                 cluster.node_index.moved(node)
                 cluster.queue.count_placed(queued, node, len(bidder.plan))
         deadline = cluster.clock.mono + DEADLINE_S
-        return Auction(queued, lot.task, len(lot.placements), deadline, bidders, wanted=lot.wanted)
+        return Auction(queued, lot.task, lot.tasks, deadline, bidders, wanted=lot.wanted)
 
     def open_prefetch(self, queued: QueuedJob, node: NodeState, ahead: PrefetchQueue, tasks: int) -> None:
         node_index, deadline = self._cluster.node_index, self._cluster.clock.mono + DEADLINE_S
@@ -225,11 +225,13 @@ def _decide(auction: Auction, silent: list[Bidder]) -> Auction | None:
             bidder.won = bidder.offers[: len(bidder.plan)]
     else:
         # A node's later offers count only after its earlier ones.
-        each_nodes = [[(bidder, offer) for offer in bidder.offers] for bidder in bidders]
+        nodes = auction.queued.job.spec.nodes
+        most = 1 if nodes > 1 else None
+        each_nodes = [[(bidder, offer) for offer in bidder.offers[:most]] for bidder in bidders]
         merged = heapq.merge(*each_nodes, key=lambda pair: (-pair[0].rank, pair[1].price, -pair[0].tiebreak))
-        best = list(islice(merged, auction.tasks))
+        best = list(islice(merged, auction.tasks * nodes))
         if silent and (
-            len(best) < auction.tasks
+            len(best) < auction.tasks * nodes
             or max((-bidder.rank, offer.price) for bidder, offer in best)
             > min((-bidder.rank, bidder.estimate) for bidder in silent)
         ):

@@ -1,5 +1,7 @@
 """Turns a closed auction into one record, after checking its winners against the cluster as it is now."""
 
+from msgspec.structs import replace
+
 from bidwire_requester.attempts.delivery import Delivery
 from bidwire_requester.auction.auctions import DEADLINE_S, Auction, Bidder
 from bidwire_requester.scheduler_state import SchedulerState
@@ -17,18 +19,17 @@ def commit(cluster: SchedulerState, delivery: Delivery, auction: Auction) -> Non
     held = {node: node.room for node in auction.bidders}
     indices = _release(cluster, auction)
     awards = []
-    for node, bidder in auction.bidders.items():
-        # Its labels may have changed since it was asked.
-        if node not in cluster.node_index.offered or cluster.node_index.rank(queued.request, node) < 0:
-            continue
+    for bidder, grants in _winners(cluster, auction, indices):
+        node = bidder.node
+        awards.append(Awarded(job.id, node.name, cluster.stored(node).last_seq + 1, grants))
         if auction.prefetch_queue:
-            grants = _prefetched(cluster, auction, bidder, indices)
+            auction.log(cluster, "awarded", bidder, **offer_details([], len(grants), ()))
         else:
-            grants = _granted(cluster, auction, bidder, indices)
-        if grants:
-            awards.append(Awarded(job.id, node.name, cluster.stored(node).last_seq + 1, grants))
-            first_runs = sum(grant.number == job.numbered_after + 1 for grant in grants)
-            output.waits += [max(cluster.clock.wall - job.ready_at, 0)] * first_runs
+            queued.declines.pop(node, None)
+            details = offer_details(bidder.won[: len(grants)], 0, node.info.gpu_ids)
+            auction.log(cluster, "awarded", bidder, **details)
+        first_runs = sum(grant.number == job.numbered_after + 1 and not grant.rank for grant in grants)
+        output.waits += [max(cluster.clock.wall - job.ready_at, 0)] * first_runs
     if awards:
         cluster.record(Placed(awards))
         for award in awards:
@@ -41,6 +42,27 @@ def commit(cluster: SchedulerState, delivery: Delivery, auction: Auction) -> Non
     for node, bidder in auction.bidders.items():
         cluster.node_index.moved(node, gained=node.room != held[node] and bool(bidder.plan))
     cluster.queue.wake(queued)
+
+
+def _winners(
+    cluster: SchedulerState, auction: Auction, indices: list[int]
+) -> list[tuple[Bidder, list[Grant]]]:
+    queued, node_index, nodes = auction.queued, cluster.node_index, auction.queued.job.spec.nodes
+    grant = _prefetched if auction.prefetch_queue else _granted
+    winners = [
+        (bidder, grants)
+        for node, bidder in auction.bidders.items()
+        # Its labels may have changed since it was asked.
+        if node in node_index.offered and node_index.rank(queued.request, node) >= 0
+        # Each member is granted the same task.
+        if (grants := grant(cluster, auction, bidder, indices if nodes == 1 else indices.copy()))
+    ]
+    if nodes == 1:
+        return winners
+    if len(winners) < nodes or len({bidder.node.info.pool for bidder, _ in winners}) > 1:
+        return []
+    winners.sort(key=lambda winner: winner[0].node.name)
+    return [(bidder, [replace(grants[0], rank=rank)]) for rank, (bidder, grants) in enumerate(winners)]
 
 
 def _release(cluster: SchedulerState, auction: Auction) -> list[int]:
@@ -73,10 +95,8 @@ def _granted(cluster: SchedulerState, auction: Auction, bidder: Bidder, indices:
         room = room.take(need, offer.shares)
         index = indices.pop(0)
         grants.append(Grant(index, job.next_number(index), offer.shares))
-    if grants:
-        queued.declines.pop(node, None)
-        auction.log(cluster, "awarded", bidder, **offer_details(offers[: len(grants)], 0, node.info.gpu_ids))
-    elif bidder.plan and indices and isinstance(bidder.answer, Bid) and (offers or not bidder.offers):
+    is_unfit = not grants and bidder.plan and indices and (offers or not bidder.offers)
+    if is_unfit and isinstance(bidder.answer, Bid):
         cluster.queue.back_off(
             queued, node, Decline(0, "its bid did not fit the room that it has", busy=True)
         )
@@ -87,6 +107,4 @@ def _prefetched(cluster: SchedulerState, auction: Auction, bidder: Bidder, indic
     is_at_work = auction.queued.job.spec.resources in bidder.node.prefetch_queues
     tasks = bidder.answer.follow_on if isinstance(bidder.answer, Bid) and is_at_work else 0
     first = auction.queued.job.numbered_after + 1
-    if grants := [Grant(index, first, (), True) for index in indices[:tasks]]:
-        auction.log(cluster, "awarded", bidder, **offer_details([], len(grants), ()))
-    return grants
+    return [Grant(index, first, (), True) for index in indices[:tasks]]

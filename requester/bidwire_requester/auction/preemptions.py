@@ -67,7 +67,7 @@ class Preemptions:
         self._leave_withheld_gpus()
         self._move_planner, self._searches_left = None, _FAILED_SEARCHES
         for shape in islice(cluster.queue.order, _SHAPES):
-            if shape in cluster.queue.fresh or may_grow_for(shape):
+            if shape in cluster.queue.fresh or shape.key.nodes > 1 or may_grow_for(shape):
                 continue
             while left and self._auctions.may_open and (queued := shape.head()) and self._ask(queued):
                 left -= 1

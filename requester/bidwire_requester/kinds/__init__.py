@@ -2,6 +2,7 @@
 
 from bidwire_requester.kinds.batch import Batch
 from bidwire_requester.kinds.every_node import Daemon, Ops
+from bidwire_requester.kinds.gang import Gang, GangService
 from bidwire_requester.kinds.service import Service
 from bidwire_requester.kinds.verified import Verified
 from bidwire_shared.model.job import JobSpec
@@ -12,8 +13,12 @@ KINDS: dict[str, Batch] = {
     "service": Service(),
     "ops": Ops(),
     "daemon": Daemon(),
+    "batch across nodes": Gang(),
+    "service across nodes": GangService(),
 }
 
 
 def kind_of(spec: JobSpec) -> Batch:
+    if spec.nodes > 1:
+        return KINDS[f"{spec.type} across nodes"]
     return KINDS["verified" if spec.verify else spec.type]

@@ -5,7 +5,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from bidwire_requester.ranking.ranker import History
-from bidwire_requester.state.entities import Attempt, Job, Node, Task, Vote
+from bidwire_requester.state.entities import Attempt, Job, Node, Task, Vote, WholeEnding
 from bidwire_requester.state.ranges import Ranges
 from bidwire_requester.state.records import Record
 from bidwire_shared.errors import InputError
@@ -25,14 +25,18 @@ class Ending(NamedTuple):
     state: AttemptState
     digest: str | None = None
     free: bool = False
+    exit_code: int | None = None
+    error: str | None = None
 
 
 class Outcome(NamedTuple):
-    """The task's next state. The rest is for a kind whose attempts are compared."""
+    """The task's next state. The rest is for a kind whose attempts are compared, or have members."""
 
     then: TaskState
     vote: Vote | None = None
     rejected: tuple[int, ...] = ()
+    stops_members: bool = False
+    whole: WholeEnding | None = None
 
 
 _SUCCEEDED = Outcome("succeeded")
@@ -43,6 +47,8 @@ def backoff_s(times: int, most: float) -> float:
 
 
 def cause_of(attempt: Attempt) -> str:
+    if attempt.members and attempt.error:
+        return attempt.error
     if attempt.error:
         return f"{attempt.error} (on {attempt.node})"
     return f"exit code {attempt.exit_code} on {attempt.node}"

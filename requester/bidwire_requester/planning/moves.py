@@ -66,6 +66,7 @@ class MovePlanner:
             for attempt, its in jobs
             if its.shape.key.is_preemptible
             and its.job.spec.pools is None
+            and its.job.spec.nodes == 1
             and self._has_place(its.request.need)
         )
         return candidates(cluster, node, movable)

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from itertools import islice
+from itertools import chain, islice, repeat
 from typing import NamedTuple
 
 from bidwire_requester.nodes.node_index import Candidate, PlacementRequest
 from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.planning.history import histories, wanted_keys
+from bidwire_requester.planning.members import choose_members
 from bidwire_requester.planning.obstacles import Obstacles
 from bidwire_requester.planning.pool_split import split
 from bidwire_requester.planning.pools import pool_terms, request_in
@@ -27,7 +28,10 @@ _RERUN_WORK = 9
 
 
 class Lot(NamedTuple):
-    """What one auction is for: unstarted tasks, or else the one `task`. Each has its best estimate."""
+    """What one auction is for: unstarted tasks, or else the one `task`. Each has its best estimate.
+
+    A task across `nodes` has a lot to itself, with a placement for each member.
+    """
 
     task: int | None
     placements: list[Candidate]
@@ -35,6 +39,11 @@ class Lot(NamedTuple):
     lead: Lead
     # What some node already holds for these tasks.
     wanted: tuple[str, ...] = ()
+    nodes: int = 1
+
+    @property
+    def tasks(self) -> int:
+        return len(self.placements) // self.nodes
 
 
 class Plan(NamedTuple):
@@ -50,7 +59,7 @@ class Plan(NamedTuple):
 
     @property
     def tasks(self) -> int:
-        return sum(len(lot.placements) for lot in self.lots)
+        return sum(lot.tasks for lot in self.lots)
 
 
 def plan_job(
@@ -102,6 +111,8 @@ class _Planner:
         if queued.pins is not None:
             self._plan_bound(queued.pins)
             return False
+        if queued.job.spec.nodes > 1:
+            return self._plan_gangs(queued.job.spec.nodes)
         if queued.job.spec.pools is not None:
             return self._plan_by_pool()
         return self._plan(queued.request, self._wanted)
@@ -114,6 +125,30 @@ class _Planner:
             fits = node and index in queued.due and self.what_if.room(node).covers(queued.request.need)
             if node and fits and self._wanted and self.work < self._budget:
                 self._add_lot(self._shortlist(queued.request, [node], index), index, 1)
+
+    def _plan_gangs(self, count: int) -> bool:
+        """Room on the nodes `among` is of use only together with that on the others."""
+        cluster, queued, need = self._cluster, self._queued, self._queued.request.need
+        if self._among is not None and not any(self.what_if.room(n).covers(need) for n in self._among):
+            return True
+        spare = min(count * (cluster.config.over_ask - 1), _MAX_RUNNERS_UP)
+        for index in chain(list(islice(queued.due, _MAX_RERUNS)), repeat(None, self._unstarted)):
+            if not self._wanted or self.work >= self._budget:
+                break
+            shortlist = self._shortlist(queued.request, None, index)
+            shortlist.for_task({} if index is None else histories(cluster, queued, index))
+            if found := choose_members(iter(shortlist.pop, None), count, spare):
+                for member in found[:count]:
+                    self.what_if.start(member.entry.node, need, member.quote.shares)
+                terms = queued.request.lead, shortlist.wanted, count
+                self.lots.append(Lot(index, found[:count], found[count:], *terms))
+                self._wanted -= 1
+                self.work += count + _RERUN_WORK
+            elif index is None or not shortlist.passed_over:
+                return not shortlist.passed_over
+            else:
+                self.skipped.append(index)
+        return False
 
     def _plan_by_pool(self) -> bool:
         """Give each pool its part. When one cannot hold that, split what is left over the others."""

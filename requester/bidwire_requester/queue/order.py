@@ -137,5 +137,5 @@ class Order:
         if not (owner and rivals and order.is_contested):
             return BUDGET
         lead = min(place.score for place, _ in rivals) - order.score(line)
-        each = self._queue.shares.share(owner, shape.use, line.of_gpus)
+        each = self._queue.shares.share(owner, shape.use, line.of_gpus) * shape.key.nodes
         return min(max(math.ceil(max(lead, 0) / each), 1), BUDGET) if each else BUDGET

@@ -47,6 +47,8 @@ class ShapeKey(NamedTuple):
     job: str
     is_preemptible: bool
     is_urgent: bool
+    # How many nodes one of its tasks takes at once.
+    nodes: int
 
 
 @dataclass(slots=True, eq=False)
@@ -57,7 +59,7 @@ class Shape:
     request: PlacementRequest
     owner: Owner
     owners_line: "Line[Shape]"
-    # What each of its tasks counts against its owner.
+    # What each of its tasks counts against its owner, on each of its nodes.
     use: Use
     # A heap of those that may have a task to place.
     line: "list[tuple[SortKey, QueuedJob]]" = field(default_factory=list)
@@ -89,7 +91,7 @@ class Shape:
         """How many more of its tasks its owner's limit on GPUs allows."""
         left = self.owner.gpu_limit_milli - self.owner.firm_gpu_milli
         is_limited = left < math.inf and self.use.gpu_milli and not self.key.is_preemptible
-        return max(left // self.use.gpu_milli, 0) if is_limited else math.inf
+        return max(left // (self.use.gpu_milli * self.key.nodes), 0) if is_limited else math.inf
 
     def head(self) -> "QueuedJob | None":
         """The first job with a task to place. Those before it leave the line."""
@@ -125,7 +127,7 @@ class QueuedJob:
         self.planned = 0
         # Its other tasks that wait for an attempt, whose pause is over and that are in no auction.
         self.due: dict[int, None] = dict.fromkeys(sorted(job.again))
-        # Its attempts and planned tasks: on each node, in each pool, and in all, which `limit` caps.
+        # Its attempts and planned tasks, or their members: on each node, in each pool, and in all.
         self.placed: dict[NodeState, int] = {}
         self.by_pool: dict[str, int] = {}
         self.active = 0
@@ -151,7 +153,14 @@ class QueuedJob:
     def wanted(self) -> int:
         """How many tasks would go to auction now, if there were room."""
         waiting = self.unplanned + len(self.due)
-        return waiting if self.limit is None else max(min(waiting, self.limit - self.active), 0)
+        return waiting if self.limit is None else max(min(waiting, self.limit - self.at_once), 0)
+
+    @property
+    def at_once(self) -> int:
+        """What `limit` caps. A task across nodes counts once, from its auction to the end of its pause."""
+        if self.job.spec.nodes == 1:
+            return self.active
+        return self.job.counts["running"] + self.planned + len(self.job.again) - len(self.due)
 
     def make_due(self, index: int) -> None:
         """A task whose node is away waits outside the queue, so that it is in no other job's way."""
@@ -223,7 +232,9 @@ class Queue:
         cpu_milli, is_bound = request.need.cpu_milli, kind_of(job.spec).is_bound
         self.least_cpu_milli = min(self.least_cpu_milli, cpu_milli) if self.jobs else cpu_milli
         spec, its_own = job.spec, job.id if is_bound else ""
-        key = ShapeKey(request, spec.longest_hold_s(), job.owner, its_own, spec.is_preemptible, job.urgent)
+        key = ShapeKey(
+            request, spec.longest_hold_s(), job.owner, its_own, spec.is_preemptible, job.urgent, spec.nodes
+        )
         if not (shape := self._shapes.get(key)):
             owner = self.shares.owner(job.owner)
             line = self.order.line(None if job.urgent else owner, request.need.gpu_count > 0)

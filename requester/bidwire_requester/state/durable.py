@@ -26,6 +26,7 @@ from bidwire_requester.state.job_inputs import accepted_attempt, may_read
 from bidwire_requester.state.records import Fragment, Record
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.model.job import TASK_STATES
+from bidwire_shared.protocol.messages import Grant
 from bidwire_shared.protocol.transfer import Result, location
 from bidwire_shared.wire import encode
 
@@ -118,7 +119,8 @@ class State:
         for job in snapshot.jobs:
             self._await_dependencies(job)
             if job.spec.outputs:  # Format 1 did not store the count.
-                job.unfetched = sum(job.is_unfetched(a) for task in job.tasks.values() for a in task.attempts)
+                attempts = (attempt for task in job.tasks.values() for attempt in task.attempts)
+                job.unfetched = sum(job.is_unfetched(part) for attempt in attempts for part in attempt.parts)
             for task in job.tasks.values() if job.counts["running"] else ():
                 for attempt in task.running() if task.state == "running" else ():
                     self.live[attempt.node][attempt.seq] = attempt
@@ -208,7 +210,7 @@ class State:
             if task.state == "queued":
                 job.move(index, task, "cancelled")
             for attempt in task.running():
-                attempt.stop = "cancel"
+                attempt.stop = job.whole(attempt).stop = "cancel"
                 attempt.limit_grace(record.grace_s)
             if task.vote:
                 job.set_vote(index, task, replace(task.vote, owed=0))
@@ -337,47 +339,54 @@ class State:
             job.numbered_after = max(used, job.numbered_after) + record.skip
 
     def _awarded(self, record: records.Awarded) -> None:
-        job, node, live = self.jobs[record.job], self.nodes[record.node], self.live[record.node]
+        job, node = self.jobs[record.job], self.nodes[record.node]
         _take_unstarted(job, [grant.index for grant in record.grants if grant.index not in job.tasks])
-        trimmed = job.spec.keeps_running
         for seq, grant in enumerate(record.grants, record.first_seq):
-            task = job.tasks.setdefault(grant.index, Task("queued", []))
-            _begin_attempt(job, grant.index, task)
-            if trimmed:
-                old = slice(1 - KEPT_SERVICE_ATTEMPTS)
-                task.attempts[old] = filter(job.is_unfetched, task.attempts[old])
-            gpu_ids = tuple(node.info.gpu_ids[device] for device, _ in grant.shares)
-            live[seq] = Attempt(
-                job.id,
-                grant.index,
-                grant.number,
-                node.info.name,
-                seq,
-                "running",
-                grant.shares,
-                gpu_ids,
-                grant.follow_on,
-            )
-            task.attempts.append(live[seq])
-            node.last_seq = seq
+            _add_attempt(job, self._new_live(job, node, seq, grant))
         self._touch(job)
 
+    def _new_live(self, job: Job, node: Node, seq: int, grant: Grant) -> Attempt:
+        name, shares = node.info.name, grant.shares
+        gpu_ids = tuple(node.info.gpu_ids[device] for device, _ in shares)
+        attempt = self.live[name][seq] = Attempt(
+            job.id, grant.index, grant.number, name, seq, "running", shares, gpu_ids, grant.follow_on
+        )
+        attempt.rank, node.last_seq = grant.rank, seq
+        return attempt
+
     def _placed(self, record: records.Placed) -> None:
-        for award in record.awards:
-            self._awarded(award)
+        job = self.jobs[record.awards[0].job]
+        if job.spec.nodes == 1:
+            for award in record.awards:
+                self._awarded(award)
+            return
+        if [grant.rank for award in record.awards for grant in award.grants] != [*range(job.spec.nodes)]:
+            raise IllegalTransition(f"{record} awards a part of a task across {job.spec.nodes} nodes")
+        members = tuple(
+            self._new_live(job, self.nodes[each.node], each.first_seq, *each.grants) for each in record.awards
+        )
+        if members[0].index not in job.tasks:
+            _take_unstarted(job, [members[0].index])
+        _add_attempt(job, replace(members[0], members=members))
+        self._touch(job)
 
     def _preempted(self, record: records.Preempted) -> None:
-        for attempt in map(self.live[record.node].__getitem__, record.seqs):
-            attempt.stop, attempt.yields_to, attempt.moves = "preempt", record.job, record.moves
-            if other := self.jobs.get(record.job):
-                attempt.yields_to_name, attempt.yields_to_owner = other.spec.name, other.owner
-            attempt.limit_grace(record.grace_s)
-            self._touch(self.jobs[attempt.job])
+        for named in map(self.live[record.node].__getitem__, record.seqs):
+            job = self.jobs[named.job]
+            for attempt in (job.whole(named), *job.running_with(named)):
+                attempt.stop, attempt.yields_to, attempt.moves = "preempt", record.job, record.moves
+                if other := self.jobs.get(record.job):
+                    attempt.yields_to_name, attempt.yields_to_owner = other.spec.name, other.owner
+                attempt.limit_grace(record.grace_s)
+            self._touch(job)
 
     def _started(self, record: records.AttemptStarted) -> None:
         attempt = self.live[record.node][record.seq]
         attempt.started_at, attempt.fresh_folder = record.at, record.fresh_folder
-        self._touch(self.jobs[attempt.job])
+        job = self.jobs[attempt.job]
+        if job.spec.nodes > 1:
+            _note_start(job.whole(attempt), attempt)
+        self._touch(job)
 
     def _ended(self, record: records.AttemptEnded) -> Attempt:
         attempt = self.live[record.node].pop(record.seq)
@@ -395,6 +404,8 @@ class State:
         if record.state == "preempted":
             attempt.lost_s = max(attempt.ended_at - task.saved_at(attempt, attempt.ended_at), 0)
         self.hours.charge(job, attempt, self.nodes[record.node].info.pool, record.at)
+        if job.spec.nodes > 1:
+            _member_ended(task, attempt, record)
         if record.then != "running":
             job.move(attempt.index, task, record.then)
         if record.vote:
@@ -406,7 +417,8 @@ class State:
         elif record.then == "queued":
             task.queued_at = record.at
         # Without the node's own word on its end, the attempt may still be running there.
-        if record.state == "lost" and record.ended_at is None:
+        # A member would be of no use, since the others are stopped.
+        if record.state == "lost" and record.ended_at is None and job.spec.nodes == 1:
             self.nodes[record.node].missing[record.seq] = (job.id, attempt.index)
         self._touch(job, record.at)
         return attempt
@@ -479,9 +491,10 @@ class State:
 
     def _drained(self, record: records.NodeDrained) -> None:
         self.nodes[record.node].draining = record.draining
-        for attempt in self.live[record.node].values() if record.evict else ():
-            attempt.stop = attempt.stop or "evict"
-            attempt.limit_grace(record.grace_s)
+        for there in self.live[record.node].values() if record.evict else ():
+            for attempt in self.jobs[there.job].running_with(there):
+                attempt.stop = attempt.stop or "evict"
+                attempt.limit_grace(record.grace_s)
 
     def _labelled(self, record: records.NodeLabelled) -> None:
         self.nodes[record.node].label(record.labels)
@@ -509,6 +522,31 @@ def _take_unstarted(job: Job, indices: list[int]) -> None:
     taken, job.unstarted = ranges.split(job.unstarted, ranges.of(indices))
     if ranges.size(taken) != len(indices):
         raise IllegalTransition(f"the tasks {indices} of {job.id} are not all queued")
+
+
+def _add_attempt(job: Job, attempt: Attempt) -> None:
+    task = job.tasks.setdefault(attempt.index, Task("queued", []))
+    _begin_attempt(job, attempt.index, task)
+    if job.spec.keeps_running:
+        old = slice(1 - KEPT_SERVICE_ATTEMPTS)
+        task.attempts[old] = (each for each in task.attempts[old] if any(map(job.is_unfetched, each.parts)))
+    task.attempts.append(attempt)
+
+
+def _note_start(whole: Attempt, member: Attempt) -> None:
+    whole.started_at = whole.started_at or member.started_at
+    whole.fresh_folder |= member.fresh_folder
+
+
+def _member_ended(task: Task, member: Attempt, record: records.AttemptEnded) -> None:
+    whole = task.attempts[-1]
+    _note_start(whole, member)
+    for other in task.running() if record.stops_members else ():
+        other.stop = other.stop or "peer"
+    if ending := record.whole:
+        whole.state, whole.exit_code, whole.error = ending.state, ending.exit_code, ending.error
+        whole.free, whole.ended_at = ending.free, member.ended_at
+        whole.lost_s = max(each.lost_s for each in whole.members)
 
 
 def _begin_attempt(job: Job, index: int, task: Task) -> None:

@@ -34,6 +34,9 @@ class Attempt(Struct, omit_defaults=True, gc=False):
     `result` is where its outputs were published. Its owner may have `fetched` them since, and
     `result_removed` says why the cluster no longer has them. The sizes of its output are known once it ends.
     A `free` failure is put down to the node, and costs the task no retry.
+
+    An attempt across nodes has `members`, which are what the nodes run. The whole is on no node's list: it
+    has rank 0's node and seq, counts as running until the last member ends, and has no result of its own.
     """
 
     job: str
@@ -45,7 +48,7 @@ class Attempt(Struct, omit_defaults=True, gc=False):
     shares: Shares = ()
     gpu_ids: tuple[str, ...] = ()
     follow_on: bool = False
-    stop: Literal["cancel", "evict", "preempt"] | None = None
+    stop: Literal["cancel", "evict", "preempt", "peer"] | None = None
     exit_code: int | None = None
     error: str | None = None
     started_at: float | None = None
@@ -79,10 +82,29 @@ class Attempt(Struct, omit_defaults=True, gc=False):
     yields_to_owner: str = ""
     # If it was lost and then adopted: up to when its owner has been charged for it.
     charged_until: float = 0.0
+    rank: int = 0
+    members: "tuple[Attempt, ...]" = ()
+
+    @property
+    def parts(self) -> "tuple[Attempt, ...]":
+        """What each of its nodes runs, by rank."""
+        return self.members or (self,)
+
+    def part(self, rank: int) -> "Attempt | None":
+        return self.parts[rank] if rank < len(self.parts) else None
 
     def limit_grace(self, grace_s: float | None) -> None:
         if grace_s is not None:
             self.grace_s = grace_s if self.grace_s is None else min(grace_s, self.grace_s)
+
+
+class WholeEnding(Struct, frozen=True, omit_defaults=True, gc=False):
+    """How an attempt across nodes has ended."""
+
+    state: AttemptState
+    exit_code: int | None = None
+    error: str | None = None
+    free: bool = False
 
 
 class Vote(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -137,9 +159,9 @@ class Task(Struct, omit_defaults=True, gc=False):
         return next((attempt for attempt in self.after(number - 1)[:1] if attempt.number == number), None)
 
     def running(self) -> list[Attempt]:
-        """Only a verified task can have several."""
+        """What nodes run of it. There may be several: a verified task's replicas, or an attempt's members."""
         latest = self.after(self.vote.since) if self.vote else self.attempts[-1:]
-        return [attempt for attempt in latest if attempt.state == "running"]
+        return [part for attempt in latest for part in attempt.parts if part.state == "running"]
 
     def saved_at(self, attempt: Attempt, now: float) -> float:
         """From when on the attempt's work would be lost."""
@@ -237,6 +259,14 @@ class Job(Struct, omit_defaults=True, gc=False):
 
     def attempt(self, index: int, number: int) -> Attempt | None:
         return self.tasks[index].attempt(number) if index in self.tasks else None
+
+    def whole(self, part: Attempt) -> Attempt:
+        """The attempt of which this is a member, or else itself."""
+        return (self.spec.nodes > 1 and self.attempt(part.index, part.number)) or part
+
+    def running_with(self, part: Attempt) -> list[Attempt]:
+        """A running attempt, or all running members of the one that it is a member of. They stop together."""
+        return self.tasks[part.index].running() if self.spec.nodes > 1 else [part]
 
     def next_number(self, index: int) -> int:
         """A restore raises `numbered_after`, so that no number is used twice."""

@@ -82,7 +82,7 @@ class Hours(Struct, omit_defaults=True):
             account = self.accounts[job.owner][pool]
         except KeyError:
             account = self.accounts.setdefault(job.owner, {})[pool] = Account()
-        if attempt.state == "preempted":
+        if attempt.state == "preempted" and not attempt.rank:
             account.preemptions += 1
         if span := span_of(job, attempt, now):
             account.add(span, now)

@@ -4,7 +4,7 @@ Any prefix of the records is a sound state. Times are seconds since the Unix epo
 a field that an older requester must not ignore, needs a new `FORMAT` in `store/envelopes.py`.
 """
 
-from bidwire_requester.state.entities import Vote
+from bidwire_requester.state.entities import Vote, WholeEnding
 from bidwire_requester.state.fleet_records import FleetRecord
 from bidwire_shared.model.job import AttemptState, JobSpec, TaskState
 from bidwire_shared.model.job_update import JobUpdate
@@ -199,7 +199,10 @@ class Awarded(Wire, tag="awarded"):
 
 
 class Placed(Wire, tag="placed"):
-    """One auction's awards, on all of its nodes or on none. Format 1 has each `Awarded` by itself."""
+    """One auction's awards, on all of its nodes or on none. Format 1 has each `Awarded` by itself.
+
+    For a job across nodes, they are the members of one attempt, by rank.
+    """
 
     awards: list[Awarded]
 
@@ -207,7 +210,7 @@ class Placed(Wire, tag="placed"):
 class Preempted(Wire, tag="preempted"):
     """These attempts are to be stopped, for the `job`, or without one for a GPU's user outside Bidwire.
 
-    With `moves`, room is held for each of them elsewhere.
+    With `moves`, room is held for each of them elsewhere. A member takes its attempt's others with it.
     """
 
     node: str
@@ -228,7 +231,8 @@ class AttemptEnded(Wire, tag="ended"):
     """`then` is the task's next state. `at` is by the requester's clock, the other times by the node's.
 
     For a verified task, `vote` is where it stands now, and `rejected` has the numbers of the outvoted.
-    A `free` failure costs the task no retry.
+    A `free` failure costs the task no retry. A member of an attempt across nodes may end so that it
+    `stops_members`, and the last to end says how the `whole` has.
     """
 
     node: str
@@ -248,6 +252,8 @@ class AttemptEnded(Wire, tag="ended"):
     stdout_bytes: int = 0
     stderr_bytes: int = 0
     free: bool = False
+    stops_members: bool = False
+    whole: WholeEnding | None = None
 
 
 class AttemptReturned(Wire, tag="returned"):

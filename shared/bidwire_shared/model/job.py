@@ -15,6 +15,7 @@ ENGINES = ("process", "container", "wasm")
 MAX_TASKS = 1_000_000
 MAX_RETRIES = 1000
 MAX_REPLICAS = 15
+MAX_TASK_NODES = 256
 MAX_DEPENDENCIES = 5000
 MAX_JOB_SECRETS = 32
 # From here up, a priority that an admin gives puts the job ahead of other owners' too.
@@ -29,6 +30,7 @@ CHECKPOINT_GRACE_S = 300.0
 LEAST_PREPARING_S = 600.0
 
 Index = Annotated[int, Meta(ge=0, lt=MAX_TASKS)]
+Rank = Annotated[int, Meta(ge=0, lt=MAX_TASK_NODES)]
 Count = Annotated[int, Meta(ge=0, le=MAX_TASKS)]
 JobType = Literal["batch", "service", "ops", "daemon"]
 Placement = Literal["auto", "binpack", "spread", "balanced"]
@@ -40,6 +42,8 @@ TASK_STATES: tuple[TaskState, ...] = ("queued", "running", "succeeded", "failed"
 ENDED_STATES = frozenset({"succeeded", "failed", "cancelled"})
 # The storage or publisher that serves each scheme, where their names differ.
 _SCHEMES = {"": "inline", "file": "local", "https": "http"}
+# They start the other nodes' processes themselves.
+_LAUNCHERS = ("mpirun", "mpiexec")
 
 
 def _feature(address: str) -> str:
@@ -194,13 +198,17 @@ class JobSpec(Wire):
     # Whether its tasks may be stopped and queued again to make room. None follows `checkpoint`.
     preemptible: bool | None = None
     requirements: Requirements | None = None
+    # Each task runs on so many nodes at once, and has its `resources` on each.
+    nodes: Annotated[int, Meta(ge=1, le=MAX_TASK_NODES)] = 1
+    # The command runs on the first of them alone, and the task ends with it. None follows the program.
+    only_rank_0: bool | None = None
 
     @property
     def oldest_node(self) -> str:
         """An older node would pass over some of the job's fields, and run it all the same."""
         is_new = self.env_templates or self.mounts or self.secrets or self.checkpoint or self.requirements
         new_input = any(item.in_parts or item.job for item in self.inputs)
-        return "0.2.0" if is_new or new_input or self.stop_signal != "TERM" else ""
+        return "0.2.0" if is_new or new_input or self.stop_signal != "TERM" or self.nodes > 1 else ""
 
     @property
     def producers(self) -> list[str]:
@@ -235,6 +243,14 @@ class JobSpec(Wire):
         return (
             bool(self.checkpoint) and not self.on_every_node if self.preemptible is None else self.preemptible
         )
+
+    @property
+    def is_only_rank_0(self) -> bool:
+        if self.nodes == 1 or self.only_rank_0 is not None:
+            return bool(self.only_rank_0) and self.nodes > 1
+        words = self.command[0].split() if self.shell else self.entrypoint + self.command
+        # Debian has mpirun.openmpi beside mpirun.
+        return any(word.rpartition("/")[2].partition(".")[0] in _LAUNCHERS for word in words[:1])
 
     @property
     def keeps_running(self) -> bool:

@@ -64,6 +64,8 @@ def check_job(spec: JobSpec) -> None:
         )
     if spec.type != "batch":
         _check_type(spec)
+    if spec.nodes > 1:
+        _check_across_nodes(spec)
     if spec.inputs or spec.outputs:
         check_files(spec)
     if spec.checkpoint:
@@ -234,6 +236,20 @@ def _check_type(spec: JobSpec) -> None:
         for key, is_given in given.items():
             if is_given:
                 raise on_every_node_error(spec.type, key)
+
+
+def _check_across_nodes(spec: JobSpec) -> None:
+    if spec.on_every_node:
+        raise on_every_node_error(spec.type, "nodes")
+    if spec.verify:
+        raise InputError("verify compares runs on single nodes, so a task across nodes cannot have it")
+    if spec.engine == "wasm":
+        raise InputError("a module has no network, so it cannot run across nodes: use count for several")
+    if any(share != PoolShare() for share in (spec.pools or {}).values()):
+        raise InputError(
+            "a task across nodes goes whole to any pool that has room for it:"
+            " name the pools with no weight, min or max"
+        )
 
 
 def on_every_node_error(job_type: str, key: str) -> InputError:

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 from msgspec.structs import replace
 
-from bidwire_shared.model.job import Index, JobSpec
+from bidwire_shared.model.job import Index, JobSpec, Rank
 from bidwire_shared.model.node_info import NodeInfo
 from bidwire_shared.model.resources import Room, Shares
 from bidwire_shared.pricing.mix import Mix
@@ -187,13 +187,18 @@ class Ask(Wire, tag="ask"):
 
 
 class Grant(Wire, array_like=True):
-    """`values` are the task's, for the names of a sweep. The journal's copy leaves them out."""
+    """`values` are the task's, for the names of a sweep. Across nodes, `members` names them by rank.
+
+    The journal's copy leaves out both.
+    """
 
     index: Index
     number: Amount
     shares: Shares = ()
     follow_on: bool = False
     values: tuple[str, ...] = ()
+    rank: Rank = 0
+    members: tuple[Name, ...] = ()
 
 
 class Resume(Wire):

@@ -75,10 +75,27 @@ class Preemption(View):
     lost_s: float | None
 
 
+class MemberView(View):
+    """One node's part of an attempt across nodes. It is `cancelled` if another member's end stopped it."""
+
+    rank: int
+    node: str
+    exit_code: int | None
+    state: AttemptState
+    error: str | None
+    gpus: list[GpuShare]
+    result: str | None = None
+    fetched: bool = False
+    result_removed: str | None = None
+    stdout_bytes: int = 0
+    stderr_bytes: int = 0
+
+
 class AttemptView(View):
     """`exit_code` is 128+N after signal N, 127 for a command not found and 124 after a timeout.
 
     `result_removed` says why the cluster no longer has its `result`. The sizes are 0 until it has ended.
+    Across nodes it has `members`, and its node, GPUs, result and sizes are those of rank 0.
     """
 
     number: int
@@ -97,6 +114,7 @@ class AttemptView(View):
     stdout_bytes: int = 0
     stderr_bytes: int = 0
     preemption: Preemption | None = None
+    members: list[MemberView] = []
 
 
 class CheckpointView(View):

@@ -27,7 +27,7 @@ def break_node(machine, started, fails=lambda launch: True):
         if not fails(launch):
             spawn(launch)
             return
-        world.runs[launch.job, launch.grant.index, launch.grant.number] = 127
+        world.runs[launch.job, launch.grant.index, launch.grant.number, machine.info.name] = 127
         at = world.now.wall
         error = None if started else "command not found"
         exited = Exited(launch.seq, at + 0.02, "exited", 127, error, at if started else None)
