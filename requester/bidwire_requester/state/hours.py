@@ -22,7 +22,8 @@ class Span(Struct, array_like=True, gc=False):
     gpu_milli_s: float
 
     def within(self, start: float, end: float) -> "Span | None":
-        start, end = max(start, self.start), min(end, self.end)
+        # As floats, which is what a snapshot gives back.
+        start, end = float(max(start, self.start)), float(min(end, self.end))
         if end <= start:
             return None
         part = (end - start) / (self.end - self.start)
