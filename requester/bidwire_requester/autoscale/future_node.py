@@ -63,9 +63,11 @@ class FutureNode:
     def takes_shape(self, request: PlacementRequest) -> bool:
         if not self.holds(request):
             return False
-        if any(self._could_run(node, request) for node in self._nodes):
+        # Some may have been lost since the refresh.
+        nodes = [node for node in self._nodes if node.connected]
+        if any(self._could_run(node, request) for node in nodes):
             self._refusals.pop(request.demand, None)
-        elif node := next(iter(self._nodes), None):
+        elif node := next(iter(nodes), None):
             withheld = f"a GPU is not on offer: {next(iter(node.info.withheld_gpus.values()), '')}"
             cause = rank_node(request.demand, node.info).exclusion or withheld
             self._refuse(request.demand, f"{node.name} is not as its `node` table says: {cause}")

@@ -68,7 +68,8 @@ class Account(Struct, omit_defaults=True):
                     step = _DAY_S if end < (today - _DAYS_BY_HOUR) * _DAY_S else _HOUR_S
                     start = int(end) // step * step
                     end = start + step
-                if (part := whole.within(start, end)) and self.spans.setdefault(start, part) is not part:
+                part = whole.within(float(start), float(end))
+                if part and self.spans.setdefault(start, part) is not part:
                     self.spans[start].add(part)
 
 
