@@ -73,9 +73,10 @@ def time_out_soon(job):
     """False if the attempt had run longer than that by the time the update arrived."""
     ran_s = time.time() - task(job).attempts[-1].started_at.timestamp()
     try:
-        return job.update(timeout=f"{ran_s + 1:.1f}s")
+        job.update(timeout=f"{ran_s + 1:.1f}s")
     except bidwire.BidwireError:
         return False
+    return True
 
 
 def kill_node(cluster, name):

@@ -7,6 +7,7 @@
 
 import asyncio
 import contextlib
+import os
 import random
 import time
 from pathlib import Path
@@ -249,10 +250,9 @@ async def test_a_chunk_whose_acknowledgement_is_lost_counts_once(rig, monkeypatc
 
 async def test_a_file_that_changes_while_it_is_sent_is_not_kept(rig):
     archive = rig.archive(2 * MIB)
-    with refused("wrong_hash"):
-        await rig.client.send(
-            archive, progress=lambda _: (rig.folder / f"{2 * MIB}-0").write_bytes(bytes(2 * MIB))
-        )
+    # In place, or the sender might find it shorter, which is another failure.
+    with (rig.folder / f"{2 * MIB}-0").open("r+b") as file, refused("wrong_hash"):
+        await rig.client.send(archive, progress=lambda _: os.pwrite(file.fileno(), bytes(2 * MIB), 0))
     assert (await rig.stream.state()).bytes < 1000
 
 
