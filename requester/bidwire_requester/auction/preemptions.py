@@ -28,7 +28,7 @@ MAX_GRACE_S = 900.0
 # A review looks at so many shapes, and makes room for so many tasks.
 _SHAPES, _TASKS = 64, 64
 # A search for moves is dear. So many may fail in a review, and each such shape then waits for its next.
-_FAILED_SEARCHES = 1
+_FAILED_SEARCHES = 4
 _SEARCH_AGAIN_S = 30.0
 
 
