@@ -68,8 +68,9 @@ class AsyncJob(Handle["AsyncClient"]):
         attempt: Attempt = None,
         follow: bool = False,
         tail: int | None = None,
+        rank: int | None = None,
     ) -> AsyncGenerator[LogPiece, None]:
-        return self.client.logs(self, task=task, attempt=attempt, follow=follow, tail=tail)
+        return self.client.logs(self, task=task, attempt=attempt, follow=follow, tail=tail, rank=rank)
 
     async def stdout(self, task: int = 0) -> bytes:
         return await self.client.stdout(self, task)

@@ -139,17 +139,26 @@ class JobQueries:
         attempt: Attempt = None,
         follow: bool = False,
         tail: int | None = None,
+        rank: int | None = None,
     ) -> AsyncGenerator[LogPiece, None]:
         """What has been printed so far, and with `follow` the rest as it comes.
 
         `attempt` keeps one attempt of each task: a number, or "accepted", which comes when the task ends.
-        `tail` starts at the last so many lines of each task's stdout, and of its stderr.
+        `tail` starts at the last so many lines of each task's stdout, and of its stderr. `rank` keeps one
+        node of a task across nodes.
         """
         task = None if task is None else task_index(task)
         if attempt not in (None, "accepted") and not (isinstance(attempt, int) and attempt >= 1):
             raise InputError(f'`attempt` must be a number from 1, "accepted" or None, not {attempt!r}')
         tail = None if tail is None else whole_number("`tail`", tail, 0, MAX_AMOUNT)
-        reader = LogReader(self._channel, await self._id(job), task, attempt, follow)
+        if rank is not None:
+            nodes = (await self.status(job, limit=0)).spec.nodes
+            if (rank := whole_number("`rank`", rank, 0, MAX_AMOUNT)) >= nodes:
+                ranks = f"{nodes} nodes, with the ranks 0 to {nodes - 1}" if nodes > 1 else "one node, rank 0"
+                raise InputError(
+                    f"there is no rank {rank}: each task of the job runs on {ranks}", "not_found"
+                )
+        reader = LogReader(self._channel, await self._id(job), task, attempt, follow, rank)
         async for piece in reader.pieces(tail):
             yield piece
 

@@ -31,17 +31,31 @@ class LogPiece(View):
     data: bytes
     missed: int = 0
     gone: str | None = None
+    # Which node of a task across nodes printed it.
+    rank: int = 0
 
 
 class _Place(NamedTuple):
     task: int
     attempt: int
     stream: Stream
+    rank: int
+
+    def piece(self, data: bytes, missed: int, gone: str | None) -> LogPiece:
+        return LogPiece(self.task, self.attempt, self.stream, data, missed, gone, self.rank)
 
 
 class LogReader:
-    def __init__(self, channel: Channel, job: str, task: int | None, attempt: Attempt, follow: bool) -> None:
-        self._channel, self._job, self._task = channel, job, task
+    def __init__(
+        self,
+        channel: Channel,
+        job: str,
+        task: int | None,
+        attempt: Attempt,
+        follow: bool,
+        rank: int | None = None,
+    ) -> None:
+        self._channel, self._job, self._task, self._rank = channel, job, task, rank
         self._attempt, self._follow = attempt, follow
         self._tasks: api.TaskRanges = None if task is None else ((task, task + 1),)
         self._offsets: dict[_Place, int] = {}
@@ -68,10 +82,10 @@ class LogReader:
                 yield piece
         elif ended and self._removed and not self._offsets and await self._is_all_gone():
             # An attempt that was lost, or that ended in store format 1, has no sizes.
-            yield LogPiece(*ended, b"", 0, self._removed)
+            yield ended.piece(b"", 0, self._removed)
         for place, size in short.items():
             if (missed := size - self._offsets.get(place, 0)) > 0:
-                yield LogPiece(*place, b"", missed, self._removed or _LOST_ON_NODE)
+                yield place.piece(b"", missed, self._removed or _LOST_ON_NODE)
 
     async def _stored(self, follow: bool) -> AsyncGenerator[LogPiece, None]:
         wait_s = HOLD_S if follow else 0
@@ -81,7 +95,7 @@ class LogReader:
             self._cursor, self._removed = page.cursor, page.removed
             for chunk in page.chunks:
                 await self._learn_accepted(chunk.index, follow)
-                if self._wants(chunk.index, chunk.number) and (piece := self._new_part(chunk)):
+                if self._wants(chunk.index, chunk.number, chunk.rank) and (piece := self._new_part(chunk)):
                     yield piece
             if not page.more and (page.ended or not follow):
                 return
@@ -94,12 +108,13 @@ class LogReader:
             self._removed = status.logs_removed
             for task in (task for task in status.tasks if task.attempts):
                 await self._learn_accepted(task.index, self._follow)
-                wanted = [attempt for attempt in task.attempts if self._wants(task.index, attempt.number)]
-                for end in await tail.of_task(task.index, wanted, status.tasks[-1].index):
-                    if end.start:
-                        self._offsets[_Place(task.index, end.attempt, end.stream)] = end.start
-                    for piece in filter(None, map(self._new_part, end.chunks)):
-                        yield piece
+                for rank in range(status.spec.nodes):
+                    wanted = [each for each in task.attempts if self._wants(task.index, each.number, rank)]
+                    for end in await tail.of_task(task.index, rank, wanted, status.tasks[-1].index):
+                        if end.start:
+                            self._offsets[_Place(task.index, end.attempt, end.stream, rank)] = end.start
+                        for piece in filter(None, map(self._new_part, end.chunks)):
+                            yield piece
 
     async def _learn_accepted(self, index: int, wait: bool) -> None:
         """Reading pauses until the task has its verdict, so that no output has to be held here."""
@@ -107,15 +122,17 @@ class LogReader:
             self._accepted[index] = await _accepted_attempt(self._channel, self._job, index, wait)
 
     def _new_part(self, chunk: LogChunk) -> LogPiece | None:
-        place = _Place(chunk.index, chunk.number, chunk.stream)
+        place = _Place(chunk.index, chunk.number, chunk.stream, chunk.rank)
         missed = chunk.offset - self._offsets.get(place, 0)
         if not (data := chunk.data[max(-missed, 0) :]):
             return None
         self._offsets[place] = chunk.offset + len(chunk.data)
         gone = (self._removed or _REMOVED_UNRECORDED) if missed > 0 else None
-        return LogPiece(*place, data, max(missed, 0), gone)
+        return place.piece(data, max(missed, 0), gone)
 
-    def _wants(self, index: int, number: int) -> bool:
+    def _wants(self, index: int, number: int, rank: int) -> bool:
+        if self._rank not in (None, rank):
+            return False
         return self._attempt is None or number == self._accepted.get(index, self._attempt)
 
     async def _ended_streams(self) -> AsyncGenerator[tuple[_Place, int], None]:
@@ -125,9 +142,10 @@ class LogReader:
                 if self._attempt == "accepted" and task.accepted:
                     self._accepted.setdefault(task.index, task.accepted)
                 for attempt in task.attempts:
-                    if attempt.ended_at and self._wants(task.index, attempt.number):
-                        yield _Place(task.index, attempt.number, "stdout"), attempt.stdout_bytes
-                        yield _Place(task.index, attempt.number, "stderr"), attempt.stderr_bytes
+                    for rank, part in enumerate(attempt.parts if attempt.ended_at else ()):
+                        if self._wants(task.index, attempt.number, rank):
+                            yield _Place(task.index, attempt.number, "stdout", rank), part.stdout_bytes
+                            yield _Place(task.index, attempt.number, "stderr", rank), part.stderr_bytes
 
     async def _is_all_gone(self) -> bool:
         return not (await self._channel.ask(api.ReadLogs(self._job), LogPage, patient=self._follow)).chunks
@@ -137,11 +155,12 @@ def describe_gap(piece: LogPiece) -> str:
     amount = f"{piece.missed:,} bytes" if piece.missed else "all"
     verb = "are" if piece.missed else "is"
     stream = piece.stream if piece.missed else "output"
-    return f"{amount} of task {piece.index}'s {stream} (attempt {piece.attempt}) {verb} gone: {piece.gone}"
+    which = f"attempt {piece.attempt}" + (f", rank {piece.rank}" if piece.rank else "")
+    return f"{amount} of task {piece.index}'s {stream} ({which}) {verb} gone: {piece.gone}"
 
 
 async def read_stdout(channel: Channel, status: JobStatus) -> bytes:
-    """That of the status's only task."""
+    """That of the status's only task, and across nodes that of its rank 0."""
     (view,) = status.tasks
     if view.accepted is None and status.spec.verify:
         raise ClusterError(
@@ -150,7 +169,7 @@ async def read_stdout(channel: Channel, status: JobStatus) -> bytes:
             "unverified",
         )
     number = view.accepted or max((attempt.number for attempt in view.attempts), default=1)
-    reader = LogReader(channel, status.id, view.index, number, follow=False)
+    reader = LogReader(channel, status.id, view.index, number, follow=False, rank=0)
     pieces = [piece async for piece in reader.pieces() if piece.stream == "stdout"]
     if gap := next((piece for piece in pieces if piece.gone), None):
         raise ClusterError(f"in job {status.id}, {describe_gap(gap)}. `logs` gives what is left", "expired")

@@ -74,22 +74,25 @@ class LogTail:
         self._heads: defaultdict[api.LogStream, _LastLines] = defaultdict(partial(_LastLines, lines))
         self._heads_stop = 0
 
-    async def of_task(self, task: int, attempts: list[AttemptView], last_task: int) -> list[StreamEnd]:
+    async def of_task(
+        self, task: int, rank: int, attempts: list[AttemptView], last_task: int
+    ) -> list[StreamEnd]:
         """Each stream's lines are counted from the newest attempt backwards, and given oldest first."""
         if task >= self._heads_stop:
             await self._read_heads(task, last_task)
         wanted: dict[Stream, int] = {"stderr": self._lines, "stdout": self._lines}
         ends = []
         for attempt in reversed(attempts):
+            part = attempt.parts[rank]
             for stream, lines in wanted.items():
-                size = attempt.stdout_bytes if stream == "stdout" else attempt.stderr_bytes
+                size = part.stdout_bytes if stream == "stdout" else part.stderr_bytes
                 if size and not lines:
                     ends.append(StreamEnd(attempt.number, stream, size, ()))
                     continue
-                key = api.LogStream(task, attempt.number, stream)
+                key = api.LogStream(task, attempt.number, stream, rank)
                 head = self._heads[key]
                 # An attempt that runs, or was lost, has no sizes.
-                has_sizes = attempt.exit_code is not None and bool(size or not head.end)
+                has_sizes = part.exit_code is not None and bool(size or not head.end)
                 if has_sizes and head.end >= size:
                     found = _LastLines(lines, head.chunks)
                 else:
@@ -102,7 +105,7 @@ class LogTail:
         self._heads.clear()
         self._heads_stop = min((task // api.MAX_HEAD_TASKS + 1) * api.MAX_HEAD_TASKS, last_task + 1)
         async for chunk in self._read(api.LogHeads(task, self._heads_stop - task), 0):
-            self._heads[api.LogStream(chunk.index, chunk.number, chunk.stream)].add(chunk)
+            self._heads[api.LogStream(chunk.index, chunk.number, chunk.stream, chunk.rank)].add(chunk)
 
     async def _with_rest(self, stream: api.LogStream, head: _LastLines, lines: int) -> _LastLines:
         """Look ever further back from the end, until that is enough or all."""

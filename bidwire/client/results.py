@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import anyio
+from msgspec.structs import replace
 
 from bidwire.client.channel import Channel
 from bidwire.client.result_folder import is_taken, put_in_place, read_record, record_of
@@ -18,6 +19,7 @@ from bidwire_shared.files import safe_paths
 from bidwire_shared.files.archive import Place
 from bidwire_shared.files.checkpoint_manifest import apply_manifest
 from bidwire_shared.files.folder_transfer import receive_folder
+from bidwire_shared.files.rank_merge import merge_rank, rank_folder
 from bidwire_shared.files.s3 import S3
 from bidwire_shared.files.s3_result import result_objects
 from bidwire_shared.model.sweep import fill_text
@@ -28,6 +30,7 @@ from bidwire_shared.protocol.views import AttemptView, CheckpointView, JobStatus
 from bidwire_shared.runtime.threads import in_thread
 
 _AT_ONCE = 4
+_MARKED_AT_ONCE = 10_000
 # How often a save may turn out to have been replaced while it was fetched.
 _REPLACEMENTS = 10
 _PARTIAL = re.compile(r"\.([0-9]+)\.partial-[0-9a-f]{8}")
@@ -38,7 +41,7 @@ _log = logging.getLogger("bidwire")
 
 def _chosen_attempt(job: JobStatus, task: TaskView, number: int | None) -> AttemptView | None:
     """The one asked for, else the accepted one, else the newest with a result that needs no verdict."""
-    published = {attempt.number: attempt for attempt in task.attempts if attempt.result}
+    published = {attempt.number: attempt for attempt in task.attempts if attempt.has_result}
     if number is not None:
         return published.get(number)
     if task.accepted in published:
@@ -105,12 +108,22 @@ class Fetcher:
         if any(error.code in _FATAL for error in self._failures.values()):
             self._outcome()
         written = [self._written[each.task.index] for each in chosen if each.task.index in self._written]
-        results = [(task.index, a.number) for task, a, _ in written if a and not a.fetched]
+        parts = [
+            (task.index, attempt.number, rank)
+            for task, attempt, _ in written
+            if attempt
+            for rank, part in enumerate(attempt.parts)
+            if part.result and not part.fetched
+        ]
+        results = [(index, number) for index, number, rank in parts if not rank]
         saves = [(task.index, save.save) for task, _, save in written if save and not save.fetched]
-        if results or saves:
+        if parts or saves:
             # The files are here all the same, and the cluster only keeps its copies for longer.
             with contextlib.suppress(ClusterError):
-                await self._channel.ask(api.MarkFetched(page.id, results, saves), type(None))
+                members = [part for part in parts if part[2]]
+                for at in range(0, len(members) or 1, _MARKED_AT_ONCE):
+                    mark = api.MarkFetched(page.id, results, saves, members[at : at + _MARKED_AT_ONCE])
+                    await self._channel.ask(mark, type(None))
 
     def _outcome(self) -> list[Path]:
         others = f" (fetched {plural(len(self._written), 'other result')})" if self._written else ""
@@ -158,7 +171,8 @@ class Fetcher:
             for leftover in self._leftovers.pop(name, ()):
                 await in_thread(_remove_leftover, leftover, partial)
             if attempt:
-                await self._download(job, Result(job.id, task.index, attempt.number), attempt.node, draft)
+                nodes = {rank: part.node for rank, part in enumerate(attempt.parts) if part.result}
+                await self._download_ranks(job, Result(job.id, task.index, attempt.number), nodes, draft)
             if save:
                 save = await self._add_checkpoint(job, chosen, save, draft)
             # Another `get` may have written there during a long transfer.
@@ -172,6 +186,20 @@ class Fetcher:
         finally:
             safe_paths.remove_tree(partial)
         self._written[task.index] = chosen._replace(save=save)
+
+    async def _download_ranks(
+        self, job: JobStatus, result: Result, nodes: dict[int, str], target: Path
+    ) -> None:
+        """Those that `nodes` has, into the one folder."""
+        root, name = target.parent, target.name
+        for at, (rank, node) in enumerate(nodes.items()):
+            folder = root / "rank" if at else target
+            folder.mkdir(exist_ok=True)
+            await self._download(job, replace(result, rank=rank), node, folder)
+            if result.save:
+                await in_thread(apply_manifest, root, folder.name)
+            if at:
+                await in_thread(merge_rank, root, folder.name, name, rank_folder(name, rank))
 
     async def _download(self, job: JobStatus, result: Result, node: str, target: Path) -> None:
         # Not the address that the node reported, which could be any folder of this machine.
@@ -190,14 +218,12 @@ class Fetcher:
         task, root = chosen.task, draft.parent
         named = task.parameters | {"index": str(task.index)} if job.spec.matrix else {}
         name = f"{draft.name}/{safe_paths.plain_name(fill_text(job.spec.checkpoint, named))}"
-        node = next((a.node for a in task.attempts if a.number == save.attempt), task.attempts[-1].node)
+        saver = next((each for each in task.attempts if each.number == save.attempt), task.attempts[-1])
+        nodes = {rank: part.node for rank, part in enumerate(saver.parts)}
         for left in reversed(range(_REPLACEMENTS)):
             try:
-                (root / "save").mkdir()
-                await self._download(
-                    job, Result(job.id, task.index, save.attempt, save.save), node, root / "save"
-                )
-                await in_thread(apply_manifest, root, "save")
+                result = Result(job.id, task.index, save.attempt, save.save)
+                await self._download_ranks(job, result, nodes, root / "save")
                 break
             except (BidwireError, OSError):
                 request = api.GetStatus(job.id, ((task.index, task.index + 1),))
@@ -205,7 +231,8 @@ class Fetcher:
                 if not (left and latest and latest.save != save.save):
                     raise
                 save = latest
-                safe_paths.remove_tree(root / "save")
+                for folder in "save", "rank":
+                    safe_paths.remove_tree(root / folder)
         # Where the two overlap, the outputs of an attempt that did not succeed may be torn.
         outputs_stand = chosen.attempt is not None and chosen.attempt.state == "succeeded"
         await in_thread(_merge, root, "save", name, outputs_stand)

@@ -150,6 +150,8 @@ def _checked(settings: Settings, warn: Callable[[str], None], from_caller: bool 
         return _checked(
             settings | {"matrix": {"task": tuple(map(str, range(spec.count)))}}, warn, from_caller
         )
+    if spec.nodes > 1:
+        spec = checkpoints.settle_ranks_folders(spec, said.append)
     if spec.checkpoint:
         spec = checkpoints.settle_folder(spec, said.append)
     check_job(spec)

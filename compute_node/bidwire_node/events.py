@@ -7,7 +7,18 @@ from bidwire_node.check_result import CheckResult
 from bidwire_node.keeper.protocol import Exited, Identity, Inventory, Kill, Notice, SetTimeout, Spawn
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.node_info import NodeInfo
-from bidwire_shared.protocol.messages import Ask, Bid, Decline, Down, Grant, Leader, Resume, Up
+from bidwire_shared.protocol.messages import (
+    Ask,
+    Bid,
+    Contact,
+    Decline,
+    Down,
+    Grant,
+    Leader,
+    Peers,
+    Resume,
+    Up,
+)
 
 
 class Checked(NamedTuple):
@@ -21,6 +32,13 @@ class Shipped(NamedTuple):
     """The cluster has all of this attempt's output."""
 
     seq: int
+
+
+class Listening(NamedTuple):
+    """The answer to `Commands.listens`, unless that is `Unprepared`: the member has its port."""
+
+    seq: int
+    contact: Contact
 
 
 class Prepared(NamedTuple):
@@ -93,7 +111,7 @@ class Leaving:
     """The agent is about to stop."""
 
 
-Progress = Prepared | Unprepared | Postponed | Cleared | Stalled | Delivered
+Progress = Listening | Prepared | Unprepared | Postponed | Cleared | Stalled | Delivered
 # An `Inventory` comes first, and again after a keeper died. A `Leader` is a new one's announcement.
 Event = (
     Down
@@ -110,6 +128,17 @@ Event = (
 )
 
 
+class Route(NamedTuple):
+    """A member's way to the others: rank 0's address, as numbers, and its own network interface.
+
+    `is_prefix` says that another interface's name starts with that one's.
+    """
+
+    rank_0: str
+    interface: str = ""
+    is_prefix: bool = False
+
+
 class Launch(NamedTuple):
     """In `Commands`, `spec` has the task's own values in place of a sweep's placeholders, and
     the `secrets` in its `env`. `owner` and `untrusted` are the award's.
@@ -123,6 +152,9 @@ class Launch(NamedTuple):
     untrusted: bool = False
     secrets: dict[str, str] = {}
     resume: Resume | None = None
+    # For a member of a task across nodes. It has the first in `Commands.prepares`, which finds the second.
+    peers: Peers | None = None
+    route: Route | None = None
 
 
 class Finish(NamedTuple):
@@ -144,10 +176,12 @@ class Commands:
 
     A plain attempt is in `launches`. A staged one is in `prepares`, later in `spawns`, and once it has
     exited in `finishes`. `abandons` are those whose preparing or publishing is no longer wanted.
-    `timeouts` are for attempts that are being prepared, or that run.
+    `timeouts` are for attempts that are being prepared, or that run. A member of a task across nodes is in
+    `listens` before all that.
     """
 
     launches: list[Launch] = field(default_factory=list)
+    listens: list[Launch] = field(default_factory=list)
     prepares: list[Launch] = field(default_factory=list)
     spawns: list[Spawn] = field(default_factory=list)
     finishes: list[Finish] = field(default_factory=list)

@@ -13,6 +13,7 @@ import msgspec
 
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.node_description import (
+    parse_address,
     parse_engines,
     parse_gpus,
     parse_labels,
@@ -44,6 +45,8 @@ class NodeSettings(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     state_dir: Path
     pool: str = "default"
+    # Where other nodes reach this one. Without it, the address from which it reaches the cluster.
+    address: str = ""
     labels: dict[str, str] = {}
     cpu_milli: int | None = None
     memory_bytes: int | None = None
@@ -77,6 +80,7 @@ def node_settings(
     *,
     name: str | None = None,
     pool: str | None = None,
+    address: str | None = None,
     labels: Texts | Mapping[str, str] = None,
     state_dir: str | Path | None = None,
     cpu: str | None = None,
@@ -110,6 +114,7 @@ def node_settings(
         name=name,
         state_dir=_absolute(state_dir or state_root / folder_name(name)),
         pool=_flag("--pool", parse_name, pool) or "default",
+        address=_flag("--address", parse_address, address or None) or "",
         labels=_flag("--label", parse_labels, labels if isinstance(labels, Mapping) else _several(labels))
         or {},
         cpu_milli=_flag("--cpu", parse_cpu, cpu),

@@ -4,6 +4,7 @@ import shlex
 
 from bidwire_requester.attempts.delivery import Delivery
 from bidwire_requester.attempts.failures import Failures
+from bidwire_requester.attempts.rendezvous import Rendezvous
 from bidwire_requester.attempts.reports import Reports
 from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.scheduler import Scheduler
@@ -22,6 +23,7 @@ from bidwire_shared.protocol.messages import (
     Goodbye,
     Heartbeat,
     Introduce,
+    Present,
     Refusal,
     Returned,
     Started,
@@ -51,7 +53,7 @@ class Registry:
     ) -> None:
         self._cluster, self._scheduler = cluster, scheduler
         self._delivery, self._failures = delivery, failures
-        self._reports = Reports(cluster, failures)
+        self._reports, self._rendezvous = Reports(cluster, failures), Rendezvous(cluster)
         self.heartbeat_s = min(cluster.config.lost_after_s / 6, 10.0)
         self.echo_s = min(self.heartbeat_s, 1.0)
         self.listened_s = 0.0
@@ -185,6 +187,9 @@ class Registry:
                 else:
                     strays.append(item.seq)
                 ack.started.append(item.seq)
+            elif isinstance(item, Present):
+                if attempt := live.get(item.seq):
+                    self._rendezvous.hear(attempt, item)
             elif isinstance(item, Heartbeat):
                 strays += self._reconcile(node, item, up.applied)
                 self._delivery.send_timeouts(node)
@@ -232,6 +237,7 @@ class Registry:
         cluster, config = self._cluster, self._cluster.config
         self.listened_s += min(cluster.clock.mono - self._echoed_at, 2 * self.echo_s)
         self._echoed_at = cluster.clock.mono
+        self._rendezvous.forget_ended()
         cut = self.listened_s - config.lost_after_s / 2
         quiet = [p for p in cluster.nodes.values() if p.heard < cut and cluster.stored(p).lost_at is None]
         silent = sum(not cluster.stored(node).stopped for node in quiet)

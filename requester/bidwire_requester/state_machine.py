@@ -145,10 +145,10 @@ class Requester:
             return self.cluster.clock.mono
         return min(self.cluster.clock.next_timer(), self.auctions.next_deadline())
 
-    def ran(self, sender: str, job_id: str, index: int, number: int) -> bool:
+    def ran(self, sender: str, job_id: str, index: int, number: int, rank: int = 0) -> bool:
         """Whether that attempt was this node's, so that the node may add to its output."""
         job = self.cluster.state.jobs.get(job_id)
-        attempt = job.attempt(index, number) if job else None
+        attempt = job.part(index, number, rank) if job else None
         return attempt is not None and subject_id(attempt.node) == sender
 
     def _call(self, call: Call) -> None:

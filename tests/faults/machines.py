@@ -14,6 +14,7 @@ from bidwire_node.events import (
     Cleared,
     Delivered,
     Leaving,
+    Listening,
     Prepared,
     Reconnected,
     Shipped,
@@ -24,7 +25,7 @@ from bidwire_requester.state.outbox import Outbox
 from bidwire_requester.state.records import ResultPublished
 from bidwire_requester.state_machine import Call, Echo, FromNode, Requester, StoreChanged
 from bidwire_shared.model.job import JobSpec
-from bidwire_shared.protocol.messages import Leader
+from bidwire_shared.protocol.messages import Contact, Leader
 from bidwire_shared.protocol.subjects import subject_id
 from bidwire_shared.protocol.transfer import Result, location
 from bidwire_shared.wire import encode
@@ -172,6 +173,11 @@ class Agent(Stepped):
             return
         for launch in output.launches:
             host.spawn(launch)
+        for launch in output.listens:
+            contact = Contact(
+                20000 + launch.seq % 10000, host.info.name, secret=f"{host.node_id}-{launch.seq}"
+            )
+            world.after(world.latency(), self.put, Listening(launch.seq, contact))
         for launch in output.prepares:
             world.after(host.preparing_s + world.rng.uniform(0, 0.3), self._prepare, launch)
         for order in output.spawns:
@@ -201,12 +207,18 @@ class Agent(Stepped):
 
     def _prepare(self, launch):
         host, seq = self._host, launch.seq
+        if launch.spec.nodes > 1:
+            assert launch.peers.hosts == launch.grant.members, "a member was told of other nodes"
+            if launch.grant.rank and launch.peers.hosts[0] in host.cannot_reach:
+                self.put(Unprepared(seq, self.world.now.wall, 125, "cannot reach rank 0"))
+                return
         if self.alive and launch.spec.checkpoint:
             host.restored_s[seq] = self.world.checkpoints.restore(host, launch)
             if host.restored_s[seq] is None:
                 self.put(Unprepared(seq, self.world.now.wall, 125, "cannot restore the checkpoint"))
                 return
         self._prepared[seq] = launch
+        host.prepared[seq] = launch.peers
         self.put(Prepared(seq, Spawn(seq, _identity(launch), (), {}, 0, timeout_s=launch.spec.timeout_s)))
 
     def _finish(self, identity, exited):
@@ -219,7 +231,7 @@ class Agent(Stepped):
     def _publish(self, identity, exited):
         lie = self._host.info.name if self._host.lies else ""
         digest = f"{exited.exit_code}{lie}" if identity.staged.hashed and exited.how == "exited" else None
-        published = Result(identity.job, identity.index, identity.number)
+        published = Result(identity.job, identity.index, identity.number, rank=identity.rank)
         delivered = Delivered(exited.seq, location("cluster", published), digest)
         self.world.after(
             self._host.publishing_s + self.world.rng.uniform(0, 0.3), self._deliver, published, delivered
@@ -240,7 +252,7 @@ class Agent(Stepped):
             world.store.put(result)
             self.put(delivered)
 
-        leader.put(StoreChanged(done, ResultPublished(result.job, result.index, result.number)))
+        leader.put(StoreChanged(done, ResultPublished(result.job, result.index, result.number, result.rank)))
         world.after(1.0, lambda: stored or self._deliver(result, delivered))
 
     def _dies(self):
@@ -254,7 +266,7 @@ def _identity(launch):
     staged = Staged("process", "/", hashed=bool(spec.verify), saves=spec.checkpoint)
     staged = staged if spec.verify or spec.outputs else None
     amounts = (need.cpu_milli, need.memory_bytes, need.disk_bytes, grant.shares)
-    return Identity(launch.job, grant.index, grant.number, *amounts, staged=staged)
+    return Identity(launch.job, grant.index, grant.number, *amounts, staged=staged, rank=grant.rank)
 
 
 def _for_rank(text, rank):
@@ -297,6 +309,9 @@ class Machine:
         self.kept = {}
         self.processes = {}
         self.restored_s = {}
+        # By seq, the `Peers` of what has been ready to start here. And the nodes that it has no way to.
+        self.prepared = {}
+        self.cannot_reach = set()
         self.agent = None
         self.on = True
         self.frailty = self.preparing_s = self.publishing_s = 0.0

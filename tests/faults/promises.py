@@ -33,6 +33,11 @@ def check_spawn(world, machine, launch, code):
     attempt = _committed_attempt(world, *key)
     assert attempt, f"{key} started, and the journal has no such attempt"
     assert (attempt.node, attempt.seq) == (machine.info.name, launch.seq), f"{key} started in another's place"
+    for member in world.journal.committed.jobs[launch.job].whole(attempt).members:
+        theirs = [it.prepared.get(member.seq) for it in world.machines if it.info.name == member.node]
+        assert launch.peers in theirs, (
+            f"{key} started before rank {member.rank} was ready, or with other peers"
+        )
     assert key not in world.runs, f"{key} started twice"
     world.runs[key] = code
     jobs = world.journal.committed.jobs

@@ -106,7 +106,7 @@ async def _say_which_attempts(job: AsyncJob, records: list[ResultRecord]) -> Non
     tasks = {t.index: t for t in (await job.status(tasks=[r.task for r in shown])).tasks} if shown else {}
     for record in shown:
         state = record.state + ("" if record.accepted else ", not accepted")
-        kept = [a.number for a in tasks[record.task].attempts if a.result and not a.result_removed]
+        kept = [a.number for a in tasks[record.task].attempts if a.has_result and not a.result_removed]
         others = ", ".join(str(number) for number in kept if number != record.attempt)
         also = f"; --attempt gives those of {others}" if others else ""
         say(f"task {record.task}: these are the outputs of attempt {record.attempt} ({state}){also}")

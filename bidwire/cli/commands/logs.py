@@ -6,7 +6,14 @@ from collections.abc import AsyncIterator
 import click
 
 from bidwire.cli.display.output import print_json_line, say
-from bidwire.cli.display.task_output import Gaps, TaskPrinter, WholeLines, has_several_tasks, label_flag
+from bidwire.cli.display.task_output import (
+    Gaps,
+    TaskPrinter,
+    WholeLines,
+    has_several_ranks,
+    has_several_tasks,
+    label_flag,
+)
 from bidwire.cli.session import client_command
 from bidwire.client.async_client import AsyncClient
 from bidwire.client.log_reader import Attempt, LogPiece
@@ -27,6 +34,7 @@ def _attempt(_context: click.Context, _flag: click.Parameter, text: str | None) 
 @click.command()
 @click.argument("job")
 @click.option("--task", metavar="N", type=int, help="Only this task.")
+@click.option("--rank", metavar="R", type=click.IntRange(0), help="Only this node of a task across nodes.")
 @click.option(
     "--attempt",
     metavar="N|accepted",
@@ -47,6 +55,7 @@ async def logs(
     client: AsyncClient,
     job: str,
     task: int | None,
+    rank: int | None,
     attempt: Attempt,
     follow: bool,
     tail: int | None,
@@ -66,13 +75,13 @@ async def logs(
     if status.state == "queued" and status.reason:
         say(f"job {status.id} is queued: {status.reason}")
     chosen = attempt or ("accepted" if status.spec.verify else None)
-    outputs = client.logs(status.id, task=task, attempt=chosen, follow=follow, tail=tail)
+    outputs = client.logs(status.id, task=task, attempt=chosen, follow=follow, tail=tail, rank=rank)
     gaps = Gaps()
     if as_json:
-        await _print_json(outputs, gaps)
+        await _print_json(outputs, gaps, status.spec.nodes > 1)
     else:
         several = task is None and has_several_tasks(status.spec)
-        printer = TaskPrinter(several, label)
+        printer = TaskPrinter(several, label, rank is None and has_several_ranks(status.spec))
         with printer.live(lambda tasks: client.status(status.id, tasks=tasks)):
             await _print_bytes(outputs, printer, gaps, several)
     if chosen:
@@ -107,13 +116,12 @@ async def _print_bytes(
         printer.finish()
 
 
-async def _print_json(outputs: AsyncIterator[LogPiece], gaps: Gaps) -> None:
+async def _print_json(outputs: AsyncIterator[LogPiece], gaps: Gaps, with_rank: bool) -> None:
     def emit(pieces: list[LogPiece]) -> None:
         for piece in pieces:
             text = piece.data.decode(errors="replace")
-            print_json_line(
-                {"index": piece.index, "attempt": piece.attempt, "stream": piece.stream, "text": text}
-            )
+            line = {"index": piece.index, "attempt": piece.attempt, "stream": piece.stream, "text": text}
+            print_json_line(line | {"rank": piece.rank} if with_rank else line)
 
     # Whole lines, since a chunk may end in the middle of a character.
     lines = WholeLines()

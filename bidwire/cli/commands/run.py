@@ -25,6 +25,7 @@ from bidwire.cli.display.task_output import (
     Gaps,
     TaskPrinter,
     goes_to_one_place,
+    has_several_ranks,
     has_several_tasks,
     label_flag,
 )
@@ -201,7 +202,7 @@ async def _follow(job: AsyncJob, spec: JobSpec, label: bool) -> int:
                     progress_bar.show(*task_progress([status], started))
                 await asyncio.sleep(_REPORT_PAUSE_S)
 
-    printer = TaskPrinter(several, label)
+    printer = TaskPrinter(several, label, has_several_ranks(spec))
     with progress_bar, printer.live(lambda tasks: job.status(tasks=tasks)):
         watching = asyncio.create_task(watch())
         try:

@@ -26,11 +26,11 @@ _LINE_START = re.compile(rb"(?<=\n)(?=.)|(?<=\r)(?=[^\r\n])", re.DOTALL)
 _HOLD_S = 0.5
 _TASKS_ASKED = 1000
 
-# A task's index, an attempt's number and the stream's name.
-_Writer = tuple[int, int, str]
+# A task's index, an attempt's number, the stream's name and the rank.
+_Writer = tuple[int, int, str, int]
 
 label_flag = click.option(
-    "--label", is_flag=True, help="Start each line with [TASK], in a pipe or a file too."
+    "--label", is_flag=True, help="Start each line with [TASK] or [rank R], in a pipe or a file too."
 )
 
 
@@ -44,6 +44,15 @@ def goes_to_one_place() -> bool:
 def has_several_tasks(spec: JobSpec) -> bool:
     """A service may be scaled up, and an ops job or a daemon has a task for each node."""
     return spec.count > 1 or spec.type != "batch"
+
+
+def has_several_ranks(spec: JobSpec) -> bool:
+    """That print. With `only_rank_0`, all output comes through the command."""
+    return spec.nodes > 1 and not spec.is_only_rank_0
+
+
+def _writer_of(output: LogPiece) -> _Writer:
+    return output.index, output.attempt, output.stream, output.rank
 
 
 class WholeLines:
@@ -60,7 +69,7 @@ class WholeLines:
         self._held_bytes = 0
 
     def add(self, output: LogPiece) -> list[LogPiece]:
-        key = (output.index, output.attempt, output.stream)
+        key = _writer_of(output)
         self.sizes[key] = self.sizes.get(key, 0) + output.missed + len(output.data)
         data = self.take(key).data + output.data if key in self.held else output.data
         cut = data.rfind(b"\n") + 1
@@ -83,11 +92,13 @@ class WholeLines:
 class TaskPrinter:
     """One task's bytes pass as they are. Those of `several` pass by the line, labelled on a terminal.
 
-    With `label`, every line is labelled, wherever it goes.
+    With `label`, every line is labelled, wherever it goes. Several `ranks` are told apart in the same way.
     """
 
-    def __init__(self, several: bool, label: bool = False) -> None:
+    def __init__(self, several: bool, label: bool = False, ranks: bool = False) -> None:
         self._label = label
+        self._form = "[{0} rank {1}] " if several and ranks else "[rank {1}] " if ranks else "[{0}] "
+        several |= ranks
         self._lines = WholeLines(bars=True) if several or label else None
         self._one_place = (several or label) and goes_to_one_place()
         # For each place, whose line stands unfinished there.
@@ -143,14 +154,15 @@ class TaskPrinter:
                     self._print_lines(lines.take(writer))
 
     def _print_lines(self, output: LogPiece) -> None:
-        stream, writer = getattr(sys, output.stream), (output.index, output.attempt, output.stream)
+        stream, writer = getattr(sys, output.stream), _writer_of(output)
         place, data = "" if self._one_place else output.stream, output.data
         if writer in self._interrupted:
             self._interrupted.remove(writer)
             if not (data := data.removeprefix(b"\n")):
                 return
         unfinished = self._unfinished.get(place)
-        label = b"[%d] " % output.index if self._label or stream.isatty() else b""
+        is_labelled = self._label or stream.isatty()
+        label = self._form.format(output.index, output.rank).encode() if is_labelled else b""
         start = label
         if unfinished == writer:
             start = label if self._after_return and data[:1] not in b"\r\n" else b""
@@ -165,11 +177,12 @@ class TaskPrinter:
 def _ended_streams(status: JobStatus) -> dict[_Writer, int]:
     """Each with its size."""
     return {
-        (task.index, attempt.number, stream): size
+        (task.index, attempt.number, stream, rank): size
         for task in status.tasks
         for attempt in task.attempts
         if attempt.ended_at
-        for stream, size in (("stdout", attempt.stdout_bytes), ("stderr", attempt.stderr_bytes))
+        for rank, part in enumerate(attempt.parts)
+        for stream, size in (("stdout", part.stdout_bytes), ("stderr", part.stderr_bytes))
     }
 
 

@@ -25,6 +25,11 @@ class _Flag(NamedTuple):
 _FLAGS = {
     "name": _Flag("--name", "NAME", "The node's name in the cluster. Default: the host name."),
     "pool": _Flag("--pool", "NAME", "The pool that the node belongs to. Default: default."),
+    "address": _Flag(
+        "--address",
+        "HOST",
+        "Where other nodes reach it, for --nodes. Default: its address towards the cluster.",
+    ),
     "labels": _Flag("--label", "K=V", "A label for jobs to select by. Repeatable.", _Unsplit()),
     "state_dir": _Flag("--state-dir", "DIR", "Where the node keeps its identity, logs and work folders."),
     "cpu": _Flag("--cpu", "N", "The CPUs on offer, such as 8 or 0.5. Default: detected."),

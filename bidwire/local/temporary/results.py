@@ -37,12 +37,17 @@ async def save_job(client: AsyncClient, job: str, folder: Path, only_ended: bool
 
 def _unfetched(task: TaskView, verified: bool) -> list[tuple[int, bool]]:
     """Attempts' numbers, and for each whether it is the one that a plain `get` gives."""
-    stored = {a.number: a for a in task.attempts if (a.result or "").startswith("cluster:")}
+    stored = {
+        attempt.number: parts
+        for attempt in task.attempts
+        if (parts := [part for part in attempt.parts if (part.result or "").startswith("cluster:")])
+    }
     main = task.accepted if verified or task.accepted in stored else max(stored, default=None)
     return [
         (number, number == main)
-        for number, attempt in stored.items()
-        if not (attempt.fetched or attempt.result_removed) and (number == main or task.state != "succeeded")
+        for number, parts in stored.items()
+        if not all(part.fetched or part.result_removed for part in parts)
+        and (number == main or task.state != "succeeded")
     ]
 
 

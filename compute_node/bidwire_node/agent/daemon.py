@@ -113,7 +113,7 @@ class _Agent:
         self._connection = Connection(
             address, self._subjects.node_inbox(self._subject_id), self._on_connect, log.warning
         )
-        self._sender = Sender(self._connection)
+        self._sender, self._stager.ports.ends = Sender(self._connection), self._connection.ends
         self._gpus: GpuWatch | None = None
         if self._hardware.detected:
             # It needs pynvml, which takes a tenth of a second to import.
@@ -229,6 +229,8 @@ class _Agent:
                 message = f"cannot write to {self._settings.state_dir}: {error.strerror}"
                 raise ClusterError(message, "state_unusable") from error
         orders: list[Order] = [*commands.spawns]
+        for spawn in commands.spawns:
+            self._stager.make_way(spawn.seq)
         for launch in commands.launches:
             spawn = self._launcher.spawn_order(launch)
             self._machine.launched(launch.seq, spawn.identity)

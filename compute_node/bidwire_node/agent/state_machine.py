@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from bidwire_node.agent import endings
 from bidwire_node.agent.attempt_table import AttemptTable, Held
+from bidwire_node.agent.meetings import Meetings
 from bidwire_node.bidding import offers
 from bidwire_node.check_result import CheckResult
 from bidwire_node.events import (
@@ -20,6 +21,7 @@ from bidwire_node.events import (
     Growth,
     Launch,
     Leaving,
+    Listening,
     Postponed,
     Prepared,
     Progress,
@@ -28,7 +30,16 @@ from bidwire_node.events import (
     Unprepared,
 )
 from bidwire_node.keeper import protocol
-from bidwire_node.keeper.protocol import NODE_FAILED, Exited, Identity, Inventory, Kill, Running, SetTimeout
+from bidwire_node.keeper.protocol import (
+    NODE_FAILED,
+    Exited,
+    Identity,
+    Inventory,
+    Kill,
+    Running,
+    SetTimeout,
+    Spawn,
+)
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.node_info import NodeInfo
@@ -105,6 +116,7 @@ class ComputeNode:
         self._items: list[UpItem] = []
         # By seq. Those of an earlier agent come before the inventory that has their attempts.
         self._overrides: dict[int, ExitOverride] = {}
+        self._meetings = Meetings()
         self._heartbeat_at = 0.0
         self._send_at = self._resend_at = math.inf
 
@@ -120,6 +132,9 @@ class ComputeNode:
             for held in self.table.attempts.values():
                 if held.report and held.phase != "shipping":
                     self._report(held, held.report)
+        if self._meetings.speak_at <= now:
+            for present in self._meetings.repeats(now):
+                self._send(present)
         if self._heartbeat_at <= now:
             self._heartbeat_at = now + (self._heartbeat_s if self.welcomed else _HELLO_S)
             info = None if self.welcomed else self.info
@@ -135,7 +150,9 @@ class ComputeNode:
     def wake_at(self) -> float:
         """When to step next if no event comes first."""
         oldest = next((held.since for held in self.table.waiting.values()), math.inf)
-        return min(self._heartbeat_at, self._send_at, self._resend_at, oldest + HAND_BACK_S)
+        return min(
+            self._heartbeat_at, self._send_at, self._resend_at, self._meetings.speak_at, oldest + HAND_BACK_S
+        )
 
     def _handle(self, event: Event) -> None:
         if isinstance(event, Exited):
@@ -223,6 +240,12 @@ class ComputeNode:
                 case messages.NewTimeout():
                     for held in [attempts[seq] for seq in item.seqs if seq in attempts]:
                         self._set_timeout(held, SetTimeout(held.seq, item.timeout_s))
+                case messages.Gathered():
+                    if launch := self._meetings.gathered(item.seq, item.peers):
+                        self._commands.prepares.append(launch)
+                case messages.Go():
+                    if order := self._meetings.release(item.seq):
+                        self._spawn(attempts[item.seq], order)
                 case messages.NewMix():
                     self._pricer = self._make_pricer(item.mix)
                 case messages.Welcome():
@@ -258,7 +281,7 @@ class ComputeNode:
                 self._send_at = self._now
                 continue
             self.applied = seq
-            identity = Identity(award.job, grant.index, grant.number)
+            identity = Identity(award.job, grant.index, grant.number, rank=grant.rank)
             launch = Launch(seq, award.job, award.spec, grant, award.owner, award.untrusted, award.secrets)
             if award.resumes:
                 launch = launch._replace(resume=award.resumes.get(grant.index))
@@ -290,7 +313,11 @@ class ComputeNode:
                 self._fail(held, Unprepared(held.seq, 0.0, NODE_FAILED, cause))
                 return True
             launch = launch._replace(spec=replace(launch.spec, env=launch.spec.env | launch.secrets))
-        if launch.spec.is_staged:
+        if launch.spec.nodes > 1:
+            self.table.move(held, "preparing")
+            self._meetings.begin(launch)
+            self._commands.listens.append(launch)
+        elif launch.spec.is_staged:
             self.table.move(held, "preparing")
             self._commands.prepares.append(launch)
         else:
@@ -298,7 +325,13 @@ class ComputeNode:
             self._commands.launches.append(launch)
         return True
 
+    def _spawn(self, held: Held, order: Spawn) -> None:
+        self.table.move(held, "running")
+        held.identity, new = order.identity, held.new_timeout
+        self._commands.spawns.append(replace(order, timeout_s=new.timeout_s) if new else order)
+
     def _fail(self, held: Held, why: Unprepared) -> None:
+        self._meetings.drop(held.seq)
         self.table.move(held, "reported")
         self._report(held, Ended(held.seq, why.at, "exited", why.exit_code, clip(why.error)))
 
@@ -306,11 +339,11 @@ class ComputeNode:
         """News of work that was abandoned meanwhile finds its attempt in another phase, or gone."""
         held = self.table.attempts.get(event.seq)
         match event, held:
+            case Listening(), Held(phase="preparing"):
+                self._meetings.listening(event.seq, event.contact, self._now)
             case Prepared(), Held(phase="preparing") as held:
-                self.table.move(held, "running")
-                held.identity = event.order.identity
-                order, new = event.order, held.new_timeout
-                self._commands.spawns.append(replace(order, timeout_s=new.timeout_s) if new else order)
+                if not self._meetings.holds_back(event.order, self._now):
+                    self._spawn(held, event.order)
             case Unprepared(), Held(phase="preparing") as held:
                 self._fail(held, event)
             case Postponed(), Held(phase="preparing") as held:
@@ -341,6 +374,7 @@ class ComputeNode:
 
     def _hand_back(self, held: Held, reason: str) -> None:
         if held.phase == "preparing":
+            self._meetings.drop(held.seq)
             self._commands.abandons.append(held.seq)
         self.table.move(held, "reported")
         held.launch = None

@@ -6,6 +6,8 @@ import pwd
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from bidwire_node.engines.across_nodes.files import seen_folder
+from bidwire_node.engines.across_nodes.variables import framework_variables, own_variables
 from bidwire_node.engines.confinement import confined_view, is_confined, task_user
 from bidwire_node.engines.login import confined_variables, login_variables
 from bidwire_node.engines.task_defaults import cores, default_variables
@@ -118,6 +120,7 @@ class Launcher:
             disk_bytes=need.disk_bytes,
             shares=grant.shares,
             fresh_folder=cwd is None,
+            rank=grant.rank,
         )
         return Spawn(
             seq=seq,
@@ -159,6 +162,10 @@ class Launcher:
             origin = spec.origin
             if origin and origin.path and (origin.machine == self._machine or cwd == origin.folder):
                 env["PATH"] = origin.path
+        if launch.peers:
+            files = seen_folder(spec, fresh)
+            env = framework_variables(launch, files) | env
+            fixed |= own_variables(launch, files)
         container = spec.engine == "container"
         gpus = functools.partial(
             gpu_variables, self.info, grant.shares, container=container or bool(confinement and self._gpus)

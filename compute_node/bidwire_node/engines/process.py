@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from bidwire_node.check_result import ACCEPTED, CheckResult
 from bidwire_node.engines import Engine, Site, with_task_folder
+from bidwire_node.engines.across_nodes.files import folder_beside
 from bidwire_node.keeper.layout import Layout
 from bidwire_node.keeper.processes.scripts import interpreter_of
 from bidwire_node.keeper.protocol import Spawn
@@ -28,8 +29,8 @@ class Runner(Engine):
             order = _with_script_file(spec.command[0], order, site)
         if confinement := order.confinement:
             # Not the folder above, so that the task can put nothing else in their place.
-            view, script = confinement.view, str(_script_file(site))
-            view = replace(view, open=(*view.open, str(site.folder)), read_only=(*view.read_only, script))
+            view, given = confinement.view, map(str, (_script_file(site), folder_beside(site.folder)))
+            view = replace(view, open=(*view.open, str(site.folder)), read_only=(*view.read_only, *given))
             order = replace(order, confinement=replace(confinement, view=view))
         return order
 

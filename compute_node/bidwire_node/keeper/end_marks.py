@@ -12,8 +12,8 @@ from typing import Literal
 
 # `asked`: it is about to get its stop signal. `ended`: it has exited, or is being killed. `handled`: a
 # program of it has a handler for the stop signal. `obeyed`: it then ended as one does that has saved.
-# The agent adds two: a stop is `wanted`, and the folder is `ready` for it.
-Mark = Literal["asked", "ended", "handled", "obeyed", "wanted", "ready"]
+# The agent adds three: a stop is `wanted`, the folder is `ready` for it, and a save across nodes is `due`.
+Mark = Literal["asked", "ended", "handled", "obeyed", "wanted", "ready", "due"]
 # Gives the folder to the program that stops a container.
 VARIABLE = "BIDWIRE_END_MARKS"
 _EXIT_STATUS_FIELD = 49

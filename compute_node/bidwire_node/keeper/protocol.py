@@ -67,6 +67,7 @@ class Identity(Wire):
     shares: tuple[tuple[int, int], ...] = ()
     fresh_folder: bool = False
     staged: Staged | None = None
+    rank: int = 0
 
 
 # From the agent.

@@ -194,6 +194,8 @@ def _read_fairly(pieces: list[_Piece], budget: int) -> int:
         share = budget // (len(pieces) - done)
         if found := cursor.read(piece.size, share, piece.final):
             data, piece.short = found
-            piece.chunk = LogChunk(owner.job, owner.index, owner.number, cursor.stream, cursor.sent, data)
+            piece.chunk = LogChunk(
+                owner.job, owner.index, owner.number, cursor.stream, cursor.sent, data, owner.rank
+            )
             budget -= min(len(data), share)
     return budget

@@ -13,6 +13,7 @@ from typing import TypeVar
 import msgspec
 
 from bidwire_node.keeper.protocol import Identity
+from bidwire_shared.protocol.transfer import Result
 from bidwire_shared.wire import MALFORMED, Wire, encode
 
 _Record = TypeVar("_Record")
@@ -105,6 +106,10 @@ class AttemptFolder:
 
 def name_of(identity: Identity) -> str:
     return f"{identity.job}-{identity.index}-{identity.number}"
+
+
+def result_of(identity: Identity) -> Result:
+    return Result(identity.job, identity.index, identity.number, rank=identity.rank)
 
 
 def _read(path: Path, kind: type[_Record]) -> _Record | None:

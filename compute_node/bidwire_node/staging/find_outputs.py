@@ -31,14 +31,26 @@ class Found(NamedTuple):
     note: str | None
 
 
-def stamp_outputs(folder: Path, outputs: Sequence[str], rights: Rights = AGENTS, restored: str = "") -> bytes:
+def stamp_outputs(
+    folder: Path,
+    outputs: Sequence[str],
+    rights: Rights = AGENTS,
+    restored: str = "",
+    borrowed: frozenset[bytes] = frozenset(),
+) -> bytes:
     """What lies at the outputs before the task starts, for `find_outputs`. Blocks.
 
     It returns once a write would change a file's times, however lately the file was written. What is in
-    the `restored` checkpoint is the work of the task's earlier attempts, and so counts as written.
+    the `restored` checkpoint is the work of the task's earlier attempts, and so counts as written, unless
+    it is `borrowed` from another rank.
     """
     listing, _ = _list(folder, outputs, rights)
-    others = (entry for entry in listing.entries if not (restored and restored in _upward(entry.name)))
+    others = (
+        entry
+        for entry in listing.entries
+        if not (restored and restored in _upward(entry.name))
+        or (entry.stamp and safe_paths.write_stamp(entry) in borrowed)
+    )
     stamps = [_stamp(listing.root, entry) for entry in others]
     newest_ns = max((changed_ns for _, changed_ns in stamps), default=0)
     if time.time() - newest_ns / 1e9 < _SKEW_S:

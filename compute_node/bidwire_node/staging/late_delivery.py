@@ -12,9 +12,8 @@ import anyio
 from bidwire_node.keeper.protocol import Identity
 from bidwire_node.staging import read_as_user
 from bidwire_node.staging.area import StagingArea
-from bidwire_node.staging.attempt_folder import AttemptFolder
+from bidwire_node.staging.attempt_folder import AttemptFolder, result_of
 from bidwire_node.staging.transfers import FIRST_PAUSE_S, LONGEST_PAUSE_S, Files, TaskFailure, explain
-from bidwire_shared.protocol.transfer import Result
 from bidwire_shared.runtime.daemon_log import log
 from bidwire_shared.runtime.threads import checkpoint, in_thread
 
@@ -94,7 +93,7 @@ class LateDelivery:
         """Returns what is wrong with the outputs."""
         published = await read_as_user.publish(self._files, folder, identity)
         if published.result:
-            await self._files.report(Result(identity.job, identity.index, identity.number))
+            await self._files.report(result_of(identity))
             log.info("published a kept result", job=identity.job, task=identity.index)
         return published.error
 

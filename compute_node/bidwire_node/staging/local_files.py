@@ -41,7 +41,7 @@ def copy_input(
     try:
         os.lstat(rights.enter(root) / source)
     except (FileNotFoundError, NotADirectoryError):
-        raise InputError("the node has no such file or folder") from None
+        raise InputError("the node has no such file or folder", "not_found") from None
     listing = rights.list_tree(root, {"": source})
     if listing.strays:
         raise InputError(
@@ -121,8 +121,14 @@ def remove_folders(
             safe_paths.remove_tree(each, folder)
 
 
-def stamp(rights: Rights, folder: str, outputs: Sequence[str], restored: str = "") -> bytes:
-    return stamp_outputs(_start_folder(rights, folder), outputs, rights, restored)
+def stamp(
+    rights: Rights,
+    folder: str,
+    outputs: Sequence[str],
+    restored: str = "",
+    borrowed: frozenset[bytes] = frozenset(),
+) -> bytes:
+    return stamp_outputs(_start_folder(rights, folder), outputs, rights, restored, borrowed)
 
 
 def copy_outputs(

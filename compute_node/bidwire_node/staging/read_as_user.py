@@ -13,18 +13,25 @@ from bidwire_node.engines.rights import AGENTS, Rights
 from bidwire_node.keeper.protocol import Identity, Staged
 from bidwire_node.programs import remove_path
 from bidwire_node.staging import local_files
-from bidwire_node.staging.attempt_folder import AttemptFolder
+from bidwire_node.staging.attempt_folder import AttemptFolder, result_of
+from bidwire_node.staging.find_outputs import without_missing
 from bidwire_node.staging.transfers import Files, Published, TaskFailure, cause_of
 from bidwire_shared.errors import BidwireError
-from bidwire_shared.protocol.transfer import Result
 
 
-async def stamp(files: Files, folder: AttemptFolder, staged: Staged, fresh: bool, restored: str = "") -> None:
+async def stamp(
+    files: Files,
+    folder: AttemptFolder,
+    staged: Staged,
+    fresh: bool,
+    restored: str = "",
+    borrowed: frozenset[bytes] = frozenset(),
+) -> None:
     """Note what lies at the outputs, just before the task starts. Raises `TaskFailure` or `OSError`."""
     # No task has been in a fresh folder yet.
     rights = AGENTS if fresh else files.rights.of_attempt(staged)
     try:
-        stamps = await as_task(local_files.stamp, rights, staged.folder, staged.outputs, restored)
+        stamps = await as_task(local_files.stamp, rights, staged.folder, staged.outputs, restored, borrowed)
     except (BidwireError, OSError) as error:
         raise _failure("read", rights, error) from None
     if stamps:
@@ -54,11 +61,14 @@ async def publish(
         if staged.user:
             folder.let_in(staged.user)
         source, fault, note = await _copy(folder, reading, str(source), staged.outputs)
-    result = Result(identity.job, identity.index, identity.number)
+    result = result_of(identity)
     published = await files.publish(
         result, staged.outputs, staged.publish, source, staged.hashed, before, patience_s, stalled, rights
     )
-    return published._replace(error=fault or published.error, note=note or published.note)
+    if (fault := fault or published.error) and identity.rank:
+        # Mostly rank 0 alone writes the outputs.
+        fault = without_missing(fault)
+    return published._replace(error=fault, note=note or published.note)
 
 
 async def save(files: Files, folder: AttemptFolder, staged: Staged) -> None:

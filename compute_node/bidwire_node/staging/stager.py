@@ -15,6 +15,7 @@ from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
 from bidwire_node.engines import Site
+from bidwire_node.engines.across_nodes.files import as_member, with_launcher, write_files
 from bidwire_node.engines.engine_set import EngineSet
 from bidwire_node.engines.launch import Launcher
 from bidwire_node.events import (
@@ -24,6 +25,7 @@ from bidwire_node.events import (
     Event,
     Finish,
     Launch,
+    Listening,
     Postponed,
     Prepared,
     Stalled,
@@ -51,6 +53,7 @@ from bidwire_node.staging.environments.store import Environments
 from bidwire_node.staging.find_outputs import without_missing
 from bidwire_node.staging.late_delivery import LateDelivery
 from bidwire_node.staging.output_locks import Claimed, Claims
+from bidwire_node.staging.ports import Ports
 from bidwire_node.staging.transfers import Files, Published, TaskFailure, explain
 from bidwire_shared.files.safe_paths import plain_name
 from bidwire_shared.model.job import LEAST_PREPARING_S
@@ -119,6 +122,7 @@ class Stager:
         self.deliver_late, self.obstacle = self._late.run, self._claims.obstacle
         self.environments = Environments(settings, launcher, files, self._area, tasks, changed)
         self.savers = Savers(settings.state_dir, self._area.unpublished, files, tasks, changed)
+        self.ports = Ports(settings.address)
         # The latest work on each attempt that may have a folder.
         self._work: dict[int, _Work] = {}
         # The folders that are on their way to `unpublished`.
@@ -152,6 +156,8 @@ class Stager:
         self._tasks.start_soon(sweep)
 
     def carry_out(self, commands: Commands) -> None:
+        for launch in commands.listens:
+            self._begin(launch.seq, partial(self._listen, launch))
         for launch in commands.prepares:
             preparing = _Preparing(launch.spec.timeout_s)
             self._begin(launch.seq, partial(self._prepare, launch, preparing))
@@ -165,11 +171,17 @@ class Stager:
             abandoned = self._work[seq]
             abandoned.abandoned = True
             abandoned.scope.cancel()
+            self.ports.close(seq)
             if abandoned.keep:
                 self._plan_to_keep(seq)
         for seq in commands.forgets if self._work else ():
             if work := self._work.pop(seq, None):
                 self._tasks.start_soon(self._forget, seq, work)
+
+    def make_way(self, seq: int) -> None:
+        """Call just before a prepared task starts."""
+        self.ports.close(seq)
+        self.savers.start(seq)
 
     async def leave(self) -> None:
         """Stop all work, and remove the folders that the next agent will have no use for."""
@@ -198,6 +210,7 @@ class Stager:
 
     async def _forget(self, seq: int, work: _Work) -> None:
         await work.done.wait()
+        self.ports.close(seq)
         await self.savers.forget(seq)
         await self._dispose(self._area.folder(seq), work.keep)
 
@@ -235,11 +248,22 @@ class Stager:
             log.warning("a task's outputs stay only in its folder", folder=staged.folder, cause=cause)
         return folder.saved.exists()
 
+    async def _listen(self, launch: Launch) -> None:
+        try:
+            self._put(Listening(launch.seq, await self.ports.open(launch)))
+        except OSError as error:
+            cause = explain("open a port for the task's other nodes", error)
+            self._put(Unprepared(launch.seq, time.time(), NODE_FAILED, cause))
+
     async def _prepare(self, launch: Launch, preparing: _Preparing) -> None:
         try:
+            if launch.peers:
+                # First, so that nothing large is fetched in vain.
+                launch = launch._replace(route=await self.ports.route(launch))
             async with self.environments.use(launch) as activate:
                 with preparing.begin():
-                    return self._put(Prepared(launch.seq, activate(await self._order(launch))))
+                    order = activate(await self._order(launch))
+                    return self._put(Prepared(launch.seq, with_launcher(order, launch)))
             limit = format_duration(preparing.limit_s)
             raise StartError(TIMED_OUT, f"timed out after {limit} of fetching its inputs or its image")
         except (Claimed, NotYet) as obstacle:
@@ -256,6 +280,9 @@ class Stager:
         engine = await self._engines.working(spec.engine)
         folder = area.make(launch.seq, user)
         site = Site(folder.task, folder.private, user, launcher.devices(launch.grant))
+        if launch.peers:
+            write_files(launch, site.folder, user)
+            spec = (launch := as_member(launch, site.folder)).spec
         order = launcher.spawn_order(launch, str(site.folder))
         # Claimed and mounted as an output is. The slash says that it is a folder.
         written = (*spec.outputs, f"{spec.checkpoint.rstrip('/')}/") if spec.checkpoint else spec.outputs
@@ -286,10 +313,11 @@ class Stager:
         if spec.outputs:
             # Last, since a change of a file's owner or mode would pass for a write.
             restored = plain_name(spec.checkpoint) if launch.resume and launch.resume.save else ""
-            await read_as_user.stamp(self._files, folder, staged, order.identity.fresh_folder, restored)
+            fresh, borrowed = order.identity.fresh_folder, self.savers.borrowed(launch.seq)
+            await read_as_user.stamp(self._files, folder, staged, fresh, restored, borrowed)
             folder.expect_outputs(order.identity)
         if spec.checkpoint:
-            await self.savers.start(launch.seq)
+            await self.savers.note_start(launch.seq)
         # An engine that opens the folder as root keeps it closed, so that no other task can swap a mount.
         if order.user:
             folder.let_in(order.user)

@@ -119,10 +119,12 @@ class JobChanges:
     def mark_fetched(self, caller: Caller, command: api.MarkFetched) -> None:
         job = self._cluster.state.jobs.get(command.job)
         if job and job.owner == caller.client:
-            attempts = filter(None, (job.attempt(*which) for which in command.attempts))
-            new = [(a.index, a.number) for a in attempts if a.result and not a.fetched]
+            parts = filter(None, (job.part(*which) for which in (*command.attempts, *command.members)))
+            new = [part for part in parts if part.result and not part.fetched]
             if new or command.checkpoints:
-                self._cluster.record(records.ResultsFetched(job.id, new, command.checkpoints))
+                attempts = [(part.index, part.number) for part in new if not part.rank]
+                members = [(part.index, part.number, part.rank) for part in new if part.rank]
+                self._cluster.record(records.ResultsFetched(job.id, attempts, command.checkpoints, members))
 
 
 def _is_cancelled(attempt: Attempt, grace_s: float | None) -> bool:

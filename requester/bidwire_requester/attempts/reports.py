@@ -113,6 +113,8 @@ class Reports:
         """The attempt was given up for lost, but what it wrote can still be had."""
         result = result_at(address)
         job = self._cluster.state.jobs.get(result.job) if result else None
-        attempt = job.attempt(result.index, result.number) if job and result else None
+        attempt = job.part(result.index, result.number, result.rank) if job and result else None
         if attempt and attempt.node == node.name and not attempt.result:
-            self._cluster.record(records.ResultPublished(attempt.job, attempt.index, attempt.number))
+            self._cluster.record(
+                records.ResultPublished(attempt.job, attempt.index, attempt.number, attempt.rank)
+            )

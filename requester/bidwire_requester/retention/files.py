@@ -84,11 +84,11 @@ class FileRules:
 
     def _of_result(self, file: StoredFile, result: Result) -> Standing:
         job = self._state.jobs.get(result.job)
-        attempt = job and job.attempt(result.index, result.number)
+        attempt = job and job.part(result.index, result.number, result.rank)
         # Without an attempt, it is a service's old result that was fetched, or its job is gone.
         if not job or not attempt or attempt.result_removed:
             return Standing(job.owner if job else NOBODY, job, "garbage", 0)
-        if job.id in self._being_read and attempt is accepted_attempt(job, result.index):
+        if job.id in self._being_read and job.whole(attempt) is accepted_attempt(job, result.index):
             return Standing(job.owner, job, "fetched" if attempt.fetched else "unfetched", math.inf)
         if attempt.fetched:
             return Standing(job.owner, job, "fetched", max(file.at, job.ended_at or 0))

@@ -18,7 +18,7 @@ _ADMIN_IDLE_S = 300.0
 class FileAccess:
     """`ran` says whether an attempt was a node's."""
 
-    def __init__(self, state: State, ran: Callable[[str, str, int, int], bool]) -> None:
+    def __init__(self, state: State, ran: Callable[[str, str, int, int, int], bool]) -> None:
         self._state, self._ran = state, ran
         self._node_names: dict[str, str] = {}
         # By client and job, when an admin last asked for another's job or read a file of it.
@@ -39,7 +39,7 @@ class FileAccess:
         """Without a `result`, it is an upload."""
         if not from_node:
             return ClusterError("only nodes store results", "forbidden") if result else None
-        if result and self._ran(sender, result.job, result.index, result.number):
+        if result and self._ran(sender, result.job, result.index, result.number, result.rank):
             return None
         return self.not_its_own(result)
 

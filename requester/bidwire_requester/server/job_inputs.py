@@ -32,16 +32,18 @@ def list_accepted(state: State, request: ListAccepted) -> Accepted:
     producer = _producer(state, state.jobs[request.reader], request.job)
     index, path = job_inputs.select(producer.spec, request.path)
     indices = range(request.start, producer.count) if index is None else range(index, index + 1)
-    numbers = []
-    for each in indices[:_PAGE]:
-        if not (attempt := job_inputs.accepted_attempt(producer, each)) or not attempt.result:
+    numbers, ranks, page = [], {}, _PAGE // producer.spec.nodes
+    for each in indices[:page]:
+        if not (attempt := job_inputs.accepted_attempt(producer, each)) or not attempt.parts[0].result:
             raise ClusterError(f"job {producer.id} has no result of a task {each}", "not_found")
         try:
             job_inputs.check_kept(producer, attempt)
         except InputError as error:
             raise ClusterError(error.message, error.code) from None
         numbers.append(attempt.number)
-    return Accepted(indices.start, numbers, path, in_folders=index is None, more=len(indices) > _PAGE)
+        if attempt.members:
+            ranks[each] = [member.rank for member in attempt.members if member.result]
+    return Accepted(indices.start, numbers, path, index is None, len(indices) > page, ranks)
 
 
 def _producer(state: State, reader: Job, job_id: str) -> Job:

@@ -83,7 +83,7 @@ class LogService:
 
     async def _take(self, sender: str, batch: LogBatch, reply: str) -> None:
         chunks = [
-            chunk for chunk in batch.chunks if self._machine.ran(sender, chunk.job, chunk.index, chunk.number)
+            it for it in batch.chunks if self._machine.ran(sender, it.job, it.index, it.number, it.rank)
         ]
         answer = b""
         try:

@@ -31,6 +31,7 @@ from bidwire_shared.protocol.transfer import (
     GetPart,
     ListAccepted,
     NotSaved,
+    OfferParts,
     Put,
     PutPart,
     Report,
@@ -58,7 +59,7 @@ class Transfers:
     """`ran` says whether an attempt was a sender's."""
 
     def __init__(
-        self, context: StoreContext, public: Connection, ran: Callable[[str, str, int, int], bool]
+        self, context: StoreContext, public: Connection, ran: Callable[[str, str, int, int, int], bool]
     ) -> None:
         self._context, self._public = context, public
         self.access = FileAccess(context.state, ran)
@@ -169,6 +170,8 @@ class Transfers:
             return await self._get(request)
         if isinstance(request, ListAccepted):
             return Answer(accepted=list_accepted(self._state, request))
+        if isinstance(request, OfferParts):
+            return Answer(round=await self._checkpoints.hear(request))
         if isinstance(request, Saved | NotSaved):
             await self._checkpoints.note(request)
             return Answer()
@@ -196,7 +199,7 @@ class Transfers:
 
     async def _note_published(self, result: Result) -> None:
         """The node may remove its copy on our answer, or die before it reports the attempt's end."""
-        await self._context.journal(ResultPublished(result.job, result.index, result.number))
+        await self._context.journal(ResultPublished(result.job, result.index, result.number, result.rank))
         if result.job not in self._state.jobs:
             raise self.access.not_its_own(result)
 
@@ -230,7 +233,7 @@ class Transfers:
         if job and file.save:
             saved = job.tasks[file.index].checkpoint if file.index in job.tasks else None
             return (saved and saved.removed) or "a later save has replaced it"
-        if (attempt := job and job.attempt(file.index, file.number)) and attempt.result_removed:
+        if (attempt := job and job.part(file.index, file.number, file.rank)) and attempt.result_removed:
             return attempt.result_removed
         forgotten = self._state.forgotten.get(file.job)
         return forgotten.reason if forgotten else "it expired under an earlier version of Bidwire"

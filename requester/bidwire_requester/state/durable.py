@@ -287,8 +287,9 @@ class State:
 
     def _published(self, record: records.ResultPublished) -> None:
         job = self.jobs.get(record.job)
-        if job and (attempt := job.attempt(record.index, record.number)) and not attempt.result:
-            attempt.result = location(job.spec.publish, Result(job.id, record.index, record.number))
+        if job and (attempt := job.part(record.index, record.number, record.rank)) and not attempt.result:
+            result = Result(job.id, record.index, record.number, rank=record.rank)
+            attempt.result = location(job.spec.publish, result)
             job.unfetched += job.is_unfetched(attempt)
             job.revision += 1
 
@@ -297,8 +298,8 @@ class State:
             return
         # A job that reads them may have come between the decision to remove them and this record.
         is_needed = isinstance(record, records.ResultsRemoved) and self.unfinished_reader(job) is not None
-        for attempt in filter(None, (job.attempt(*which) for which in record.attempts)):
-            if is_needed and attempt is accepted_attempt(job, attempt.index):
+        for attempt in filter(None, (job.part(*which) for which in (*record.attempts, *record.members))):
+            if is_needed and job.whole(attempt) is accepted_attempt(job, attempt.index):
                 continue
             job.unfetched -= job.is_unfetched(attempt)
             if isinstance(record, records.ResultsFetched):

@@ -260,6 +260,11 @@ class Job(Struct, omit_defaults=True, gc=False):
     def attempt(self, index: int, number: int) -> Attempt | None:
         return self.tasks[index].attempt(number) if index in self.tasks else None
 
+    def part(self, index: int, number: int, rank: int = 0) -> Attempt | None:
+        """What one node ran of that attempt."""
+        attempt = self.attempt(index, number)
+        return attempt.part(rank) if attempt else None
+
     def whole(self, part: Attempt) -> Attempt:
         """The attempt of which this is a member, or else itself."""
         return (self.spec.nodes > 1 and self.attempt(part.index, part.number)) or part

@@ -67,10 +67,10 @@ def accepted_attempt(producer: Job, index: int) -> Attempt | None:
 
 
 def check_kept(producer: Job, attempt: Attempt) -> None:
-    if attempt.result_removed:
+    if removed := next((part.result_removed for part in attempt.parts if part.result_removed), ""):
         which = f"task {attempt.index} of " * (producer.count > 1)
         raise InputError(
-            f"the result of {which}job {producer.id} is gone: {attempt.result_removed}."
+            f"the result of {which}job {producer.id} is gone: {removed}."
             f" `bidwire rerun {producer.id}` makes another",
             "expired",
         )

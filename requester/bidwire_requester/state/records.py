@@ -123,17 +123,20 @@ class ResultPublished(Wire, tag="published"):
     job: str
     index: int
     number: int
+    rank: int = 0
 
 
 class ResultsFetched(Wire, tag="fetched"):
     """The job's owner has a copy of these results, each a task's index and an attempt's number.
 
-    And of these `checkpoints`, each a task's index and a save.
+    And of these `checkpoints`, each a task's index and a save. Across nodes `attempts` stand for rank 0, and
+    `members` are the others, with their ranks.
     """
 
     job: str
     attempts: list[tuple[int, int]]
     checkpoints: list[tuple[int, int]] = []
+    members: list[tuple[int, int, int]] = []
 
 
 class ResultsRemoved(Wire, tag="results_removed"):
@@ -141,6 +144,7 @@ class ResultsRemoved(Wire, tag="results_removed"):
     attempts: list[tuple[int, int]]
     reason: str
     checkpoints: list[tuple[int, int]] = []
+    members: list[tuple[int, int, int]] = []
 
 
 class CheckpointSaved(Wire, tag="checkpoint_saved"):

@@ -136,6 +136,13 @@ def inode_of(entry: Entry) -> tuple[int, int]:
     return device, inode
 
 
+def write_stamp(entry: Entry) -> bytes:
+    """Is another once a file has been written or replaced, but not after a change of its owner or mode."""
+    if entry.stamp:
+        return _STAMP.pack(*inode_of(entry), modified_ns(entry) % 2**64, entry.size)
+    return os.fsencode(f"{entry.kind}\0{entry.name}\0{entry.source}")
+
+
 def _follow(root: Path, names: Mapping[str, str], name: str, target: str | None) -> Entry | None:
     if target is None:
         return None

@@ -27,9 +27,11 @@ from bidwire_shared.protocol.transfer import (
     Get,
     ListAccepted,
     NotSaved,
+    OfferParts,
     Put,
     Report,
     Result,
+    Round,
     Saved,
     Upload,
     chunk_count,
@@ -117,6 +119,11 @@ class TransferLink:
 
     async def tell(self, news: Saved | NotSaved) -> None:
         await self._ask(news)
+
+    async def offer(self, parts: OfferParts) -> Round:
+        found = (await self._ask(parts)).round
+        assert found
+        return found
 
     async def accepted(self, request: ListAccepted) -> Accepted:
         found = (await self._ask(request)).accepted

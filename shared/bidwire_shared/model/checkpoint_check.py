@@ -16,9 +16,22 @@ def check_checkpoint(spec: JobSpec) -> None:
         raise InputError(
             "verify runs each task from its start on several nodes, so it cannot have a checkpoint: keep one"
         )
-    in_place = spec.engine == "process" and (spec.workdir or (spec.origin and spec.origin.folder))
-    if in_place and would_be_shared(spec):
+    if starts_in_place(spec) and would_be_shared(spec):
         raise shared_error(spec)
+
+
+def starts_in_place(spec: JobSpec) -> bool:
+    return spec.engine == "process" and bool(spec.workdir or (spec.origin and spec.origin.folder))
+
+
+def ranks_error(spec: JobSpec) -> InputError:
+    """Each node would take the others' half-written files for its own."""
+    flag = "--checkpoint" if spec.checkpoint else "--output"
+    place = " in place of --workdir" if spec.workdir else ""
+    return InputError(
+        f"across nodes, {flag} needs a folder of its own on each node: bring your files with --upload ."
+        f"{place}, or leave {flag} out and write to a shared folder"
+    )
 
 
 def would_be_shared(spec: JobSpec) -> bool:

@@ -235,7 +235,7 @@ class JobSpec(Wire):
     def is_staged(self) -> bool:
         """Whether its tasks need work of the agent's before or after they run. A plain task needs none."""
         has_files = bool(self.inputs or self.outputs or self.verify or self.checkpoint or self.requirements)
-        return has_files or self.engine != "process" or self.has_own_interpreter
+        return has_files or self.engine != "process" or self.has_own_interpreter or self.nodes > 1
 
     @property
     def is_preemptible(self) -> bool:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from bidwire_shared.errors import InputError
-from bidwire_shared.model.checkpoint_check import check_checkpoint
+from bidwire_shared.model.checkpoint_check import check_checkpoint, ranks_error, starts_in_place
 from bidwire_shared.model.file_check import check_files, check_path, check_publish, parts_of
 from bidwire_shared.model.job import ENGINES, MAX_SPEC_BYTES, MAX_SWEEP_BYTES, JobSpec, PoolShare, Verify
 from bidwire_shared.model.requirements import Requirements
@@ -243,6 +243,8 @@ def _check_across_nodes(spec: JobSpec) -> None:
         raise on_every_node_error(spec.type, "nodes")
     if spec.verify:
         raise InputError("verify compares runs on single nodes, so a task across nodes cannot have it")
+    if (spec.outputs or spec.checkpoint) and starts_in_place(spec):
+        raise ranks_error(spec)
     if spec.engine == "wasm":
         raise InputError("a module has no network, so it cannot run across nodes: use count for several")
     if any(share != PoolShare() for share in (spec.pools or {}).values()):

@@ -1,5 +1,6 @@
 """A node's name, labels, engines and GPUs as its owner types them, in flags or in a pool's table."""
 
+import ipaddress
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -26,6 +27,7 @@ _GROUP = re.compile(
     r"(?P<model>[^\W_][^:]*?)\s*(?::(?P<memory>.*))?",
     re.IGNORECASE,
 )
+_HOST_NAME = re.compile(r"(?![0-9.]+$)\w[\w-]{0,62}(\.\w[\w-]{0,62})*\.?", re.ASCII)
 _FORM = "write COUNTxMODEL:MEMORY, such as 4xT4:16GiB, or none"
 
 
@@ -35,6 +37,20 @@ def _text(text: str) -> str:
     if not text.isprintable():
         raise InputError(f"{quoted(text)} has a character that cannot be printed: remove it")
     return text
+
+
+def parse_address(text: str) -> str:
+    if _HOST_NAME.fullmatch(_text(text)):
+        return text
+    try:
+        address = ipaddress.ip_address(text.removeprefix("[").removesuffix("]"))
+    except ValueError:
+        raise InputError(
+            f"{quoted(text)} is no host's name or address: give one such as 10.0.0.7, with no port"
+        ) from None
+    if address.is_unspecified or address.is_multicast:
+        raise InputError(f"others cannot connect to {address}: give this machine's own, such as 10.0.0.7")
+    return str(address)
 
 
 def parse_name(text: str) -> str:

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from bidwire_shared.model.job import MAX_SWEEP_BYTES, MAX_TASKS, Count, Index, JobSpec, TaskState
+from bidwire_shared.model.job import MAX_SWEEP_BYTES, MAX_TASKS, Count, Index, JobSpec, Rank, TaskState
 from bidwire_shared.model.job_update import JobUpdate
 from bidwire_shared.wire import MAX_MESSAGE_BYTES, Amount, Id, Name, Seconds, Wire
 
@@ -188,6 +188,8 @@ class MarkFetched(Wire, tag="fetched"):
     attempts: Annotated[list[tuple[Index, Amount]], Meta(max_length=10_000)]
     # By task and the checkpoint's `save`.
     checkpoints: Annotated[list[tuple[Index, Amount]], Meta(max_length=10_000)] = []
+    # Across nodes `attempts` stand for rank 0. These are the others, with their ranks.
+    members: Annotated[list[tuple[Index, Amount, Rank]], Meta(max_length=10_000)] = []
 
 
 class GetStorage(Wire, tag="storage"):
@@ -297,6 +299,7 @@ class LogStream(Wire, tag="rest"):
     task: Index
     attempt: Amount
     stream: Literal["stdout", "stderr"]
+    rank: Rank = 0
 
 
 class SeekLogs(Wire, tag="seek_logs"):

@@ -19,6 +19,8 @@ from bidwire_shared.wire import MAX_MESSAGE_BYTES, Amount, Id, Name, Price, Reas
 MAX_AUCTION_TASKS = 256
 TaskCount = Annotated[int, Meta(ge=0, le=MAX_AUCTION_TASKS)]
 ExitCode = Annotated[int, Meta(ge=0, le=255)]
+Port = Annotated[int, Meta(ge=1, le=65535)]
+Stage = Literal["listening", "preparing", "ready"]
 
 
 class Fragmentation(Wire):
@@ -117,7 +119,27 @@ class Returned(Wire, tag="returned"):
     reason: Reason
 
 
-UpItem = Heartbeat | Goodbye | Bid | Decline | Started | Ended | Returned
+class Contact(Wire):
+    """Where a member of a task across nodes is reached. Rank 0 also makes the attempt's `secret`.
+
+    `server` is the address at which its node reaches NATS. Both hosts are empty for one on loopback.
+    """
+
+    port: Port
+    host: Name = ""
+    server: Name = ""
+    secret: Name = ""
+
+
+class Present(Wire, tag="present"):
+    """A member waits for `Gathered` while `listening`, and for `Go` once `ready`."""
+
+    seq: Amount
+    contact: Contact
+    stage: Stage = "listening"
+
+
+UpItem = Heartbeat | Goodbye | Bid | Decline | Started | Ended | Returned | Present
 
 
 class SelfCheck(Wire):
@@ -243,7 +265,26 @@ class Ack(Wire, tag="ack"):
     ended: list[Amount] = []
 
 
-DownItem = Welcome | Introduce | Refusal | NewMix | Ask | Award | Stop | NewTimeout | Ack
+class Peers(Wire):
+    """The members of one attempt, by rank."""
+
+    hosts: tuple[Name, ...]
+    ports: tuple[Port, ...]
+    secret: Name = ""
+
+
+class Gathered(Wire, tag="gathered"):
+    seq: Amount
+    peers: Peers
+
+
+class Go(Wire, tag="go"):
+    """Every member is ready."""
+
+    seq: Amount
+
+
+DownItem = Welcome | Introduce | Refusal | NewMix | Ask | Award | Stop | NewTimeout | Ack | Gathered | Go
 
 
 class Leader(Wire):
@@ -273,6 +314,7 @@ class LogChunk(Wire):
     stream: Literal["stdout", "stderr"]
     offset: Amount
     data: bytes
+    rank: Rank = 0
 
 
 class LogBatch(Wire):

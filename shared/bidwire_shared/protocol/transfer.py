@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-from bidwire_shared.model.job import Index
+from bidwire_shared.model.job import Index, Rank
 from bidwire_shared.wire import Amount, Id, Reason, Seconds, Wire
 
 # Part of the stored format.
@@ -26,6 +26,9 @@ START_OVER = "start_over"
 SUPERSEDED = "superseded"
 COMPLETION = ".complete"
 
+# Of the state in which a task left its part of a checkpoint. `finished`: it exited with 0 by itself.
+# `saved`: it wrote this on its stop signal. `obeyed`: it ended in good order on that. `left`: any other end.
+PartEnding = Literal["", "finished", "saved", "obeyed", "left"]
 Sha256 = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 
 
@@ -37,12 +40,16 @@ class Upload(Wire, tag="upload"):
 
 
 class Result(Wire, tag="result"):
-    """The outputs of one attempt, or with `save` one save of its checkpoint. Later saves have higher ones."""
+    """The outputs of one attempt, or with `save` one save of its checkpoint. Later saves have higher ones.
+
+    Across nodes, each `rank` has its own part of both.
+    """
 
     job: Id
     index: Index
     number: Amount
     save: Amount = 0
+    rank: Rank = 0
 
 
 class Completion(msgspec.Struct):
@@ -121,6 +128,55 @@ class NotSaved(Wire, tag="not-saved"):
     reason: Reason
 
 
+class PartState(Wire, array_like=True):
+    """A whole state of one rank's part of a checkpoint, of which its node has the snapshot `id`, taken `at`.
+
+    It stood from `since` to `until`, and the one before it began at `before`, by the node's monotonic clock.
+    It `is_saved` if the current save has it, and has not `advanced` if it differs from that only in logs.
+    """
+
+    id: Amount
+    at: Seconds
+    since: Seconds
+    until: Seconds
+    before: Seconds
+    size_bytes: Amount = 0
+    has_files: bool = True
+    is_saved: bool = False
+    advanced: bool = True
+    ending: PartEnding = ""
+
+
+class OfferParts(Wire, tag="offer-parts"):
+    """A member's `states`, oldest first. It is answered with a `Round`.
+
+    `current` is its attempt's last save as far as it knows, and `stored` the last of which it has stored its
+    part. With `is_last` its task has ended, and no more states will come.
+    """
+
+    result: Result
+    now: Seconds
+    states: Annotated[list[PartState], Meta(max_length=16)]
+    current: Amount = 0
+    stored: Amount = 0
+    is_last: bool = False
+
+
+class Round(Wire):
+    """The member is to store its `state` as its part of `save`, if any, and to offer again after `wait_s`.
+
+    While a save `is_due`, it should miss no state. Once the attempt's saving `is_over`, it may leave.
+    """
+
+    current: Amount = 0
+    save: Amount = 0
+    state: Amount = 0
+    wait_s: Seconds = 1.0
+    is_due: bool = False
+    others_run: bool = False
+    is_over: bool = False
+
+
 class ListAccepted(Wire, tag="list-accepted"):
     """What the input `job:JOB/PATH` of the job `reader` stands for, from the task `start` on."""
 
@@ -141,9 +197,23 @@ class Accepted(Wire):
     path: str = ""
     in_folders: bool = False
     more: bool = False
+    # For a job across nodes, by index: the ranks that have a result.
+    ranks: dict[int, list[Rank]] = {}
 
 
-FileRequest = CheckSize | Put | PutIndex | PutPart | Get | GetPart | ListAccepted | Report | Saved | NotSaved
+FileRequest = (
+    CheckSize
+    | Put
+    | PutIndex
+    | PutPart
+    | Get
+    | GetPart
+    | ListAccepted
+    | Report
+    | Saved
+    | NotSaved
+    | OfferParts
+)
 
 
 class Answer(Wire):
@@ -162,6 +232,7 @@ class Answer(Wire):
     code: Id | None = None
     message: Reason = ""
     accepted: Accepted | None = None
+    round: Round | None = None
 
 
 def bitmap(flags: Iterable[bool]) -> bytes:
@@ -185,10 +256,10 @@ def location(publish: str, result: Result) -> str:
     """Where an attempt's result is, for a job's `publish`. Each attempt has a place of its own."""
     base = "cluster://" if publish == "cluster" else publish if publish.endswith("/") else f"{publish}/"
     last = f"checkpoints/{result.number}-{result.save}" if result.save else result.number
-    return f"{base}{result.job}/{result.index}/{last}"
+    return f"{base}{result.job}/{result.index}/{last}" + (f"-rank-{result.rank}" if result.rank else "")
 
 
 def result_at(address: str) -> Result | None:
     """The attempt whose `location` this is."""
-    found = re.search(r"/([\w-]{1,64})/([0-9]{1,6})/([0-9]{1,16})\Z", address)
-    return Result(found[1], int(found[2]), int(found[3])) if found else None
+    found = re.search(r"/([\w-]{1,64})/([0-9]{1,6})/([0-9]{1,16})(?:-rank-([0-9]{1,3}))?\Z", address)
+    return Result(found[1], int(found[2]), int(found[3]), rank=int(found[4] or 0)) if found else None

@@ -1,5 +1,6 @@
 """What the requester answers to the requests in `api.py`. The fields are the CLI's JSON."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Literal, dataclass_transform
 
@@ -115,6 +116,15 @@ class AttemptView(View):
     stderr_bytes: int = 0
     preemption: Preemption | None = None
     members: list[MemberView] = []
+
+    @property
+    def parts(self) -> "Sequence[MemberView | AttemptView]":
+        """What each of its nodes ran, by rank."""
+        return self.members or [self]
+
+    @property
+    def has_result(self) -> bool:
+        return any(part.result for part in self.parts)
 
 
 class CheckpointView(View):

@@ -44,9 +44,13 @@ class _Unproved(NatsError):
 class _Client(Client):
     # For a server that proves itself as this user's own process, and so needs no TLS.
     is_own_server: Callable[[], bool] | None = None
+    ends = "", ""
 
     async def _process_connect_init(self) -> None:
         """The socket is connected by now, and nothing has been sent on it."""
+        if writer := getattr(self._transport, "_io_writer", None):
+            own, server = (writer.get_extra_info(end) or [""] for end in ("sockname", "peername"))
+            self.ends = own[0], server[0]
         if self.is_own_server:
             if not self.is_own_server():
                 raise ConnectionRefusedError
@@ -99,6 +103,11 @@ class Connection:
     def server(self) -> str:
         """The one in use, or the last that was tried."""
         return self._servers[-1]
+
+    def ends(self) -> tuple[str, str]:
+        """This machine's address and the server's, on the last connection. Empty before the first."""
+        assert isinstance(self.client, _Client)
+        return self.client.ends
 
     async def open(self, patient: bool = False) -> None:
         """Connect, or raise `ClusterError`. A `patient` caller waits for the server instead."""

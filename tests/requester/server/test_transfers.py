@@ -326,12 +326,13 @@ async def test_files_expire_once_their_jobs_have_ended(rig):
     rig.state.record(ResultsFetched("done", [(0, 1)]))
 
     async def gone():
-        return not await rig.has("job-done.0-1") and not await rig.has(f"upload-me.{spent}")
+        # A file's chunks go a moment after its record.
+        is_freed = (await rig.stream.state()).bytes < 1.1 * MIB
+        return is_freed and not await rig.has("job-done.0-1") and not await rig.has(f"upload-me.{spent}")
 
     await until(gone)
     assert await rig.has(f"upload-me.{needed}") and await rig.has("job-waiting.0-1")
     assert await rig.has("job-unfetched.0-1")
-    assert (await rig.stream.state()).bytes < 1.1 * MIB
     await rig.transfers.retention.forget(["waiting"])
     assert not await rig.has("job-waiting.0-1")
 

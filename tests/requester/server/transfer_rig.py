@@ -96,7 +96,7 @@ class Rig:
             await link.aclose()
         await self.looking.close()
 
-    def _ran(self, node, job, index, number):
+    def _ran(self, node, job, index, number, rank):
         return (node, index, number) == ("a", 0, 1) and job in self.state.jobs
 
     def add_job(self, name, *hashes, owner="me"):

@@ -10,6 +10,8 @@ from msgspec.structs import replace
 
 from bidwire_node.check_result import CheckResult
 from bidwire_node.engines import Engine, Site, with_task_folder
+from bidwire_node.engines.across_nodes.files import folder_beside
+from bidwire_node.engines.across_nodes.variables import CONTAINER_FOLDER
 from bidwire_node.engines.as_task import as_task
 from bidwire_node.engines.container import stop
 from bidwire_node.engines.container.gpus import GpuRuntime
@@ -155,6 +157,10 @@ class Runner(Engine):
                 made = make_account(account, image.contents, site.private)
                 taken = {mount.target for mount in spec.mounts}
                 mounts = {target: path for target, path in made.items() if target not in taken} | mounts
+        if spec.nodes > 1:
+            # The frameworks open ports of their own choosing, and tell each other their addresses.
+            flags += [] if runtime.has_flag("--network=host") else ["--network=host"]
+            mounts[CONTAINER_FOLDER] = folder_beside(site.folder)
         env = _variables(runtime, image, spec, order.env, user_env)
         start = make_start(spec, order.argv, env, image, site.private)
         flags += start.flags + volume_flags(spec, mounts | start.mounts, sources)

@@ -22,6 +22,7 @@ _WRAPPERS = frozenset(
     | {"uv", "uvx", "conda", "mamba", "micromamba", "pixi", "poetry", "pdm", "hatch", "pipenv"}
     | {"torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate"}
     | {"deepspeed", "deepspeed.launcher.launch", "mpirun", "mpiexec", "orterun", "prterun"}
+    | {"mpirun.openmpi", "mpiexec.openmpi", "orted", "prted", "bidwire-rsh.py"}
 )
 # These handle it too, but would go on to their next command.
 _RUNNERS = frozenset({"make", "gmake", "just"})

@@ -14,6 +14,7 @@ from bidwire_node.staging.local_files import copy_between
 from bidwire_shared.errors import InputError
 from bidwire_shared.files import safe_paths
 from bidwire_shared.files.checkpoint_manifest import apply_manifest, read_manifest
+from bidwire_shared.files.rank_merge import merge_rank
 from bidwire_shared.files.safe_paths import Listing
 from bidwire_shared.model.units import quoted
 
@@ -60,6 +61,16 @@ def put_in_place(rights: Rights, plan: Plan, save: Listing | None) -> None:
             safe_paths.remove_tree(draft, folder)
         if identity.fresh_folder:
             safe_paths.remove_tree(aside, folder)
+
+
+def add_part(rights: Rights, plan: Plan, save: Listing) -> None:
+    """Add another rank's files to the checkpoint in a fresh folder, except those whose names it has."""
+    root, draft = _root(rights, plan), f".bidwire-restoring-{os.urandom(8).hex()}"
+    try:
+        _copy(rights, save, root, draft)
+        merge_rank(root, draft, plan.name, None)
+    finally:
+        safe_paths.remove_tree(root / draft)
 
 
 def _root(rights: Rights, plan: Plan) -> Path:

@@ -10,7 +10,7 @@ import anyio
 from msgspec.structs import replace
 
 from bidwire_node.engines.as_task import as_task
-from bidwire_node.engines.rights import AGENTS
+from bidwire_node.engines.rights import AGENTS, Rights
 from bidwire_node.keeper.end_marks import Mark, marked_at
 from bidwire_node.keeper.protocol import Exited
 from bidwire_node.programs import remove_path
@@ -33,7 +33,7 @@ LAST_SAVE_S = 300.0
 _RESTORE_S = 30.0
 _LOOK_S = 0.5
 # After these, nothing more of this attempt's will be taken.
-_FOR_GOOD = (SUPERSEDED, "removed", "forbidden")
+FOR_GOOD = (SUPERSEDED, "removed", "forbidden")
 
 
 class NotYet(Exception):
@@ -57,36 +57,47 @@ class Saver:
 
     async def restore(self, resume: Resume | None) -> None:
         """Raises `NotYet` or `TaskFailure`. Without `resume`, the task has never run."""
-        fresh = self.plan.identity.fresh_folder
-        # No task has been in a fresh folder yet.
-        rights = AGENTS if fresh else self._rights
-
-        async def put(save: Listing | None) -> None:
-            await as_task(restore.put_in_place, rights, self.plan, save)
-
         try:
-            await as_task(restore.make_folder, rights, self.plan)
+            await as_task(restore.make_folder, self._rights_before_start, self.plan)
             if resume and resume.save:
                 self.current = self.store.result(resume.save, resume.number)
                 self.plan = replace(self.plan, save=resume.save)
-                await _patiently(partial(self.store.read, self.current, put), _RESTORE_S)
-            elif resume and not fresh:
-                await put(None)
-            elif not fresh:
-                # What lies there is the task's start, and is about to be written over.
-                await as_task(watcher.take_last, rights, self.plan, self.saves, Seen(), "ended")
-                await _patiently(self._send_newest, _RESTORE_S)
+            await self._put_back(resume)
         except (BidwireError, OSError) as error:
             step = "restore" if resume else "prepare"
             failure = TaskFailure(f"cannot {step} the checkpoint: {cause_of(error)}", error)
             raise NotYet(str(failure)) if failure.may_pass else failure from None
 
+    @property
+    def _rights_before_start(self) -> Rights:
+        """No task has been in a fresh folder yet."""
+        return AGENTS if self.plan.identity.fresh_folder else self._rights
+
+    async def _put_back(self, resume: Resume | None) -> None:
+        rights, fresh = self._rights_before_start, self.plan.identity.fresh_folder
+        if self.current:
+            await self._read(self.current, self._put)
+        elif resume and not fresh:
+            await self._put(None)
+        elif not fresh:
+            # What lies there is the task's start, and is about to be written over.
+            await as_task(watcher.take_last, rights, self.plan, self.saves, Seen(), "ended")
+            await _patiently(self._send_newest, _RESTORE_S)
+
+    async def _put(self, save: Listing | None) -> None:
+        await as_task(restore.put_in_place, self._rights_before_start, self.plan, save)
+
+    async def _read(self, save: Result, take: Callable[[Listing], Awaitable[None]]) -> None:
+        await _patiently(partial(self.store.read, save, take), _RESTORE_S)
+
     async def note_start(self) -> None:
-        """Call last before the task starts, since a change of owner or mode would pass for a write."""
-        rights = AGENTS if self.plan.identity.fresh_folder else self._rights
-        saved = await as_task(watcher.look_at, rights, self.plan)
+        """Call last in preparing, since a change of owner or mode would pass for a write."""
+        saved = await as_task(watcher.look_at, self._rights_before_start, self.plan)
         self.plan = replace(self.plan, saved=saved, saved_at=time.time())
         self.saves.write_plan(self.plan)
+
+    def note_spawn(self) -> None:
+        """The task starts now."""
 
     async def watch(self) -> None:
         try:
@@ -118,20 +129,17 @@ class Saver:
                     await anyio.sleep(min(every_s / 4, _LOOK_S))
                 pause_s = FIRST_PAUSE_S
             except Exception as error:
-                await self._tell(_failure(error))
+                await self._tell(why_not_saved(error))
                 await anyio.sleep(pause_s)
                 pause_s = min(pause_s * 2, max(every_s, LONGEST_PAUSE_S))
 
-    async def save_last(self, exited: Exited) -> tuple[str, bool]:
-        """Once nothing of the task is left. Gives why its last state is not saved, if so.
-
-        And whether a whole snapshot could not be sent.
-        """
+    async def _take_last(self, exited: Exited) -> tuple[Mark | None, str, bool]:
+        """How the task ended, why its last state has no snapshot if so, and whether that may be torn."""
         await self._watched.wait()
         ending: Mark | None = "obeyed" if marked_at(self._marks, "obeyed") else None
         if (exited.how, exited.exit_code, exited.error) == ("exited", 0, None):
             ending = "ended"
-        trouble, is_torn, is_unsent = "", False, False
+        trouble, is_torn = "", False
         try:
             last = self._rights, self.plan, self.saves, self._seen, ending
             if is_torn := not await as_task(watcher.take_last, *last):
@@ -139,13 +147,21 @@ class Saver:
                     f"the task may have ended while it wrote {self._name}, so its last changes are left out"
                 )
         except Exception as error:
-            trouble = _failure(error)
+            trouble = why_not_saved(error)
+        return ending, trouble, is_torn
+
+    async def save_last(self, exited: Exited, release: Callable[[], None]) -> tuple[str, bool]:
+        """Once nothing of the task is left. Gives why its last state is not saved, if so.
+
+        And whether a whole snapshot could not be sent. It calls `release` if the attempt's end must not wait.
+        """
+        (_, trouble, is_torn), is_unsent = await self._take_last(exited), False
         # The next attempt should not wait for an older snapshot to be sent. The newest goes on from there.
         self._intervals.cancel()
         try:
             await _patiently(self._send_newest, LAST_SAVE_S)
         except Exception as error:
-            trouble, is_unsent = _failure(error), not self._is_refused
+            trouble, is_unsent = why_not_saved(error), not self._is_refused
         if is_torn and not (self.current or self.plan.saved.state or is_unsent):
             trouble = (
                 f"the task may have ended while it wrote {self._name}, which was never seen whole, so a next"
@@ -179,7 +195,7 @@ class Saver:
                 advanced = snapshot.contents.state != self.plan.saved.state
                 await self.store.commit(save, snapshot.at, sum(e.size for e in snapshot.entries), advanced)
             except BidwireError as error:
-                self._is_refused = error.code in _FOR_GOOD
+                self._is_refused = error.code in FOR_GOOD
                 raise
             self.current, self._committed, self._told = self.store.result(save), path, ""
             self.plan = replace(self.plan, saved=snapshot.contents, saved_at=began)
@@ -214,7 +230,7 @@ class Saver:
             self._told = trouble
 
 
-def _failure(error: Exception) -> str:
+def why_not_saved(error: Exception) -> str:
     if isinstance(error, BidwireError | OSError):
         return f"cannot save the checkpoint: {cause_of(error)}"
     return explain("save the checkpoint", error)

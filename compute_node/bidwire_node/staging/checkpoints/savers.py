@@ -15,6 +15,7 @@ from bidwire_node.keeper.end_marks import mark, marked_at
 from bidwire_node.keeper.protocol import Exited, Identity, Inventory, Kill, Order
 from bidwire_node.programs import remove_path
 from bidwire_node.staging.attempt_folder import name_of
+from bidwire_node.staging.checkpoints.member_saver import MemberSaver
 from bidwire_node.staging.checkpoints.open_files import ticks_since_boot
 from bidwire_node.staging.checkpoints.saver import Saver
 from bidwire_node.staging.checkpoints.saves_folder import FILES, Plan, SavesFolder
@@ -31,11 +32,15 @@ _STOP_WAITS_S, _SHORT_GRACE_S, _STEP_S = 12.0, 30.0, 0.005
 
 @dataclass(slots=True)
 class _Attempt:
-    """`last` is set once the last save has been stored or given up, and `note` then says what it lacks."""
+    """`last` is set once the last save has been stored or given up, and `note` then says what it lacks.
+
+    The attempt's end is reported once it is `released`, which across nodes may be earlier.
+    """
 
     saver: Saver
     scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
     last: anyio.Event | None = None
+    released: anyio.Event = field(default_factory=anyio.Event)
     note: str = ""
     is_stopping: bool = False
     may_stop: bool = False
@@ -77,7 +82,9 @@ class Savers:
                     self._tasks.start_soon(remove_path, path.rename(self._root / f"gone-{time.time_ns()}"))
 
     def _add(self, seq: int, plan: Plan, saves: SavesFolder) -> Saver:
-        saver = Saver(self._files.rules_for(plan.owner, plan.staged), plan, saves)
+        saver = (MemberSaver if plan.nodes > 1 else Saver)(
+            self._files.rules_for(plan.owner, plan.staged), plan, saves
+        )
         self._attempts[seq] = _Attempt(saver)
         return saver
 
@@ -87,12 +94,21 @@ class Savers:
         self._root.mkdir(0o700, exist_ok=True)
         saves.path.mkdir(0o700)
         name = safe_paths.plain_name(spec.checkpoint)
-        plan = Plan(identity, launch.owner, name, spec.checkpoint_every_s, ticks_since_boot())
+        plan = Plan(
+            identity, launch.owner, name, spec.checkpoint_every_s, ticks_since_boot(), nodes=spec.nodes
+        )
         await self._add(launch.seq, plan, saves).restore(launch.resume)
 
-    async def start(self, seq: int) -> None:
+    def borrowed(self, seq: int) -> frozenset[bytes]:
+        return self._attempts[seq].saver.plan.borrowed if seq in self._attempts else frozenset()
+
+    async def note_start(self, seq: int) -> None:
         await self._attempts[seq].saver.note_start()
-        self._run(self._attempts[seq])
+
+    def start(self, seq: int) -> None:
+        if attempt := self._attempts.get(seq):
+            attempt.saver.note_spawn()
+            self._run(attempt)
 
     def _run(self, attempt: _Attempt) -> None:
         async def run() -> None:
@@ -128,12 +144,12 @@ class Savers:
             return ""
         attempt.last = anyio.Event()
         self._tasks.start_soon(self._finish, attempt, exited, attempt.last)
-        await attempt.last.wait()
+        await attempt.released.wait()
         return attempt.note
 
     async def _finish(self, attempt: _Attempt, exited: Exited, done: anyio.Event) -> None:
         saver, identity = attempt.saver, attempt.saver.plan.identity
-        attempt.note, is_unsent = await saver.save_last(exited)
+        attempt.note, is_unsent = await saver.save_last(exited, attempt.released.set)
         attempt.scope.cancel()
         with contextlib.suppress(OSError, BidwireError):
             if is_unsent and (path := saver.saves.take_over()) and len(list((path / FILES).iterdir())) > 1:
@@ -144,6 +160,7 @@ class Savers:
                 await saver.keep_for_next_attempt()
                 self._remember(identity, saver.store.cached_as(saver.current))
         done.set()
+        attempt.released.set()
 
     def _remember(self, identity: Identity, name: str) -> None:
         task = identity.job, identity.index

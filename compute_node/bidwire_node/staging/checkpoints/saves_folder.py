@@ -5,6 +5,7 @@
     taken-N/      the newest whole snapshot, with its `files/` and its `record`
     sent-N/       one that the saver has taken over, which the watcher then leaves alone
     trouble       why the watcher takes none
+    spans         across nodes: for how long each whole state stood
 
 The keeper's end marks lie here too. It is apart from the task's folder, whose size counts against the task.
 """
@@ -49,6 +50,9 @@ class Plan(Wire, tag="checkpoint-plan-1"):
     saved: Contents = Contents()
     save: int = 0
     saved_at: float = 0.0
+    nodes: int = 1
+    # Across nodes: the `write_stamp` of each entry that came from another rank, and is no part of this one's.
+    borrowed: frozenset[bytes] = frozenset()
 
     @property
     def staged(self) -> Staged:
@@ -126,12 +130,12 @@ class SavesFolder:
     def snapshots(self, prefix: str = "") -> list[Path]:
         """Those that are `taken`, or `sent`, or both. The oldest first."""
         names = (name for name in os.listdir(self.path) if name.startswith(prefix or ("taken-", "sent-")))
-        return [self.path / name for name in sorted(names, key=_number)]
+        return [self.path / name for name in sorted(names, key=number_of)]
 
-    def add_partial(self) -> None:
-        """Make it the newest snapshot, in place of one that the saver has not taken over."""
-        number = max((_number(path.name) for path in self.snapshots()), default=0) + 1
-        older = self.snapshots("taken")
+    def add_partial(self, spared: int = 0) -> None:
+        """Make it the newest snapshot, in place of all but `spared` that the saver has not taken over."""
+        number = max((number_of(path.name) for path in self.snapshots()), default=0) + 1
+        older = self.snapshots("taken")[: -spared or None]
         self.partial.rename(self.path / f"taken-{number}")
         for path in older:
             with contextlib.suppress(FileNotFoundError):
@@ -141,11 +145,17 @@ class SavesFolder:
         """The newest snapshot, which from now on only the saver removes."""
         while found := self.snapshots():
             with contextlib.suppress(FileNotFoundError):
-                return found[-1].rename(self.path / f"sent-{_number(found[-1].name)}")
+                return found[-1].rename(self.path / f"sent-{number_of(found[-1].name)}")
         return None
 
+    def take_over_all(self) -> list[Path]:
+        for path in self.snapshots("taken"):
+            with contextlib.suppress(FileNotFoundError):
+                path.rename(self.path / f"sent-{number_of(path.name)}")
+        return self.snapshots("sent")
 
-def _number(name: str) -> int:
+
+def number_of(name: str) -> int:
     return int(name.partition("-")[2])
 
 

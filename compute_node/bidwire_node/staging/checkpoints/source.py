@@ -8,15 +8,20 @@ from bidwire_node.staging.output_locks import SHARED_CLAIMS
 from bidwire_shared.errors import InputError
 from bidwire_shared.files import safe_paths
 from bidwire_shared.files.checkpoint_manifest import MANIFEST
-from bidwire_shared.files.safe_paths import Listing
+from bidwire_shared.files.safe_paths import Entry, Listing
 from bidwire_shared.model.units import quoted
 
 
 class Source:
-    """`name` lies below `folder`, where the task starts. A `fresh` one is the attempt's own, and real."""
+    """`name` lies below `folder`, where the task starts. A `fresh` one is the attempt's own, and real.
 
-    def __init__(self, rights: Rights, folder: str, name: str, fresh: bool) -> None:
-        self.rights, self.name = rights, name
+    What is still as it was `borrowed` is left out.
+    """
+
+    def __init__(
+        self, rights: Rights, folder: str, name: str, fresh: bool, borrowed: frozenset[bytes] = frozenset()
+    ) -> None:
+        self.rights, self.name, self._borrowed = rights, name, borrowed
         self.real = Path(folder) if fresh else rights.resolve(folder)
         rights.require(self.real / name)
         # A container's folder is closed to its user from outside, so it is entered as the agent.
@@ -38,8 +43,23 @@ class Source:
             return Listing(self.real, [], [])
         if [entry.kind for entry in listing.entries[:1]] != ["folder"]:
             raise InputError(f"{quoted(self.name, 200)} is a file or a link, and must be a real folder")
-        return listing._replace(entries=[entry for entry in listing.entries if entry.name != MANIFEST])
+        entries = [entry for entry in listing.entries if entry.name != MANIFEST]
+        return listing._replace(entries=_without(entries, self._borrowed) if self._borrowed else entries)
 
     def _resolve(self, _: Path, name: str) -> str | None:
         with as_agent():
             return safe_paths.resolved_name(self.real, name)
+
+
+def write_stamps(listing: Listing) -> frozenset[bytes]:
+    return frozenset(map(safe_paths.write_stamp, listing.entries))
+
+
+def _without(entries: list[Entry], borrowed: frozenset[bytes]) -> list[Entry]:
+    """The folders above what stays stay too."""
+    kept, needed = [], {""}
+    for entry in reversed(entries):
+        if entry.name in needed or safe_paths.write_stamp(entry) not in borrowed:
+            kept.append(entry)
+            needed.add(entry.name.rpartition("/")[0])
+    return kept[::-1]

@@ -10,6 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from bidwire_node.staging.access_rules import AccessRules
+from bidwire_node.staging.attempt_folder import result_of
 from bidwire_node.staging.cache import IsCached
 from bidwire_node.staging.checkpoints.saves_folder import Plan
 from bidwire_node.staging.publishers import PUBLISHERS
@@ -20,18 +21,20 @@ from bidwire_shared.files.checkpoint_manifest import read_manifest
 from bidwire_shared.files.hash_cache import HashCache
 from bidwire_shared.files.safe_paths import Entry, Listing
 from bidwire_shared.model.job import JobSpec
-from bidwire_shared.protocol.transfer import SUPERSEDED, NotSaved, Result, Saved, location
+from bidwire_shared.protocol.transfer import SUPERSEDED, NotSaved, OfferParts, Result, Round, Saved, location
 from bidwire_shared.runtime.daemon_log import log
 from bidwire_shared.runtime.threads import in_thread
 from bidwire_shared.wire import clip
 
 # A save's own name, and those of its draft and its mark.
-_SAVE = re.compile(r"\.?(\d+)-(\d+)(\.partial|\.complete)?")
+_SAVE = re.compile(r"\.?(\d+)-(\d+)(?:-rank-(\d+))?(\.partial|\.complete)?")
 
 
 def _is_save(compare: Callable[[tuple[int, int], tuple[int, int]], bool], result: Result, name: str) -> bool:
     found = _SAVE.fullmatch(name)
-    return found is not None and compare((int(found[1]), int(found[2])), (result.number, result.save))
+    if found is None or int(found[3] or 0) != result.rank:
+        return False
+    return compare((int(found[1]), int(found[2])), (result.number, result.save))
 
 
 class Store:
@@ -41,7 +44,7 @@ class Store:
         self._rules, self._publish, self._owner = rules, plan.staged.publish, plan.owner
         self._name = JobSpec(publish=self._publish).publisher
         self._publisher = PUBLISHERS[self._name]
-        self._attempt = Result(plan.identity.job, plan.identity.index, plan.identity.number)
+        self._attempt = result_of(plan.identity)
         self._hashes = HashCache()
         # The address and the entries of the last save that was sent, and of the last that became current.
         self._sent = self._current = "", frozenset[Entry]()
@@ -73,7 +76,15 @@ class Store:
             if error.code == SUPERSEDED:
                 await self.discard(save)
             raise
-        self._current = self._sent
+        await self.note_current(save)
+
+    async def offer(self, parts: OfferParts) -> Round:
+        """Across nodes, this leads to the commit. Fails as that does."""
+        return await self._rules.link.offer(parts)
+
+    async def note_current(self, save: int) -> None:
+        """Of the last one sent."""
+        result, self._current = self.result(save), self._sent
         # Never a later one, however late this is: that may be current by now.
         await self._remove(result, partial(_is_save, operator.lt, result))
 

@@ -16,6 +16,7 @@ from bidwire_node.staging.checkpoints.rest import Rest, digest, state_digest
 from bidwire_node.staging.checkpoints.saves_folder import Contents, Plan, SavesFolder, Snapshot
 from bidwire_node.staging.checkpoints.snapshots import contents_of, take_snapshot
 from bidwire_node.staging.checkpoints.source import Source
+from bidwire_node.staging.checkpoints.spans import read_spans
 from bidwire_node.staging.transfers import cause_of
 from bidwire_shared.errors import BidwireError
 from bidwire_shared.files import safe_paths
@@ -56,6 +57,13 @@ def is_still(rights: Rights, plan: Plan, snapshot: Snapshot) -> bool:
     return not rest.see(_source(rights, plan).list().entries, 0)
 
 
+def take_first(rights: Rights, plan: Plan, saves: SavesFolder) -> None:
+    """Take a snapshot of the folder before its task starts, however little it holds."""
+    source = _source(rights, plan)
+    if take_snapshot(source, source.list(), Rest(plan.every_s, [], 0), plan, saves):
+        saves.add_partial()
+
+
 def take_last(rights: Rights, plan: Plan, saves: SavesFolder, seen: Seen, ending: Mark | None) -> bool:
     """Take a snapshot of the folder that nothing writes any more. False if it may be torn.
 
@@ -66,7 +74,7 @@ def take_last(rights: Rights, plan: Plan, saves: SavesFolder, seen: Seen, ending
     rest, newest = seen.rest or Rest(plan.every_s, [], 0), _newest(plan, saves)
     is_as_seen = not rest.see(listing.entries, 0)
     contents = contents_of(listing, rest)
-    if contents.everything == newest.everything or not _has_substance(listing, rest, newest):
+    if contents.everything == newest.everything or not _has_substance(plan, listing, rest, newest):
         return True
     is_known = is_as_seen and (seen.is_whole or contents.state == newest.state)
     # A handler that left the folder untouched has saved nothing, and may have cut a write short.
@@ -75,8 +83,13 @@ def take_last(rights: Rights, plan: Plan, saves: SavesFolder, seen: Seen, ending
         return False
     if taken := take_snapshot(source, listing, rest, plan, saves):
         with as_agent():
-            saves.add_partial()
+            saves.add_partial(_spared(plan))
     return taken
+
+
+def _spared(plan: Plan) -> int:
+    """Another rank may not have got as far as this one."""
+    return 2 if plan.nodes > 1 else 0
 
 
 def _predates_stop(rest: Rest, plan: Plan, saves: SavesFolder) -> bool:
@@ -88,7 +101,7 @@ def _predates_stop(rest: Rest, plan: Plan, saves: SavesFolder) -> bool:
 
 
 def _source(rights: Rights, plan: Plan) -> Source:
-    return Source(rights, plan.staged.folder, plan.name, plan.identity.fresh_folder)
+    return Source(rights, plan.staged.folder, plan.name, plan.identity.fresh_folder, plan.borrowed)
 
 
 def _newest(plan: Plan, saves: SavesFolder) -> Contents:
@@ -97,8 +110,10 @@ def _newest(plan: Plan, saves: SavesFolder) -> Contents:
     return plan.saved
 
 
-def _has_substance(listing: Listing, rest: Rest, newest: Contents) -> bool:
-    """A folder that was emptied, or has only logs left, does not replace a save."""
+def _has_substance(plan: Plan, listing: Listing, rest: Rest, newest: Contents) -> bool:
+    """A folder that was emptied, or has only logs left, does not replace a save. A rank may write nothing."""
+    if plan.nodes > 1 and listing.entries and (plan.identity.rank or not newest.state):
+        return True
     files = rest.without_logs(listing.entries) if newest.state else listing.entries
     return any(entry.stamp for entry in files)
 
@@ -120,6 +135,8 @@ class _Watcher:
         self._scan_at = self._copy_at = 0.0
         self._copied_at = self._unsaved_since = time.monotonic()
         self._obstacle = self._trouble = ""
+        with as_agent():
+            self._spans = read_spans(saves.path) if plan.nodes > 1 else None
 
     def run(self) -> Seen:
         if self._is_ending():
@@ -134,6 +151,7 @@ class _Watcher:
                 if self._is_ending():
                     break
                 self._look(listing, began)
+                self._note_span(began)
             except (OSError, BidwireError) as error:
                 self._obstacle, wait_s = f"cannot copy {self._name}: {cause_of(error)}", self._rest.quiet_s
                 self._unsaved_since = -math.inf
@@ -141,6 +159,14 @@ class _Watcher:
             self._answer_stop()
             self._wait(max(wait_s, min(max(self._rest.still_s / 4, _SHORTEST_WAIT_S), _LONGEST_WAIT_S)))
         return self._conclude()
+
+    def _note_span(self, now: float) -> None:
+        if spans := self._spans:
+            spans.see(self._state, now)
+            if self._whole_at < math.inf or self._state == self._newest.state:
+                spans.note_whole()
+            with as_agent():
+                spans.write(self._saves.path)
 
     def _marked_at(self, what: Mark) -> float | None:
         with as_agent():
@@ -178,7 +204,7 @@ class _Watcher:
             self._obstacle = self._obstacle or self._never_rests()
             return
         newest = self._pending[0] if self._pending else self._newest
-        if not _has_substance(listing, rest, newest):
+        if not _has_substance(self._plan, listing, rest, newest):
             self._obstacle = f"{self._name} is empty" if listing.entries else f"{self._name} is gone"
             return
         if self._state == newest.state:
@@ -188,7 +214,7 @@ class _Watcher:
                 if digest(listing.entries) != newest.everything:
                     self._copy(listing, now)
             return
-        is_wanted = now >= self._copy_at
+        is_wanted = now >= self._copy_at or bool(self._spans and self._marked_at("due"))
         if not self._is_closed:
             # What it finds holds only if the next look finds the same state.
             if now >= self._scan_at and (is_wanted or rest.still_s >= _MARK_S):
@@ -237,7 +263,7 @@ class _Watcher:
         self._newest, self._pending = self._pending[0], None
         self._unsaved_since, self._obstacle = time.monotonic(), ""
         with as_agent():
-            self._saves.add_partial()
+            self._saves.add_partial(_spared(self._plan))
 
     def _tell_trouble(self) -> None:
         since = max(self._unsaved_since, self._copy_at) if self._unsaved_since > 0 else 0

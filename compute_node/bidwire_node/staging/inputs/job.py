@@ -1,6 +1,10 @@
 """An input that is another job's output, read from wherever that job published it."""
 
+import os
+import stat
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from bidwire_node.staging.access_rules import AccessRules
 from bidwire_node.staging.cache import IsCached
@@ -10,6 +14,7 @@ from bidwire_shared.errors import BidwireError, ClusterError, InputError
 from bidwire_shared.files import s3, safe_paths
 from bidwire_shared.files.archive import Place, no_such_part
 from bidwire_shared.files.folder_transfer import for_each, receive_folder
+from bidwire_shared.files.rank_merge import merge_rank, rank_folder
 from bidwire_shared.files.s3_result import result_objects
 from bidwire_shared.model.job import Input
 from bidwire_shared.protocol.transfer import Accepted, ListAccepted, Result, location
@@ -29,12 +34,29 @@ def check_job(rules: AccessRules, item: Input, unfinished: bool) -> float:
 async def fetch(rules: AccessRules, job: str, item: Input, target: Target) -> None:
     publish, read = _publish(rules, item), _READERS[item.reads_from]
 
+    async def of_ranks(result: Result, ranks: list[int], path: str, place: Target) -> None:
+        scratch, found = f".bidwire-ranks-{os.urandom(8).hex()}", []
+        for part in (replace(result, rank=rank) for rank in ranks):
+            name = f"{scratch}/{part.rank}"
+            try:
+                await read(rules, part, location(publish, part), path, Target(place.folder, name, name))
+                found.append(part.rank)
+            except InputError as error:
+                if not (path and error.code == "not_found"):
+                    raise
+        if not found:
+            raise no_such_part(path)
+        await in_thread(_merge, scratch, found, place)
+
     async def bring(page: Accepted) -> None:
         async def one(index: int) -> None:
             result = Result(item.job, index, page.numbers[index - page.start])
             try:
                 place = _folder_of(index, target, page.path) if page.in_folders else target
-                await read(rules, result, location(publish, result), page.path, place)
+                if index in page.ranks:
+                    await of_ranks(result, page.ranks[index], page.path, place)
+                else:
+                    await read(rules, result, location(publish, result), page.path, place)
             except BidwireError as error:
                 raise ClusterError(f"task {index}: " * page.in_folders + error.message, error.code) from None
 
@@ -52,6 +74,18 @@ def _publish(rules: AccessRules, item: Input) -> str:
     if not item.producer or not rules.offers(item.reads_from):
         raise InputError(f"the node does not offer the storage {item.reads_from}, where that job publishes")
     return item.producer.publish
+
+
+def _merge(scratch: str, ranks: list[int], target: Target) -> None:
+    """As `get` does. Where the input is a single file, it is the lowest rank's."""
+    root, first = target.folder, f"{scratch}/{ranks[0]}"
+    is_folder = stat.S_ISDIR(safe_paths.status_of(root, first).st_mode)
+    for rank in ranks[1:] if is_folder else ():
+        merge_rank(root, f"{scratch}/{rank}", first, rank_folder(first, rank))
+    name = target.name if is_folder else target.file_name
+    safe_paths.make_folder(root, name.rpartition("/")[0])
+    safe_paths.move_tree(root, first, name)
+    safe_paths.remove_tree(root / scratch)
 
 
 def _folder_of(index: int, target: Target, path: str) -> Target:

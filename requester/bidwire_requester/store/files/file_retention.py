@@ -233,16 +233,19 @@ class Retention:
         if not reasons:
             return 0
         removals: defaultdict[tuple[str, str], list[tuple[int, int]]] = defaultdict(list)
-        saves = []
+        singly = []
         for file, reason in reasons.items():
             if (result := file.result) and reason and result.save:
-                saves.append(ResultsRemoved(result.job, [], reason, [(result.index, result.save)]))
+                singly.append(ResultsRemoved(result.job, [], reason, [(result.index, result.save)]))
+            elif result and reason and result.rank:
+                member = result.index, result.number, result.rank
+                singly.append(ResultsRemoved(result.job, [], reason, members=[member]))
             elif result and reason:
                 removals[result.job, reason].append((result.index, result.number))
         # A deposed leader does not know the jobs that need a file now.
         await self._context.confirm()
         await asyncio.gather(
-            *map(self._context.journal, saves),
+            *map(self._context.journal, singly),
             *(
                 self._context.journal(ResultsRemoved(job, attempts[at : at + _REMOVALS_PER_RECORD], reason))
                 for (job, reason), attempts in removals.items()

@@ -1,7 +1,7 @@
 """Keeps uploads and results in one stream, which is made when the first file comes.
 
 A file's subjects start with its key, `upload-OWNER.SHA256` or `job-ID.INDEX-ATTEMPT`, with `-SAVE` for
-a checkpoint:
+a checkpoint, and `-SAVE-RANK` for any rank but 0:
 
     KEY.whole        the record that makes it visible. It holds the content too, if that is one chunk
     KEY.DRAFT.N      a chunk, written once. Each sender has a draft of its own
@@ -57,7 +57,7 @@ def upload_key(owner: str, sha256: str) -> str:
 
 
 def result_key(result: Result) -> str:
-    save = f"-{result.save}" if result.save else ""
+    save = f"-{result.save}-{result.rank}" if result.rank else f"-{result.save}" if result.save else ""
     return f"job-{result.job}.{result.index}-{result.number}{save}"
 
 

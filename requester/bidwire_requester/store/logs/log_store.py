@@ -84,7 +84,8 @@ class LogStore:
                 heads[f"{job}.{chunk.index // BLOCK_TASKS}"].append(replace(chunk, data=chunk.data[:cut]))
             if len(chunk.data) > cut:
                 rest = replace(chunk, offset=chunk.offset + cut, data=chunk.data[cut:])
-                rests[f"{job}.{_rest_name(chunk.index, chunk.number, chunk.stream)}"].append(rest)
+                of = LogStream(chunk.index, chunk.number, chunk.stream, chunk.rank)
+                rests[f"{job}.{_rest_name(of)}"].append(rest)
         short = {(c.job, c.index) for own in heads.values() for c in own if c.stream == "stderr"}
         # A long stdout goes before a short stderr, which mostly is the error that ended it.
         first = {
@@ -122,7 +123,7 @@ class LogStore:
         self, job: str, of: LogStream, cursor: int, until: int
     ) -> tuple[list[LogChunk], int, bool]:
         """As `read_heads`, for the rest of one stream."""
-        subject = f"{self._root}.{subject_id(job)}.{_rest_name(of.task, of.attempt, of.stream)}"
+        subject = f"{self._root}.{subject_id(job)}.{_rest_name(of)}"
         return await self._page([subject], None, cursor, until)
 
     async def end(self) -> int:
@@ -132,7 +133,7 @@ class LogStore:
     async def cursor_before_last(self, job: str, of: LogStream, size: int) -> int:
         """Within the rest of that stream."""
         logs = self.jobs.get(subject_id(job))
-        subject = logs.rests.get(_rest_name(of.task, of.attempt, of.stream)) if logs else None
+        subject = logs.rests.get(_rest_name(of)) if logs else None
         return await subject.cursor_before_last(size) if subject else 0
 
     async def _page(
@@ -204,8 +205,8 @@ class LogStore:
             yield stored
 
 
-def _rest_name(task: int, attempt: int, stream: str) -> str:
-    return f"task.{task}.{attempt}-{stream}"
+def _rest_name(of: LogStream) -> str:
+    return f"task.{of.task}.{of.attempt}-{of.stream}" + (f"-{of.rank}" if of.rank else "")
 
 
 def _messages(chunks: list[LogChunk]) -> Iterator[list[LogChunk]]:

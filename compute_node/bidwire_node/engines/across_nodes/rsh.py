@@ -1,0 +1,156 @@
+"""Stands in for ssh between the members of one attempt: `bidwire-rsh HOST COMMAND...`, and `--serve`.
+
+The server is its member's task, so what it starts has that task's user, limits, GPUs and confinement. It
+obeys only who knows the attempt's secret, which never crosses the network.
+
+A copy of this file runs in the task, perhaps with an image's Python 3.7, so it imports nothing of ours.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hmac
+import io
+import json
+import os
+import selectors
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import threading
+import time
+from typing import Any
+
+_FRAME = struct.Struct(">BI")
+_REQUEST, _STDOUT, _STDERR, _EXIT = range(4)
+_NONCE_BYTES, _PROOF_BYTES, _MAX_FRAME_BYTES = 16, 32, 2**20
+# The members start at about the same time, but a container may take a while.
+_PATIENCE_S = 120.0
+_ASKING_S = 10.0
+_FAILED = 255
+
+
+def _proof(secret: str, nonce: bytes, request: bytes) -> bytes:
+    return hmac.digest(secret.encode(), nonce + request, "sha256")
+
+
+def _send(link: socket.socket, kind: int, data: bytes) -> None:
+    link.sendall(_FRAME.pack(kind, len(data)) + data)
+
+
+def _receive(reader: io.BufferedIOBase) -> tuple[int, bytes]:
+    header = reader.read(_FRAME.size)
+    kind, size = _FRAME.unpack(header) if len(header) == _FRAME.size else (0, _MAX_FRAME_BYTES)
+    if size >= _MAX_FRAME_BYTES:
+        raise ConnectionError("it has ended, or refuses this task")
+    return kind, reader.read(size)
+
+
+def serve(plan: dict[str, Any]) -> None:
+    own = plan["members"][plan["rank"]]
+    family = socket.AF_INET6 if ":" in plan["members"][0]["host"] else socket.AF_INET
+    with socket.socket(family) as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((own["host"] if own["host"].startswith("127.") else "", own["port"]))
+        listener.listen(128)
+        while True:
+            threading.Thread(target=_obey, args=(listener.accept()[0], plan["secret"]), daemon=True).start()
+
+
+def _obey(link: socket.socket, secret: str) -> None:
+    with link, link.makefile("rb") as reader, contextlib.suppress(OSError):
+        link.settimeout(_ASKING_S)
+        nonce = os.urandom(_NONCE_BYTES)
+        link.sendall(nonce)
+        signed = _receive(reader)[1]
+        proof, request = signed[:_PROOF_BYTES], signed[_PROOF_BYTES:]
+        if hmac.compare_digest(proof, _proof(secret, nonce, request)):
+            link.settimeout(None)
+            _send(link, _EXIT, bytes([_run(link, *json.loads(request))]))
+
+
+def _run(link: socket.socket, command: str, folder: str) -> int:
+    pipe, cwd = subprocess.PIPE, folder if os.path.isdir(folder) else None
+    child = subprocess.Popen(command, shell=True, cwd=cwd, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe)
+    with child, selectors.DefaultSelector() as pipes:
+        for kind, stream in (_STDOUT, child.stdout), (_STDERR, child.stderr):
+            assert stream
+            pipes.register(stream, selectors.EVENT_READ, kind)
+        while pipes.get_map():
+            for key, _ in pipes.select():
+                data = os.read(key.fd, 65536)
+                if data:
+                    # A stopped task may still be saving after its caller has gone.
+                    with contextlib.suppress(OSError):
+                        _send(link, key.data, data)
+                else:
+                    pipes.unregister(key.fileobj)
+    return child.returncode if child.returncode >= 0 else 128 - child.returncode
+
+
+def _folder() -> str:
+    """The caller's folder. Within the task's own it is relative, since that has another name on each node."""
+    start, here = os.environ.get("BIDWIRE_START_FOLDER"), os.getcwd()
+    relative = os.path.relpath(here, os.path.realpath(start)) if start else ".."
+    return here if relative.split("/")[0] == ".." else relative
+
+
+def _connect(member: dict[str, Any]) -> socket.socket:
+    deadline = time.monotonic() + _PATIENCE_S
+    while True:
+        try:
+            return socket.create_connection((member["host"], member["port"]), _ASKING_S)
+        except ConnectionRefusedError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.05)
+
+
+def ask(member: dict[str, Any], secret: str, command: str) -> int:
+    request = json.dumps([command, _folder()]).encode()
+    with _connect(member) as link, link.makefile("rb") as reader:
+        _send(link, _REQUEST, _proof(secret, reader.read(_NONCE_BYTES), request) + request)
+        link.settimeout(None)
+        while True:
+            kind, data = _receive(reader)
+            if kind == _EXIT:
+                return data[0]
+            output = sys.stdout.buffer if kind == _STDOUT else sys.stderr.buffer
+            output.write(data)
+            output.flush()
+
+
+def _fail(message: str) -> int:
+    sys.stderr.write(f"bidwire-rsh: {message}\n")
+    return _FAILED
+
+
+def main(arguments: list[str]) -> int:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    with open(os.path.join(os.path.dirname(__file__), "members.json")) as file:
+        plan = json.load(file)
+    if arguments == ["--serve"]:
+        try:
+            serve(plan)
+        except OSError as error:
+            return _fail(f"cannot listen for rank 0: {error}")
+    if len(arguments) < 2:
+        return _fail("give a rank, a node's name or a host of $BIDWIRE_HOSTFILE, and then a command")
+    host, command, members = arguments[0], " ".join(arguments[1:]), plan["members"]
+    ranks = [rank for rank, member in enumerate(members) if host in (member["host"], *member["names"])]
+    if not ranks:
+        return _fail(f"{host!r} is none of this task's nodes: $BIDWIRE_HOSTFILE lists them")
+    if ranks[0] == plan["rank"]:
+        os.execv("/bin/sh", ["sh", "-c", command])
+    member = members[ranks[0]]
+    try:
+        return ask(member, plan["secret"], command)
+    except OSError as error:
+        where = f"{member['names'][-1]} at {member['host']}, port {member['port']}"
+        return _fail(f"cannot run a command on rank {ranks[0]} ({where}): {error}")
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
