@@ -62,20 +62,28 @@ class Timing(NamedTuple):
 
 
 class Place(NamedTuple):
+    """Across nodes, it is one member's, and has the `others`."""
+
     node: str
     shares: Shares
+    others: "tuple[Place, ...]" = ()
 
     @property
     def gpu_milli(self) -> int:
-        return sum(milli for _, milli in self.shares)
+        return sum(milli for member in (self, *self.others) for _, milli in member.shares)
 
 
 class _Running(NamedTuple):
-    """Its work goes on from `working_from`, when it had `left_s` of it left."""
+    """Its work goes on from `working_from`, when it had `left_s` of it left.
+
+    Across nodes, each member has one. Rank 0 counts for the job.
+    """
 
     number: int
     working_from: float
     left_s: float
+    gpu_milli: int
+    rank: int
 
 
 class Cluster:
@@ -120,7 +128,7 @@ class Cluster:
         # The GPU that each owner's running and waiting jobs ask for.
         self.demand_of: Counter[str] = Counter()
         self._state.saved_at = self._saved_at  # type: ignore[method-assign, assignment]
-        # By node and seq; and the work that is left of each job that was preempted.
+        # By node and seq; and the work that was left of each job when it was last preempted.
         self._running: dict[tuple[str, int], _Running] = {}
         self._left_s: dict[int, float] = {}
         # Heaps: each running job's end, number, node and seq; and when a reservation may become due.
@@ -161,10 +169,11 @@ class Cluster:
             timeout_s=timeout_s,
             kill_grace_s=0,
             preemptible=bool(timing and timing.checkpoint_every_s),
+            nodes=job.node_count,
         )
         self._settle(self._submission(api.NewJob(str(first), spec), job))
         queued = self._state.queue.jobs.get(str(first))
-        may_run = bool(queued and any(self.node_index.suitable(queued.request)))
+        may_run = bool(queued and not queued.nodes_lacking(self.node_index.suitable(queued.request)))
         if queued and queued.wanted and not (timing and may_run):
             self._settle([_call(api.Cancel(queued.job.id, tuple(queued.job.unstarted)))])
         if timing and not may_run:
@@ -190,11 +199,12 @@ class Cluster:
             events: list[Event] = []
             while ends and ends[0][0] == now:
                 _, number, node, seq = heapq.heappop(ends)
-                if not self._running.pop((node, seq), None):
+                if not (running := self._running.pop((node, seq), None)):
                     continue  # It was preempted.
-                self.demand -= self._jobs[number].gpu_demand
-                self.demand_of[self._jobs[number].owner] -= self._jobs[number].gpu_demand
-                self.allocated -= self.places[number].gpu_milli
+                if not running.rank:
+                    self.demand -= self._jobs[number].gpu_demand
+                    self.demand_of[self._jobs[number].owner] -= self._jobs[number].gpu_demand
+                self.allocated -= running.gpu_milli
                 # With no start time, no task counts as so short that work is sent ahead or gathered.
                 events.append(self._from(node, [Ended(seq, self._time().wall, exit_code=0)]))
             if events:
@@ -261,13 +271,17 @@ class Cluster:
         for seq, grant in enumerate(award.grants, award.first_seq):
             job = self._jobs[number := int(award.job) + grant.index]
             self._applied[node] = seq
-            self.places[number] = Place(self._nodes[node].name, grant.shares)
-            self.allocated += self.places[number].gpu_milli
+            gpu_milli = sum(milli for _, milli in grant.shares)
+            self.allocated += gpu_milli
+            if not grant.rank:
+                parts = self._state.state.jobs[award.job].tasks[grant.index].attempts[-1].parts
+                first, *others = (Place(self._nodes[part.node].name, part.shares) for part in parts)
+                self.places[number] = first._replace(others=tuple(others))
             if self._timing:
                 self.waits.setdefault(number, self._now - (job.arrives_s or 0))
                 working_from = self._now + _RESTART_S * (number in self._left_s)
-                left_s = self._left_s.pop(number, math.inf if job.runs_s is None else job.runs_s)
-                self._running[node, seq] = _Running(number, working_from, left_s)
+                left_s = self._left_s.get(number, math.inf if job.runs_s is None else job.runs_s)
+                self._running[node, seq] = _Running(number, working_from, left_s, gpu_milli, grant.rank)
                 if left_s < math.inf:
                     heapq.heappush(self._ends, (working_from + left_s, number, node, seq))
                 if self._timing.checkpoint_every_s:
@@ -289,10 +303,10 @@ class Cluster:
     def _stop(self, node: str, stop: Stop) -> Iterator[Ended]:
         for seq in stop.seqs:
             if running := self._running.pop((node, seq), None):
-                saved_s, gpu_milli = self._saved_s(running), self.places[running.number].gpu_milli
+                saved_s, gpu_milli = self._saved_s(running), running.gpu_milli
                 self._left_s[running.number] = running.left_s - saved_s
                 self.allocated -= gpu_milli
-                self.preemptions += 1
+                self.preemptions += not running.rank
                 # A stop within a restart cuts short what the last preemption was charged for it.
                 self.lost_s += gpu_milli * (self._now - running.working_from - saved_s + _RESTART_S)
                 yield Ended(seq, self._time().wall, "stopped")

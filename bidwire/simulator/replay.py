@@ -45,6 +45,7 @@ class Summary(Struct, frozen=True, omit_defaults=True):
     waits_within_share: Waits | None = None
     preemptions: int | None = None
     lost_percent: float | None = None
+    waits_across_nodes: Waits | None = None
 
 
 class Run(Struct, frozen=True):
@@ -108,6 +109,8 @@ def replay(
             preemptions=cluster.preemptions,
             lost_percent=round(100 * cluster.lost_s / (cluster.allocated_s or 1), 4),
         )
+        if across := [s for n, s in cluster.waits.items() if jobs[n].node_count > 1]:
+            summary = replace(summary, waits_across_nodes=_waits(across))
     return Run(summary, [(job, cluster.places.get(number)) for number, job in enumerate(jobs)], curve)
 
 

@@ -36,6 +36,7 @@ class TraceJob(Struct, frozen=True, gc=False):
 
     Tasks with the same `group`, if they have one, are of one job, which matters to its placement.
     `gpu_estimate` stands in for the share of a job that asks by memory, which depends on the card.
+    It runs on `node_count` nodes at once, and has its `need` on each.
     """
 
     name: str
@@ -46,10 +47,11 @@ class TraceJob(Struct, frozen=True, gc=False):
     group: str = ""
     gpu_estimate: int = 0
     owner: str = ""
+    node_count: int = 1
 
     @property
     def gpu_demand(self) -> int:
-        return self.gpu_estimate or self.need.gpu_milli
+        return (self.gpu_estimate or self.need.gpu_milli) * self.node_count
 
 
 def read_text(path: Path) -> str:

@@ -87,8 +87,8 @@ class Reindexer:
         cluster, job = self._cluster, self._state.jobs[record.job]
         if old := self._queue.jobs.get(job.id):
             self._queue.close(old)
-            for node in [node for node, holder in cluster.reserved.items() if holder is old]:
-                cluster.release_reservation(node)
+            for node in cluster.reserved_for(old):
+                cluster.unreserve(node)
             queued = self._open(job)
             for task in job.tasks.values():
                 for attempt in task.running():
@@ -288,8 +288,7 @@ class Reindexer:
         node = self._cluster.nodes[record.node]
         node.connected = False
         self._node_index.leave(node)
-        if node in self._cluster.reserved:
-            self._cluster.release_reservation(node)
+        self._cluster.release_reservation(node)
 
     def _node_forgotten(self, record: records.NodeForgotten) -> None:
         node = self._cluster.nodes.pop(record.node)

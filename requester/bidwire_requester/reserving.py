@@ -1,7 +1,14 @@
-"""Keeps a node for a shape that smaller tasks would otherwise starve, until the node has room for it."""
+"""Keeps a node for a shape that smaller tasks would otherwise starve, until the node has room for it.
 
+A task across nodes has all of its nodes kept, as one reservation.
+"""
+
+from collections.abc import Iterator
+
+from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.planning.forecast import MAX_RESERVATIONS, outgrows
-from bidwire_requester.planning.reservations import forecast_on, soonest, willing_nodes
+from bidwire_requester.planning.gang_reservations import exchanges, nodes_to_reserve
+from bidwire_requester.planning.reservations import forecast_on, must_yield, soonest, willing_nodes
 from bidwire_requester.queue.lines import SortKey
 from bidwire_requester.queue.waiting import QueuedJob, Shape
 from bidwire_requester.scheduler_state import SchedulerState
@@ -13,21 +20,21 @@ _NODES_PER_S = 500
 
 def review_reservations(cluster: SchedulerState, period_s: float) -> None:
     """Call every `period_s`. A node is reserved at the last review before a shape's patience is up."""
-    for node, holder in list(cluster.reserved.items()):
-        if (
-            holder.wanted
-            and holder.shape.allowed
-            and any(willing_nodes(cluster, holder, [node]))
-            and forecast_on(cluster, node, holder.request.need)
-        ):
-            # What may backfill it changes with the time.
-            cluster.node_index.moved(node, gained=True)
-        else:
-            cluster.release_reservation(node)
+    for holder in dict.fromkeys(cluster.reserved.values()):
+        nodes = cluster.reserved_for(holder)
+        is_of_use = holder.wanted and holder.shape.allowed and _would_do(cluster, holder, nodes)
+        for node in nodes:
+            if is_of_use:
+                # What may backfill it changes with the time.
+                cluster.node_index.moved(node, gained=True)
+            else:
+                cluster.unreserve(node)
     patience_s, work = cluster.config.reserve_after_s - period_s, 0
+    seen: list[Shape] = []
     for shape in cluster.queue.order:
-        if len(cluster.reserved) >= MAX_RESERVATIONS or (work := work + 1) > _BUDGET:
+        if len(set(cluster.reserved.values())) >= MAX_RESERVATIONS or (work := work + 1) > _BUDGET:
             break
+        seen.append(shape)
         if not shape.allowed or cluster.clock.mono < max(shape.awarded_at + patience_s, shape.review_at):
             continue
         if _is_behind_a_reservation(cluster, shape):
@@ -36,11 +43,29 @@ def review_reservations(cluster: SchedulerState, period_s: float) -> None:
             queued for queued in shape.front() if cluster.clock.wall >= queued.job.ready_at + patience_s
         ]
         if starved:
-            work += _reserve(cluster, starved)
+            work += _reserve(cluster, starved, seen, patience_s)
+
+
+def follow_openings(cluster: SchedulerState) -> None:
+    """Call before a pass. A task across nodes keeps the first that come free, and lets others go for them."""
+    for holder in dict.fromkeys(cluster.reserved.values()) if cluster.node_index.opened else ():
+        if holder.shape.key.nodes > 1:
+            for old, new in list(exchanges(cluster, holder, cluster.node_index.opened)):
+                cluster.unreserve(old)
+                cluster.reserved[new] = holder
+
+
+def _would_do(cluster: SchedulerState, holder: QueuedJob, nodes: list[NodeState]) -> bool:
+    usable = (
+        n for n in willing_nodes(cluster, holder, nodes) if forecast_on(cluster, n, holder.request.need)
+    )
+    return holder.kind.nodes_found(holder.job.spec, (node.info.pool for node in usable)) == len(nodes)
 
 
 def _is_behind_a_reservation(cluster: SchedulerState, shape: Shape) -> bool:
     """Whether it has a node, or competes for one with an earlier shape, which must then start first."""
+    if shape.key.nodes > 1:
+        return any(holder.shape is shape for holder in cluster.reserved.values())
 
     def place(its: Shape) -> tuple[float, SortKey | None]:
         return cluster.queue.order.score(its.owners_line), its.listed_under
@@ -53,7 +78,7 @@ def _is_behind_a_reservation(cluster: SchedulerState, shape: Shape) -> bool:
     )
 
 
-def _reserve(cluster: SchedulerState, starved: list[QueuedJob]) -> int:
+def _reserve(cluster: SchedulerState, starved: list[QueuedJob], seen: list[Shape], patience_s: float) -> int:
     """For the first of these equal jobs that some node would take. Returns how many nodes it looked at."""
     looked_at = 0
     for queued in starved:
@@ -61,15 +86,37 @@ def _reserve(cluster: SchedulerState, starved: list[QueuedJob]) -> int:
         looked_at += len(nodes) + len(queued.declines)
         if nodes:
             break
+    if queued.shape.key.nodes == 1:
+        chosen = _node_to_reserve(cluster, queued, nodes)
+    else:
+        chosen = nodes_to_reserve(cluster, queued, nodes, _going_before(cluster, queued, seen, patience_s))
+    for node in chosen:
+        cluster.release_reservation(node)
+    for node in chosen:
+        cluster.reserved[node] = queued
+        cluster.note("info", "node reserved", node=node.name, job=queued.job.id)
+    if not chosen:
+        queued.shape.review_at = cluster.clock.mono + looked_at / _NODES_PER_S
+    return looked_at + len(cluster.node_index.node_classes)
+
+
+def _node_to_reserve(cluster: SchedulerState, queued: QueuedJob, nodes: list[NodeState]) -> list[NodeState]:
     need = queued.request.need
     crowded = [
         p
         for p in nodes
         if p not in cluster.reserved and any(outgrows(need, other) for other in p.prefetch_queues)
     ]
-    if found := soonest(cluster, crowded, need):
-        cluster.reserved[found[1]] = queued
-        cluster.note("info", "node reserved", node=found[1].name, job=queued.job.id)
-    else:
-        queued.shape.review_at = cluster.clock.mono + looked_at / _NODES_PER_S
-    return looked_at + len(cluster.node_index.node_classes)
+    return [found[1]] if (found := soonest(cluster, crowded, need)) else []
+
+
+def _going_before(
+    cluster: SchedulerState, queued: QueuedJob, ahead: list[Shape], patience_s: float
+) -> Iterator[QueuedJob]:
+    """The one-node jobs `ahead` of it, but for its own owner's that are getting on and must yield."""
+    for shape in ahead:
+        if shape.key.nodes == 1 and (other := shape.head()):
+            is_own = shape.owners_line.owner is queued.shape.owners_line.owner
+            is_getting_on = cluster.clock.mono < shape.awarded_at + patience_s
+            if not (is_own and is_getting_on and must_yield(cluster, other, queued)):
+                yield other

@@ -40,7 +40,7 @@ class SchedulerState:
         # By name, and by the id in their subjects.
         self.nodes: dict[str, NodeState] = {}
         self.nodes_by_subject: dict[str, NodeState] = {}
-        # The nodes that are kept for a starved job.
+        # The nodes that are kept for a starved job: one, or all for a task across nodes.
         self.reserved: dict[NodeState, QueuedJob] = {}
         # The running attempts that may be preempted: by owner, node and seq.
         self.preemptible: dict[str, dict[NodeState, dict[int, Attempt]]] = {}
@@ -113,6 +113,15 @@ class SchedulerState:
         return job.tasks[attempt.index].saved_at(attempt, self.clock.wall)
 
     def release_reservation(self, node: NodeState) -> None:
+        """With the other nodes that are kept for the same task, which are of no use without it."""
+        if holder := self.reserved.get(node):
+            for kept in self.reserved_for(holder):
+                self.unreserve(kept)
+
+    def reserved_for(self, queued: QueuedJob) -> list[NodeState]:
+        return [node for node, holder in self.reserved.items() if holder is queued]
+
+    def unreserve(self, node: NodeState) -> None:
         del self.reserved[node]
         self.fillers.pop(node, None)
         self.node_index.moved(node, gained=True)

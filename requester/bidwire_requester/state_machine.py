@@ -22,7 +22,7 @@ from bidwire_requester.provider_calls import ProviderEvent
 from bidwire_requester.queue.timeouts import QueueTimeouts
 from bidwire_requester.registry import Registry
 from bidwire_requester.reindex import Reindexer
-from bidwire_requester.reserving import review_reservations
+from bidwire_requester.reserving import follow_openings, review_reservations
 from bidwire_requester.retention.jobs import JobRetention
 from bidwire_requester.scheduler import Scheduler
 from bidwire_requester.scheduler_state import SchedulerState
@@ -117,6 +117,8 @@ class Requester:
         if echoed:
             cluster.queue.order.time_passed()
             review_reservations(cluster, self.registry.echo_s)
+        if cluster.reserved:
+            follow_openings(cluster)
         self._scheduler.run()
         if echoed or provided:
             # The autoscaler should see only what found no room, and what it changes may need placing.

@@ -6,6 +6,7 @@ from pathlib import Path
 from bidwire.manifests.kubernetes import model_list
 from bidwire.simulator.inputs.table_file import Row, read_rows
 from bidwire.simulator.trace import MAX_JOBS, MAX_NODES, TraceJob, TraceNode
+from bidwire_shared.model.job import MAX_TASK_NODES
 from bidwire_shared.model.resources import MAX_GPUS, WHOLE_GPU, Device, Hardware, Resources
 from bidwire_shared.model.units import quoted
 from bidwire_shared.wire import MAX_AMOUNT, MAX_SECONDS
@@ -35,7 +36,14 @@ def read_jobs(path: Path, timed: bool) -> list[TraceJob]:
 def _job(row: Row, timed: bool) -> TraceJob:
     name, need = row.name("name"), _need(row)
     arrives_s, runs_s = _times(row) if timed else (None, None)
-    return TraceJob(name, need, None, arrives_s, runs_s, _optional(row, "job"), owner=_optional(row, "owner"))
+    group, owner = _optional(row, "job"), _optional(row, "owner")
+    return TraceJob(name, need, None, arrives_s, runs_s, group, owner=owner, node_count=_node_count(row))
+
+
+def _node_count(row: Row) -> int:
+    if not (count := row.count("nodes", MAX_TASK_NODES) if row.given("nodes") else 1):
+        raise row.error("nodes", "the job runs on no node: write 1 or more")
+    return count
 
 
 def _optional(row: Row, column: str) -> str:

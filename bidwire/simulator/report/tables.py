@@ -1,10 +1,12 @@
 """A simulation's results for people and spreadsheets: the table of policies, and the placements."""
 
 import csv
+from collections import Counter
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
+from bidwire.simulator.cluster import Place
 from bidwire.simulator.replay import Run, Summary
 from bidwire.simulator.trace import TraceNode
 from bidwire_shared.model.resources import WHOLE_GPU, fits, whole_room
@@ -16,7 +18,8 @@ def table(summaries: Sequence[Summary]) -> tuple[list[str], list[list[str]]]:
     """The header and rows, with a column a policy."""
     columns = [_column(summary) for summary in summaries]
     header = ["POLICY", *(summary.policy for summary in summaries)]
-    return header, [[title, *(column[title] for column in columns)] for title in columns[0]]
+    titles = max(columns, key=len)
+    return header, [[title, *(column.get(title, "-") for column in columns)] for title in titles]
 
 
 def _column(summary: Summary) -> dict[str, str]:
@@ -40,6 +43,8 @@ def _column(summary: Summary) -> dict[str, str]:
         }
     if within := summary.waits_within_share:
         column["95th percentile wait within share"] = format_duration(within.p95_s)
+    if across := summary.waits_across_nodes:
+        column["mean wait across nodes"] = format_duration(across.mean_s)
     if summary.preemptions is not None:
         column |= {"preemptions": f"{summary.preemptions:,}", "work lost": f"{summary.lost_percent:.2f}%"}
     column["idle GPUs"] = f"{sum(summary.fragmentation.values()) / WHOLE_GPU:,.1f}"
@@ -48,15 +53,17 @@ def _column(summary: Summary) -> dict[str, str]:
 
 def misfits(nodes: Sequence[TraceNode], run: Run) -> str | None:
     """Words for the jobs that no policy could place. A wrong unit or a misspelt model shows up here."""
-    kinds = [(hardware, whole_room(hardware)) for hardware in {node.hardware for node in nodes}]
-    fits_somewhere = cache(lambda need: any(fits(*kind, need) for kind in kinds))
-    names = [job.name for job, place in run.placements if not place and not fits_somewhere(job.need)]
-    if not names:
+    kinds = Counter(node.hardware for node in nodes)
+    suited = cache(lambda need: sum(n for kind, n in kinds.items() if fits(kind, whole_room(kind), need)))
+    jobs = [job for job, place in run.placements if not place and suited(job.need) < job.node_count]
+    if not jobs:
         return None
-    return (
-        f"no node is large enough, or has the GPU model, for {plural(len(names), 'job')},"
-        f" such as {quoted(names[0])}"
+    lack = (
+        "too few nodes are large enough, or have"
+        if suited(jobs[0].need)
+        else "no node is large enough, or has"
     )
+    return f"{lack} the GPU model, for {plural(len(jobs), 'job')}, such as {quoted(jobs[0].name)}"
 
 
 def write_placements(path: Path, run: Run) -> None:
@@ -64,8 +71,9 @@ def write_placements(path: Path, run: Run) -> None:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(("name", "node", "gpus"))
         for job, place in run.placements:
-            node, shares = place or ("", ())
-            writer.writerow((_as_text(job.name), _as_text(node), "|".join(str(index) for index, _ in shares)))
+            for node, shares, _ in (place, *place.others) if place else [Place("", ())]:
+                gpus = "|".join(str(index) for index, _ in shares)
+                writer.writerow((_as_text(job.name), _as_text(node), gpus))
 
 
 def _as_text(name: str) -> str:

@@ -36,9 +36,10 @@ def for_reader(reason: str, job: Job, client: str) -> str:
 
 def never_within_limit(queued: QueuedJob) -> str | None:
     shape = queued.shape
-    if shape.key.is_preemptible or shape.use.gpu_milli <= shape.owner.gpu_limit_milli:
+    gpu_milli = shape.use.gpu_milli * shape.key.nodes
+    if shape.key.is_preemptible or gpu_milli <= shape.owner.gpu_limit_milli:
         return None
-    need, limit = _gpus(shape.use.gpu_milli), _gpus(shape.owner.gpu_limit_milli)
+    need, limit = _gpus(gpu_milli), _gpus(shape.owner.gpu_limit_milli)
     return (
         f"a task needs {need}, and {shape.owner.name}'s limit is {limit} for tasks that cannot be preempted:"
         " add --preemptible, or have an admin raise gpus under [users] in the configuration"
@@ -60,17 +61,17 @@ def stopped_for(cluster: SchedulerState, preemptions: Preemptions, queued: Queue
     """Who is being stopped for the job. A new leader has no holds, but knows for whom each stop was made."""
     stops = {(a.node, a.seq): a for a in _leaving(cluster) if a.yields_to == queued.job.id}
     for hold in (hold for hold in preemptions.holds if hold.auction.queued is queued and not hold.moved):
-        live = cluster.state.live.get(hold.node.name, {})
-        stops.update({(hold.node.name, seq): live[seq] for seq in hold.awaited if seq in live})
+        stops.update({(a.node, a.seq): a for a in hold.awaited_attempts(cluster)})
     if not stops:
         return None
-    counts, nodes = Counter(a.job for a in stops.values()), sorted({node for node, _ in stops})
+    tasks = dict.fromkeys((attempt.job, attempt.index) for attempt in stops.values())
+    counts, nodes = Counter(job for job, _ in tasks), sorted({node for node, _ in stops})
     jobs = ((cluster.state.jobs[job], count) for job, count in counts.most_common(_MAX_NAMED_JOBS))
     named = [f"{plural(count, 'task')} of {describe_job(j.id, j.spec.name, j.owner)}" for j, count in jobs]
     which = ", ".join(named) + (" and others" if len(counts) > _MAX_NAMED_JOBS else "")
     verb = "moved" if all(attempt.moves for attempt in stops.values()) else "stopped"
     grace_s = max(_grace_s(cluster.state.jobs[attempt.job], attempt) for attempt in stops.values())
-    are, where = "are" if len(stops) > 1 else "is", plural(len(nodes), "node") if nodes[1:] else nodes[0]
+    are, where = "are" if len(tasks) > 1 else "is", plural(len(nodes), "node") if nodes[1:] else nodes[0]
     return f"{which} {are} being {verb} for it on {where}, with a grace of {format_duration(grace_s)}"
 
 
@@ -79,7 +80,7 @@ def own_preemption(cluster: SchedulerState, queued: QueuedJob) -> str | None:
     job = queued.job
     if not queued.shape.key.is_preemptible:
         return None
-    leaving = [a for a in _leaving(cluster) if a.job == job.id and a.stop == "preempt"]
+    leaving = [*{a.index: a for a in _leaving(cluster) if a.job == job.id and a.stop == "preempt"}.values()]
     index = next_task(queued)
     last = job.tasks[index].attempts[-1:] if index is not None and index in job.tasks else []
     for attempt in leaving[:1] or last:

@@ -114,7 +114,11 @@ def is_rerun_free(
     # It had started, so to run it again unasked is what such a job forbids.
     if asked and job.spec.on_lost == "fail":
         return False
-    if kind.nodes_needed(job.spec) > 1:
+    if job.spec.nodes > 1:
+        others = (other for other in node_index.suitable(queued.request) if other is not node)
+        if queued.nodes_lacking(other for other in others if other in node_index.offered):
+            return False
+    elif kind.nodes_needed(job.spec) > 1:
         offered = (other for other in node_index.suitable(queued.request) if other in node_index.offered)
         spare = (other for other in offered if kind.may_run(task, other.name))
         # Each of its attempts needs a node of its own, and with too few the task would wait for ever.

@@ -74,8 +74,8 @@ class Auction:
     closed: bool = False
     # What a node bids lower for, if it holds that.
     wanted: tuple[str, ...] = ()
-    # Set if it is part of a preemption: the seqs that are to leave its one node first.
-    stopping: list[int] | None = None
+    # Set if it is part of a preemption: the seqs that are to leave each of its nodes first.
+    stopping: dict[NodeState, list[int]] | None = None
 
     def log(self, cluster: SchedulerState, event: Any, bidder: Bidder, **details: Any) -> None:
         job, name, rank = self.queued.job, bidder.node.name, bidder.rank + bidder.tiebreak
@@ -101,10 +101,14 @@ class Auctions:
     def open(self, queued: QueuedJob, lot: Lot) -> None:
         self._ask(self._hold(queued, lot), lot.lead)
 
-    def open_after_stops(self, queued: QueuedJob, lot: Lot, room: Room, stopping: list[int]) -> Auction:
-        """For one task on one node, which will have this `room`. The caller commits it."""
+    def open_after_stops(
+        self, queued: QueuedJob, lot: Lot, rooms: dict[NodeState, Room], stopping: dict[NodeState, list[int]]
+    ) -> Auction:
+        """For one task, whose nodes will have these `rooms`. The caller commits it."""
         auction = self._hold(queued, lot)
-        auction.stopping, auction.bidders[lot.placements[0].entry.node].room = stopping, room
+        auction.stopping = stopping
+        for node, room in rooms.items():
+            auction.bidders[node].room = room
         self._ask(auction, lot.lead)
         return auction
 
@@ -142,14 +146,17 @@ class Auctions:
             queued.due.pop(auction.index, None)  # One that is to move still runs.
         job, mix, is_prefetch = queued.job, cluster.node_index.pricer.mix, auction.prefetch_queue is not None
         spec = job.spec.without_values().without_secrets()
-        terms = lead, job.owner, cluster.config.distrusts(job.owner), auction.wanted, auction.stopping or []
+        terms = lead, job.owner, cluster.config.distrusts(job.owner), auction.wanted
         spare = min(auction.tasks, _MAX_OFFERS // len(auction.bidders))
         for node, bidder in auction.bidders.items():
             if node.info.hardware.gpus and node.mix_version != mix.version:
                 node.mix_version = mix.version
                 cluster.send(node, NewMix(mix))
             now, later = (0, auction.tasks) if is_prefetch else (max(len(bidder.plan), spare), 0)
-            cluster.send(node, Ask(number, job.id, spec, bidder.room, now, later, bidder.siblings, *terms))
+            stopping = auction.stopping[node] if auction.stopping else []
+            cluster.send(
+                node, Ask(number, job.id, spec, bidder.room, now, later, bidder.siblings, *terms, stopping)
+            )
             auction.log(
                 cluster, "asked", bidder, tasks=now + later, price=None if is_prefetch else bidder.estimate
             )

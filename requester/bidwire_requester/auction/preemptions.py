@@ -4,7 +4,7 @@ The auctions keep their hold on the room until the stopped tasks have gone, or t
 first. That hold lives in the leader's memory alone: a new leader gives the room out in fair order.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
@@ -34,21 +34,24 @@ _SEARCH_AGAIN_S = 30.0
 
 @dataclass(slots=True)
 class _Hold:
-    """The auction is committed once these seqs have left its node, and the `moved` attempt has ended."""
+    """The auction is committed once these seqs have left its nodes, and the `moved` attempt has ended."""
 
     auction: Auction
-    node: NodeState
-    awaited: list[int]
+    awaited: dict[NodeState, list[int]]
     moved: Attempt | None = None
+
+    def awaited_attempts(self, cluster: SchedulerState) -> Iterator[Attempt]:
+        for node, seqs in self.awaited.items():
+            yield from filter(None, map(cluster.state.live.get(node.name, {}).get, seqs))
 
 
 @dataclass(slots=True)
 class _Asking:
-    """The first of its `holds` is the waiting job's. `shapes` are those of its stops."""
+    """The first of its `holds` is the waiting job's. `stops` has the plan's, with their nodes and shapes."""
 
     plan: Displacement
     holds: list[_Hold]
-    shapes: list[Shape]
+    stops: list[tuple[Attempt, NodeState, Shape]]
 
 
 class Preemptions:
@@ -67,7 +70,7 @@ class Preemptions:
         self._leave_withheld_gpus()
         self._move_planner, self._searches_left = None, _FAILED_SEARCHES
         for shape in islice(cluster.queue.order, _SHAPES):
-            if shape in cluster.queue.fresh or shape.key.nodes > 1 or may_grow_for(shape):
+            if shape in cluster.queue.fresh or may_grow_for(shape):
                 continue
             while left and self._auctions.may_open and (queued := shape.head()) and self._ask(queued):
                 left -= 1
@@ -95,7 +98,7 @@ class Preemptions:
         if not (has_waited and self._searches_left and cluster.clock.mono >= shape.search_moves_at):
             return None
         planner = self._move_planner = self._move_planner or MovePlanner(cluster)
-        if not planner.is_enough_free(queued.request.need):
+        if not planner.is_enough_free(queued.request.need, shape.key.nodes):
             return None
         if not (
             plan := planner.plan(queued, MAX_MOVES - sum(hold.moved is not None for hold in self.all_holds()))
@@ -110,23 +113,28 @@ class Preemptions:
             return False
         self._move_planner = None
         # Until the bids are in, the stops count as made, so that the next plan takes others and no more.
-        shapes = [cluster.queue.jobs[attempt.job].shape for attempt in plan.stops]
-        for attempt, shape in zip(plan.stops, shapes, strict=True):
-            cluster.leaving.setdefault(plan.node, {})[attempt.seq] = None
+        stops = [(each, cluster.nodes[each.node], cluster.queue.jobs[each.job].shape) for each in plan.stops]
+        for attempt, node, shape in stops:
+            cluster.leaving.setdefault(node, {})[attempt.seq] = None
             cluster.queue.charge(shape, -1)
-        holds = [self._open(queued, plan.lot, plan.room, plan.node, None)]
+        holds = [self._open(queued, plan.lot, plan.rooms, plan, None)]
         for move in plan.moves:
-            moved = cluster.queue.jobs[move.attempt.job]
-            holds.append(self._open(moved, move.lot, move.room, plan.node, move.attempt))
-        self._asking.append(_Asking(plan, holds, shapes))
+            moved, node = cluster.queue.jobs[move.attempt.job], move.lot.placements[0].entry.node
+            holds.append(self._open(moved, move.lot, {node: move.room}, plan, move.attempt))
+        self._asking.append(_Asking(plan, holds, stops))
         return True
 
     def _open(
-        self, queued: QueuedJob, lot: Lot, room: Room, cleared: NodeState, moved: Attempt | None
+        self,
+        queued: QueuedJob,
+        lot: Lot,
+        rooms: dict[NodeState, Room],
+        plan: Displacement,
+        moved: Attempt | None,
     ) -> _Hold:
-        node = lot.placements[0].entry.node
-        awaited = list(self._cluster.leaving.get(node, ())) if node is cleared else []
-        return _Hold(self._auctions.open_after_stops(queued, lot, room, awaited), node, awaited, moved)
+        leaving = self._cluster.leaving
+        awaited = {node: list(leaving.get(node, ())) if node in plan.rooms else [] for node in rooms}
+        return _Hold(self._auctions.open_after_stops(queued, lot, rooms, awaited), awaited, moved)
 
     def settle(self) -> None:
         """Call before each scheduling pass, so that nothing else gets the room."""
@@ -139,36 +147,46 @@ class Preemptions:
 
     def _decide(self, asking: _Asking) -> None:
         cluster, plan = self._cluster, asking.plan
-        live = cluster.state.live.get(plan.node.name, {})
-        for attempt, shape in zip(plan.stops, asking.shapes, strict=True):
+        for attempt, node, shape in asking.stops:
             cluster.queue.charge(shape, 1)
             if attempt.yields_to is None:
-                cluster.has_left(plan.node, attempt.seq)
-        seqs = [each.seq for each in plan.stops if live.get(each.seq) is each and not each.stop]
+                cluster.has_left(node, attempt.seq)
         # It may count on the stops of another plan, which has come to nothing.
-        others = (live[seq] for seq in asking.holds[0].awaited if seq in live and seq not in seqs)
+        others = (each for each in asking.holds[0].awaited_attempts(cluster) if each not in plan.stops)
         if not all(each.stop for each in others) or not all(map(self._would_start, asking.holds)):
             for hold in asking.holds:
-                hold.auction.bidders[hold.node].won.clear()
+                for bidder in hold.auction.bidders.values():
+                    bidder.won.clear()
                 commit(cluster, self._delivery, hold.auction)
             return
-        if seqs:
-            job = asking.holds[0].auction.queued.job
-            cluster.record(Preempted(plan.node.name, seqs, MAX_GRACE_S, job.id, bool(plan.moves)))
-            self._delivery.send_pending(plan.node)
+        job = asking.holds[0].auction.queued.job
+        for node in plan.rooms:
+            # An earlier node's record may have stopped a member here.
+            there = (each for each in plan.stops if each.node == node.name and self._is_live(each))
+            if seqs := [each.seq for each in there if not each.stop]:
+                cluster.record(Preempted(node.name, seqs, MAX_GRACE_S, job.id, bool(plan.moves)))
+                self._delivery.send_pending(node)
         self.holds += asking.holds
 
     def _would_start(self, hold: _Hold) -> bool:
         """On the devices that are held for it."""
-        bidder, queued = hold.auction.bidders[hold.node], hold.auction.queued
-        is_as_planned = [offer.shares for offer in bidder.won] == [q.shares for q in bidder.plan.values()]
-        return is_as_planned and not queued.closed and hold.node in self._cluster.node_index.offered
+        return not hold.auction.queued.closed and all(
+            [offer.shares for offer in bidder.won] == [quote.shares for quote in bidder.plan.values()]
+            and node in self._cluster.node_index.offered
+            for node, bidder in hold.auction.bidders.items()
+        )
+
+    def _is_live(self, attempt: Attempt) -> bool:
+        return self._cluster.state.live.get(attempt.node, {}).get(attempt.seq) is attempt
 
     def _is_over(self, hold: _Hold) -> bool:
-        cluster, node, moved = self._cluster, hold.node, hold.moved
-        if hold.auction.queued.closed or cluster.nodes.get(node.name) is not node:
+        if hold.auction.queued.closed or any(map(self._is_gone, hold.awaited)):
             return True
-        if cluster.stored(node).draining or cluster.stored(node).lost_at is not None:
+        is_clear = all(node.claims.keys().isdisjoint(seqs) for node, seqs in hold.awaited.items())
+        return is_clear and not (hold.moved and self._is_live(hold.moved))
+
+    def _is_gone(self, node: NodeState) -> bool:
+        cluster = self._cluster
+        if cluster.nodes.get(node.name) is not node:
             return True
-        is_running = moved and cluster.state.live.get(moved.node, {}).get(moved.seq) is moved
-        return not is_running and node.claims.keys().isdisjoint(hold.awaited)
+        return cluster.stored(node).draining or cluster.stored(node).lost_at is not None

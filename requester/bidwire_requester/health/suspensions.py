@@ -1,7 +1,7 @@
 """Which nodes are out for a job, for its owner or for everyone, and when each is tried again."""
 
 from collections.abc import Iterator
-from itertools import islice, takewhile
+from itertools import takewhile
 
 from bidwire_requester.clock import Clock
 from bidwire_requester.health.streaks import Scope, Streak
@@ -56,8 +56,7 @@ class Suspensions:
             and not any(node in scope.suspended for scope in scopes)
             and (node not in queued.declines or queued.declines[node].busy)
         )
-        needed = queued.kind.nodes_needed(queued.job.spec)
-        return scopes if len(list(islice(others, needed))) == needed else []
+        return [] if queued.nodes_lacking(others) else scopes
 
     def _most(self, scope: Scope, queued: QueuedJob, node: NodeState) -> int | None:
         streak = scope.suspended.get(node)

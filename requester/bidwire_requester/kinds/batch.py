@@ -1,7 +1,7 @@
 """A job whose tasks each run to their end, on any node. Every other kind is this one with changes."""
 
-from collections.abc import Callable, Iterator, Mapping
-from itertools import takewhile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from bidwire_requester.ranking.ranker import History
@@ -79,6 +79,10 @@ class Batch:
     def nodes_needed(self, spec: JobSpec) -> int:
         """How many different nodes one task takes."""
         return 1
+
+    def nodes_found(self, spec: JobSpec, pools: Iterable[str]) -> int:
+        """How many of those it would have, out of nodes that are in these pools."""
+        return len(list(islice(pools, self.nodes_needed(spec))))
 
     def unstarted(self, job: Job) -> int:
         """How many of its tasks have had no attempt, and may go to auction."""

@@ -1,5 +1,8 @@
 """A job whose every task runs on several nodes at once. Its members start together, and end together."""
 
+from collections import Counter
+from collections.abc import Iterable
+
 from msgspec.structs import replace
 
 from bidwire_requester.kinds.batch import Batch, Ending, Outcome
@@ -14,6 +17,15 @@ class Gang(Batch):
 
     def nodes_needed(self, spec: JobSpec) -> int:
         return spec.nodes
+
+    def nodes_found(self, spec: JobSpec, pools: Iterable[str]) -> int:
+        """They are all in one pool."""
+        counts: Counter[str] = Counter()
+        for pool in pools:
+            counts[pool] += 1
+            if counts[pool] == spec.nodes:
+                break
+        return max(counts.values(), default=0)
 
     def outcome(self, job: Job, attempt: Attempt, ending: Ending) -> Outcome:
         """For a member. The task is queued again only once all have ended, so no two attempts overlap."""

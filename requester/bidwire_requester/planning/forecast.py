@@ -82,9 +82,9 @@ def outgrows(need: Resources, other: Resources) -> bool:
     )
 
 
-def yields_to(sort_key: SortKey, need: Resources, holder: SortKey, held_for: Resources) -> bool:
+def yields_to(sort_key: SortKey, holder: SortKey, is_smaller: bool) -> bool:
     """Whether a job must respect a reservation.
 
     Age alone does not excuse a smaller job, or one array of a million tasks would starve all that follow.
     """
-    return sort_key > holder or (sort_key[0] == holder[0] and outgrows(held_for, need))
+    return sort_key > holder or (sort_key[0] == holder[0] and is_smaller)

@@ -62,9 +62,11 @@ def _failures(cluster: SchedulerState, queued: QueuedJob, task: Task) -> Counter
     A timeout after a new checkpoint only ends one stretch of the work, which is best resumed in place.
     """
     failed = [
-        attempt.node
+        part.node
         for attempt in task.after(task.forgiven)
         if attempt.state == "failed" and not attempt.ran_out_of_time
+        for part in attempt.parts
+        if part.state == "failed" and part.stop != "peer"
     ]
     pools = queued.job.spec.pools or {}
     if not queued.kind.avoids_failed_nodes or any(share.max for share in pools.values()):
@@ -74,9 +76,11 @@ def _failures(cluster: SchedulerState, queued: QueuedJob, task: Task) -> Counter
     failures: Counter[str] = Counter()
     for name in failed:
         failures[name] += 1
-        if failures[name] >= EXCLUDING_FAILURES and all(
-            failures[node.name] >= EXCLUDING_FAILURES or node in unwilling or cluster.stored(node).draining
+        if failures[name] >= EXCLUDING_FAILURES and queued.nodes_lacking(
+            node
             for node in cluster.node_index.suitable(queued.request)
+            if failures[node.name] < EXCLUDING_FAILURES
+            and not (node in unwilling or cluster.stored(node).draining)
         ):
             failures.clear()
     return failures

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from bidwire_requester.nodes.node_index import Candidate
 from bidwire_shared.model.node_info import NodeInfo
-from bidwire_shared.model.resources import Shares
 
 
 class Team(NamedTuple):
@@ -15,9 +14,13 @@ class Team(NamedTuple):
     models: frozenset[str] | None
 
 
-def teams_of(info: NodeInfo, shares: Shares) -> tuple[Team, Team]:
-    models = frozenset(info.hardware.gpus[device].model for device, _ in shares)
+def teams_of(info: NodeInfo, devices: Iterable[int]) -> tuple[Team, Team]:
+    models = frozenset(info.hardware.gpus[device].model for device in devices)
     return Team(info.pool, models), Team(info.pool, None)
+
+
+def teams_as_quoted(candidate: Candidate) -> tuple[Team, Team]:
+    return teams_of(candidate.entry.node.info, (device for device, _ in candidate.quote.shares))
 
 
 def choose_members(best_first: Iterator[Candidate], count: int, spare: int) -> list[Candidate]:
@@ -28,7 +31,7 @@ def choose_members(best_first: Iterator[Candidate], count: int, spare: int) -> l
     teams: dict[Team, list[Candidate]] = {}
     best: Team | None = None
     for seen, candidate in enumerate(best_first):
-        for team in teams_of(candidate.entry.node.info, candidate.quote.shares):
+        for team in teams_as_quoted(candidate):
             teams.setdefault(team, []).append(candidate)
             is_complete = len(teams[team]) == count
             if is_complete and (not best or _cost(team, teams[team]) < _cost(best, teams[best][:count])):

@@ -5,11 +5,12 @@ from functools import cache
 from itertools import takewhile
 
 from bidwire_requester.nodes.node_state import NodeState
+from bidwire_requester.planning.gang_options import combinations
 from bidwire_requester.planning.obstacles import Obstacles
 from bidwire_requester.planning.plan import Lot
-from bidwire_requester.planning.preemption import Displacement, Move, Option, displacement, may_use, option
+from bidwire_requester.planning.preemption import Displacement, Move, displacement, may_use
 from bidwire_requester.planning.shortlist import Shortlist
-from bidwire_requester.planning.victims import Victim, candidates, fragmentation_cost
+from bidwire_requester.planning.victims import Option, Victim, candidates, fragmentation_cost, option
 from bidwire_requester.planning.what_if import WhatIf
 from bidwire_requester.queue.waiting import QueuedJob
 from bidwire_requester.scheduler_state import SchedulerState
@@ -34,9 +35,9 @@ class MovePlanner:
         self._has_place = cache(self._has_place_now)
         self._movable = cache(self._movable_now)
 
-    def is_enough_free(self, need: Resources) -> bool:
-        has_gpu = self._free_gpu_milli >= max(need.gpu_milli, need.gpu_count)
-        return has_gpu and self._free_cpu_milli >= need.cpu_milli
+    def is_enough_free(self, need: Resources, nodes: int) -> bool:
+        has_gpu = self._free_gpu_milli >= max(need.gpu_milli, need.gpu_count) * nodes
+        return has_gpu and self._free_cpu_milli >= need.cpu_milli * nodes
 
     def plan(self, queued: QueuedJob, most: int) -> Displacement | None:
         """The cheapest way that moves no more than `most` tasks, each of which has a place at once."""
@@ -48,7 +49,10 @@ class MovePlanner:
         )
         found = (option(cluster, queued, n, victims) for n in emptiest if (victims := self._movable(n)))
         options = sorted((each for each in found if each and len(each.victims) <= most), key=lambda o: o.cost)
-        worked_out = filter(None, (_with_places(cluster, queued, each) for each in options[:_TRIES]))
+        choices = [[each] for each in options]
+        if queued.job.spec.nodes > 1:
+            choices = combinations(cluster, queued, options, lambda victims: len(victims) <= most)[:1]
+        worked_out = filter(None, (_with_places(cluster, queued, chosen) for chosen in choices[:_TRIES]))
         return min(worked_out, key=lambda pair: pair[0], default=(0.0, None))[1]
 
     def _has_place_now(self, need: Resources) -> bool:
@@ -73,16 +77,19 @@ class MovePlanner:
 
 
 def _with_places(
-    cluster: SchedulerState, queued: QueuedJob, chosen: Option
+    cluster: SchedulerState, queued: QueuedJob, chosen: list[Option]
 ) -> tuple[float, Displacement] | None:
-    node, what_if, cost = chosen.node, WhatIf(), chosen.cost
-    if not (quote := cluster.node_index.quote(queued.request, node, chosen.room, 0)):
+    if not (found := displacement(cluster, queued, chosen)):
         return None
-    what_if.rooms[node] = chosen.room.take(queued.request.need, quote.shares)
+    what_if, cost = WhatIf(), sum(each.cost for each in chosen)
+    what_if.rooms = dict(found.rooms)
+    for member in found.lot.placements:
+        what_if.start(member.entry.node, queued.request.need, member.quote.shares)
+    what_if.started.clear()  # Those are no siblings of the moved tasks.
     # A place on a reserved node would only be taken away again.
-    reserved = dict.fromkeys(other for other in cluster.reserved if other is not node)
+    reserved = dict.fromkeys(other for other in cluster.reserved if other not in found.rooms)
     moves = []
-    for attempt in sorted((v.attempt for v in chosen.victims), key=lambda a: -sum(m for _, m in a.shares)):
+    for attempt in sorted(found.stops, key=lambda a: -sum(m for _, m in a.shares)):
         moved = cluster.queue.jobs[attempt.job]
         obstacles = Obstacles(cluster, moved)
         barred, request = obstacles.barred | reserved, moved.request
@@ -92,7 +99,4 @@ def _with_places(
         room = what_if.room(place.entry.node).give(request.need, place.quote.shares)
         moves.append(Move(attempt, Lot(attempt.index, [place], [], request.lead), room))
         cost += fragmentation_cost(place.price, request.need)
-    found = displacement(cluster, queued, chosen)
-    # The job's own tasks there may change its choice of devices, on which the moves count.
-    is_as_assumed = found and found.lot.placements[0].quote.shares == quote.shares
-    return (cost, found._replace(moves=moves)) if found and is_as_assumed else None
+    return cost, found._replace(moves=moves)

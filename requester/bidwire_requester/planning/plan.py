@@ -127,15 +127,13 @@ class _Planner:
                 self._add_lot(self._shortlist(queued.request, [node], index), index, 1)
 
     def _plan_gangs(self, count: int) -> bool:
-        """Room on the nodes `among` is of use only together with that on the others."""
+        """Each task by itself, since each has a lot."""
         cluster, queued, need = self._cluster, self._queued, self._queued.request.need
-        if self._among is not None and not any(self.what_if.room(n).covers(need) for n in self._among):
-            return True
         spare = min(count * (cluster.config.over_ask - 1), _MAX_RUNNERS_UP)
         for index in chain(list(islice(queued.due, _MAX_RERUNS)), repeat(None, self._unstarted)):
             if not self._wanted or self.work >= self._budget:
                 break
-            shortlist = self._shortlist(queued.request, None, index)
+            shortlist = self._shortlist(queued.request, self._among, index)
             shortlist.for_task({} if index is None else histories(cluster, queued, index))
             if found := choose_members(iter(shortlist.pop, None), count, spare):
                 for member in found[:count]:

@@ -9,8 +9,9 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from bidwire_requester.nodes.node_state import NodeState
+from bidwire_requester.planning.gang_options import combinations
 from bidwire_requester.planning.plan import Lot, plan_job
-from bidwire_requester.planning.victims import Victim, candidates, fewest, fragmentation_cost, room_once_left
+from bidwire_requester.planning.victims import Option, Victim, candidates, option, room_once_left, stops_of
 from bidwire_requester.queue.shares import Owner, Use
 from bidwire_requester.queue.waiting import QueuedJob
 from bidwire_requester.scheduler_state import SchedulerState
@@ -30,55 +31,51 @@ class Move(NamedTuple):
 
 
 class Displacement(NamedTuple):
-    """The `lot` fits in `room`, which the node has once the `stops` and those already leaving have gone."""
+    """The `lot` fits in its nodes' `rooms`, once the `stops` and those already leaving have gone.
 
-    node: NodeState
+    A stop is on another node if it is a fellow member of one on these.
+    """
+
     lot: Lot
-    room: Room
+    rooms: dict[NodeState, Room]
     stops: list[Attempt]
     moves: list[Move]
 
 
-class Option(NamedTuple):
-    cost: float
-    node: NodeState
-    victims: list[Victim]
-    room: Room
-
-
 def plan_preemption(cluster: SchedulerState, queued: QueuedJob) -> Displacement | None:
-    job = queued.job
+    job, count = queued.job, queued.job.spec.nodes
     has_lower = cluster.lowest_priority.get(job.owner, job.spec.priority) < job.spec.priority
     if not (has_lower or cluster.preemptible.keys() - {job.owner} or cluster.leaving or cluster.fillers):
         return None
     rule = _Rule(cluster, queued, has_lower)
-    nodes = islice(_distinct(rule.nodes()), _MOST_NODES)
-    options = islice(filter(None, (rule.option(node) for node in nodes)), _ENOUGH_NODES)
-    planned = (displacement(cluster, queued, each) for each in sorted(options, key=lambda each: each.cost))
-    return next(filter(None, planned), None)
+    nodes = islice(_distinct(rule.nodes()), _MOST_NODES + count)
+    options = filter(None, (rule.option(node) for node in nodes))
+    if count == 1:
+        choices = [[each] for each in sorted(islice(options, _ENOUGH_NODES), key=lambda each: each.cost)]
+    else:
+        choices = combinations(cluster, queued, options, rule.allows)
+    return next(filter(None, (displacement(cluster, queued, chosen) for chosen in choices)), None)
 
 
-def option(
-    cluster: SchedulerState, queued: QueuedJob, node: NodeState, victims: list[Victim]
-) -> Option | None:
-    """The least of the `victims` that make room, taken in their order."""
-    node_index, request = cluster.node_index, queued.request
-    if not (found := fewest(node, room_once_left(cluster, node), request.need, victims)):
+def displacement(cluster: SchedulerState, queued: QueuedJob, chosen: list[Option]) -> Displacement | None:
+    """With an option for each of a task's nodes. None if the job would not be given those even so."""
+    nodes, live = [each.node for each in chosen], cluster.state.live
+    stops = stops_of(cluster, (victim.attempt for each in chosen for victim in each.victims))
+    leaving = [live[n.name][seq] for n in nodes for seq in cluster.leaving.get(n, ()) if seq in live[n.name]]
+    plan = plan_job(cluster, queued, nodes, 1, stops + leaving, most=1)
+    # What stops for one member may make room for another, whose own victims are then spared.
+    while len(nodes) > 1 and plan.lots:
+        needed = stops_of(cluster, (attempt for attempt in plan.stops if attempt not in leaving))
+        if len(needed) == len(stops):
+            break
+        stops, plan = needed, plan_job(cluster, queued, nodes, 1, needed + leaving, most=1)
+    if not plan.lots or not (stops or leaving):
         return None
-    needed, room = found
-    if not (needed or node in cluster.leaving) or not (quote := node_index.quote(request, node, room, 0)):
-        return None
-    cost = sum(victim.cost for victim in needed) + fragmentation_cost(quote.price, request.need)
-    return Option(cost, node, needed, room)
-
-
-def displacement(cluster: SchedulerState, queued: QueuedJob, chosen: Option) -> Displacement | None:
-    """None if the job would not be given that node even so."""
-    node, stops = chosen.node, [victim.attempt for victim in chosen.victims]
-    live = cluster.state.live[node.name]
-    leaving = [live[seq] for seq in cluster.leaving.get(node, ()) if seq in live]
-    plan = plan_job(cluster, queued, [node], 1, stops + leaving, most=1)
-    return Displacement(node, plan.lots[0], chosen.room, stops, []) if plan.lots else None
+    rooms = {node: room_once_left(cluster, node) for node in nodes}
+    for attempt in stops:
+        if (node := cluster.nodes[attempt.node]) in rooms and attempt.seq in node.claims:
+            rooms[node] = rooms[node].give(*node.claims[attempt.seq])
+    return Displacement(plan.lots[0], rooms, stops, [])
 
 
 def may_use(cluster: SchedulerState, queued: QueuedJob, node: NodeState) -> bool:
@@ -100,8 +97,8 @@ class _Rule:
     def __init__(self, cluster: SchedulerState, queued: QueuedJob, has_lower: bool) -> None:
         self._cluster, self._queued, self._shares = cluster, queued, cluster.queue.shares
         self._owner, self._of_gpus = queued.shape.owner, queued.request.need.gpu_count > 0
-        self._after = self._owner.held.plus(queued.shape.use)
-        self._reserved = [node for node, holder in cluster.reserved.items() if holder.shape is queued.shape]
+        self._after = self._owner.held.plus(queued.shape.use, queued.job.spec.nodes)
+        self._reserved = {node: None for node, its in cluster.reserved.items() if its.shape is queued.shape}
         least = -1.0 if queued.job.urgent else self._shares.share(self._owner, self._after, self._of_gpus)
         holding = {owner: self._holding(owner) for owner in map(self._shares.owner, cluster.preemptible)}
         others = (owner for owner in holding if owner is not self._owner and holding[owner] > least)
@@ -127,16 +124,23 @@ class _Rule:
         largest = sorted(cheapest, key=lambda victim: -self._holding(self._job(victim.attempt).shape.owner))
         for victims in [cheapest] if largest == cheapest else [cheapest, largest]:
             found = option(cluster, self._queued, node, victims)
-            if not found or self._is_fair([victim.attempt for victim in found.victims]):
+            if not found or self.allows(found.victims):
                 return found
         return None
+
+    def allows(self, victims: list[Victim]) -> bool:
+        """Each is of another task."""
+        return self._is_fair([victim.attempt for victim in victims])
 
     def _job(self, attempt: Attempt) -> QueuedJob:
         return self._cluster.queue.jobs[attempt.job]
 
     def _fills_for_it(self, attempt: Attempt) -> bool:
-        node = self._cluster.nodes[attempt.node]
-        return node in self._reserved and attempt.seq in self._cluster.fillers.get(node, ())
+        cluster = self._cluster
+        if not self._reserved:
+            return False
+        parts = ((cluster.nodes[p.node], p.seq) for p in self._job(attempt).job.running_with(attempt))
+        return any(node in self._reserved and seq in cluster.fillers.get(node, ()) for node, seq in parts)
 
     def _may_yield(self, attempt: Attempt) -> bool:
         other, job = self._job(attempt), self._queued.job
@@ -158,7 +162,7 @@ class _Rule:
             if shape.owner is not self._owner and not (
                 self._queued.job.urgent or self._fills_for_it(attempt)
             ):
-                left[shape.owner] = left.get(shape.owner, shape.owner.held).plus(shape.use, -1)
+                left[shape.owner] = left.get(shape.owner, shape.owner.held).plus(shape.use, -shape.key.nodes)
                 measures.add(shape.use.gpu_milli > 0)
         share, own = self._shares.share, self._owner
         return all(

@@ -7,10 +7,10 @@ from itertools import islice
 
 from bidwire_requester.kinds import kind_of
 from bidwire_requester.nodes.node_state import NodeState
-from bidwire_requester.planning.forecast import Forecast, Occupant, fits_after, forecast, yields_to
+from bidwire_requester.planning.forecast import Forecast, Occupant, fits_after, forecast, outgrows, yields_to
 from bidwire_requester.planning.history import histories, next_task
 from bidwire_requester.planning.pools import full_pools
-from bidwire_requester.queue.waiting import QueuedJob
+from bidwire_requester.queue.waiting import QueuedJob, Shape
 from bidwire_requester.ranking.chain import rank_node
 from bidwire_requester.scheduler_state import SchedulerState
 from bidwire_shared.model.resources import Resources, Room
@@ -44,34 +44,50 @@ def reserved_against(cluster: SchedulerState, queued: QueuedJob) -> dict[NodeSta
     Each comes with a test of the room that the task would leave, which passes if it fits beside that shape.
     """
     found: dict[NodeState, Callable[[Room], bool]] = {}
-    for node, starved in cluster.reserved.items():
+    for starved in dict.fromkeys(cluster.reserved.values()):
         if must_yield(cluster, queued, starved):
-            kept_for = starved.request.need
-            ahead = forecast_on(cluster, node, kept_for) or Forecast(math.inf, [])
+            kept_for, never = starved.request.need, Forecast(math.inf, [])
+            each = {
+                node: forecast_on(cluster, node, kept_for) or never for node in cluster.reserved_for(starved)
+            }
+            # A task across nodes starts when the last of them has room.
+            ahead = max(each.values(), key=lambda its: its.distance)
             # It would be stopped again at once if the reserved job had nothing else to wait for.
             may_fill = queued.shape.key.is_preemptible and ahead.awaited
             if not (may_fill or ahead.admits(cluster.clock.wall + queued.shape.key.longest_s)):
-                found[node] = partial(fits_after, node.info.hardware, kept_for, ahead.awaited)
+                for node, its in each.items():
+                    found[node] = partial(fits_after, node.info.hardware, kept_for, its.awaited)
     return found
+
+
+def is_smaller(shape: Shape, than: Shape) -> bool:
+    """Whether the room that one of its tasks leaves may be too little for the other's."""
+    return shape.key.nodes < than.key.nodes or outgrows(than.request.need, shape.request.need)
 
 
 def must_yield(cluster: SchedulerState, queued: QueuedJob, starved: QueuedJob) -> bool:
     """Whether the job must respect a node that is reserved for the other's shape.
 
     Another owner need not if, with this task, they would still hold no more than the reserving one.
+    A task across nodes allows no such exception, or it might never have all at once. Instead, it reserves
+    only when it is its owner's turn.
     """
     shape, holder = queued.shape, starved.shape
     if holder is shape or holder.listed_under is None:
         return False
     mine, theirs = shape.owners_line.owner, holder.owners_line.owner
     if mine is theirs:
-        return yields_to(queued.sort_key, queued.request.need, holder.listed_under, starved.request.need)
+        return yields_to(queued.sort_key, holder.listed_under, is_smaller(shape, holder))
     if mine is None or theirs is None:
         return theirs is None
+    if holder.key.nodes > 1:
+        return True
     share, of_gpus = cluster.queue.shares.share, holder.owners_line.of_gpus
     # A task without GPUs adds nothing to that share, though its CPUs may be what the other waits for.
     of_gpus = of_gpus and shape.owners_line.of_gpus
-    return share(mine, mine.held.plus(shape.use), of_gpus) > share(theirs, theirs.held, of_gpus)
+    return share(mine, mine.held.plus(shape.use, shape.key.nodes), of_gpus) > share(
+        theirs, theirs.held, of_gpus
+    )
 
 
 def willing_nodes(

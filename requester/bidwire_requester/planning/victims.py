@@ -5,6 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from bidwire_requester.nodes.node_state import NodeState
+from bidwire_requester.queue.waiting import QueuedJob
 from bidwire_requester.scheduler_state import SchedulerState
 from bidwire_requester.state.entities import Attempt
 from bidwire_shared.model.resources import WHOLE_GPU, Resources, Room, fits
@@ -17,8 +18,44 @@ _STRANDED_S = 600.0
 
 
 class Victim(NamedTuple):
+    """For a member of an attempt across nodes, the `cost` is that of them all."""
+
     cost: float
     attempt: Attempt
+
+    @property
+    def task(self) -> tuple[str, int]:
+        return self.attempt.job, self.attempt.index
+
+
+class Option(NamedTuple):
+    """A way to have a task on this node, which would then have this `room` for it."""
+
+    cost: float
+    node: NodeState
+    victims: list[Victim]
+    room: Room
+
+
+def option(
+    cluster: SchedulerState, queued: QueuedJob, node: NodeState, victims: list[Victim]
+) -> Option | None:
+    """The least of the `victims` that make room, taken in their order."""
+    node_index, request = cluster.node_index, queued.request
+    if not (found := fewest(node, room_once_left(cluster, node), request.need, victims)):
+        return None
+    needed, room = found
+    if not (needed or node in cluster.leaving) or not (quote := node_index.quote(request, node, room, 0)):
+        return None
+    cost = sum(victim.cost for victim in needed) + fragmentation_cost(quote.price, request.need)
+    return Option(cost, node, needed, room)
+
+
+def stops_of(cluster: SchedulerState, attempts: Iterable[Attempt]) -> list[Attempt]:
+    """All that nodes would have to stop with these, each once: a member takes the others along."""
+    jobs = cluster.state.jobs
+    parts = (part for attempt in attempts for part in jobs[attempt.job].running_with(attempt))
+    return list({(part.node, part.seq): part for part in parts}.values())
 
 
 def candidates(cluster: SchedulerState, node: NodeState, attempts: Iterable[Attempt]) -> list[Victim]:
@@ -32,7 +69,7 @@ def candidates(cluster: SchedulerState, node: NodeState, attempts: Iterable[Atte
             gpus = sum(milli for _, milli in attempt.shares) or job.spec.resources.cpu_milli / _CPUS_PER_GPU
             times = sum(earlier.state == "preempted" for earlier in job.tasks[attempt.index].attempts)
             lost_s = max(now - cluster.saved_at(job, attempt), 0) + _RESTART_S
-            found.append(Victim(lost_s * gpus / WHOLE_GPU * (1 + times), attempt))
+            found.append(Victim(lost_s * gpus * job.spec.nodes / WHOLE_GPU * (1 + times), attempt))
     return sorted(found, key=lambda victim: (victim.cost, victim.attempt.seq))
 
 

@@ -70,7 +70,9 @@ class Order:
             if queued := shape.head():
                 self._breadth = self._node_index.breadth(shape.request)
                 few = len(self._opened) <= self._breadth // _GROUPS_PER_NODE + len(queued.placed)
-                self.among = self._opened.pruned() if few and shape not in self._queue.fresh else None
+                # An opening is of use to a task across nodes only together with the room on others.
+                is_enough = few and shape.key.nodes == 1 and shape not in self._queue.fresh
+                self.among = self._opened.pruned() if is_enough else None
                 self.most = self._turn(cursor.line, shape)
                 return queued
             self._queue.relist(shape)

@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
@@ -180,6 +180,11 @@ class QueuedJob:
         """Call before a node's info names another pool."""
         _add(self.by_pool, node.info.pool, -self.placed[node])
         _add(self.by_pool, pool, self.placed[node])
+
+    def nodes_lacking(self, nodes: Iterable[NodeState]) -> int:
+        """How many more than these one of its tasks would need."""
+        spec, pools = self.job.spec, (node.info.pool for node in nodes)
+        return self.kind.nodes_needed(spec) - self.kind.nodes_found(spec, pools)
 
     def wants(self, node: NodeState) -> bool:
         """Whether a task of it may go to this node, as far as its binding tells."""

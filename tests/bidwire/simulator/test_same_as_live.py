@@ -56,7 +56,7 @@ def auctioned(nodes, jobs, seed, at_once=1):
 def test_real_auctions_give_every_job_the_node_and_gpus_that_the_simulator_does():
     nodes = inputs.read_nodes(inputs.SAMPLE_NODES)
     jobs = inflate(inputs.read_jobs(inputs.SAMPLE_JOBS, nodes), gpu_capacity(nodes), 1.3, seed=1)
-    assert auctioned(nodes, jobs, 1) == [place for _, place in replay(nodes, jobs, "auto", 1).placements]
+    assert auctioned(nodes, jobs, 1) == [p and p[:2] for _, p in replay(nodes, jobs, "auto", 1).placements]
 
 
 @pytest.mark.parametrize("timeouts", [False, True])
