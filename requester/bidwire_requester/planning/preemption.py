@@ -4,6 +4,7 @@ A task yields to its own owner's job of a higher priority; to another owner who 
 than its owner does; to an urgent job; and to the job whose reserved node it fills.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import NamedTuple
@@ -13,10 +14,11 @@ from bidwire_requester.planning.gang_options import combinations
 from bidwire_requester.planning.plan import Lot, plan_job
 from bidwire_requester.planning.victims import Option, Victim, candidates, option, room_once_left, stops_of
 from bidwire_requester.queue.shares import Owner, Use
-from bidwire_requester.queue.waiting import QueuedJob
+from bidwire_requester.queue.waiting import QueuedJob, Shape
 from bidwire_requester.scheduler_state import SchedulerState
 from bidwire_requester.state.entities import Attempt
 from bidwire_shared.model.resources import Room
+from bidwire_shared.pricing.quote import free_gpu
 
 # A search stops at so many nodes that would do, or after looking at so many.
 _ENOUGH_NODES, _MOST_NODES = 16, 256
@@ -48,7 +50,7 @@ def plan_preemption(cluster: SchedulerState, queued: QueuedJob) -> Displacement 
     if not (has_lower or cluster.preemptible.keys() - {job.owner} or cluster.leaving or cluster.fillers):
         return None
     rule = _Rule(cluster, queued, has_lower)
-    nodes = islice(_distinct(rule.nodes()), _MOST_NODES + count)
+    nodes = islice(rule.nodes(), _MOST_NODES + count)
     options = filter(None, (rule.option(node) for node in nodes))
     if count == 1:
         choices = [[each] for each in sorted(islice(options, _ENOUGH_NODES), key=lambda each: each.cost)]
@@ -99,13 +101,20 @@ class _Rule:
         self._owner, self._of_gpus = queued.shape.owner, queued.request.need.gpu_count > 0
         self._after = self._owner.held.plus(queued.shape.use, queued.job.spec.nodes)
         self._reserved = {node: None for node, its in cluster.reserved.items() if its.shape is queued.shape}
+        self._fair_alone: dict[Shape, bool] = {}
         least = -1.0 if queued.job.urgent else self._shares.share(self._owner, self._after, self._of_gpus)
         holding = {owner: self._holding(owner) for owner in map(self._shares.owner, cluster.preemptible)}
         others = (owner for owner in holding if owner is not self._owner and holding[owner] > least)
-        # Those with a task that might yield, the one who holds most first.
-        self._owners = dict.fromkeys(sorted(others, key=lambda owner: -holding[owner]))
+        # Those who might have to yield, the one who holds most first, and the GPU that each can spare.
+        self._owners = {
+            owner: self._spare(owner) for owner in sorted(others, key=lambda each: -holding[each])
+        }
         if has_lower:
-            self._owners[self._owner] = None
+            self._owners[self._owner] = math.inf
+
+    def _spare(self, owner: Owner) -> float:
+        kept = self._after.gpu_milli * owner.weight / self._owner.weight
+        return math.inf if self._queued.job.urgent else math.ceil(owner.held.gpu_milli - kept)
 
     def _holding(self, owner: Owner) -> float:
         return self._shares.share(owner, owner.held, self._of_gpus)
@@ -114,19 +123,38 @@ class _Rule:
         cluster = self._cluster
         theirs = (node for owner in self._owners for node in cluster.preemptible.get(owner.name, ()))
         filled = (node for node in self._reserved if node in cluster.fillers)
-        return (n for n in chain(list(cluster.leaving), filled, theirs) if may_use(cluster, self._queued, n))
+        nodes = _distinct(chain(list(cluster.leaving), filled, theirs))
+        return (node for node in nodes if may_use(cluster, self._queued, node))
+
+    def _may_free_enough(self, node: NodeState) -> bool:
+        """A quick test that rules most nodes out, by the amount of GPU alone."""
+        cluster, jobs = self._cluster, self._cluster.queue.jobs
+        lacking: float = self._queued.request.need.gpu_milli - free_gpu(node.room)
+        if lacking <= 0 or node in cluster.leaving or node in self._reserved:
+            return True
+        for owner, spare in self._owners.items():
+            if there := cluster.preemptible[owner.name].get(node):
+                held, most = 0, spare
+                for attempt in there.values():
+                    held += (its := sum([milli for _, milli in attempt.shares]))
+                    # A task may hold more than it is charged for, as on a device that cannot be shared.
+                    most += max(its - jobs[attempt.job].shape.use.gpu_milli, 0)
+                lacking -= min(held, most)
+        return lacking <= 0
 
     def option(self, node: NodeState) -> Option | None:
         cluster = self._cluster
+        if not self._may_free_enough(node):
+            return None
         attempts = filter(self._may_yield, cluster.state.live[node.name].values())
         cheapest = candidates(cluster, node, attempts)
+        found = option(cluster, self._queued, node, cheapest)
+        if not found or self.allows(found.victims):
+            return found
         # If the cheapest are too many of one owner's, the largest holder's may still do.
         largest = sorted(cheapest, key=lambda victim: -self._holding(self._job(victim.attempt).shape.owner))
-        for victims in [cheapest] if largest == cheapest else [cheapest, largest]:
-            found = option(cluster, self._queued, node, victims)
-            if not found or self.allows(found.victims):
-                return found
-        return None
+        found = option(cluster, self._queued, node, largest) if largest != cheapest else None
+        return found if found and self.allows(found.victims) else None
 
     def allows(self, victims: list[Victim]) -> bool:
         """Each is of another task."""
@@ -151,7 +179,12 @@ class _Rule:
         if other.shape.owner is self._owner or other.job.urgent:
             is_above = job.urgent or not other.job.urgent
             return is_above and other.job.spec.priority < job.spec.priority
-        return other.shape.owner in self._owners and self._is_fair([attempt])
+        return other.shape.owner in self._owners and self._is_fair_alone(other.shape, attempt)
+
+    def _is_fair_alone(self, shape: Shape, attempt: Attempt) -> bool:
+        if shape not in self._fair_alone:
+            self._fair_alone[shape] = self._is_fair([attempt])
+        return self._fair_alone[shape]
 
     def _is_fair(self, stops: list[Attempt]) -> bool:
         """By each share that either side's work goes by, so that the other cannot take the room back."""

@@ -1,7 +1,9 @@
 """What a task needs, what a node has, and the arithmetic between them."""
 
+import math
 import re
 from functools import lru_cache
+from operator import le
 from typing import Annotated
 
 from msgspec import Meta
@@ -173,8 +175,16 @@ def usable_devices(hardware: Hardware, room: Room, need: Resources) -> list[tupl
 
 
 def fits(hardware: Hardware, room: Room, need: Resources) -> bool:
+    if not room.covers(need):
+        return False
     count = need.gpu_count
-    return room.covers(need) and (not count or len(usable_devices(hardware, room, need)) >= count)
+    return not count or sum(map(le, _shares_on(hardware, need), room.gpu_milli)) >= count
+
+
+@lru_cache(maxsize=4096)
+def _shares_on(hardware: Hardware, need: Resources) -> tuple[float, ...]:
+    """What the task takes of each device. It is infinite for one that does not suit."""
+    return tuple(share_of(device, need) or math.inf for device in hardware.gpus)
 
 
 def suits(hardware: Hardware, need: Resources, shares: Shares) -> bool:
