@@ -5,7 +5,7 @@ VENV ?= .venv
 PYTEST_FLAGS ?= -n 3
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-kills test-torch test-vm lint setup clean
+.PHONY: demo test test-slow test-kills test-torch test-tools test-vm lint setup clean
 
 demo: setup
 	$(BIN)/bidwire demo
@@ -26,6 +26,12 @@ test-kills: setup
 # The training example with PyTorch, which two nodes install with uv. CI runs it without.
 test-torch: setup
 	TRAIN_WITH_TORCH=1 $(BIN)/pytest --timeout=0 --capture=no tests/e2e/test_training_example.py
+
+# Jupyter through `forward`. With tmux, vim and sshd installed, also those in `shell` and through `forward --stdio`.
+test-tools: setup
+	$(BIN)/uv venv --quiet --allow-existing $(VENV)/jupyter
+	$(BIN)/uv pip install --quiet --python $(VENV)/jupyter jupyter-server ipykernel websocket-client
+	JUPYTER_PYTHON=$(abspath $(VENV))/jupyter/bin/python $(BIN)/pytest -m slow tests/e2e/test_real_tools.py
 
 # Outside CI. `make test-vm CHECK=power` runs the checks with that word in their name.
 test-vm: $(VENV)/.installed

@@ -2,7 +2,14 @@
 
 # isort: skip_file
 from bidwire.client.async_client import AsyncClient as AsyncClient, AsyncJob as AsyncJob
+from bidwire.client.forwarding import AsyncForward as AsyncForward
 from bidwire.client.log_reader import LogPiece as LogPiece
+from bidwire.client.streams import (
+    AsyncStream as AsyncStream,
+    StreamPiece as StreamPiece,
+    StreamResult as StreamResult,
+)
+from bidwire.client.sync_streams import Forward as Forward, Stream as Stream
 from bidwire.client.sync_client import Client as Client, Job as Job
 from bidwire.local.temporary.context_manager import TemporaryCluster as TemporaryCluster
 from bidwire_shared.errors import (
@@ -18,12 +25,14 @@ from bidwire_shared.model.job import (
     Origin as Origin,
     PoolShare as PoolShare,
     Producer as Producer,
+    Terminal as Terminal,
     Verify as Verify,
 )
 from bidwire_shared.model.requirements import Requirements as Requirements
 from bidwire_shared.model.resources import Resources as Resources
 from bidwire_shared.protocol.messages import Fragmentation as Fragmentation
 from bidwire_shared.protocol.owner_views import OwnerUsage as OwnerUsage, UserView as UserView
+from bidwire_shared.protocol.streams import Route as Route
 from bidwire_shared.protocol.views import (
     Amounts as Amounts,
     AttemptView as AttemptView,

@@ -32,6 +32,9 @@ def blocks(page, language="sh"):
         ("docs/quickstart.md", ["on head with ", "the sum is 42", "needs 4 GPUs but the node has 2"]),
         ("docs/guides/training.md", ["stopped at step", "timed out after 2s", '{"weights": [']),
         ("docs/guides/sweeps.md", ['"lr": 0.01, "seed": 3', " train.py\n"]),
+        pytest.param(
+            "docs/guides/interactive.md", ["1 loss.csv", "copy.csv", "1000"], marks=pytest.mark.slow
+        ),
         ("docs/guides/moving.md", ["element 3", "pytorch/pytorch", "/srv/datasets"]),
     ],
 )

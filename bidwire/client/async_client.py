@@ -18,15 +18,18 @@ from bidwire.client.arguments import (
 )
 from bidwire.client.channel import Channel
 from bidwire.client.cluster_calls import ClusterCalls
+from bidwire.client.forwarding import AsyncForward
 from bidwire.client.git_state import with_git
 from bidwire.client.job_handle import Handle, JobRef, name_of
-from bidwire.client.job_queries import JobQueries
 from bidwire.client.log_reader import Attempt, LogPiece
+from bidwire.client.stream_calls import StreamCalls
+from bidwire.client.streams import AsyncStream
 from bidwire.client.waiting import status_pages
 from bidwire.home.discovery import require_cluster
 from bidwire.jobfile.changes import UPDATABLE, job_update, read_changes
 from bidwire.jobfile.fields import Settings
-from bidwire.jobfile.job import read_keywords
+from bidwire.jobfile.job import job_from_settings, read_keywords
+from bidwire.jobfile.terminals import as_shell
 from bidwire_shared.errors import BidwireError, InputError
 from bidwire_shared.model.job import MAX_TASKS, JobSpec
 from bidwire_shared.model.job_update import JobUpdate
@@ -114,8 +117,33 @@ class AsyncJob(Handle["AsyncClient"]):
     async def why(self, *, node: str | None = None) -> Explanation:
         return await self.client.why(self, node=node)
 
+    async def exec(
+        self,
+        command: str | Sequence[str],
+        *,
+        task: int | None = None,
+        rank: int = 0,
+        stdin: bool = False,
+        tty: bool = False,
+    ) -> AsyncStream:
+        return await self.client.exec(self, command, task=task, rank=rank, stdin=stdin, tty=tty)
 
-class AsyncClient(JobQueries, ClusterCalls):
+    async def attach(self) -> AsyncStream:
+        return await self.client.attach(self)
+
+    async def connect(self, port: int, *, task: int | None = None, rank: int = 0) -> AsyncStream:
+        return await self.client.connect(self, port, task=task, rank=rank)
+
+    async def forward(
+        self, remote: int, local: int = 0, *, task: int | None = None, rank: int = 0
+    ) -> AsyncForward:
+        return await self.client.forward(self, remote, local, task=task, rank=rank)
+
+    async def cp(self, path: str, dest: Folder = ".", *, task: int | None = None, rank: int = 0) -> Path:
+        return await self.client.cp(self, path, dest, task=task, rank=rank)
+
+
+class AsyncClient(StreamCalls, ClusterCalls):
     """Talks to one cluster, found as the CLI finds it.
 
     A job is named by its handle, summary, id or name, or a unique prefix of its id. A call raises
@@ -139,6 +167,7 @@ class AsyncClient(JobQueries, ClusterCalls):
         address = url if isinstance(url, Address) else url.address
         self._channel = Channel(address, patience_s, on_outage)
         self._on_transfer = on_transfer
+        self._streams = set()
 
     @property
     def identity(self) -> str:
@@ -152,11 +181,19 @@ class AsyncClient(JobQueries, ClusterCalls):
         await self.close()
 
     async def close(self) -> None:
-        await self._channel.close()
+        try:
+            while self._streams:
+                await self._streams.pop().close()
+        finally:
+            await self._channel.close()
 
     async def submit(self, job: JobSource | None = None, /, **fields: Any) -> AsyncJob:
         """Queue a job, and return once the cluster has stored it. `fields` are those of a job file."""
         return (await self._submit([job_spec(job, fields)]))[0]
+
+    async def shell(self, **fields: Any) -> AsyncJob:
+        """Queue a shell as `bidwire shell` does, with these job-file fields. Then `attach` to it."""
+        return await self.submit(job_from_settings(as_shell(read_keywords(fields))))
 
     async def submit_many(self, jobs: Iterable[JobSource]) -> list[AsyncJob]:
         """Queue jobs in order, in as few requests as possible. All are checked before the first is sent."""

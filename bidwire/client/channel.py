@@ -59,7 +59,7 @@ class Channel:
         self.client_id = subject_id(address.name or user_name())
         self._api = (self._subjects.admin if address.admin else self._subjects.api)(self.client_id)
         self._inbox = f"{self._subjects.client_inbox(self.client_id)}.{os.urandom(8).hex()}"
-        self._connection = Connection(address, self._inbox, self._send_all_again, self._on_trouble)
+        self.connection = Connection(address, self._inbox, self._send_all_again, self._on_trouble)
         self._opening = asyncio.Lock()
         self._open = self._closed = self._in_outage = False
         self._numbers = itertools.count()
@@ -70,16 +70,16 @@ class Channel:
     async def open(self) -> None:
         async with self._opening:
             if not self._open:
-                await self._connection.open()
+                await self.connection.open()
                 self._open = True
-                await self._connection.subscribe(f"{self._inbox}.*", self._on_reply)
-                await self._connection.subscribe(self._subjects.leader_announcement, self._on_new_leader)
+                await self.connection.subscribe(f"{self._inbox}.*", self._on_reply)
+                await self.connection.subscribe(self._subjects.leader_announcement, self._on_new_leader)
 
     async def close(self) -> None:
         self._closed = True
         self._set_alarm(math.inf)
         self._send_all_again()
-        await self._connection.close()
+        await self.connection.close()
 
     async def ask(
         self, request: Request, view: type[Answer], *, wait_s: float = 0, patient: bool = False
@@ -111,8 +111,8 @@ class Channel:
             if call.answer is not None:
                 self.attached, self._in_outage = True, False
                 return call.answer
-            if self._connection.refusal:
-                raise self._connection.refusal
+            if self.connection.refusal:
+                raise self.connection.refusal
             if call.failure and call.failure.by_caller:
                 raise InputError(call.failure.message, call.failure.code)
             if call.failure and call.failure.code not in _PASSING_FAILURES:
@@ -135,8 +135,8 @@ class Channel:
 
     async def _send(self, call: _Call, data: bytes, timeout_s: float) -> None:
         """Send once, and return on an answer, on silence, or when sending again is worthwhile."""
-        call.failure, call.unheard = None, not self._connection.client.is_connected
-        if call.unheard or call.answer is not None or self._connection.refusal:
+        call.failure, call.unheard = None, not self.connection.client.is_connected
+        if call.unheard or call.answer is not None or self.connection.refusal:
             return
         if len(call.parts) > 8:  # An outage may last for days.
             oldest = next(iter(call.parts))
@@ -145,7 +145,7 @@ class Channel:
         call.parts[reply], self._calls[reply] = {}, call
         call.woken, call.deadline = asyncio.Future(), math.inf
         for piece in _pieces(data):
-            await self._connection.publish(self._api, piece, reply)
+            await self.connection.publish(self._api, piece, reply)
         call.deadline = time.monotonic() + timeout_s
         if call.deadline < self._alarm_at:
             self._set_alarm(call.deadline)
@@ -169,7 +169,7 @@ class Channel:
         self._set_alarm(earliest)
 
     def _describe_trouble(self, call: _Call) -> str:
-        if not self._connection.client.is_connected:
+        if not self.connection.client.is_connected:
             return f"cannot reach the cluster at {self.address}"
         if call.failure:
             return f"the cluster at {self.address} is unavailable: {call.failure.message}"
@@ -207,7 +207,7 @@ class Channel:
         self._send_all_again()
 
     def _on_trouble(self, _: str) -> None:
-        if self._connection.refusal:
+        if self.connection.refusal:
             self._send_all_again()
 
     def _send_all_again(self) -> None:

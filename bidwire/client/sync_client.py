@@ -15,7 +15,10 @@ import uvloop
 from bidwire.client.arguments import JobSource, Tasks, several
 from bidwire.client.async_client import PATIENCE_S, AsyncClient, AsyncJob, Cluster
 from bidwire.client.cluster_calls import Period
+from bidwire.client.forwarding import AsyncForward
 from bidwire.client.job_handle import Handle, JobRef
+from bidwire.client.streams import AsyncStream
+from bidwire.client.sync_streams import Forward, Stream
 from bidwire.client.waiting import OnProgress
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.protocol.owner_views import OwnerUsage
@@ -51,6 +54,26 @@ def _iterating(
     return call
 
 
+def _streaming(
+    method: Callable[Concatenate[Any, Arguments], Awaitable[AsyncStream]],
+) -> Callable[Concatenate[Any, Arguments], Stream]:
+    @wraps(method)
+    def call(self: "Client | Job", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Stream:
+        return Stream(self._call(partial(method, self._twin, *args, **kwargs)), self._call)
+
+    return call
+
+
+def _forwarding(
+    method: Callable[Concatenate[Any, Arguments], Awaitable[AsyncForward]],
+) -> Callable[Concatenate[Any, Arguments], Forward]:
+    @wraps(method)
+    def call(self: "Client | Job", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Forward:
+        return Forward(self._call(partial(method, self._twin, *args, **kwargs)), self._call)
+
+    return call
+
+
 class Job(Handle["Client"]):
     """The client's calls, with the job filled in."""
 
@@ -68,6 +91,11 @@ class Job(Handle["Client"]):
     get_code = _blocking(AsyncJob.get_code)
     scale = _blocking(AsyncJob.scale)
     why = _blocking(AsyncJob.why)
+    exec = _streaming(AsyncJob.exec)
+    attach = _streaming(AsyncJob.attach)
+    connect = _streaming(AsyncJob.connect)
+    forward = _forwarding(AsyncJob.forward)
+    cp = _blocking(AsyncJob.cp)
 
     def rerun(
         self, command: str | Sequence[str] | None = None, /, *, tasks: Tasks = None, **fields: Any
@@ -152,6 +180,9 @@ class Client:
     def submit(self, job: JobSource | None = None, /, **fields: Any) -> Job:
         return self._handle(self._call(partial(self._twin.submit, job, **fields)))
 
+    def shell(self, **fields: Any) -> Job:
+        return self._handle(self._call(partial(self._twin.shell, **fields)))
+
     def submit_many(self, jobs: Iterable[JobSource]) -> list[Job]:
         # A generator runs here, since it may itself call this client.
         jobs = several(jobs, "submit")
@@ -203,6 +234,11 @@ class Client:
     rm = _blocking(AsyncClient.rm)
     storage = _blocking(AsyncClient.storage)
     why = _blocking(AsyncClient.why)
+    exec = _streaming(AsyncClient.exec)
+    attach = _streaming(AsyncClient.attach)
+    connect = _streaming(AsyncClient.connect)
+    forward = _forwarding(AsyncClient.forward)
+    cp = _blocking(AsyncClient.cp)
     bids = _iterating(AsyncClient.bids)
     nodes = _blocking(AsyncClient.nodes)
     pools = _blocking(AsyncClient.pools)

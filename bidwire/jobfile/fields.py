@@ -275,6 +275,13 @@ FIELDS: dict[str, Field | Section] = {
     ),
     "timeout": _time_limit("timeout_s", "The longest an attempt may run."),
     "queue_timeout": _time_limit("queue_timeout_s", "The longest a task may wait for a node."),
+    "idle_timeout": _time_limit(
+        "idle_timeout_s", "End a task that has had no client and no GPU use for this long."
+    ),
+    "stdin": Field(
+        "stdin", values.boolean, {"type": "boolean"}, "", "Take the input from `run`, or from `attach`."
+    ),
+    "tty": Field("tty", values.boolean, {"type": "boolean"}, "", "Run on a terminal, for `run` or `attach`."),
     "kill_grace": Field(
         "kill_grace_s",
         values.duration,

@@ -172,7 +172,7 @@ def test_the_documented_accounts_and_files_work_as_they_are_pasted(cluster):
     cluster.nats.start()
     url = cluster.env["BIDWIRE_URL"] = cluster.nats.url.replace("nats:", "tls:")
     requester = cluster.start_requester("", "--credentials=requester.json", wait=False)
-    cluster.add_node("gpu-1", "--credentials=gpu-1.json")
+    cluster.add_node("gpu-1", "--credentials=gpu-1.json", "--cpu=2")
     requester.wait_ready()
 
     (cluster.work / "in.txt").write_text("hello")
@@ -185,5 +185,9 @@ def test_the_documented_accounts_and_files_work_as_they_are_pasted(cluster):
         held = ops.submit(["sleep", "100"])
         with pytest.raises(BidwireError, match="ops"):
             ada.cancel(held.id)
+        assert held.exec(["echo", "inside"]).communicate().stdout == b"inside\n"
+        mine = ada.submit(["cat"], stdin=True)
+        mine.attach().communicate(b"given")
+        assert (mine.wait(PATIENCE_S).state, mine.stdout()) == ("succeeded", b"given")
         ops.drain("gpu-1")
     assert "does not let" not in requester.log + cluster.nodes["gpu-1"].log

@@ -11,14 +11,20 @@ import pytest
 import bidwire
 
 NAMES = """
-Amounts AsyncClient AsyncJob AttemptView AuditEntry AutoscaleView BidEvent BidwireError Change CheckpointView
-Client ClusterError Explanation Finding Fragmentation GitState GpuShare GpuView Input InputError InstanceView
-Job JobSpec JobStatus JobStorage JobSummary LogPiece MemberView Mount NodeVerdict NodeView Origin OwnerStorage
-OwnerUsage PoolShare PoolView Preemption Producer Requirements Resources SecretView StoppedTask Storage
-TaskView TemporaryCluster UsageView UserView VerdictGroup Verify __version__
+Amounts AsyncClient AsyncForward AsyncJob AsyncStream AttemptView AuditEntry AutoscaleView BidEvent
+BidwireError Change CheckpointView Client ClusterError Explanation Finding Forward Fragmentation GitState
+GpuShare GpuView Input InputError InstanceView Job JobSpec JobStatus JobStorage JobSummary LogPiece MemberView
+Mount NodeVerdict NodeView Origin OwnerStorage OwnerUsage PoolShare PoolView Preemption Producer Requirements
+Resources Route SecretView StoppedTask Storage Stream StreamPiece StreamResult TaskView TemporaryCluster
+Terminal UsageView UserView VerdictGroup Verify __version__
 """
 HANDLE = """
+attach()
 cancel(*, tasks=None, force=False)
+connect(port, *, task=None, rank=0)
+cp(path, dest='.', *, task=None, rank=0)
+exec(command, *, task=None, rank=0, stdin=False, tty=False)
+forward(remote, local=0, *, task=None, rank=0)
 get(folder='results', *, tasks=None, attempt=None, force=False)
 get_code(folder='code', *, force=False)
 logs(*, task=None, attempt=None, follow=False, tail=None, rank=None)
@@ -35,14 +41,19 @@ watch(*, tasks=None, limit=None)
 why(*, node=None)
 """
 CLIENT = """
+attach(job)
 audit(*, limit=None, since=None, by=None)
 bids(*, job=None, node=None, last=200, follow=False)
 cancel(job, *, tasks=None, force=False)
 cancel_all(*, owner=None, force=False)
 close()
+connect(job, port, *, task=None, rank=0)
+cp(job, path, dest='.', *, task=None, rank=0)
 doctor()
 drain(node, *, evict=False)
+exec(job, command, *, task=None, rank=0, stdin=False, tty=False)
 forget(node)
+forward(job, remote, local=0, *, task=None, rank=0, on_error=None)
 get(job, folder='results', *, tasks=None, attempt=None, force=False)
 get_code(job, folder='code', *, force=False)
 job(job)
@@ -60,6 +71,7 @@ secret_list()
 secret_rm(name)
 secret_set(name, value)
 share(job, *, undo=False)
+shell(**fields)
 spec(job)
 status(job, *, tasks=None, limit=None)
 stdout(job, task=0)

@@ -73,7 +73,9 @@ def cards(**counts):
 
 @pytest.fixture(scope="module")
 def machine(module_cluster):
-    found = cards(probe=1, plain=2, share=1, crowd=1, stranger=1, again=1, xid=3, late=2, once=2, desk=2)
+    found = cards(
+        probe=1, plain=2, share=1, crowd=1, stranger=1, again=1, idle=1, xid=3, late=2, once=2, desk=2
+    )
     found.append(Card("GPU-solo", "solo", mode=pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS))
     found.append(Card("GPU-gb10", "NVIDIA GB10", total=None))
     return Machine(module_cluster, found)
@@ -83,6 +85,17 @@ def test_a_task_gets_indices_and_the_uuids_beside_them(machine):
     names = "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "BIDWIRE_GPU_IDS"
     printed = machine.cluster.cli("run", "--gpu", 2, "--gpu-model", "plain", "--", "printenv", *names)
     assert printed.stdout.split() == ["1,2", "PCI_BUS_ID", "GPU-plain-0,GPU-plain-1"]
+
+
+@pytest.mark.slow
+def test_a_task_is_not_idle_while_it_has_a_process_on_its_gpu(machine):
+    job = machine.hold("idle", 1, "--idle-timeout", "4s")
+    machine.change("GPU-idle-0", compute={job.pids[0]: GIB})
+    without = Held(machine.cluster, "--idle-timeout", "6s")
+    assert finish(machine.cluster, without.id) == [("a", "failed")]
+    assert not is_gone(job.pids[0])
+    machine.change("GPU-idle-0", compute={})
+    assert finish(machine.cluster, job.id) == [("a", "failed")]
 
 
 def test_a_share_takes_all_of_an_exclusive_card(machine):

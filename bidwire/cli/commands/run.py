@@ -7,7 +7,8 @@ import signal
 import stat
 import sys
 import time
-from typing import Any
+from collections.abc import Coroutine
+from typing import Any, NamedTuple, NoReturn
 
 import click
 from msgspec.structs import replace
@@ -32,10 +33,14 @@ from bidwire.cli.display.task_output import (
 from bidwire.cli.flags.cluster import cluster_flags
 from bidwire.cli.flags.job import job_flags, job_from_flags
 from bidwire.cli.session import say_outage
+from bidwire.cli.streaming import Left, give_input, stdin_flag, tty_flag, use_terminal, warn_of_unread_input
 from bidwire.client.async_client import AsyncClient, AsyncJob
 from bidwire.home.discovery import find_cluster, require_cluster
-from bidwire_shared.errors import ClusterError, InputError
+from bidwire.jobfile.terminals import callers_terminal
+from bidwire_shared.errors import BidwireError, ClusterError, InputError
+from bidwire_shared.files.text_file import STDIN
 from bidwire_shared.model.job import JobSpec
+from bidwire_shared.model.units import format_duration
 from bidwire_shared.protocol.views import JobStatus
 from bidwire_shared.transport.address import Address
 
@@ -43,11 +48,20 @@ _WATCHED_TASKS = 16
 _REPORT_PAUSE_S = 0.1
 # A wrapper such as `timeout` can deliver one signal twice.
 _SAME_SIGNAL_S = 0.5
-_LEAVING_SIGNALS = (signal.SIGHUP, signal.SIGQUIT)
+
+
+class Manner(NamedTuple):
+    """How a command stays with its job. Any signal that it is not `cancelled_by` leaves the job running."""
+
+    label: bool = False
+    cancelled_by: tuple[int, ...] = (signal.SIGINT, signal.SIGTERM)
+    is_first_client: bool = True
 
 
 @click.command()
 @job_flags
+@stdin_flag
+@tty_flag
 @click.option(
     "--local/--no-local",
     default=None,
@@ -56,40 +70,57 @@ _LEAVING_SIGNALS = (signal.SIGHUP, signal.SIGQUIT)
 @label_flag
 @cluster_flags
 def run(
-    local: bool | None, label: bool, url: str | None, credentials: str | None, prefix: str | None, **job: Any
+    local: bool | None,
+    label: bool,
+    pass_stdin: bool,
+    give_tty: bool,
+    url: str | None,
+    credentials: str | None,
+    prefix: str | None,
+    **job: Any,
 ) -> None:
     """Run a job, stream its output and exit with its code.
 
-    Ctrl-C cancels the job. Ctrl-\\ or a hang-up leaves it running.
+    Ctrl-C cancels the job, or with -t goes to it. Ctrl-\\ or a hang-up leaves it running.
 
     \b
     Examples:
       bidwire run -- echo hello
       bidwire run --gpu 0.5 --memory 8GiB -- python train.py
       bidwire run -f job.yaml
+      bidwire run -i -- wc -l < data.csv
     """
     if local and url:
         raise InputError("--local and --url name different clusters: give one of them")
-    spec = job_from_flags(job)
+    job["stdin"], job["tty"] = pass_stdin or job["stdin"], give_tty or job["tty"]
+    if (job["stdin"] or job["tty"]) and STDIN in (job["file"], job["each_line"]):
+        raise InputError("standard input cannot give both the job and its input: put the job in a file")
+    run_job(job_from_flags(job), local, (url, credentials, prefix), Manner(label))
+
+
+def run_job(
+    spec: JobSpec, local: bool | None, cluster: tuple[str | None, str | None, str | None], manner: Manner
+) -> NoReturn:
+    """`cluster` has the values of `cluster_flags`."""
     if spec.cron:
         raise InputError(
             "a job with cron is a schedule, which never ends and has no output of its own:"
             " use `bidwire submit`, or add --cron none to run it once"
         )
+    if spec.tty:
+        spec = replace(spec, terminal=callers_terminal())
     # Replicas are compared by their stdout alone.
     if goes_to_one_place() and not spec.verify:
         spec = replace(spec, merge_output=True)
-    address = (
-        None if local else (find_cluster if local is None else require_cluster)(url, credentials, prefix)
-    )
+    address = None if local else (find_cluster if local is None else require_cluster)(*cluster)
     if address is None:
         why = "" if local else "no cluster is known, so "
         say(f"{why}starting a temporary cluster on this machine (`bidwire up` starts a lasting one)")
-    sys.exit(asyncio.run(_run(spec, address, label)))
+    sys.exit(asyncio.run(_run(spec, address, manner)))
 
 
-async def _run(spec: JobSpec, address: Address | None, label: bool) -> int:
-    signals = _catch_signals()
+async def _run(spec: JobSpec, address: Address | None, manner: Manner) -> int:
+    signals = catch_signals()
     async with contextlib.AsyncExitStack() as stack:
         temporary = address is None
         if address is None:
@@ -124,7 +155,10 @@ async def _run(spec: JobSpec, address: Address | None, label: bool) -> int:
             from bidwire.cli.saving import saving_outputs
 
             await stack.enter_async_context(saving_outputs(job, address))
-        return await _follow_until_signal(job, spec, signals, temporary, label)
+        if not spec.takes_input:
+            warning = asyncio.create_task(warn_of_unread_input())
+            stack.callback(warning.cancel)
+        return await follow_until_signal(job, spec, signals, temporary, manner)
 
 
 async def _first(*tasks: asyncio.Task[Any]) -> None:
@@ -137,7 +171,7 @@ async def _first(*tasks: asyncio.Task[Any]) -> None:
         await asyncio.wait(tasks)
 
 
-def _catch_signals() -> asyncio.Queue[int]:
+def catch_signals() -> asyncio.Queue[int]:
     """Signals wait in a queue, so that none can cut short a submission or a cluster's clean-up."""
     signals: asyncio.Queue[int] = asyncio.Queue()
     caught = [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT]
@@ -148,21 +182,24 @@ def _catch_signals() -> asyncio.Queue[int]:
     return signals
 
 
-async def _follow_until_signal(
-    job: AsyncJob, spec: JobSpec, signals: asyncio.Queue[int], temporary: bool, label: bool
+async def follow_until_signal(
+    job: AsyncJob, spec: JobSpec, signals: asyncio.Queue[int], temporary: bool, manner: Manner
 ) -> int:
     """Stay until the job has ended, or the user has left."""
-    following = asyncio.create_task(_follow(job, spec, label))
-    signalled = asyncio.create_task(_handle_signals(job, signals))
+    following = asyncio.create_task(_follow(job, spec, manner, temporary))
+    signalled = asyncio.create_task(_handle_signals(job, signals, manner))
     try:
         await _first(following, signalled)
         if not following.cancelled():
             return following.result()
-        if signalled.result() - 128 in _LEAVING_SIGNALS or not temporary:
-            await _leave(job, signals, temporary)
+        if signalled.result() - 128 not in manner.cancelled_by or not temporary:
+            await _leave(job, spec, signals, temporary)
         return signalled.result()
+    except Left:
+        await _leave(job, spec, signals, temporary)
+        return 128 + signal.SIGQUIT
     except OSError as error:  # The output cannot be written, which is no reason to lose the work.
-        await _leave(job, signals, temporary)
+        await _leave(job, spec, signals, temporary)
         if isinstance(error, BrokenPipeError):
             raise
         discard_stdout()
@@ -170,9 +207,10 @@ async def _follow_until_signal(
         raise ClusterError(f"cannot write the job's output ({error.strerror}){again}", "system") from None
 
 
-async def _leave(job: AsyncJob, signals: asyncio.Queue[int], temporary: bool) -> None:
+async def _leave(job: AsyncJob, spec: JobSpec, signals: asyncio.Queue[int], temporary: bool) -> None:
     if not temporary:
-        return say(f"leaving job {job.id} to the cluster: see `bidwire status {job.id}`")
+        hint = f"`bidwire attach {job.id}` returns to it" if spec.tty else f"see `bidwire status {job.id}`"
+        return say(f"leaving job {job.id} to the cluster: {hint}")
     # The cluster is about to go, so the tasks get their stop signal and their grace now.
     await job.cancel()
     return await _first(asyncio.create_task(job.wait()), asyncio.create_task(_next_signal_of_user(signals)))
@@ -184,7 +222,7 @@ async def _next_signal_of_user(signals: asyncio.Queue[int]) -> None:
         pass
 
 
-async def _follow(job: AsyncJob, spec: JobSpec, label: bool) -> int:
+async def _follow(job: AsyncJob, spec: JobSpec, manner: Manner, temporary: bool) -> int:
     reporter, started = JobReporter(job.never_fits), time.monotonic()
     several = has_several_tasks(spec)
     with_bar = several and not spec.keeps_running and not _is_piped()
@@ -202,20 +240,36 @@ async def _follow(job: AsyncJob, spec: JobSpec, label: bool) -> int:
                     progress_bar.show(*task_progress([status], started))
                 await asyncio.sleep(_REPORT_PAUSE_S)
 
-    printer = TaskPrinter(several, label, has_several_ranks(spec))
+    async def attached() -> None:
+        """From here on the terminal is the task's."""
+        if not watching.done():
+            watching.cancel()
+            with contextlib.suppress(ClusterError):
+                report(await job.status(limit=_WATCHED_TASKS))
+            if os.isatty(0) and not temporary:
+                say(_how_to_leave(spec))
+
+    async def print_logs() -> None:
+        latest = 0
+        async for output in job.logs(attempt="accepted" if spec.verify else None, follow=True):
+            # Where an attempt runs is said before what it prints, however quick it is.
+            if output.attempt > latest:
+                latest = output.attempt
+                with contextlib.suppress(ClusterError):
+                    report(await job.status(limit=_WATCHED_TASKS), latest)
+            gaps.note(output)
+            # On a thread, so that a stalled reader such as `less` cannot hold up a cancel.
+            await asyncio.to_thread(printer.print, output)
+
+    printer, gaps = TaskPrinter(several, manner.label, has_several_ranks(spec)), Gaps()
     with progress_bar, printer.live(lambda tasks: job.status(tasks=tasks)):
         watching = asyncio.create_task(watch())
         try:
-            gaps, latest = Gaps(), 0
-            async for output in job.logs(attempt="accepted" if spec.verify else None, follow=True):
-                # Where an attempt runs is said before what it prints, however quick it is.
-                if output.attempt > latest:
-                    latest = output.attempt
-                    with contextlib.suppress(ClusterError):
-                        report(await job.status(limit=_WATCHED_TASKS), latest)
-                gaps.note(output)
-                # On a thread, so that a stalled reader such as `less` cannot hold up a cancel.
-                await asyncio.to_thread(printer.print, output)
+            if spec.stdin and not spec.tty:
+                await _beside_input(job, print_logs(), manner)
+            # The output of a task that ended before we could attach is in its log.
+            elif not (spec.tty and await use_terminal(job, attached, manner.is_first_client)):
+                await print_logs()
             printer.finish()
             status = await job.wait()
         finally:
@@ -228,15 +282,40 @@ async def _follow(job: AsyncJob, spec: JobSpec, label: bool) -> int:
     return exit_code(status)
 
 
+async def _beside_input(job: AsyncJob, printing: Coroutine[Any, Any, None], manner: Manner) -> None:
+    """A task that cannot have its whole input is of no use."""
+    printed = asyncio.create_task(printing)
+    giving = asyncio.create_task(give_input(job))
+    try:
+        await asyncio.wait([printed, giving], return_when=asyncio.FIRST_COMPLETED)
+        if giving.done() and giving.exception() and manner.is_first_client:
+            with contextlib.suppress(BidwireError):
+                await job.cancel()
+        if giving.done():
+            giving.result()
+        await printed
+    finally:
+        printed.cancel()
+        giving.cancel()
+        await asyncio.wait([printed, giving])
+
+
+def _how_to_leave(spec: JobSpec) -> str:
+    if not spec.idle_timeout_s:
+        return "Ctrl-\\ leaves it running"
+    idle = format_duration(spec.idle_timeout_s)
+    return f"Ctrl-\\ leaves it running, until it has had no client and no GPU use for {idle}"
+
+
 def _is_piped() -> bool:
     """The next program in a pipeline writes to the terminal too, and a bar would garble its lines."""
     return stat.S_ISFIFO(os.fstat(sys.stdout.fileno()).st_mode)
 
 
-async def _handle_signals(job: AsyncJob, signals: asyncio.Queue[int]) -> int:
+async def _handle_signals(job: AsyncJob, signals: asyncio.Queue[int], manner: Manner) -> int:
     """Cancel at the first signal. Return an exit code at a second one, or at one that means leaving."""
     number = await signals.get()
-    if number not in _LEAVING_SIGNALS:
+    if number in manner.cancelled_by:
         cancelling, first_at = asyncio.create_task(_cancel(job)), time.monotonic()
         try:
             while time.monotonic() - first_at < _SAME_SIGNAL_S:

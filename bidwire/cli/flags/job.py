@@ -47,8 +47,11 @@ class _TrailingCommand(click.Argument):
         return words
 
 
-def job_from_flags(params: dict[str, Any]) -> JobSpec:
-    """The checked job. Flags override the file. Parameters that `job_flags` did not add are ignored."""
+def job_from_flags(params: dict[str, Any], complete: Callable[[Settings], Settings] = dict) -> JobSpec:
+    """The checked job. Flags, and what `complete` adds to them, override the file.
+
+    Parameters that `job_flags` did not add are ignored.
+    """
     words: tuple[str, ...] = params["command"]
     # With these, the word is a script, or may be an argument for an image or a module.
     is_program = not any(map(params.get, ("shell", "file", "image", "module")))
@@ -56,10 +59,10 @@ def job_from_flags(params: dict[str, Any]) -> JobSpec:
         raise InputError(f"{quoted(words[0])} is not a program: to run it as a job file, put -f before it")
     if params.get("file") == params.get("each_line") == STDIN:
         raise InputError("-f and --each-line cannot both read standard input: put one of them in a file")
-    settings = settings_from_flags(params)
+    settings = complete(settings_from_flags(params))
     if params.get("file") is not None:
         return load_job(params["file"], settings, warn)
-    if not words and not {"image", "module"} & settings.keys():
+    if not {"command", "image", "module"} & settings.keys():
         raise InputError("there is no command to run: give one after --, or a job file with -f")
     return job_from_settings(settings, warn)
 

@@ -92,6 +92,10 @@ class AttemptTable:
             else:
                 del self.waiting[held.seq]
 
+    def running_identity(self, seq: int) -> Identity | None:
+        held = self.attempts.get(seq)
+        return held.identity if held and held.phase == "running" else None
+
     def devices_in_use(self) -> frozenset[int]:
         running = (held for held in self.attempts.values() if held.phase in TAKING_ROOM)
         return frozenset(device for held in running for device, _ in held.shares)

@@ -15,6 +15,7 @@ from anyio.abc import TaskGroup
 from msgspec.structs import replace
 from nats.aio.msg import Msg
 
+from bidwire_node.agent.idle_watch import IdleWatch
 from bidwire_node.agent.keeper_abilities import KeeperAbilities, load_cuda_module
 from bidwire_node.agent.state_folder import StateFolder, open_state_folder
 from bidwire_node.agent.state_machine import ComputeNode
@@ -31,6 +32,7 @@ from bidwire_node.settings import NodeSettings
 from bidwire_node.staging.environments.missing_module import with_hint
 from bidwire_node.staging.stager import Stager
 from bidwire_node.staging.transfers import Files
+from bidwire_node.streams.service import StreamService
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.node_info import MAX_HOLDS, Features, NodeInfo
@@ -114,6 +116,10 @@ class _Agent:
             address, self._subjects.node_inbox(self._subject_id), self._on_connect, log.warning
         )
         self._sender, self._stager.ports.ends = Sender(self._connection), self._connection.ends
+        self._streams = StreamService(
+            address, settings, self._machine.table.running_identity, self._abilities.obstacle_to_streams
+        )
+        self._idle = IdleWatch(settings.state_dir, self._machine.table, self._in_use, self._stepper.put)
         self._gpus: GpuWatch | None = None
         if self._hardware.detected:
             # It needs pynvml, which takes a tenth of a second to import.
@@ -136,6 +142,7 @@ class _Agent:
             self._tasks.start_soon(self._files.watch_disk)
             self._tasks.start_soon(self._stager.environments.watch_disk)
             await self._connection.open()
+            await self._streams.open(self._tasks)
             staged = [kept.identity.staged for kept in inventory.attempts if kept.identity.staged]
             self._tasks.start_soon(self._check_engines, staged)
             await self._engines.await_named()
@@ -155,6 +162,8 @@ class _Agent:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._sender.run)
                 tasks.start_soon(self._shipper.run)
+                tasks.start_soon(self._streams.run)
+                tasks.start_soon(self._idle.run)
                 tasks.start_soon(self._stager.deliver_late)
                 if self._gpus:
                     tasks.start_soon(self._gpus.run)
@@ -170,6 +179,7 @@ class _Agent:
             self._carry_out(self._machine.step([Leaving()], time.monotonic()))
             with anyio.move_on_after(1):
                 await self._sender.flush()
+        await self._streams.close()
         await self._stager.leave()
         await self._files.close()
         await self._connection.close()
@@ -186,7 +196,7 @@ class _Agent:
         info = replace(
             info, confines=not trouble, cannot_confine=trouble, holds=self._stager.holds[:MAX_HOLDS]
         )
-        info = replace(info, fixed_timeouts=not self._abilities.sets_timeouts)
+        info = replace(info, fixed_timeouts=not self._abilities.sets_timeouts, streams=True)
         return replace(info, features=features, keeps_results=self._stager.keeps_results)
 
     async def _check_engines(self, staged: list[Staged]) -> None:
@@ -196,6 +206,9 @@ class _Agent:
         detected, faults = self._hardware.detected, self._hardware.faults
         sound = [gpu for index, gpu in enumerate(detected) if index not in faults]
         await self._engines.check(staged, self._describe, tuple(gpu.id for gpu in sound or detected))
+
+    def _in_use(self) -> set[int]:
+        return self._streams.take_visited() | (self._gpus.users if self._gpus else set())
 
     def _describe(self) -> None:
         if self._started:

@@ -50,6 +50,8 @@ class GpuWatch:
         self._left: set[int] = set()
         # When each attempt last had a neighbour that was over its share.
         self._crowded_at: dict[int, float] = {}
+        # The attempts that had a process on a GPU at the last look, or that may have had one.
+        self.users: set[int] = set()
 
     def resume(self, inventory: Inventory) -> list[ExitOverride]:
         """The overrides on what an earlier agent left. The inventory must be fresh."""
@@ -95,6 +97,7 @@ class GpuWatch:
         owners = await self._owners.find(pids, before)
         while not self._heard.empty():
             self._hardware.failed(*self._heard.get())
+        self.users = {seq for seq, its in before.items() if _may_use(seq, its.shares, readings, owners)}
         # A task that started meanwhile would look like someone else's.
         sure = sees_host_pids() and self._running().keys() <= before.keys()
         outsiders = {pid for pid, seq in owners.items() if seq is None and sure}
@@ -176,6 +179,15 @@ class GpuWatch:
             write_record(self._state_dir, record)
         for override in new.values():
             self._put(override)
+
+
+def _may_use(seq: int, shares: Shares, readings: list[Reading], owners: dict[int, int | None]) -> bool:
+    """A process whose owner is not known may be the attempt's, and so may any where NVML lists none."""
+    its = [readings[device] for device, _ in shares if device < len(readings)]
+    pids = (pid for reading in its for pid in _sizes(reading))
+    return any(reading.compute is None for reading in its) or any(
+        owners.get(pid, seq) == seq or not sees_host_pids() for pid in pids
+    )
 
 
 def _failed(exited: Exited) -> bool:

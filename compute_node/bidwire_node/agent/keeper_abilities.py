@@ -1,4 +1,4 @@
-"""What the node's keeper can do for a task: confine it, mask its secrets, and change its timeout."""
+"""What the node's keeper can do for a task: confine it, mask secrets, change a timeout, serve streams."""
 
 import os
 from collections.abc import Callable
@@ -34,14 +34,15 @@ class KeeperAbilities:
         self, settings: NodeSettings, launcher: Launcher, keeper: KeeperLink, changed: Callable[[], None]
     ) -> None:
         self._settings, self._launcher, self._keeper, self._changed = settings, launcher, keeper, changed
-        self._masks = self.sets_timeouts = self.is_outdated = False
+        self._masks = self._streams = self.sets_timeouts = self.is_outdated = False
         self._checking = anyio.CancelScope()
         self.checked = anyio.Event()
         self.cannot_confine = "it has not checked yet"
 
     def check(self, inventory: Inventory, tasks: TaskGroup) -> None:
         """Begin to check a keeper that has just answered."""
-        self._masks, self.is_outdated = inventory.masks, not inventory.sets_timeouts
+        self._masks, self._streams = inventory.masks, inventory.streams
+        self.is_outdated = not inventory.streams
         if inventory.sets_timeouts != self.sets_timeouts:
             self.sets_timeouts = inventory.sets_timeouts
             self._changed()
@@ -81,7 +82,12 @@ class KeeperAbilities:
             return f"the node cannot mask secrets, for {_OLD_KEEPER}"
         if spec.checkpoint and not self._masks:
             return f"the node cannot save checkpoints, for {_OLD_KEEPER}"
+        if (spec.takes_input or spec.idle_timeout_s) and not self._streams:
+            return f"the node serves no stream, for {_OLD_KEEPER}"
         return None
+
+    def obstacle_to_streams(self) -> str | None:
+        return None if self._streams else _OLD_KEEPER
 
     def refusal(self, launch: Launch) -> str | None:
         if self.cannot_confine and launch.spec.engine == "process" and self._launcher.is_confined(launch):

@@ -19,7 +19,7 @@ from bidwire_node.keeper.layout import Layout
 from bidwire_node.keeper.protocol import NODE_FAILED, Confinement, Identity, Spawn, StartError
 from bidwire_node.keeper.view import View
 from bidwire_node.settings import NodeSettings
-from bidwire_shared.model.job import Origin
+from bidwire_shared.model.job import Origin, Terminal
 from bidwire_shared.model.node_info import NodeInfo
 from bidwire_shared.model.task_env import job_variables
 from bidwire_shared.protocol.messages import Grant
@@ -111,6 +111,9 @@ class Launcher:
                 and self._sees(origin, confinement)
             ):
                 cwd = origin.folder
+        # Of a task across nodes, the first is the one that a client attaches to.
+        is_first = grant.rank == 0
+        terminal = (spec.terminal or Terminal()) if spec.tty and is_first else None
         identity = Identity(
             job=job,
             index=grant.index,
@@ -121,6 +124,7 @@ class Launcher:
             shares=grant.shares,
             fresh_folder=cwd is None,
             rank=grant.rank,
+            idle_timeout_s=spec.idle_timeout_s if is_first else None,
         )
         return Spawn(
             seq=seq,
@@ -137,6 +141,9 @@ class Launcher:
             merge_output=spec.merge_output,
             secrets=tuple(spec.env[name] for name in spec.secrets),
             confinement=confinement,
+            stdin=spec.stdin and is_first,
+            terminal=terminal,
+            secret_names=spec.secrets,
         )
 
     def _variables(
@@ -166,6 +173,8 @@ class Launcher:
             files = seen_folder(spec, fresh)
             env = framework_variables(launch, files) | env
             fixed |= own_variables(launch, files)
+        if spec.tty:
+            env["TERM"] = (spec.terminal or Terminal()).term
         container = spec.engine == "container"
         gpus = functools.partial(
             gpu_variables, self.info, grant.shares, container=container or bool(confinement and self._gpus)

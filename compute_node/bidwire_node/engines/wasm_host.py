@@ -48,6 +48,7 @@ def _wasi(folder: str, argv: list[str]) -> wasmtime.WasiConfig:
         for name, value in os.environ.items()
         if name.startswith(ENV_PREFIX)
     ]
+    wasi.inherit_stdin()
     wasi.inherit_stdout()
     wasi.inherit_stderr()
     # Under both names, since some languages resolve relative paths against "." alone.

@@ -14,8 +14,9 @@ from bidwire_node.keeper.processes.io_counts import Written
 from bidwire_node.keeper.processes.oom import OomKills
 from bidwire_node.keeper.processes.spawn import cause
 from bidwire_node.keeper.processes.stop_rule import Stopping
-from bidwire_node.keeper.protocol import NODE_FAILED, OUT_OF_MEMORY, TIMED_OUT, Exited, Spawn
+from bidwire_node.keeper.protocol import INPUT_CUT, NODE_FAILED, OUT_OF_MEMORY, TIMED_OUT, Exited, Spawn
 from bidwire_node.keeper.sandbox.sandboxes import Sandbox
+from bidwire_node.keeper.streams.consoles import FIRST_INPUT_S, Input, Screen
 from bidwire_shared.model.units import format_duration, format_size
 
 NEVER = math.inf
@@ -54,6 +55,10 @@ class Attempt:
     settle_at: float
     timeout_at: float
     memory_at: float
+    # Where it started, and the file through which a process joins its cgroup.
+    cwd: str
+    join_file: str | None
+    console: Input | Screen | None
     output_at: float = NEVER
     term_at: float = NEVER
     kill_at: float = NEVER
@@ -94,6 +99,12 @@ class Attempt:
 
 _ORDINARY = EndReason()
 SANDBOX_KILLED = EndReason("lost", error="the task's sandbox was killed")
+CUT_OFF = EndReason(
+    exit_code=INPUT_CUT, error="its input was cut off: its client went away, or the node's agent restarted"
+)
+NO_INPUT = EndReason(
+    exit_code=INPUT_CUT, error=f"no client attached within {format_duration(FIRST_INPUT_S)} to give its input"
+)
 _NODE_OUT_OF_MEMORY = EndReason(
     exit_code=OUT_OF_MEMORY,
     error="killed, most likely by the kernel because the node ran out of memory:"

@@ -18,6 +18,7 @@ class Layout:
         self.private = f"{self.state}/keeper"
         self.lock = f"{self.private}/lock"
         self.socket = f"{self.private}/socket"
+        self.streams = f"{self.private}/streams"
         self.ledger = f"{self.private}/ledger"
         self.stderr = f"{self.private}/keeper.log"
         self.logs = f"{self.private}/logs"

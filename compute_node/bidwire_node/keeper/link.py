@@ -124,7 +124,7 @@ class KeeperLink:
         )
 
     async def _try_to_attach(self) -> Inventory | None:
-        loop, existing = asyncio.get_running_loop(), _connect(self._layout)
+        loop, existing = asyncio.get_running_loop(), connect(self._layout.socket)
         sock = existing or self._start_keeper()
         _, connection = await loop.create_unix_connection(self._new_connection, sock=sock)
         try:
@@ -199,16 +199,16 @@ class KeeperLink:
         connection.transport.abort()
 
 
-def _connect(layout: Layout) -> socket.socket | None:
+def connect(path: str) -> socket.socket | None:
     connection = socket.socket(socket.AF_UNIX)
     connection.setblocking(False)
     try:
-        if len(os.fsencode(layout.socket)) <= _MAX_SOCKET_PATH_BYTES:
-            connection.connect(layout.socket)
+        if len(os.fsencode(path)) <= _MAX_SOCKET_PATH_BYTES:
+            connection.connect(path)
         else:
             # Not under TMPDIR, which may be just as long.
             with tempfile.TemporaryDirectory(dir="/tmp") as short:
-                os.symlink(layout.socket, f"{short}/socket")
+                os.symlink(path, f"{short}/socket")
                 connection.connect(f"{short}/socket")
     except OSError:
         connection.close()

@@ -6,6 +6,7 @@ A keeper outlives upgrades of the agent, so these may gain fields but never lose
 from typing import Literal
 
 from bidwire_node.keeper.view import View
+from bidwire_shared.model.job import Terminal
 from bidwire_shared.wire import Wire, encode
 
 # The exit codes that Bidwire gives a task itself.
@@ -16,6 +17,10 @@ NOT_FOUND = 127
 OUT_OF_MEMORY = 137
 # As after any SIGKILL.
 OUT_OF_DISK = 137
+# As after a hang-up.
+INPUT_CUT = 129
+# A container's client would keep Ctrl-P for itself. Docker takes no empty list, so these are never typed.
+NO_DETACH_KEYS = "--detach-keys=ctrl-\\,ctrl-^,ctrl-_"
 
 
 class StartError(Exception):
@@ -68,6 +73,7 @@ class Identity(Wire):
     fresh_folder: bool = False
     staged: Staged | None = None
     rank: int = 0
+    idle_timeout_s: float | None = None
 
 
 # From the agent.
@@ -120,6 +126,12 @@ class Spawn(Wire, tag="spawn"):
     # Values to mask in its output. Like `env`, they are never written to disk.
     secrets: tuple[str, ...] = ()
     confinement: Confinement | None = None
+    # A client gives its input, or it has a terminal. See `streams/`.
+    stdin: bool = False
+    terminal: Terminal | None = None
+    # For further commands in it: the variables that have its secrets, and what starts one in its container.
+    secret_names: tuple[str, ...] = ()
+    exec_prefix: tuple[str, ...] = ()
 
 
 class Kill(Wire, tag="kill"):
@@ -222,6 +234,8 @@ class Inventory(Wire):
     masks: bool = False
     # It would drop the agent that sent it a `SetTimeout`.
     sets_timeouts: bool = False
+    # It would have no socket for streams, and would ignore `stdin` and `terminal`.
+    streams: bool = False
 
 
 def frame(message: Inventory | list[Order] | list[Notice | Probed]) -> bytes:

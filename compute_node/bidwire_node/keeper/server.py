@@ -7,12 +7,15 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Callable
 
 import msgspec
 
 from bidwire_node.keeper.layout import Layout
 from bidwire_node.keeper.ledger import Ledger
 from bidwire_node.keeper.protocol import Kill, LogGrew, Order, Probe, SetTimeout, Spawn, frame, take_frames
+from bidwire_node.keeper.stream_calls import Calls
+from bidwire_node.keeper.streams.caller import Caller
 from bidwire_node.keeper.supervisor import Supervisor
 from bidwire_shared.wire import MALFORMED
 
@@ -27,6 +30,7 @@ class Server:
         self._layout = layout
         self._selector = selectors.DefaultSelector()
         self._supervisor = Supervisor(layout, ledger, self._selector)
+        self._calls = Calls(self._supervisor)
         self._agent: socket.socket | None = None
         # An agent that has said its last. It waits for our end to close, to learn whether we stay.
         self._leaving: socket.socket | None = None
@@ -34,19 +38,20 @@ class Server:
         self._outbox = bytearray()
         self._backed_up = False
         self._stopping = False
-        self._listener = self._listen()
+        self._streams = self._listen(layout.streams, self._accept_stream)
+        self._listener = self._listen(layout.socket, self._accept)
         self._signals = self._catch_signals()
 
-    def _listen(self) -> socket.socket:
+    def _listen(self, path: str, accept: Callable[[], None]) -> socket.socket:
         listener = socket.socket(socket.AF_UNIX)
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(self._layout.socket)
+            os.unlink(path)
         # By its relative name, since the whole path may be too long for a socket's address.
         with contextlib.chdir(self._layout.private):
-            listener.bind(os.path.basename(self._layout.socket))
+            listener.bind(os.path.basename(path))
         listener.listen()
         listener.setblocking(False)
-        self._selector.register(listener, selectors.EVENT_READ, self._accept)
+        self._selector.register(listener, selectors.EVENT_READ, accept)
         return listener
 
     def _catch_signals(self) -> int:
@@ -111,6 +116,10 @@ class Server:
         if self._agent:
             self._detach()
         self._attach(connection)
+
+    def _accept_stream(self) -> None:
+        with contextlib.suppress(OSError):
+            Caller(self._streams.accept()[0], self._selector, self._calls.take)
 
     def _attach(self, connection: socket.socket) -> None:
         if self._leaving:

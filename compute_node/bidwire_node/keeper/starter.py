@@ -4,6 +4,7 @@ import contextlib
 import os
 import pwd
 import resource
+import selectors
 import time
 from pathlib import Path
 
@@ -18,8 +19,10 @@ from bidwire_node.keeper.processes import memory, tree
 from bidwire_node.keeper.processes.io_counts import ended_tasks_wrote
 from bidwire_node.keeper.processes.oom import TASK_SCORE, OomScore
 from bidwire_node.keeper.processes.spawn import cause, find_user, start_process
+from bidwire_node.keeper.processes.stdio import Stdio, open_stdio
 from bidwire_node.keeper.protocol import CANNOT_RUN, NODE_FAILED, Spawn, StartError
 from bidwire_node.keeper.sandbox.sandboxes import Sandbox, Sandboxes
+from bidwire_node.keeper.streams.consoles import Input, Screen
 
 _SETTLE_S = 0.01
 
@@ -32,9 +35,10 @@ class Starter:
         folders: Folders,
         subreaper: tree.Subreaper,
         sandboxes: Sandboxes,
+        selector: selectors.BaseSelector,
     ) -> None:
         self._layout, self._ledger, self._folders, self._subreaper = layout, ledger, folders, subreaper
-        self._sandboxes = sandboxes
+        self._sandboxes, self._selector = sandboxes, selector
         self._mark = tree.first_mark()
         self._file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._oom_score = OomScore()
@@ -61,7 +65,6 @@ class Starter:
         if sandbox and temp:
             temp = f"{sandbox.temp_folders['/tmp']}/{os.path.basename(temp)}"
         intent = Intent(order.seq, order.identity, time.time(), self._mark, cgroup, outside, temp)
-        pipes: list[int] = []
         step = "record the task"
         try:
             self._ledger.intend(intent, running)
@@ -81,36 +84,34 @@ class Starter:
                 self._folders.create(temp, user)
                 order = replace(order, env=order.env | {"TMPDIR": seen_temp})
             step = "start the task"
-            pipes += os.pipe()
-            pipes += os.pipe()
             join_file = memory.make_cgroup(cgroup, order.memory_bytes) if cgroup else None
-            outputs = pipes[1], pipes[1 if order.merge_output else 3]
-            pid = self._spawn(order, cwd, outputs, user, join_file, sandbox)
+            pid, ours, held = self._spawn(order, cwd, self._mark, user, join_file, sandbox)
         except (StartError, OSError) as error:
-            for fd in pipes:
-                os.close(fd)
             if cgroup:
                 memory.remove_cgroup(cgroup)
             if isinstance(error, OSError):
                 raise StartError(NODE_FAILED, f"cannot {step}: {cause(error)}") from None
             raise
-        for reader, writer in pipes[:2], pipes[2:]:
-            os.close(writer)
-            os.set_blocking(reader, False)
         now, limit = time.monotonic(), order.max_log_bytes
         own = {cwd if order.cwd is None else order.task_folder: order.input_bytes, temp: 0}
         shared = [None if order.identity.fresh_folder else order.cwd]
         if sandbox:
+            sandbox.hold(pid)
             shared += *sandbox.temp_folders.values(), sandbox.confinement.home
         if not (temp or (sandbox and host_temp(order) in sandbox.temp_folders)):
             shared.append(host_temp(order))
+        stdout = Log(
+            ours.stdout, self._layout.log(order.seq, "stdout"), limit, order.hash_stdout, order.secrets
+        )
+        if ours.stdin is not None and held is not None:
+            stdout.screen = Screen(ours.stdin, held, self._selector)
         return Attempt(
             order,
             intent,
             pid,
             cgroup if join_file else None,
-            Log(pipes[0], self._layout.log(order.seq, "stdout"), limit, order.hash_stdout, order.secrets),
-            Log(pipes[2], self._layout.log(order.seq, "stderr"), limit, False, order.secrets),
+            stdout,
+            Log(ours.stderr, self._layout.log(order.seq, "stderr"), limit, False, order.secrets),
             own_folders={folder: inputs for folder, inputs in own.items() if folder},
             shared_folders=[folder for folder in shared if folder],
             written_before=ended_tasks_wrote(),
@@ -119,35 +120,59 @@ class Starter:
             settle_at=now + _SETTLE_S if self._subreaper.marks else now,
             timeout_at=NEVER if order.timeout_s is None else now + order.timeout_s,
             memory_at=now + memory.EVERY_S if order.memory_bytes else NEVER,
+            cwd=cwd,
+            join_file=join_file,
+            console=stdout.screen or (None if ours.stdin is None else Input(ours.stdin)),
             sandbox=sandbox,
         )
+
+    def start_guest(self, attempt: Attempt, order: Spawn) -> tuple[int, Stdio]:
+        """A further process of the attempt, and our ends of its streams. Raises StartError or OSError."""
+        where = attempt.cwd, attempt.intent.mark, find_user(order.user), attempt.join_file, attempt.sandbox
+        pid, ours, held = self._spawn(order, *where)
+        if held is not None:
+            os.close(held)
+        return pid, ours
 
     def _spawn(
         self,
         order: Spawn,
         cwd: str,
-        outputs: tuple[int, int],
+        mark: int,
         user: pwd.struct_passwd | None,
         join_file: str | None,
         sandbox: Sandbox | None,
-    ) -> int:
-        if user and tree.LINUX:
-            # Or the task could not open /dev/stdout.
-            for fd in outputs:
-                os.fchown(fd, user.pw_uid, user.pw_gid)
-        # Opened here, because the kernel goes by the rights of whoever opened it.
-        joins = [os.open(join_file, os.O_WRONLY)] if join_file else []
+    ) -> tuple[int, Stdio, int | None]:
+        """The pid, our ends of its streams, and its own side of its terminal."""
+        fds: list[int] = []
+        kept: tuple[int | None, ...] = ()
         try:
+            open_terminal = sandbox.open_terminal if sandbox else os.openpty
+            ours, theirs = open_stdio(fds, order.stdin, order.terminal, open_terminal)
+            if order.merge_output:
+                theirs = theirs._replace(stderr=theirs.stdout)
+            if user and tree.LINUX:
+                # Or the task could not open /dev/stdout.
+                for fd in theirs.fds:
+                    os.fchown(fd, user.pw_uid, user.pw_gid)
+            # Opened here, because the kernel goes by the rights of whoever opened it.
+            joins = [os.open(join_file, os.O_WRONLY)] if join_file else []
+            fds += joins
             if sandbox:
-                return sandbox.start(order, cwd, self._mark, [*outputs, *joins])
-            self._subreaper.set_mark(self._mark)
-            self._oom_score.set(TASK_SCORE)
-            return start_process(order, cwd, outputs, user, *joins)
+                pid = sandbox.start(order, cwd, mark, [*theirs.fds, *joins])
+            else:
+                self._subreaper.set_mark(mark)
+                self._oom_score.set(TASK_SCORE)
+                pid = start_process(order, cwd, theirs, user, *joins)
+            held = theirs.stdin if order.terminal else None
+            kept = *ours, held
+            return pid, ours, held
         finally:
             self._oom_score.set(None)
             self._subreaper.set_mark(None)
-            for fd in joins:
-                os.close(fd)
+            for fd in fds:
+                if fd not in kept:
+                    os.close(fd)
 
     def _allow_enough_files(self, running: int) -> None:
         """Only when needed, because tasks inherit the limit and old programs dislike a high one."""

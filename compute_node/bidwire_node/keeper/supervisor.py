@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from bidwire_node.keeper import end_marks
 from bidwire_node.keeper.attempt import (
     NEVER,
+    NO_INPUT,
     SANDBOX_KILLED,
     Attempt,
     EndReason,
@@ -53,6 +54,10 @@ from bidwire_node.keeper.protocol import (
 from bidwire_node.keeper.sandbox.probe import probe
 from bidwire_node.keeper.sandbox.sandboxes import Sandbox, Sandboxes
 from bidwire_node.keeper.starter import Starter
+from bidwire_node.keeper.streams.calls import Finished
+from bidwire_node.keeper.streams.consoles import Input
+from bidwire_node.keeper.streams.guests import Guest
+from bidwire_shared.protocol.streams import TASK_ENDED
 from bidwire_shared.wire import clip
 
 _OUTPUT_EVERY_S = 0.2
@@ -62,6 +67,7 @@ _UPKEEP_AFTER_S = 1.0
 _KILL_WITH_S = 5.0
 # How long an ended task's last output waits for room on a full disk.
 _ROOM_S, _STOPPED_ROOM_S = 300.0, 2.0
+_ENDED_FIRST = Finished(None, TASK_ENDED, "ended before the command did")
 
 
 class Supervisor:
@@ -70,6 +76,8 @@ class Supervisor:
     def __init__(self, layout: Layout, ledger: Ledger, selector: selectors.BaseSelector) -> None:
         self.notices: list[Notice | Probed] = []
         self.running: dict[int, Attempt] = {}
+        # The further commands in them, by pid.
+        self.guests: dict[int, Guest] = {}
         self.wake_at = self._upkeep_at = 0.0
         self._layout = layout
         self._ledger = ledger
@@ -79,7 +87,7 @@ class Supervisor:
         self._folders = Folders(layout)
         self._folders.sweep(ledger.entries)
         self._sandboxes = Sandboxes(layout, self._folders.remove, self._subreaper, selector)
-        self._starter = Starter(layout, ledger, self._folders, self._subreaper, self._sandboxes)
+        self.starter = Starter(layout, ledger, self._folders, self._subreaper, self._sandboxes, selector)
         self._oom_kills = OomKills()
         self._disks = DiskWatch(layout, self.running, self._members)
         # Before the server makes its socket, which takes an inode.
@@ -95,7 +103,7 @@ class Supervisor:
             else:
                 sizes = self.running[seq].stdout.size, self.running[seq].stderr.size
             attempts.append(Kept(seq, entry.intent.identity, entry.intent.at, *sizes, ended))
-        return Inventory(attempts, confines=True, masks=True, sets_timeouts=True)
+        return Inventory(attempts, confines=True, masks=True, sets_timeouts=True, streams=True)
 
     def probe(self, order: Probe) -> None:
         self.notices.append(Probed(clip(probe(order, self._sandboxes, self._layout))))
@@ -105,7 +113,7 @@ class Supervisor:
         if order.seq in self._ledger.entries:
             return
         try:
-            attempt = self._starter.start(order, len(self.running))
+            attempt = self.starter.start(order, len(self.running))
         except StartError as error:
             self._record(Exited(order.seq, time.time(), exit_code=error.exit_code, error=clip(str(error))))
             return
@@ -188,7 +196,39 @@ class Supervisor:
             attempt.returncode = os.waitstatus_to_exitcode(status)
             end_marks.mark(attempt.saves, "ended")
             attempt.timeout_at = NEVER
+            for guest_pid in self._guests_of(attempt):
+                self.hang_up(guest_pid)
+        elif guest := self.guests.pop(pid, None):
+            code, host = os.waitstatus_to_exitcode(status), self.running.get(guest.seq)
+            # Its end may have come with its task's.
+            cut = code != 0 and not (host and host.returncode is None and not host.end_reason)
+            guest.caller.finish(_ENDED_FIRST if cut else Finished(128 - code if code < 0 else code))
         return attempt
+
+    def _guests_of(self, attempt: Attempt) -> list[int]:
+        return [pid for pid, guest in self.guests.items() if guest.seq == attempt.order.seq]
+
+    def hang_up(self, pid: int) -> None:
+        """On a guest, unless it has ended."""
+        if guest := self.guests.get(pid):
+            tree.ask_to_end(set(), pid, signal.SIGHUP)
+            if guest.hang_up and (attempt := self.running.get(guest.seq)) and attempt.returncode is None:
+                self._start_for(attempt, guest.hang_up)
+
+    def fail(self, attempt: Attempt, end_reason: EndReason) -> None:
+        if attempt.returncode is None:
+            self._end(attempt, end_reason, attempt.order.kill_grace_s)
+
+    def say(self, attempt: Attempt, text: str) -> None:
+        log, end = (attempt.stdout, "\r\n") if attempt.stdout.screen else (attempt.stderr, "\n")
+        log.add(f"{end}[bidwire: {text}]{end}".encode())
+        if attempt.settle_at != NEVER:
+            self._settle(attempt)
+        self._pump(attempt, log)
+
+    def resume_output(self, attempt: Attempt) -> None:
+        if attempt.stdout.blocked:
+            attempt.pump_at = self.wake_at = 0.0
 
     def _take_exits(self, sandbox: Sandbox) -> None:
         for pid, status, written in sandbox.take_exits():
@@ -205,6 +245,9 @@ class Supervisor:
         count_as_ended(Written().minus(sandbox.written))
         self._sandboxes.drop(sandbox)
         adopted = self._subreaper.children()
+        for pid, guest in list(self.guests.items()):
+            if (host := self.running.get(guest.seq)) and host.sandbox is sandbox:
+                self.guests.pop(pid).caller.finish(_ENDED_FIRST)
         while sandbox.pids:
             if attempt := self._by_pid.get(pid := sandbox.pids.pop()):
                 self._end(attempt, SANDBOX_KILLED, 0)
@@ -280,6 +323,11 @@ class Supervisor:
             self.notices.append(LogGrew(order.seq, attempt.stdout.size, attempt.stderr.size))
         if now >= attempt.timeout_at:
             self._end(attempt, timed_out(order), order.kill_grace_s)
+        if isinstance(attempt.console, Input):
+            if now >= attempt.console.due_at:
+                attempt.console.due_at = NEVER
+                self.fail(attempt, NO_INPUT)
+            self.wake_at = min(self.wake_at, attempt.console.due_at)
         if now >= attempt.memory_at:
             attempt.memory_at = now + memory.EVERY_S
             if (
@@ -383,6 +431,8 @@ class Supervisor:
     def _members(self, attempt: Attempt) -> set[int]:
         if attempt.sandbox:
             members = tree.orphans_in_sandbox(attempt.sandbox.init, attempt.pid, attempt.intent.mark)
+            if guests := self._guests_of(attempt):
+                members |= tree.with_descendants(guests)
         else:
             members = self._subreaper.members(attempt.pid, attempt.intent.mark, self._by_pid)
         if attempt.returncode is None:
@@ -417,7 +467,9 @@ class Supervisor:
             log.close()
         if attempt.saves and attempt.has_obeyed():
             end_marks.mark(attempt.saves, "obeyed")
-        self._record(describe_exit(attempt, self._oom_kills))
+        self._record(exited := describe_exit(attempt, self._oom_kills))
+        if attempt.console:
+            attempt.console.close(Finished(exited.exit_code))
         if attempt.cgroup:
             memory.remove_cgroup(attempt.cgroup)
         if attempt.returncode and self._disks.is_tight():

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from bidwire_requester.api import secrets
+from bidwire_requester.api import secrets, streams
 from bidwire_requester.api.admin import Admin
 from bidwire_requester.api.caller import Caller
 from bidwire_requester.api.job_changes import JobChanges
@@ -29,6 +29,7 @@ Command = (
     | api.Label
     | api.Forget
     | api.AccessChanged
+    | api.OpenStream
 )
 
 
@@ -53,4 +54,5 @@ def handlers(
         api.Label: admin.label,
         api.Forget: admin.forget,
         api.AccessChanged: admin.access_changed,
+        api.OpenStream: partial(streams.open_stream, cluster),
     }

@@ -122,6 +122,8 @@ class Batch:
             return _SUCCEEDED
         if attempt.stop == "cancel":
             return Outcome("cancelled")
+        if job.spec.takes_input and job.whole(attempt).parts[0].started_at is not None:
+            return Outcome("failed")
         if ending.state == "lost":
             return Outcome("queued" if self.may_be_lost(job.spec, task) else "failed")
         costs = ending.state == "failed" and not (ending.free or self.restarts)

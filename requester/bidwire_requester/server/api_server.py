@@ -23,6 +23,7 @@ from bidwire_requester.api.users import owner_usage, user_views
 from bidwire_requester.autoscale.usage import usage
 from bidwire_requester.server.log_service import LogService
 from bidwire_requester.server.pieces import Pieces
+from bidwire_requester.server.stream_relay import StreamRelay
 from bidwire_requester.server.transfers import Transfers
 from bidwire_requester.server.watchers import Watchers
 from bidwire_requester.state.entities import Job
@@ -59,6 +60,7 @@ class ApiServer:
     _context: StoreContext
     _logs: LogService
     _files: Transfers
+    _relay: StreamRelay
     _bids: BidStream
     _watchers: Watchers
     _call: Callable[[Call], None]
@@ -81,7 +83,7 @@ class ApiServer:
         except MALFORMED as error:
             self._reply(reply, InputError(f"the requester cannot read this request: {clip(str(error))}"))
             return str(error)
-        if isinstance(request, Command) and not _concerns_files(request):
+        if isinstance(request, Command) and not _needs_the_server(request):
             self._call(Call(reply, client, request, admin))
         elif self._open_requests[client] >= _MAX_OPEN_REQUESTS:
             limit = f"you are at the limit of {_MAX_OPEN_REQUESTS:,} open requests: try again"
@@ -137,6 +139,8 @@ class ApiServer:
                 await self._run(Call(None, client, request, admin))
                 self._files.retention.reconsider()
                 return None
+            case api.OpenStream():
+                return await self._relay.open(caller, request)
             case api.GetStorage():
                 retention = self._files.retention
                 files, logs = await retention.files(), await self._logs.retention.sizes()
@@ -267,7 +271,7 @@ def _stores_results(spec: JobSpec) -> bool:
     return bool(spec.outputs or spec.checkpoint) and spec.publish == "cluster"
 
 
-def _concerns_files(command: Command) -> bool:
+def _needs_the_server(command: Command) -> bool:
     if isinstance(command, api.Submit):
         return any(_stores_results(job.spec) for job in command.jobs)
-    return isinstance(command, api.Remove | api.MarkFetched)
+    return isinstance(command, api.Remove | api.MarkFetched | api.OpenStream)

@@ -19,6 +19,7 @@ from bidwire_requester.provider_calls import ProviderCall
 from bidwire_requester.server.access import AccessWatch, Issuer
 from bidwire_requester.server.api_server import ApiServer
 from bidwire_requester.server.log_service import LogService
+from bidwire_requester.server.stream_relay import StreamRelay
 from bidwire_requester.server.transfers import Transfers
 from bidwire_requester.server.watchers import Watchers
 from bidwire_requester.state.durable import State
@@ -50,7 +51,7 @@ class Leadership:
     """The term's connection carries the journal alone, so that no bulk data delays it or a heartbeat.
 
     Logs and files come in on `_bulk`, in the account of nodes and clients, and go out on `_archive`, in
-    the account that has JetStream.
+    the account that has JetStream. Streams pass on `_bulk` alone.
     """
 
     def __init__(
@@ -80,10 +81,20 @@ class Leadership:
         )
         self._logs = logs = LogService(context, self._bulk, machine, self._watchers)
         self._bids = bids = BidStream(self._archive, subjects, config)
-        self._transfers = files = Transfers(context, self._bulk, machine.ran)
+        self._relay = relay = StreamRelay(machine.cluster, subjects, self._bulk, self._run)
+        self._transfers = files = Transfers(context, self._bulk, machine.ran, relay.take)
         self._driver = Driver(config, address, issuer)
         self._api_server = ApiServer(
-            machine, context, logs, files, bids, self._watchers, self._stepper.put, self._run, self._reply
+            machine,
+            context,
+            logs,
+            files,
+            relay,
+            bids,
+            self._watchers,
+            self._stepper.put,
+            self._run,
+            self._reply,
         )
         self._echo_subject = subjects.store(f"echo-{term.leader.epoch}")
         self._forgotten: asyncio.Queue[list[str]] = asyncio.Queue()
@@ -105,6 +116,7 @@ class Leadership:
                 await self._bids.open()
                 self._tasks.start_soon(self._transfers.run)
                 self._tasks.start_soon(self._logs.run)
+                self._tasks.start_soon(self._relay.run)
                 await self._bulk.open(patient=True)
                 await control.subscribe(subjects.up("*"), self._on_up)
                 await control.subscribe(subjects.api("*"), partial(self._on_request, False))

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 import anyio
@@ -56,12 +56,16 @@ _decode = msgspec.msgpack.Decoder(FileRequest).decode
 
 
 class Transfers:
-    """`ran` says whether an attempt was a sender's."""
+    """`ran` says whether an attempt was a sender's. `relay` takes a client's message if it is a stream's."""
 
     def __init__(
-        self, context: StoreContext, public: Connection, ran: Callable[[str, str, int, int, int], bool]
+        self,
+        context: StoreContext,
+        public: Connection,
+        ran: Callable[[str, str, int, int, int], bool],
+        relay: Callable[[Msg], Awaitable[bool]] | None = None,
     ) -> None:
-        self._context, self._public = context, public
+        self._context, self._public, self._relay = context, public, relay
         self.access = FileAccess(context.state, ran)
         self._subjects, self._config, self._state = context.subjects, context.config, context.state
         self._store = FileStore(context)
@@ -124,6 +128,8 @@ class Transfers:
         return None
 
     async def _receive(self, tasks: TaskGroup, from_node: bool, message: Msg) -> None:
+        if self._relay and not from_node and await self._relay(message):
+            return
         sender = sender_of(message.subject)
         inbox = self._subjects.node_inbox(sender) if from_node else self._subjects.client_inbox(sender)
         if not replies_to(message, inbox):

@@ -28,6 +28,8 @@ MAX_TASK_VALUES_BYTES = 16 * 1024
 CHECKPOINT_GRACE_S = 300.0
 # A job's timeout bounds its preparing too, but a short one must leave time to fetch an image.
 LEAST_PREPARING_S = 600.0
+MAX_TERMINAL_SIDE = 65535
+TERM_PATTERN = r"\A[A-Za-z0-9][A-Za-z0-9._+-]{0,63}\Z"
 
 Index = Annotated[int, Meta(ge=0, lt=MAX_TASKS)]
 Rank = Annotated[int, Meta(ge=0, lt=MAX_TASK_NODES)]
@@ -139,6 +141,14 @@ class GitState(Wire):
     dirty: bool | None = False
 
 
+class Terminal(Wire):
+    """Its size, and its kind as TERM names it."""
+
+    columns: Annotated[int, Meta(ge=1, le=MAX_TERMINAL_SIDE)] = 80
+    rows: Annotated[int, Meta(ge=1, le=MAX_TERMINAL_SIDE)] = 24
+    term: Annotated[str, Meta(pattern=TERM_PATTERN)] = "xterm"
+
+
 class JobSpec(Wire):
     """With `shell`, `command` has one item, which runs through `sh -c` or by its `#!` line.
 
@@ -202,11 +212,23 @@ class JobSpec(Wire):
     nodes: Annotated[int, Meta(ge=1, le=MAX_TASK_NODES)] = 1
     # The command runs on the first of them alone, and the task ends with it. None follows the program.
     only_rank_0: bool | None = None
+    # A client gives its input, or it has a terminal, which starts out as the caller's `terminal` was.
+    stdin: bool = False
+    tty: bool = False
+    terminal: Terminal | None = None
+    idle_timeout_s: Seconds | None = None
+
+    @property
+    def takes_input(self) -> bool:
+        """What a client has sent is not kept, so such a task starts only once."""
+        return self.stdin or self.tty
 
     @property
     def oldest_node(self) -> str:
         """An older node would pass over some of the job's fields, and run it all the same."""
         is_new = self.env_templates or self.mounts or self.secrets or self.checkpoint or self.requirements
+        if self.takes_input or self.idle_timeout_s:
+            return "0.2.0"
         new_input = any(item.in_parts or item.job for item in self.inputs)
         return "0.2.0" if is_new or new_input or self.stop_signal != "TERM" or self.nodes > 1 else ""
 
@@ -241,7 +263,9 @@ class JobSpec(Wire):
     def is_preemptible(self) -> bool:
         """A task that is bound to its node has no other to go to, so its checkpoint is no consent."""
         return (
-            bool(self.checkpoint) and not self.on_every_node if self.preemptible is None else self.preemptible
+            bool(self.checkpoint) and not (self.on_every_node or self.takes_input)
+            if self.preemptible is None
+            else self.preemptible
         )
 
     @property

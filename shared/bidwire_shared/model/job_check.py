@@ -62,6 +62,10 @@ def check_job(spec: JobSpec) -> None:
         raise InputError(
             "a queue_timeout of 0 would fail each task at once: leave it out to wait without end"
         )
+    if spec.idle_timeout_s == 0:
+        raise InputError("an idle_timeout of 0 would stop each task as it starts: write none for no limit")
+    if spec.takes_input:
+        _check_input(spec)
     if spec.type != "batch":
         _check_type(spec)
     if spec.nodes > 1:
@@ -259,6 +263,23 @@ def on_every_node_error(job_type: str, key: str) -> InputError:
         f"a job of type {job_type} has one task on each matching node, so it cannot have {key}:"
         " leave that out, and choose the nodes with select"
     )
+
+
+def _check_input(spec: JobSpec) -> None:
+    given = {
+        "several tasks": spec.count > 1,
+        f"the type {spec.type}": spec.type != "batch",
+        "verify": spec.verify,
+        "cron": spec.cron,
+        "retries": spec.retries,
+        "preemptible": spec.preemptible,
+    }
+    for what, is_given in given.items():
+        if is_given:
+            raise InputError(
+                f"a job with {'a terminal' if spec.tty else 'an input'} is one task that runs once, so it"
+                f" cannot have {what}: leave that out, or pass the data as a file with --upload"
+            )
 
 
 def _check_cron(spec: JobSpec) -> None:

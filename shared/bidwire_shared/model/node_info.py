@@ -71,6 +71,8 @@ class NodeInfo(Wire):
     trusts: Annotated[tuple[Name, ...], Meta(max_length=MAX_TRUSTED)] = ()
     fixed_timeouts: bool = False
     holds: Annotated[tuple[Name, ...], Meta(max_length=MAX_HOLDS)] = ()
+    # Whether its agent serves streams into its tasks.
+    streams: bool = False
 
     def __post_init__(self) -> None:
         if len(self.gpu_ids) != len(self.hardware.gpus):

@@ -10,6 +10,7 @@ from msgspec import Meta
 
 from bidwire_shared.model.job import MAX_SWEEP_BYTES, MAX_TASKS, Count, Index, JobSpec, Rank, TaskState
 from bidwire_shared.model.job_update import JobUpdate
+from bidwire_shared.protocol.streams import Target
 from bidwire_shared.wire import MAX_MESSAGE_BYTES, Amount, Id, Name, Seconds, Wire
 
 MAX_WAIT_S = 30.0
@@ -332,6 +333,17 @@ class ReadBids(Wire, tag="bids"):
     wait_s: WaitSeconds = 0
 
 
+class OpenStream(Wire, tag="stream"):
+    """Answers a `streams.Route`. `id` is random. With an `attempt`, it is for a stream that is open."""
+
+    id: Id
+    job: Name
+    target: Target
+    task: Index | None = None
+    rank: Index = 0
+    attempt: Amount | None = None
+
+
 class Piece(Wire, tag="piece"):
     """A piece of a request that is too large for one message. All have one reply subject, and go in order."""
 
@@ -375,4 +387,5 @@ Request = (
     | SeekLogs
     | ReadLogPart
     | ReadBids
+    | OpenStream
 )

@@ -7,6 +7,8 @@ from bidwire_shared.errors import InputError
 from bidwire_shared.model.node_info import EVERYONE
 
 DEFAULT_PREFIX = "bidwire"
+# After a stream's key, it marks the requester's own message to the node.
+TICKET = "ticket"
 _ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 # A name that looks like another's id gets a digest too, so that no two names have one id.
 _OWN_ID = re.compile(r"[A-Za-z0-9_-]{1,64}(?<!-[0-9a-f]{20})")
@@ -28,6 +30,11 @@ def trusted_ids(names: tuple[str, ...]) -> tuple[str, ...]:
 def sender_of(subject: str) -> str:
     """The id in a subject that a node or a client published on."""
     return subject.split(".")[2]
+
+
+def stream_key_of(subject: str) -> str:
+    """`CLIENT.STREAM`, in a subject between the requester and a node."""
+    return ".".join(subject.split(".")[4:6])
 
 
 class Subjects:
@@ -52,6 +59,12 @@ class Subjects:
     def down(self, node: str) -> str:
         return f"{self.prefix}.down.{node}.control"
 
+    def up_stream(self, node: str, key: str) -> str:
+        return f"{self.prefix}.up.{node}.stream.{key}"
+
+    def down_stream(self, node: str, key: str) -> str:
+        return f"{self.prefix}.down.{node}.stream.{key}"
+
     def node_inbox(self, node: str) -> str:
         return f"{self.prefix}.down.{node}.inbox"
 
@@ -68,6 +81,13 @@ class Subjects:
     def client_inbox(self, client: str) -> str:
         """The requester answers a client only on subjects below this one."""
         return f"{self.prefix}.inbox.{client}"
+
+    def client_stream(self, client: str, stream: str) -> str:
+        """The client hears the stream here, and names this as the reply subject of the frames that it sends.
+
+        Those go on `client_files`, so that streams need no permission beyond those for files.
+        """
+        return f"{self.client_inbox(client)}.stream.{stream}"
 
     def store(self, name: str) -> str:
         return f"{self.prefix}.store.{name}"

@@ -253,6 +253,7 @@ def test_every_attribute_of_a_job_has_a_field():
         "env_templates",
         "merge_output",
         "git",
+        "terminal",
     } == set(JobSpec.__struct_fields__)
     assert {field.target for field in RESOURCES.values()} == set(Resources.__struct_fields__)
 

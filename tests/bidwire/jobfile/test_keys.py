@@ -54,6 +54,11 @@ FORMS = [
         {"secrets": ["HF_TOKEN", "A", "B"]},
         {"secrets": ("HF_TOKEN", "A", "B")},
     ),
+    (
+        "--stdin --tty --idle-timeout 2h",
+        {"stdin": True, "tty": True, "idle_timeout": "2h"},
+        {"stdin": True, "tty": True, "idle_timeout_s": 7200},
+    ),
     ("--nodes 4", {"nodes": 4}, {"nodes": 4}),
     ("--only-rank-0", {"only_rank_0": True}, {"only_rank_0": True}),
     ("--no-only-rank-0", {"only_rank_0": False}, {"only_rank_0": False}),

@@ -59,17 +59,21 @@ exit $code
 # Only in `wait` can a shell pass on a signal from outside, such as that of `docker stop`.
 _RUN_IN_BACKGROUND = """start "$@" &
 while woken=; wait $!; code=$?; [ "$woken" ] && [ $code -gt 128 ]; do :; done"""
-# Some shells make a command in the background ignore INT and QUIT for good.
+# Some shells make a command in the background ignore INT and QUIT for good, and all take its input away.
 _RUN_IN_FOREGROUND = '(start "$@"); code=$?'
 
 
 class Start(NamedTuple):
-    """`arguments` follow the image. `mounts` are by their targets."""
+    """`arguments` follow the image. `mounts` are by their targets.
+
+    `exec_prefix` gives a further command the variables that only the init could set.
+    """
 
     flags: list[str]
     arguments: tuple[str, ...]
     mounts: dict[str, Path]
     has_init: bool
+    exec_prefix: tuple[str, ...] = ()
 
 
 def make_start(
@@ -93,13 +97,24 @@ def make_start(
     env_file = private / "env"
     env_file.write_text("".join(f"{name}={value}\n" for name, value in plain.items()), encoding="utf-8")
     if has_init := image.contents.has_shell and bool(awkward or spec.shell or _suits_init(command, image)):
-        run = _RUN_IN_FOREGROUND if spec.stop_signal in ("INT", "QUIT") else _RUN_IN_BACKGROUND
+        run = (
+            _RUN_IN_FOREGROUND
+            if spec.stop_signal in ("INT", "QUIT") or spec.takes_input
+            else _RUN_IN_BACKGROUND
+        )
         exports = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in awkward.items())
         # The streams are merged here, since a runtime keeps no order between them.
         stderr = 1 if spec.merge_output else 3
         marks = {"stopping": STOPPING_SIGNAL, "umask": INITS_UMASK}
         init = _INIT % {"run": run, "stderr": stderr, "folder": FOLDER, **marks}
         files |= {"init": exports + init, "run": _RUN}
+        if awkward:
+            # One that is empty there is a secret, and the caller is not its owner.
+            lines = (
+                f'[ "${{{name}-unset}}" ] && export {name}={shlex.quote(its)}\n'
+                for name, its in awkward.items()
+            )
+            files["exec"] = "".join(lines) + 'exec "$@"\n'
         command = ("/bin/sh", f"{FOLDER}/init", *command)
     elif awkward:
         raise StartError(
@@ -108,7 +123,8 @@ def make_start(
             " /bin/sh: encode it, or pass it as an input",
         )
     flags = [f"--env-file={env_file}", f"--entrypoint={command[0]}"]
-    return Start(flags, command[1:], {FOLDER: _write(private / "start", files)} if files else {}, has_init)
+    mounts = {FOLDER: _write(private / "start", files)} if files else {}
+    return Start(flags, command[1:], mounts, has_init, ("/bin/sh", f"{FOLDER}/exec") if awkward else ())
 
 
 def _with_first_command_runnable(script: str) -> str:

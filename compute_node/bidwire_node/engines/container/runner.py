@@ -32,6 +32,7 @@ from bidwire_node.hardware.capacity import detect_memory_bytes
 from bidwire_node.keeper.processes.oom import TASK_SCORE
 from bidwire_node.keeper.protocol import (
     CANNOT_RUN,
+    NO_DETACH_KEYS,
     NODE_FAILED,
     OUT_OF_MEMORY,
     Container,
@@ -115,6 +116,8 @@ class Runner(Engine):
         if identity.staged.confined:
             # Or a setuid program of the image would make it root in what is mounted.
             start.flags.append("--security-opt=no-new-privileges")
+        if order.stdin or order.terminal:
+            start.flags.extend(("--interactive", NO_DETACH_KEYS, *["--tty"] * bool(order.terminal)))
         if not self._stores.get(runtime):
             self._stores[runtime] = await runtime.store()
         container = Container(runtime.client, name, order.memory_bytes, self._stores[runtime])
@@ -130,6 +133,7 @@ class Runner(Engine):
             memory_bytes=0,
             stop_with=(*_STOPPER, runtime.client, name, *how_to_stop),
             kill_with=(runtime.client, "kill", name),
+            exec_prefix=start.exec_prefix,
         )
 
     async def _mount_sources(self, spec: JobSpec, staged: Staged) -> list[Path]:

@@ -9,6 +9,7 @@ import re
 from collections.abc import Sequence
 
 from bidwire_node.keeper.output.masking import Masker
+from bidwire_node.keeper.streams.consoles import Screen
 from bidwire_shared.model.units import format_size
 from bidwire_shared.runtime.disk import is_disk_full, reserve_bytes
 
@@ -38,6 +39,7 @@ class Log:
 
     `failure` is why the file could not be written, after which none is. While it is `blocked`, by a full
     disk or by too much that waits to be shipped, the pipe is not read: call `pump` again after a while.
+    If the pipe is a terminal, its `screen` is shown all that is read, and may block it too.
     """
 
     def __init__(
@@ -46,6 +48,7 @@ class Log:
         self.pipe = pipe
         self.size = self.lost = 0
         self.blocked = False
+        self.screen: Screen | None = None
         self.failure: OSError | None = None
         self._path = path
         self._limit = limit_bytes
@@ -69,12 +72,18 @@ class Log:
 
     def pump(self) -> bool | None:
         """Copy one chunk, so that no task starves the others. False at the end, None if there is none yet."""
-        self.blocked = not self._flush() or self._is_far_ahead()
+        self.blocked = not self._flush() or self._is_far_ahead() or bool(self.screen and self.screen.is_full)
         if self.blocked:
             return None
         copied = self._read()
         self.blocked = not self._flush()
         return copied
+
+    def add(self, chunk: bytes) -> None:
+        """As if the task had printed it. The next `pump` writes it."""
+        if self.screen:
+            self.screen.show(chunk)
+        self._take(self._masker.mask(chunk) if self._masker else chunk)
 
     def drain(self) -> bool:
         """Take what an ended task left in the pipe. False if the disk is full: call it again later."""
@@ -103,7 +112,7 @@ class Log:
             return None
         if not chunk:
             return False
-        self._take(self._masker.mask(chunk) if self._masker else chunk)
+        self.add(chunk)
         return True
 
     def _take(self, chunk: bytes) -> None:

@@ -1,12 +1,15 @@
 """Starts a task's main process, in a session of its own."""
 
 import errno
+import fcntl
 import os
 import pwd
+import termios
 from collections.abc import Callable
 from typing import NoReturn
 
 from bidwire_node.keeper.processes.scripts import resolve
+from bidwire_node.keeper.processes.stdio import Stdio
 from bidwire_node.keeper.processes.tree import LINUX
 from bidwire_node.keeper.protocol import CANNOT_RUN, NODE_FAILED, NOT_FOUND, Spawn, StartError
 from bidwire_shared.runtime.disk import is_disk_full
@@ -38,19 +41,19 @@ def become(user: pwd.struct_passwd) -> None:
 def start_process(
     order: Spawn,
     cwd: str,
-    outputs: tuple[int, int],
+    stdio: Stdio,
     user: pwd.struct_passwd | None,
     cgroup_file: int | None = None,
 ) -> int:
-    """Returns the pid once the program runs. It inherits the keeper's stdin, which is /dev/null."""
+    """Returns the pid once the program runs."""
     if not order.argv or not order.argv[0]:
         raise StartError(NOT_FOUND, "the command is empty")
-    if user or cgroup_file or not LINUX:
-        return fork_program(lambda: _become_task(order, cwd, outputs, user, cgroup_file))
+    if user or cgroup_file or stdio.stdin is not None or not LINUX:
+        return fork_program(lambda: _become_task(order, cwd, stdio, user, cgroup_file))
     # posix_spawn copies no page tables, but cannot change folder. With one thread, the keeper can.
     _enter(cwd)
     try:
-        actions = [(os.POSIX_SPAWN_DUP2, outputs[0], 1), (os.POSIX_SPAWN_DUP2, outputs[1], 2)]
+        actions = [(os.POSIX_SPAWN_DUP2, stdio.stdout, 1), (os.POSIX_SPAWN_DUP2, stdio.stderr, 2)]
         return os.posix_spawn(*_program(order), order.env, file_actions=actions, setsid=True)
     except (OSError, ValueError) as error:
         raise _explain(order, error) from None
@@ -109,12 +112,16 @@ def fork_program(become_task: Callable[[], NoReturn]) -> int:
 
 
 def _become_task(
-    order: Spawn, cwd: str, outputs: tuple[int, int], user: pwd.struct_passwd | None, cgroup_file: int | None
+    order: Spawn, cwd: str, stdio: Stdio, user: pwd.struct_passwd | None, cgroup_file: int | None
 ) -> NoReturn:
     try:
         os.setsid()
-        os.dup2(outputs[0], 1)
-        os.dup2(outputs[1], 2)
+        os.dup2(stdio.stdout, 1)
+        os.dup2(stdio.stderr, 2)
+        if stdio.stdin is not None:
+            os.dup2(stdio.stdin, 0)
+        if order.terminal:
+            fcntl.ioctl(0, termios.TIOCSCTTY, 0)
         if cgroup_file:
             os.write(cgroup_file, b"0")
         if user:

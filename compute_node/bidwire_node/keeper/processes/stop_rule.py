@@ -11,7 +11,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from signal import SIGCONT, SIGINT, SIGKILL, SIGQUIT, SIGSTOP, SIGTERM, SIGVTALRM, Signals
+from signal import SIGCONT, SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGSTOP, SIGTERM, SIGVTALRM, Signals
 from typing import NamedTuple
 
 _SHELLS = frozenset({"sh", "bash", "dash", "ash", "ksh", "mksh", "zsh", "csh", "tcsh", "fish"})
@@ -174,7 +174,9 @@ class Stopping:
             return signals
         for process in plan.leaves:
             is_late = self._trainers or process.pid in self._paused or is_shell(process.argv)
-            signals += self._signal(process, SIGTERM if is_late else self._number)
+            # A shell on a terminal ignores SIGTERM.
+            last = SIGHUP if is_shell(process.argv) and process.stdin.startswith("/dev/pts/") else SIGTERM
+            signals += self._signal(process, last if is_late else self._number)
         for pid in self._workers.intersection(tree.by_pid):
             signals += self._signal(tree.by_pid[pid], SIGTERM)
             if self._is_out_of_patience(pid):

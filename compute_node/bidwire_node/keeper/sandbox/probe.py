@@ -50,7 +50,6 @@ def _run_checks(sandbox: Sandbox, env: dict[str, str]) -> str:
     order = Spawn(0, Identity("", 0, 0), ("/bin/sh", "-c", _SCRIPT), env, 0)
     with open(os.devnull, "wb") as nothing:
         sandbox.start(order, "/", first_mark(), [nothing.fileno()] * 2)
-    sandbox.attempts = 0
     waiting = select.poll()
     waiting.register(sandbox.exits, select.POLLIN)
     waiting.poll(1000 * _PATIENCE_S)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from bidwire_node.keeper import passing
 from bidwire_node.keeper.layout import Layout
 from bidwire_node.keeper.processes.io_counts import Written
 from bidwire_node.keeper.processes.spawn import find_user
@@ -20,7 +21,7 @@ from bidwire_node.keeper.processes.tree import Subreaper
 from bidwire_node.keeper.protocol import NODE_FAILED, Confinement, Spawn, StartError
 from bidwire_node.keeper.sandbox import spawner
 from bidwire_node.keeper.sandbox.mounts import TEMP_FOLDERS
-from bidwire_node.keeper.sandbox.spawner import EXIT, Plan, Reply, Request
+from bidwire_node.keeper.sandbox.spawner import EXIT, OpenTerminal, Plan, Reply, Request
 
 _IDLE_S = 5.0
 # Room for the exits of all the tasks that a node may run, so that a spawner never waits for the keeper.
@@ -59,22 +60,30 @@ class Sandbox:
 
     def start(self, order: Spawn, cwd: str, mark: int, fds: list[int]) -> int:
         """Returns the pid once the program runs. Raises StartError."""
-        pid = self.ask(Request(replace(order, confinement=None), cwd, mark), fds)
+        return self.ask(Request(replace(order, confinement=None), cwd, mark), fds)[0]
+
+    def hold(self, pid: int) -> None:
+        """That process is an attempt's main one."""
         self.pids.add(pid)
         self.attempts += 1
-        return pid
 
-    def ask(self, request: Request | None, fds: list[int]) -> int:
-        assert self.link
+    def open_terminal(self) -> tuple[int, int]:
+        ours, theirs = self.ask(OpenTerminal(), [])[1]
+        return ours, theirs
+
+    def ask(self, request: Request | OpenTerminal | None, fds: list[int]) -> tuple[int, list[int]]:
+        """The reply's pid and descriptors."""
         try:
+            if not self.link:
+                raise EOFError
             if request:
-                spawner.send(self.link, request, fds)
-            reply = _decode_reply(spawner.receive(self.link)[0])
+                passing.send(self.link, request, fds)
+            body, fds = passing.receive(self.link)
         except (EOFError, ConnectionError):
             raise StartError(NODE_FAILED, "the task's sandbox was killed") from None
-        if not reply.pid:
+        if (reply := _decode_reply(body)).exit_code:
             raise StartError(reply.exit_code, reply.error)
-        return reply.pid
+        return reply.pid, fds
 
     def take_exits(self) -> Iterator[Exit]:
         with contextlib.suppress(BlockingIOError):
@@ -112,7 +121,7 @@ class Sandboxes:
             _make_home(sandbox.confinement.home, user)
             _make_scratch(sandbox)
             self._fork(sandbox, Plan(sandbox.view, sandbox.confinement.devices, sandbox.scratch, user))
-            sandbox.init = sandbox.ask(None, [])
+            sandbox.init = sandbox.ask(None, [])[0]
         except (StartError, OSError):
             self.drop(sandbox)
             raise

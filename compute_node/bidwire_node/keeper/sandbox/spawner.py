@@ -15,38 +15,42 @@ import signal
 import socket
 import struct
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 import msgspec
 
+from bidwire_node.keeper.passing import receive, send
 from bidwire_node.keeper.processes.io_counts import parse_written
 from bidwire_node.keeper.processes.oom import TASK_SCORE, OomScore
 from bidwire_node.keeper.processes.spawn import cause, fork_program, start_process
+from bidwire_node.keeper.processes.stdio import Stdio
 from bidwire_node.keeper.processes.tree import Subreaper
 from bidwire_node.keeper.protocol import NODE_FAILED, Spawn, StartError
 from bidwire_node.keeper.sandbox import syscalls
 from bidwire_node.keeper.sandbox.mounts import build_root
 from bidwire_node.keeper.view import View
-from bidwire_shared.wire import Wire, encode
+from bidwire_shared.wire import Wire
 
 # A task's pid, its wait status, and the two counts of what it wrote.
 EXIT = struct.Struct("4q")
-_MOST_FDS = 3
 _PROGRAMS = "/usr/bin:/bin:/run/current-system/sw/bin"
 
 
-class Request(Wire):
-    """It comes with the task's stdout, its stderr and, if it has one, the file that joins its cgroup."""
+class Request(Wire, tag="start"):
+    """It comes with the task's `Stdio` and, if it has one, the file that joins its cgroup."""
 
     order: Spawn
     cwd: str
     mark: int
 
 
+class OpenTerminal(Wire, tag="terminal"):
+    """The reply comes with its two sides. One from outside would have no name here, and tmux needs that."""
+
+
 class Reply(Wire):
-    """The first has the pid of the sandbox's init. Without a `pid`, the rest is a StartError."""
+    """The first has the pid of the sandbox's init. With an `exit_code`, it is a StartError."""
 
     pid: int = 0
     exit_code: int = 0
@@ -60,27 +64,7 @@ class Plan(NamedTuple):
     user: pwd.struct_passwd | None
 
 
-_decode_request = msgspec.msgpack.Decoder(Request).decode
-
-
-def send(link: socket.socket, message: Request | Reply, fds: Sequence[int] = ()) -> None:
-    body = encode(message)
-    data = len(body).to_bytes(4) + body
-    if rest := data[socket.send_fds(link, [data], fds) :]:
-        link.sendall(rest)
-
-
-def receive(link: socket.socket) -> tuple[bytes, list[int]]:
-    """One message's body. Raises EOFError once the other end is closed."""
-    head, fds, _, _ = socket.recv_fds(link, 4, _MOST_FDS)
-    for fd in fds:
-        os.set_inheritable(fd, False)
-    body, size = b"", int.from_bytes(head)
-    while len(body) < size and (part := link.recv(size - len(body))):
-        body += part
-    if not head or len(body) < size:
-        raise EOFError
-    return body, fds
+_decode_request = msgspec.msgpack.Decoder(Request | OpenTerminal).decode
 
 
 def run(plan: Plan, link: socket.socket, exits: int, subreaper: Subreaper) -> NoReturn:
@@ -126,14 +110,28 @@ class _Spawner:
                 if init in self._reap():
                     return None
             if self._link.fileno() in ready:
-                self._start(*receive(self._link))
+                body, fds = receive(self._link)
+                if isinstance(request := _decode_request(body), Request):
+                    self._start(request, fds)
+                else:
+                    self._open_terminal()
 
-    def _start(self, body: bytes, fds: list[int]) -> None:
-        request = _decode_request(body)
+    def _open_terminal(self) -> None:
+        try:
+            sides = os.openpty()
+        except OSError as error:
+            self._refuse(StartError(NODE_FAILED, f"cannot open a terminal: {cause(error)}"))
+        else:
+            send(self._link, Reply(), sides)
+            for fd in sides:
+                os.close(fd)
+
+    def _start(self, request: Request, fds: list[int]) -> None:
+        count = 3 if request.order.stdin or request.order.terminal else 2
         self._subreaper.set_mark(request.mark)
         self._oom_score.set(TASK_SCORE)
         try:
-            pid = start_process(request.order, request.cwd, (fds[0], fds[1]), None, *fds[2:])
+            pid = start_process(request.order, request.cwd, Stdio(*fds[:count]), None, *fds[count:])
         except StartError as error:
             self._refuse(error)
         except OSError as error:

@@ -1,0 +1,1 @@
+"""Lets the agent into running tasks: their terminals and inputs, and further commands in them."""
