@@ -21,7 +21,6 @@ from bidwire.jobfile.terminals import callers_terminal
 from bidwire_shared.errors import BidwireError, ClusterError
 from bidwire_shared.protocol.streams import CHUNK_BYTES, STREAM_LOST, TASK_ENDED, Console
 from bidwire_shared.runtime.descriptors import readable, waiting_bytes
-from bidwire_shared.runtime.threads import in_thread
 
 Result = TypeVar("Result")
 
@@ -169,6 +168,9 @@ async def _with_input(printing: Awaitable[None], sending: Awaitable[None] | None
 
 
 async def _print(stream: AsyncStream, modes: Modes, follow: bool) -> None:
+    # It brings anyio, which a plain `run` starts without.
+    from bidwire_shared.runtime.threads import in_thread
+
     while piece := await stream.read():
         if follow:
             modes.note(piece.data)

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal, Self
 
-import anyio
 from msgspec import Struct
 from msgspec.structs import replace
 from nats.aio.msg import Msg
@@ -143,8 +142,9 @@ class AsyncStream:
             task.cancel()
         self._on_close(self)
         await self._channel.connection.unsubscribe(self._inbox)
-        with anyio.move_on_after(BEAT_S, shield=True):
-            await self._sender.flush()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(BEAT_S):
+                await self._sender.flush()
 
     async def _open(self, job: str, task: int | None, rank: int, target: Target, wait_s: float) -> None:
         """Get a route, and wait up to `wait_s` for the task to start. The node acts only at `_begin`."""

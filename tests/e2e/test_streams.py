@@ -7,12 +7,14 @@ import signal
 import socket
 import subprocess
 import sys
+from unittest import mock
 
 import psutil
 import pytest
 
 import bidwire
 from bidwire import ClusterError, InputError
+from bidwire_node.streams.service import MAX_STREAMS
 from tests.cluster import PATIENCE_S, until
 from tests.e2e.errands import errands  # noqa: F401
 from tests.e2e.scene import is_gone
@@ -25,7 +27,8 @@ DATA = random.Random(0).randbytes(3_000_000)
 @pytest.fixture(scope="module")
 def site(errands):  # noqa: F811
     errands.add_node("a", "--cpu=64")
-    return errands
+    with mock.patch("bidwire.client.stream_calls.START_S", PATIENCE_S):
+        yield errands
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +39,8 @@ def server(site):
 
 @pytest.fixture(scope="module")
 def people(site):
+    if why := site.client.nodes()[0].cannot_confine:
+        pytest.skip(why)
     logins = {name: site.cluster.login("client", name, name == "ops") for name in ("ada", "bo", "ops")}
     clients = {name: bidwire.Client(login, patience_s=PATIENCE_S) for name, login in logins.items()}
     yield clients
@@ -120,10 +125,10 @@ def test_an_idle_shell_is_warned_and_ended_with_no_wait_for_its_grace(site):
 def test_a_command_runs_as_the_task_does(site):
     (site.cluster.work / "code.txt").write_text("mine\n")
     job = site.client.submit(["sleep", "600"], upload=str(site.cluster.work / "code.txt"), env={"A": "b"})
+    assert job.exec(["cat"], stdin=True).communicate(DATA).stdout == DATA
     script = "cat code.txt -; echo $A $BIDWIRE_JOB_ID; echo err >&2; exit 7"
     ran = site.cluster.popen("exec", job.id, "-i", "--", "sh", "-c", script, stdin=subprocess.PIPE)
     assert (*ran.communicate("given\n"), ran.returncode) == (f"mine\ngiven\nb {job.id}\n", "err\n", 7)
-    assert job.exec(["cat"], stdin=True).communicate(DATA).stdout == DATA
     assert output(job.exec("test -t 0 && cat", tty=True), b"typed\n").split() == ["typed"] * 2
     missing = job.exec(["no-such-program"]).communicate()
     assert (missing.exit_code, b"not on the task's PATH" in missing.stderr) == (127, True)
@@ -233,6 +238,40 @@ def test_a_colleagues_command_and_copy_are_confined_as_the_task_is(site, people,
     job.cancel()
     with pytest.raises(ClusterError, match="ended before the command did"):
         stays.wait()
+
+
+@pytest.mark.slow
+def test_too_many_streams_are_refused_and_the_node_goes_on(site, server):
+    job, port = server
+    streams = [job.connect(port) for _ in range(MAX_STREAMS)]
+    with pytest.raises(ClusterError, match="limit of 128 streams"):
+        job.connect(port)
+    assert {stream.communicate(b"hello").stdout for stream in streams} == {b"hello"}
+    agent = psutil.Process(site.cluster.nodes["a"].process.pid)
+    before = agent.rlimit(psutil.RLIMIT_NOFILE)
+    agent.rlimit(psutil.RLIMIT_NOFILE, (195, before[1]))
+    with pytest.raises(ClusterError, match="ulimit -n"):
+        job.exec("true")
+    agent.rlimit(psutil.RLIMIT_NOFILE, before)
+    assert output(job.exec("echo again")) == "again\n"
+
+
+def test_streams_leave_no_descriptor_open(site, server):
+    (job, port), keeper = server, psutil.Process(int((site.state("a") / "keeper/lock").read_text()))
+    daemons = keeper, keeper.parent()
+    before = [daemon.num_fds() for daemon in daemons]
+    for _ in range(3):
+        for stream in (
+            job.exec("true", tty=True),
+            job.exec("cat", stdin=True),
+            job.exec(["no"]),
+            job.connect(port),
+        ):
+            stream.communicate()
+        shell = site.client.submit(["cat"], tty=True)
+        shell.attach().close()
+        shell.attach().communicate()
+    until(lambda: all(daemon.num_fds() <= had for daemon, had in zip(daemons, before, strict=True)))
 
 
 def test_a_stream_needs_one_running_task(site):

@@ -58,7 +58,6 @@ async def call_keeper(state_dir: Path, call: Call) -> AsyncIterator[KeeperCall]:
         made.send(call)
         yield made
     finally:
-        # First, so that a command is told of the hang-up before it reads the end of its input.
         link.close()
         for fd in made.fds.values():
             os.close(fd)

@@ -45,8 +45,8 @@ class Starter:
         self._cgroups = memory.Cgroups(layout.state)
         self._cgroups.sweep()
 
-    def start(self, order: Spawn, running: int) -> Attempt:
-        """Raises StartError. `running` counts the other attempts."""
+    def start(self, order: Spawn, running: int, guests: int) -> Attempt:
+        """Raises StartError. `running` counts the other attempts, and `guests` their further commands."""
         self._mark += 1
         user = outside = refusal = sandbox = None
         if order.confinement:
@@ -70,7 +70,7 @@ class Starter:
             self._ledger.intend(intent, running)
             if refusal:
                 raise refusal
-            self._allow_enough_files(running)
+            self._allow_enough_files(4 * running + guests)
             if sandbox:
                 step = "make the task's sandbox"
                 _check_visible(order.cwd, sandbox)
@@ -174,9 +174,9 @@ class Starter:
                 if fd not in kept:
                     os.close(fd)
 
-    def _allow_enough_files(self, running: int) -> None:
+    def _allow_enough_files(self, held: int) -> None:
         """Only when needed, because tasks inherit the limit and old programs dislike a high one."""
-        if 0 <= self._file_limit < (needed := 4 * running + 2 * len(self._sandboxes.by_spawner) + 64):
+        if 0 <= self._file_limit < (needed := held + 2 * len(self._sandboxes.by_spawner) + 64):
             hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             self._file_limit = 2 * needed if hard < 0 else min(2 * needed, hard)
             with contextlib.suppress(ValueError):

@@ -113,7 +113,7 @@ class Supervisor:
         if order.seq in self._ledger.entries:
             return
         try:
-            attempt = self.starter.start(order, len(self.running))
+            attempt = self.starter.start(order, len(self.running), len(self.guests))
         except StartError as error:
             self._record(Exited(order.seq, time.time(), exit_code=error.exit_code, error=clip(str(error))))
             return

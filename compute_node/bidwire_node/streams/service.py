@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import resource
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -41,6 +42,8 @@ from bidwire_shared.wire import clip
 
 # For each client. With the window, it bounds the memory that one can take here.
 MAX_STREAMS = 128
+# A stream takes up to this many of the agent's descriptors, and must leave it some for its other work.
+_FILES_EACH, _SPARE_FILES = 4, 192
 _CONTAINER_POLL_S = 0.1
 _CLOSED = End(None, "closed", "the stream has ended")
 _decode_ticket = msgspec.msgpack.Decoder(Ticket).decode
@@ -148,10 +151,8 @@ class StreamService:
             return End(None, "system", clip(f"its node cannot reach {stream.ticket.task}: {cause(error)}"))
 
     async def _join(self, key: str, stream: _Stream) -> End:
-        ticket, target, client = stream.ticket, stream.ticket.target, key.partition(".")[0]
-        if sum(other.startswith(f"{client}.") for other in self._streams) > MAX_STREAMS:
-            limit = f"you are at the limit of {MAX_STREAMS} streams to the node {self._settings.name}"
-            raise ClusterError(f"{limit}: close some", "too_many")
+        ticket, target = stream.ticket, stream.ticket.target
+        self._check_room(key.partition(".")[0])
         if why := self._obstacle():
             raise ClusterError(f"the node of {ticket.task} serves no stream, for {why}", UNSUPPORTED)
         staged, inside = self._identity(ticket).staged, None
@@ -160,6 +161,16 @@ class StreamService:
         if isinstance(target, Port):
             return await serve_port(stream.link, ticket.task, target.number, inside, stream.task_ended)
         return await serve_process(stream.link, self._settings.state_dir, ticket, target)
+
+    def _check_room(self, client: str) -> None:
+        node, files = self._settings.name, resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        heard = [key for key, stream in self._streams.items() if stream.link.heard]
+        if sum(key.startswith(f"{client}.") for key in heard) > MAX_STREAMS:
+            limit = f"you are at the limit of {MAX_STREAMS} streams to the node {node}"
+            raise ClusterError(f"{limit}: close some", "too_many")
+        if 0 <= files < _FILES_EACH * len(heard) + _SPARE_FILES:
+            limit = f"the node {node} may open only {files} files, which is too few for another stream"
+            raise ClusterError(f"{limit}: close some, or raise its `ulimit -n`", "too_many")
 
     def _identity(self, ticket: Ticket) -> Identity:
         if not (identity := self._running(ticket.seq)):
