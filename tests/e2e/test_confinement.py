@@ -160,3 +160,14 @@ def test_a_colleague_installs_packages_in_a_home_that_lasts(lab):
     install = f"python -m pip --python ~/env/bin/python install -q --no-index {shlex.quote(str(wheel))}"
     facts(lab, "ada", f"python -m venv --without-pip ~/env && {install}")
     assert facts(lab, "ada", "~/env/bin/python -m tiny") == ["tiny"]
+
+
+def test_a_command_in_a_colleagues_task_has_a_terminal_its_gpu_and_no_more(lab):
+    job = lab.as_client("ada", "submit", "--gpu", 1, "--", "sleep", 600).stdout.strip()
+    until(lambda: lab.json("status", job)["tasks"][0]["attempts"], "an award")
+    script = f"tty; ls /dev/nvidia[0-9] | wc -l; test -e {lab.user_home}/.ssh/id_decoy || echo hidden"
+    for who in "ada", "owner":
+        printed = lab.as_client(who, "exec", job, "-t", "--", "sh", "-c", script).stdout.split()
+        assert (printed[0].startswith("/dev/pts/"), printed[1:]) == (True, ["1", "hidden"])
+    lab.cli("cancel", job)
+    lab.cli("wait", job, code=1)

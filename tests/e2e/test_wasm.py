@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from bidwire import InputError
 from bidwire_shared.model.resources import Resources
 from tests.cluster import until
 from tests.e2e.errands import errands, inline  # noqa: F401
@@ -132,3 +133,15 @@ def test_run_takes_a_module_on_a_temporary_cluster(cluster):
         module("(call $write (i32.const 1) (i32.const 1024) (i32.const 2))", "hi")
     )
     assert cluster.cli("run", "--module", "hello.wasm").stdout == "hi"
+
+
+def test_a_module_reads_its_input_and_takes_no_other_stream(site):
+    echo = """
+    (i32.store (i32.const 0) (i32.const 2048)) (i32.store (i32.const 4) (i32.const 100))
+    (drop (call $fd_read (i32.const 0) (i32.const 0) (i32.const 1) (i32.const 12)))
+    (call $write (i32.const 1) (i32.const 2048) (i32.load (i32.const 12)))"""
+    job = site.submit(inputs=(inline("m.wasm", module(echo)),), stdin=True)
+    with pytest.raises(InputError, match="is a module"):
+        job.connect(80)
+    job.attach().communicate(b"given")
+    assert (site.end(job).exit_code, job.stdout()) == (0, b"given")
