@@ -298,6 +298,13 @@ FIELDS: dict[str, Field | Section] = {
         "The signal that asks a task to stop. Default: TERM.",
     ),
     "retries": _number("retries", 0, MAX_RETRIES, "Further attempts after a failure."),
+    "requeue_on": Field(
+        "requeue_on",
+        or_none(whole_number(1, 255), None),
+        value_schemas.or_word(value_schemas.number(1, 255), "none"),
+        "CODE",
+        "The exit code with which a task asks to be queued again, at no cost in retries.",
+    ),
     "on_lost": _choice("on_lost", ("retry", "fail"), "retry|fail", "When a task's node is lost."),
     "priority": _number("priority", -MAX_PRIORITY, MAX_PRIORITY, "Higher goes first among your own jobs."),
     "preemptible": Field(

@@ -5,6 +5,7 @@ import os
 import time
 from collections import OrderedDict
 from collections.abc import Iterator
+from pathlib import Path
 
 import anyio
 from msgspec.structs import replace
@@ -19,15 +20,17 @@ from bidwire_node.hardware.capacity import file_system_of
 from bidwire_node.settings import NodeSettings
 from bidwire_node.staging.transfers import Files
 from bidwire_shared.errors import InputError
-from bidwire_shared.model.job import JobSpec
+from bidwire_shared.model.job import JobSpec, Origin
 from bidwire_shared.model.units import format_size, quoted
 from bidwire_shared.runtime.disk import reserve_bytes
+from bidwire_shared.runtime.host_id import machine_id
 from bidwire_shared.wire import clip
 
 MAX_HOOKS = 4
 ANSWER_KEPT_S = 5.0
 _DISK_KEPT_S = 0.1
 _RESERVE_FILES = 16
+_HOW_TO_BRING = "mount it there and give the node --shared-path, or send it with --upload ."
 
 
 class LocalChecks:
@@ -62,6 +65,8 @@ class LocalChecks:
         yield "engine", self._engines.check_job(spec)
         if spec.workdir and spec.engine == "process":
             yield "workdir", _check_workdir(self._files.rights.of_job(confined), spec.workdir)
+            if spec.origin and spec.origin.folder == spec.workdir:
+                yield "workdir", self._check_callers_folder(spec.origin)
         for mount in spec.mounts:
             found = find_source(self._files.rights.of_job(confined), mount, self._allowed)
             yield "engine", found if isinstance(found, CheckResult) else ACCEPTED
@@ -72,6 +77,18 @@ class LocalChecks:
             while self._answers and next(iter(self._answers.values()))[0] <= time.monotonic():
                 self._answers.popitem(last=False)
             yield "bid_hook", self._answers[job][1] if job in self._answers else None
+
+    def _check_callers_folder(self, origin: Origin) -> CheckResult:
+        """For a job that needs the caller's very folder, and not one that merely has its name."""
+        shared = (form for path in self._settings.shared_paths for form in (path, path.resolve()))
+        if origin.machine == machine_id() or any(map(Path(origin.folder).is_relative_to, shared)):
+            return ACCEPTED
+        return CheckResult(
+            clip(
+                f"the node's {quoted(origin.folder, 200)} may not be the caller's folder: if it is, start the"
+                " node with --shared-path, and otherwise send the folder with --upload ."
+            )
+        )
 
     def _check_disk(self, spec: JobSpec) -> CheckResult:
         now = time.monotonic()
@@ -142,8 +159,8 @@ def _check_workdir(rights: Rights, workdir: str) -> CheckResult:
         return CheckResult(clip(f"the workdir {error.message}"))
     if not rights.sees(real):
         reason = f"the workdir {name} is hidden from the tasks of invited clients: use a folder that"
-        return CheckResult(clip(f"{reason} the node opens with --shared-path or --allow-path"))
+        return CheckResult(clip(f"{reason} the node opens with --shared-path or --allow-path, or --upload ."))
     # What the user cannot reach fails when the task starts, whether or not it exists.
     if rights.reaches(real) and not os.path.isdir(real):
-        return CheckResult(clip(f"the node has no folder {name}, the job's workdir"))
+        return CheckResult(clip(f"the node has no folder {name}, the job's workdir: {_HOW_TO_BRING}"))
     return ACCEPTED

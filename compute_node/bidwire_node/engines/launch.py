@@ -1,8 +1,10 @@
 """Turns an awarded attempt into the keeper's order: its command, folder, environment and user."""
 
 import functools
+import math
 import os
 import pwd
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -158,8 +160,11 @@ class Launcher:
             "BIDWIRE_NODE": self._settings.name,
             "BIDWIRE_CPUS": str(cores(spec)),
         }
+        if spec.timeout_s:
+            fixed["BIDWIRE_TIMEOUT_S"] = str(math.ceil(spec.timeout_s))
         env = {}
         if spec.engine == "process":
+            fixed["BIDWIRE_PYTHON"] = sys.executable
             login = self._confined_login | {"HOME": confinement.home} if confinement else self._login
             env = login | default_variables(spec)
             fixed["PWD"] = os.path.normpath(cwd) if cwd else fresh

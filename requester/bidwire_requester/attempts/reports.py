@@ -6,14 +6,22 @@ from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.queue.waiting import Shape
 from bidwire_requester.scheduler_state import SchedulerState
 from bidwire_requester.state import records
-from bidwire_requester.state.entities import Attempt
-from bidwire_shared.model.job import AttemptState
+from bidwire_requester.state.entities import Attempt, Job
+from bidwire_shared.model.job import MAX_RETRIES, AttemptState
 from bidwire_shared.protocol.messages import Decline, Ended, Returned, Started
 from bidwire_shared.protocol.transfer import result_at
 from bidwire_shared.wire import clip
 
 # One long task should not stop prefetching for a shape whose other tasks are short.
 _LONGEST_SAMPLE_S = 0.05
+
+
+def _asks_again(job: Job, attempt: Attempt, report: Ended) -> bool:
+    """A task that does nothing but ask fails in the end."""
+    if job.spec.requeue_on is None or report.exit_code != job.spec.requeue_on or report.error:
+        return False
+    task = job.tasks[attempt.index]
+    return len(task.after(task.forgiven)) <= MAX_RETRIES
 
 
 class Reports:
@@ -35,7 +43,9 @@ class Reports:
         cluster = self._cluster
         queued, error = cluster.queue.jobs[attempt.job], report.error
         state: AttemptState
-        if report.how == "exited":
+        if report.how == "exited" and _asks_again(queued.job, attempt, report):
+            state, error = "cancelled", "it asked to be queued again"
+        elif report.how == "exited":
             state = "succeeded" if report.exit_code == 0 and not error else "failed"
             self._sample_runtime(queued.shape, node, report, state)
         elif report.how == "stopped" and attempt.stop == "preempt":

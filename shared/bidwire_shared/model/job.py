@@ -217,6 +217,8 @@ class JobSpec(Wire):
     tty: bool = False
     terminal: Terminal | None = None
     idle_timeout_s: Seconds | None = None
+    # The exit code with which a task asks to be queued again, at no cost in retries.
+    requeue_on: Annotated[int, Meta(ge=1, le=255)] | None = None
 
     @property
     def takes_input(self) -> bool:

@@ -77,6 +77,8 @@ def check_job(spec: JobSpec) -> None:
     check_publish(spec)
     if spec.verify:
         _check_verify(spec.verify)
+        if spec.requeue_on:
+            raise InputError("verify compares exit codes, so none can mean another run: leave requeue_on out")
     if spec.pools:
         _check_pools(spec.pools, spec.count)
     for name in spec.after + spec.after_any:
@@ -272,6 +274,7 @@ def _check_input(spec: JobSpec) -> None:
         "verify": spec.verify,
         "cron": spec.cron,
         "retries": spec.retries,
+        "requeue_on": spec.requeue_on,
         "preemptible": spec.preemptible,
     }
     for what, is_given in given.items():

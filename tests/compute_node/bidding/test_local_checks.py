@@ -12,8 +12,9 @@ from bidwire_node.check_result import CheckResult
 from bidwire_node.engines.engine_set import EngineSet
 from bidwire_node.settings import NodeSettings
 from bidwire_node.staging.transfers import Files
-from bidwire_shared.model.job import JobSpec
+from bidwire_shared.model.job import JobSpec, Origin
 from bidwire_shared.model.resources import Resources
+from bidwire_shared.runtime.host_id import machine_id
 from bidwire_shared.transport.address import Address
 
 pytestmark = pytest.mark.anyio
@@ -177,3 +178,14 @@ async def test_an_answer_expires(checks, monkeypatch):
     node = checks("true")
     assert await node.consult("j", SPEC) == CheckResult()
     await until(lambda: node.check_job("j", SPEC) is None)
+
+
+@pytest.mark.parametrize(
+    ("machine", "is_taken"), [(machine_id(), True), ("another", False)], ids=["own", "other"]
+)
+async def test_a_folder_that_only_has_the_name_of_the_callers_is_declined(
+    checks, tmp_path, machine, is_taken
+):
+    spec = JobSpec(workdir=str(tmp_path), origin=Origin(machine, str(tmp_path)))
+    checked = await checks().consult("j", spec)
+    assert checked.decline is None if is_taken else "--shared-path" in checked.decline

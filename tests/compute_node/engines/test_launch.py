@@ -1,5 +1,6 @@
 import os
 import pwd
+import sys
 from pathlib import Path
 
 import pytest
@@ -50,6 +51,7 @@ def test_a_task_sees_a_small_environment_that_its_job_cannot_falsify(tmp_path, m
     assert spawn.env == spawn.env | {
         "PWD": f"{tmp_path}/work/5",
         "BIDWIRE_CPUS": "1",
+        "BIDWIRE_PYTHON": sys.executable,
         "LR": "1",
         "LANG": "de_DE",
         "BIDWIRE_JOB_ID": "job",

@@ -1,4 +1,4 @@
-"""Stands in for ssh between the members of one attempt: `bidwire-rsh HOST COMMAND...`, and `--serve`.
+"""Stands in for ssh between an attempt's members: `bidwire-rsh [--stdin] HOST COMMAND...`, or `--serve`.
 
 The server is its member's task, so what it starts has that task's user, limits, GPUs and confinement. It
 obeys only who knows the attempt's secret, which never crosses the network.
@@ -24,7 +24,7 @@ import time
 from typing import Any
 
 _FRAME = struct.Struct(">BI")
-_REQUEST, _STDOUT, _STDERR, _EXIT = range(4)
+_REQUEST, _STDOUT, _STDERR, _EXIT, _STDIN = range(5)
 _NONCE_BYTES, _PROOF_BYTES, _MAX_FRAME_BYTES = 16, 32, 2**20
 # The members start at about the same time, but a container may take a while.
 _PATIENCE_S = 120.0
@@ -68,12 +68,23 @@ def _obey(link: socket.socket, secret: str) -> None:
         proof, request = signed[:_PROOF_BYTES], signed[_PROOF_BYTES:]
         if hmac.compare_digest(proof, _proof(secret, nonce, request)):
             link.settimeout(None)
-            _send(link, _EXIT, bytes([_run(link, *json.loads(request))]))
+            _send(link, _EXIT, bytes([_run(link, reader, *json.loads(request))]))
 
 
-def _run(link: socket.socket, command: str, folder: str) -> int:
+def _feed(reader: io.BufferedIOBase, pipe: int) -> None:
+    """Until an empty frame, or until the caller has gone."""
+    with contextlib.suppress(OSError, ValueError), open(pipe, "wb") as given:
+        for data in iter(lambda: _receive(reader)[1], b""):
+            given.write(data)
+            given.flush()
+
+
+def _run(link: socket.socket, reader: io.BufferedIOBase, command: str, folder: str) -> int:
     pipe, cwd = subprocess.PIPE, folder if os.path.isdir(folder) else None
-    child = subprocess.Popen(command, shell=True, cwd=cwd, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe)
+    given, feeding = os.pipe()
+    child = subprocess.Popen(command, shell=True, cwd=cwd, stdin=given, stdout=pipe, stderr=pipe)
+    os.close(given)
+    threading.Thread(target=_feed, args=(reader, feeding), daemon=True).start()
     with child, selectors.DefaultSelector() as pipes:
         for kind, stream in (_STDOUT, child.stdout), (_STDERR, child.stderr):
             assert stream
@@ -108,11 +119,22 @@ def _connect(member: dict[str, Any]) -> socket.socket:
             time.sleep(0.05)
 
 
-def ask(member: dict[str, Any], secret: str, command: str) -> int:
+def _send_input(link: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        for data in iter(lambda: os.read(0, 65536), b""):
+            _send(link, _STDIN, data)
+        _send(link, _STDIN, b"")
+
+
+def ask(member: dict[str, Any], secret: str, command: str, with_input: bool) -> int:
     request = json.dumps([command, _folder()]).encode()
     with _connect(member) as link, link.makefile("rb") as reader:
         _send(link, _REQUEST, _proof(secret, reader.read(_NONCE_BYTES), request) + request)
         link.settimeout(None)
+        if with_input:
+            threading.Thread(target=_send_input, args=(link,), daemon=True).start()
+        else:
+            _send(link, _STDIN, b"")
         while True:
             kind, data = _receive(reader)
             if kind == _EXIT:
@@ -136,6 +158,8 @@ def main(arguments: list[str]) -> int:
             serve(plan)
         except OSError as error:
             return _fail(f"cannot listen for rank 0: {error}")
+    with_input = arguments[:1] == ["--stdin"]
+    arguments = arguments[with_input:]
     if len(arguments) < 2:
         return _fail("give a rank, a node's name or a host of $BIDWIRE_HOSTFILE, and then a command")
     host, command, members = arguments[0], " ".join(arguments[1:]), plan["members"]
@@ -146,7 +170,7 @@ def main(arguments: list[str]) -> int:
         os.execv("/bin/sh", ["sh", "-c", command])
     member = members[ranks[0]]
     try:
-        return ask(member, plan["secret"], command)
+        return ask(member, plan["secret"], command, with_input)
     except OSError as error:
         where = f"{member['names'][-1]} at {member['host']}, port {member['port']}"
         return _fail(f"cannot run a command on rank {ranks[0]} ({where}): {error}")
