@@ -10,6 +10,7 @@ import re
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import psutil
 import pytest
@@ -149,8 +150,14 @@ def test_mpirun_runs_a_ring_with_no_ssh(machines, in_script):
 
 @with_frameworks
 @pytest.mark.parametrize(("script", "workers"), [(LIGHTNING, 4), (JAX, 2)], ids=["lightning", "jax"])
-def test_a_framework_finds_its_peers_by_its_own_variables(machines, script, workers):
+def test_a_framework_finds_its_peers_by_its_own_variables(machines, script, workers, request):
     write_files(machines["a"].work, {"framework.py": script})
+    if script is JAX:
+        # Without GPUs it listens at its host's name, and these machines have no name server.
+        for name, machine in machines.items():
+            rename = [*machine.wrapper, "hostname"]
+            subprocess.check_call([*rename, ADDRESSES[name]])
+            request.addfinalizer(partial(subprocess.check_call, [*rename, f"machine-{name}"]))
     flags = "--nodes=2", "--upload=.", "--select=name!=a", "--", "python", "framework.py"
     found = re.findall(r"worker (\d) has (.*)", machines["a"].cli("run", *flags, timeout=WAIT_S).stdout)
     assert sorted(rank for rank, _ in found) == list(map(str, range(workers)))

@@ -35,8 +35,9 @@ class JobReporter:
         )
         folder = status.spec.origin and status.spec.origin.folder
         if folder and (fresh := next((a for a in attempts if a.fresh_folder), None)):
+            where = "one of its nodes" if fresh.members else fresh.node
             lines["folder"] = (
-                f"{fresh.node} does not share {folder}, so the task starts in a fresh "
+                f"{where} does not share {folder}, so the task starts in a fresh "
                 "folder: add `--upload .` to send your files, or name a folder on the node with --workdir"
             )
         if status.held_up:
@@ -67,14 +68,22 @@ def _messages_of_one(status: JobStatus, attempts: list[AttemptView]) -> dict[str
     for attempt in attempts:
         which = f" (attempt {attempt.number})" if verified or attempt is not attempts[0] else ""
         place = f"{attempt.node} with {describe_gpus(attempt)}" if attempt.gpus else attempt.node
+        place = _describe_members(attempt) if attempt.members else place
         lines[f"start {attempt.number}"] = f"job {status.id} runs on {place}{which}"
         if attempt.ended_at and not verified and (attempt is not attempts[-1] or status.state == "queued"):
             lines[f"end {attempt.number}"] = f"attempt {attempt.number} {_outcome(attempt)}"
     return lines
 
 
+def _describe_members(attempt: AttemptView) -> str:
+    shown = ", ".join(f"{member.node} (rank {member.rank})" for member in attempt.members[:_NODES_SHOWN])
+    return shown + (f" and {more} more" if (more := len(attempt.members[_NODES_SHOWN:])) else "")
+
+
 def _messages_of_several(status: JobStatus) -> dict[str, str]:
-    nodes = list(dict.fromkeys(attempt.node for task in status.tasks for attempt in task.attempts))
+    nodes = list(
+        dict.fromkeys(part.node for task in status.tasks for each in task.attempts for part in each.parts)
+    )
     if not nodes:
         return {}
     tasks = plural(sum(status.counts.values()), "task")
@@ -190,4 +199,6 @@ def _outcome(attempt: AttemptView) -> str:
         return f"was {describe_preemption(attempt.preemption)}"
     verb = {"failed": "failed", "succeeded": "ended"}.get(attempt.state, f"was {attempt.state}")
     cause = attempt.error or (attempt.exit_code and f"exit code {attempt.exit_code}")
-    return f"{verb} on {attempt.node}: {cause}" if cause else f"{verb} on {attempt.node}"
+    # Across nodes, the cause names the node.
+    where = "" if attempt.members else f" on {attempt.node}"
+    return f"{verb}{where}: {cause}" if cause else f"{verb}{where}"

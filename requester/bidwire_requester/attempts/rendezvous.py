@@ -37,7 +37,7 @@ class Rendezvous:
             if are_ready:
                 self._send(other, Go(other.seq))
             elif heard[other.rank].stage == "listening" and (other is member or not earlier):
-                self._send(other, Gathered(other.seq, _peers([each.contact for each in heard])))
+                self._send(other, Gathered(other.seq, peers_of([each.contact for each in heard])))
 
     def forget_ended(self) -> None:
         live = self._cluster.state.live
@@ -49,7 +49,7 @@ class Rendezvous:
         self._cluster.send(self._cluster.nodes[member.node], item)
 
 
-def _peers(contacts: list[Contact]) -> Peers:
+def peers_of(contacts: list[Contact]) -> Peers:
     """A node that knows no address of its own is on the server's machine, which the others reach already."""
     beside_server = next((contact.server for contact in contacts if contact.server), _LOOPBACK)
     hosts = tuple(contact.host or beside_server for contact in contacts)
