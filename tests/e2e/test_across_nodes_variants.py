@@ -1,0 +1,166 @@
+"""Tasks across nodes in containers, sandboxes and environments, and their checkpoints under faults."""
+
+import contextlib
+import os
+import random
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+import bidwire
+from tests.cluster import PATIENCE_S, until
+from tests.e2e.lab import Lab
+from tests.e2e.long_runs import saved, task
+from tests.e2e.scene import start
+from tests.package_index import PackageIndex, wheel, write_files
+from tests.places import ROOT
+from tests.podman import IMAGE, podman  # noqa: F401
+
+pytestmark = pytest.mark.slow
+
+# Ranks in step, each of which writes its shard late by up to a fifth of a step, and some in two files.
+SHARDS = """#!/usr/bin/env python3
+import os, pathlib, random, signal, socket, time
+rank, first = int(os.environ["BIDWIRE_NODE_RANK"]), (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+found = {path.name: int(path.read_text()) for path in pathlib.Path("ckpt").iterdir()}
+print("found", *(f"{name}={step}" for name, step in sorted(found.items())))
+step, stop = max(found.values(), default=0), []
+signal.signal(signal.SIGTERM, lambda *_: stop.append(1))
+link = None if rank else socket.create_server(first).accept()[0]
+while not link:
+    try:
+        link = socket.create_connection(first)
+    except OSError:
+        time.sleep(0.02)
+while True:
+    time.sleep(0.4)
+    own = b"s" if stop else b"g"
+    link.sendall(own)
+    other, step = link.recv(1) or exit(1), step + 1
+    time.sleep(random.uniform(0, 0.1))
+    for name in [f"shard{rank}"] + ["index"] * (not rank):
+        pathlib.Path("ckpt", name).write_text(str(step))
+    print("pid", os.getpid(), "step", step)
+    if b"s" in (own, other):
+        print("stopped", step)
+        break
+    link.sendall(b"w")
+    link.recv(1) or exit(1)
+"""
+
+
+@contextlib.contextmanager
+def client_of(cluster):
+    with mock.patch.dict(os.environ, cluster.env), bidwire.Client(patience_s=PATIENCE_S) as client:
+        yield client
+
+
+def printed(job, rank, attempt):
+    return b"".join(piece.data for piece in job.logs(rank=rank, attempt=attempt)).decode()
+
+
+@pytest.mark.timeout(0)
+def test_no_fault_tears_a_checkpoint_between_ranks(cluster):
+    """`make test-kills` has more of them."""
+    start(cluster, **dict.fromkeys("abc", "--cpu 1"))
+    rng, faults = random.Random(1), int(os.environ.get("CHECKPOINT_KILLS", 50)) // 5
+    flags = "--nodes=2", "--checkpoint=ckpt", "--checkpoint-every=0.1s", "--retries=1000"
+    with client_of(cluster) as client:
+        job, resumed = client.job(cluster.submit(*flags, "--shell", SHARDS)), []
+        for fault in range(faults):
+            number = fault + 1
+            save = saved(job, number)
+            members = task(job).attempts[-1].members
+            if fault % 5 in (1, 3):
+                (cluster.requester if fault % 5 == 1 else cluster.nodes[rng.choice(members).node]).restart()
+                saved(job, number, after=task(job).checkpoint or save)
+            victim = rng.choice(members)
+            if fault % 3 == 2:
+                client.drain(victim.node, evict=True)
+            else:
+                pid = re.search(r"pid (\d+) ", printed(job, victim.rank, number))[1]
+                subprocess.run(f"sleep {rng.uniform(0, 0.6)}; kill -9 {pid}", shell=True, check=True)
+            logs = until(
+                lambda n=number: (
+                    all(both := [re.search("found.*(?=\\n)", printed(job, rank, n + 1)) for rank in (0, 1)]) and both
+                )
+            )
+            client.resume(victim.node)
+            step = re.search(r"\d+", logs[0][0])[0]
+            assert [line[0] for line in logs] == [f"found index={step} shard0={step} shard1={step}"] * 2
+            if fault % 3 == 2:
+                assert f"stopped {step}\n" in printed(job, 0, number)
+            resumed.append(int(step))
+    assert resumed == sorted(set(resumed))
+
+
+def test_containers_reach_each_other_over_the_hosts_network(cluster, podman):  # noqa: F811
+    cluster.env |= podman.env
+    start(cluster, a="--engine container", b="--engine container")
+    script = """if [ $BIDWIRE_NODE_RANK = 0 ]; then nc -l -p $MASTER_PORT > ckpt/heard; cat $BIDWIRE_HOSTFILE
+        else until echo hello | nc $MASTER_ADDR $MASTER_PORT; do sleep 0.1; done; echo 1 > ckpt/own; fi 2>/dev/null"""
+    flags = "--nodes=2", f"--image={IMAGE}", "--checkpoint=ckpt", "--name=both"
+    assert cluster.cli("run", *flags, "--shell", script).stdout == "127.0.0.1 slots=1\n" * 2
+    cluster.cli("get", "both")
+    assert {p.name: p.read_text() for p in (cluster.work / "results/0/ckpt").iterdir()} == {
+        "heard": "hello\n",
+        "own": "1\n",
+    }
+    refused = cluster.cli("run", *flags[:2], "--only-rank-0", "--", "sleep", "60", code=127).stderr
+    assert "--only-rank-0 needs python3" in refused
+
+
+def test_each_task_of_a_sweep_has_its_own_members_in_their_environment(cluster):
+    with contextlib.closing(PackageIndex()) as index:
+        index.add(wheel("alpha"))
+        config = write_files(cluster.folder / "config", {"uv/uv.toml": 'python-downloads = "never"\n'})
+        cluster.env |= {"UV_DEFAULT_INDEX": index.url_with_login, "XDG_CONFIG_HOME": str(config)}
+        start(cluster, a="--cpu 2", b="--cpu 2")
+        write_files(cluster.work, {"requirements.txt": "alpha\n"})
+        script = """bidwire-rsh 1 'python -c "import alpha" && echo {{lr}} $BIDWIRE_TASK_INDEX $BIDWIRE_NODE_RANK'"""
+        flags = "--nodes=2", "--only-rank-0", "--matrix=lr=x,y", "--requirements=requirements.txt"
+        assert sorted(cluster.cli("run", *flags, "--shell", script).stdout.splitlines()) == ["x 0 1", "y 1 1"]
+
+
+@pytest.mark.skipif(not shutil.which("mpicc"), reason="needs Open MPI")
+@pytest.mark.parametrize("owner", ["user", "root"])
+def test_a_colleagues_ranks_are_confined_and_run_mpi(owner):
+    with contextlib.closing(Lab(owner)) as lab:
+        lab.start()
+        lab.popen("node", "--name=second", "--cpu=2", "--gpus=none", stderr=subprocess.DEVNULL)
+        until(lambda: len(lab.json("nodes")) == 2, "the second node")
+        subprocess.run(["mpicc", "-o", lab.work / "ring", ROOT / "examples/across-nodes/ring.c"], check=True)
+        script = f"mpirun ./ring; bidwire-rsh 1 'cat {lab.outside}/file; echo 1 > ckpt/own; id -u'"
+        flags = "--nodes=2", "--cpu=2", "--upload=.", "--only-rank-0", "--checkpoint=ckpt", "--name=ring"
+        ran = lab.as_client("ada", "run", *flags, "--shell", script)
+        assert sorted(re.findall(r"of 4 runs on (\w+)", ran.stdout)) == ["head", "head", "second", "second"], ran.stderr
+        assert ran.stdout.splitlines()[-1] != "0"
+        assert "No such file" in ran.stderr
+        lab.as_client("ada", "get", "ring")
+        assert (lab.work / "results/0/ckpt/own").read_text() == "1\n"
+
+
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
+def test_a_stop_reaches_the_programs_below_mpirun_on_every_node(cluster):
+    start(cluster, a="--cpu 1", b="--cpu 1")
+    program = """import os, signal, time
+def save(*_):
+    time.sleep(1)
+    open("ckpt/shard" + os.environ["BIDWIRE_NODE_RANK"], "w").close()
+    time.sleep(1)
+    os._exit(0)
+signal.signal(signal.SIGTERM, save)
+os.write(1, b"ready\\n")
+time.sleep(600)"""
+    command = "mpirun", "--allow-run-as-root", sys.executable, "-c", program
+    with client_of(cluster) as client:
+        job = client.job(cluster.submit("--nodes=2", "--checkpoint=ckpt", "--", *command))
+        until(lambda: printed(job, 0, 1).count("ready") == 2, "both programs")
+        job.cancel()
+        job.wait(PATIENCE_S)
+        assert sorted(os.listdir(Path(job.get(cluster.work)[0], "ckpt"))) == ["shard0", "shard1"]
