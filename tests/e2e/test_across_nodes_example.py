@@ -1,4 +1,4 @@
-"""examples/across-nodes on three machines, each a network namespace with its own address and host name.
+"""examples/across-nodes on three machines, each with its own address, host name and files.
 
 CI runs plain.py. `make test-torch` runs train.py under torchrun, and Lightning and JAX beside it.
 """
@@ -63,21 +63,21 @@ def ip(machine, *commands):
 @pytest.fixture(scope="module")
 def machines(tmp_path_factory):
     """`a` is the head, whose own node reaches the cluster over loopback."""
-    trial = "unshare --net --uts sh -c 'ip link add one type veth peer name two; ip link add lan type bridge'"
+    trial = "unshare -mnu sh -c 'ip link add one type veth peer name two; ip link add lan type bridge'"
     if (tried := subprocess.run(trial, shell=True, capture_output=True, text=True, check=False)).returncode:
         pytest.skip(f"network namespaces are not available: {tried.stderr.strip()}")
     with contextlib.ExitStack() as stack:
-        made = {}
+        made, folders = {}, {name: tmp_path_factory.mktemp(name) for name in ADDRESSES}
         for name, address in ADDRESSES.items():
             # It ends with its input, so also when this process is killed.
-            holding = f"hostname machine-{name}; ip link set lo up; echo; exec cat"
+            hiding = "".join(f"mount -t tmpfs none {folders[other]}; " for other in folders if other != name)
+            holding = f"set -e; {hiding}hostname machine-{name}; ip link set lo up; echo; exec cat"
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-            holder = stack.enter_context(subprocess.Popen(["unshare", "-nu", "sh", "-c", holding], **pipes))
+            holder = stack.enter_context(subprocess.Popen(["unshare", "-mnu", "sh", "-c", holding], **pipes))
             assert holder.stdout.readline()
-            machine = made[name] = stack.enter_context(
-                contextlib.closing(Cluster(tmp_path_factory.mktemp(name)))
-            )
-            machine.wrapper = ["nsenter", f"--target={holder.pid}", "--net", "--uts"]
+            machine = made[name] = stack.enter_context(contextlib.closing(Cluster(folders[name])))
+            machine.wrapper = ["nsenter", f"--target={holder.pid}", "--mount", "--net", "--uts"]
+            machine.wrapper += ["sh", "-c", 'cd "$0"; exec "$@"', machine.work]
             machine.env["PATH"] = f"{FRAMEWORKS or sys.prefix}/bin:{machine.env['PATH']}"
             if name == "a":
                 ip(machine, "link add lan-a type bridge")
@@ -135,9 +135,7 @@ def test_mpirun_runs_a_ring_with_no_ssh(machines, in_script):
     head = machines["a"]
     (head.work / "bin").mkdir(exist_ok=True)
     subprocess.run(["mpicc", "-o", "bin/ring", "ring.c"], cwd=head.work, check=True)
-    # Each node's copy must be the one that runs, though this machine shows every node all of them.
-    check = '[ "$(cd ..; pwd -P)" = "$(cd "$BIDWIRE_INPUTS/bin/.."; pwd -P)" ] && ./ring'
-    script = f"cd bin; mpirun --allow-run-as-root --hostfile $BIDWIRE_HOSTFILE sh -c '{check}'"
+    script = "cd bin; mpirun --allow-run-as-root --hostfile $BIDWIRE_HOSTFILE ./ring"
     command = (
         ("--only-rank-0", "--shell", script) if in_script else ("mpirun", "--allow-run-as-root", "bin/ring")
     )

@@ -23,10 +23,11 @@ from tests.podman import IMAGE, podman  # noqa: F401
 
 pytestmark = pytest.mark.slow
 
-# Ranks in step, each of which writes its shard late by up to a fifth of a step, and some in two files.
+# Ranks in step, each of which writes its shard late by up to a fifth of a step, and one in two files.
 SHARDS = """#!/usr/bin/env python3
 import os, pathlib, random, signal, socket, time
-rank, first = int(os.environ["BIDWIRE_NODE_RANK"]), (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+rank = int(os.environ["BIDWIRE_NODE_RANK"])
+first = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
 found = {path.name: int(path.read_text()) for path in pathlib.Path("ckpt").iterdir()}
 print("found", *(f"{name}={step}" for name, step in sorted(found.items())))
 step, stop = max(found.values(), default=0), []
@@ -68,7 +69,7 @@ def printed(job, rank, attempt):
 def test_no_fault_tears_a_checkpoint_between_ranks(cluster):
     """`make test-kills` has more of them."""
     start(cluster, **dict.fromkeys("abc", "--cpu 1"))
-    rng, faults = random.Random(1), int(os.environ.get("CHECKPOINT_KILLS", 50)) // 5
+    rng, faults = random.Random(1), int(os.environ.get("CHECKPOINT_KILLS", "50")) // 5
     flags = "--nodes=2", "--checkpoint=ckpt", "--checkpoint-every=0.1s", "--retries=1000"
     with client_of(cluster) as client:
         job, resumed = client.job(cluster.submit(*flags, "--shell", SHARDS)), []
@@ -87,7 +88,8 @@ def test_no_fault_tears_a_checkpoint_between_ranks(cluster):
                 subprocess.run(f"sleep {rng.uniform(0, 0.6)}; kill -9 {pid}", shell=True, check=True)
             logs = until(
                 lambda n=number: (
-                    all(both := [re.search("found.*(?=\\n)", printed(job, rank, n + 1)) for rank in (0, 1)]) and both
+                    all(both := [re.search("found.*(?=\\n)", printed(job, rank, n + 1)) for rank in (0, 1)])
+                    and both
                 )
             )
             client.resume(victim.node)
@@ -103,7 +105,7 @@ def test_containers_reach_each_other_over_the_hosts_network(cluster, podman):  #
     cluster.env |= podman.env
     start(cluster, a="--engine container", b="--engine container")
     script = """if [ $BIDWIRE_NODE_RANK = 0 ]; then nc -l -p $MASTER_PORT > ckpt/heard; cat $BIDWIRE_HOSTFILE
-        else until echo hello | nc $MASTER_ADDR $MASTER_PORT; do sleep 0.1; done; echo 1 > ckpt/own; fi 2>/dev/null"""
+        else until echo hello | nc $MASTER_ADDR $MASTER_PORT; do sleep 0.1; done; echo 1 > ckpt/own; fi"""
     flags = "--nodes=2", f"--image={IMAGE}", "--checkpoint=ckpt", "--name=both"
     assert cluster.cli("run", *flags, "--shell", script).stdout == "127.0.0.1 slots=1\n" * 2
     cluster.cli("get", "both")
@@ -122,7 +124,8 @@ def test_each_task_of_a_sweep_has_its_own_members_in_their_environment(cluster):
         cluster.env |= {"UV_DEFAULT_INDEX": index.url_with_login, "XDG_CONFIG_HOME": str(config)}
         start(cluster, a="--cpu 2", b="--cpu 2")
         write_files(cluster.work, {"requirements.txt": "alpha\n"})
-        script = """bidwire-rsh 1 'python -c "import alpha" && echo {{lr}} $BIDWIRE_TASK_INDEX $BIDWIRE_NODE_RANK'"""
+        there = 'python -c "import alpha" && echo {{lr}} $BIDWIRE_TASK_INDEX $BIDWIRE_NODE_RANK'
+        script = f"bidwire-rsh 1 '{there}'"
         flags = "--nodes=2", "--only-rank-0", "--matrix=lr=x,y", "--requirements=requirements.txt"
         assert sorted(cluster.cli("run", *flags, "--shell", script).stdout.splitlines()) == ["x 0 1", "y 1 1"]
 
@@ -138,7 +141,12 @@ def test_a_colleagues_ranks_are_confined_and_run_mpi(owner):
         script = f"mpirun ./ring; bidwire-rsh 1 'cat {lab.outside}/file; echo 1 > ckpt/own; id -u'"
         flags = "--nodes=2", "--cpu=2", "--upload=.", "--only-rank-0", "--checkpoint=ckpt", "--name=ring"
         ran = lab.as_client("ada", "run", *flags, "--shell", script)
-        assert sorted(re.findall(r"of 4 runs on (\w+)", ran.stdout)) == ["head", "head", "second", "second"], ran.stderr
+        assert sorted(re.findall(r"of 4 runs on (\w+)", ran.stdout)) == [
+            "head",
+            "head",
+            "second",
+            "second",
+        ], ran.stderr
         assert ran.stdout.splitlines()[-1] != "0"
         assert "No such file" in ran.stderr
         lab.as_client("ada", "get", "ring")

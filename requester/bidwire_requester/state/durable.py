@@ -33,6 +33,7 @@ from bidwire_shared.wire import encode
 # A service's task is restarted without end, so only its latest attempts are remembered.
 KEPT_SERVICE_ATTEMPTS = 20
 _MAX_FORGOTTEN = 100_000
+_GRACE_AFTER_LOSS_S = 10.0
 
 
 class Snapshot(msgspec.Struct):
@@ -406,7 +407,7 @@ class State:
             attempt.lost_s = max(attempt.ended_at - task.saved_at(attempt, attempt.ended_at), 0)
         self.hours.charge(job, attempt, self.nodes[record.node].info.pool, record.at)
         if job.spec.nodes > 1:
-            _member_ended(task, attempt, record)
+            _member_ended(job, task, attempt, record)
         if record.then != "running":
             job.move(attempt.index, task, record.then)
         if record.vote:
@@ -539,11 +540,14 @@ def _note_start(whole: Attempt, member: Attempt) -> None:
     whole.fresh_folder |= member.fresh_folder
 
 
-def _member_ended(task: Task, member: Attempt, record: records.AttemptEnded) -> None:
+def _member_ended(job: Job, task: Task, member: Attempt, record: records.AttemptEnded) -> None:
     whole = task.attempts[-1]
     _note_start(whole, member)
     for other in task.running() if record.stops_members else ():
         other.stop = other.stop or "peer"
+        if job.spec.checkpoint and record.state == "lost":
+            # No save can be whole without that member, and the others may hang in a call to it.
+            other.limit_grace(_GRACE_AFTER_LOSS_S)
     if ending := record.whole:
         whole.state, whole.exit_code, whole.error = ending.state, ending.exit_code, ending.error
         whole.free, whole.ended_at = ending.free, member.ended_at

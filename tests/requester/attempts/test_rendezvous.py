@@ -7,6 +7,7 @@ from bidwire_shared.protocol import api
 from bidwire_shared.protocol.messages import Contact, Gathered, Go, Present
 from tests.faults.calm import FOREVER
 from tests.faults.driving import call, cluster, finish, restart_requester, status, submit
+from tests.faults.machines import STUBBORN
 from tests.faults.scenario import job, node
 
 
@@ -64,6 +65,15 @@ def test_a_cancel_frees_those_that_wait():
     world.run(2)
     assert gang.state == "cancelled"
     assert not any(machine.agent.machine.table.attempts for machine in world.machines)
+
+
+def test_after_a_lost_node_the_others_get_no_time_for_a_save_that_cannot_be_whole():
+    world = cluster(*map(node, "abc"))
+    gang = submit(
+        world, job(FOREVER, nodes=2, checkpoint="ckpt", kill_grace_s=300, stop_signal=STUBBORN), wait=2
+    )
+    next(machine for machine in world.machines if machine.running).switch_off()
+    assert world.run(30, lambda: len(gang.tasks[0].attempts) == 2)
 
 
 @pytest.mark.parametrize("names", ["ab", "abc", "abcdef"])

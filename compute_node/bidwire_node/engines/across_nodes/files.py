@@ -27,7 +27,9 @@ exit 127
 # has another name on each node, and this one means that of whoever asks.
 _OWN_FOLDER = "/proc/self/cwd"
 _MPIRUN = f"""#!/bin/sh
-PATH=${{PATH%%"${{0%/*}}":*}}${{PATH#*"${{0%/*}}":}} PWD={_OWN_FOLDER} exec "${{0##*/}}" "$@"
+set -f; IFS=:; others=
+for folder in $PATH; do [ "$folder" -ef "${{0%/*}}" ] || others=$others:$folder; done
+PATH=${{others#:}} PWD={_OWN_FOLDER} exec "${{0##*/}}" "$@"
 """
 _MPIRUNS = ("mpirun", "mpiexec", "mpirun.openmpi", "mpiexec.openmpi")
 
@@ -63,7 +65,7 @@ def write_files(launch: Launch, task_folder: Path, user: pwd.struct_passwd | Non
         files |= _launcher_files(launch, seen_folder(spec, task_folder), slots)
     # An image may run as any user. On the node, the folder above then keeps them all out.
     is_open = spec.engine == "container"
-    for name in "", "bin", *files:
+    for name in "", "bin", "mpi", *files:
         path = folder / name
         if name in files:
             path.write_text(files[name])
@@ -92,7 +94,7 @@ def _launcher_files(launch: Launch, seen: str, slots: int) -> dict[str, str]:
         f"{RSH}.py": resources.files(__package__).joinpath("rsh.py").read_text(),
         f"bin/{RSH}": _RSH % {"pythons": shlex.join(pythons), "script": script},
     }
-    return files | {f"bin/{name}": _MPIRUN for name in _MPIRUNS if os.path.exists(_OWN_FOLDER)}
+    return files | {f"mpi/{name}": _MPIRUN for name in _MPIRUNS}
 
 
 def with_launcher(order: Spawn, launch: Launch) -> Spawn:
@@ -100,8 +102,10 @@ def with_launcher(order: Spawn, launch: Launch) -> Spawn:
     spec = launch.spec
     if not (spec.is_only_rank_0 and spec.engine == "process" and order.task_folder and order.cwd):
         return order
-    programs = folder_beside(order.task_folder) / "bin"
-    env = order.env | {"PATH": f"{programs}:{order.env['PATH']}", "BIDWIRE_START_FOLDER": order.cwd}
-    if os.path.basename(order.argv[0]) in _MPIRUNS and os.path.exists(_OWN_FOLDER):
-        env["PWD"] = _OWN_FOLDER
+    folder = folder_beside(order.task_folder)
+    env = order.env | {"PATH": f"{folder}/bin:{order.env['PATH']}", "BIDWIRE_START_FOLDER": order.cwd}
+    if order.identity.fresh_folder and os.path.exists(_OWN_FOLDER):
+        env["PATH"] = f"{folder}/mpi:{env['PATH']}"
+        # A full path passes by the script there.
+        env |= {"PWD": _OWN_FOLDER} if os.path.basename(order.argv[0]) in _MPIRUNS else {}
     return replace(order, env=env)

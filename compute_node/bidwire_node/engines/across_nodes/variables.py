@@ -51,14 +51,15 @@ def framework_variables(launch: Launch, folder: str) -> dict[str, str]:
 
 def _open_mpi_variables(folder: str, route: Route) -> dict[str, str]:
     """Version 4 reads OMPI_MCA_*, and the launcher of version 5 PRTE_MCA_*."""
-    # Open MPI would cut a path at a space. The program is on the PATH too.
-    agent, hostfile = RSH if " " in folder else f"{folder}/bin/{RSH}", f"{folder}/{MPI_HOSTFILE}"
+    # Each node looks for the agent, which only in a container has the same path on all.
+    agent = f"{folder}/bin/{RSH}" if folder == CONTAINER_FOLDER else RSH
+    hostfile = f"{folder}/{MPI_HOSTFILE}"
     env = {
         "OMPI_MCA_plm_rsh_agent": agent,
         "PRTE_MCA_plm_ssh_agent": agent,
         "OMPI_MCA_orte_default_hostfile": hostfile,
         "PRTE_MCA_prte_default_hostfile": hostfile,
-        # The agent's path is another on each node, so only rank 0 may start the others.
+        # Rank 0 starts all the others, so that a failure reaches its log.
         "OMPI_MCA_plm_rsh_no_tree_spawn": "1",
         "PRTE_MCA_plm_ssh_no_tree_spawn": "1",
         # Its daemons stay the launcher's children, and their errors reach the log.
