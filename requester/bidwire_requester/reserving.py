@@ -3,13 +3,12 @@
 A task across nodes has all of its nodes kept, as one reservation.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterable
 
 from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.planning.forecast import MAX_RESERVATIONS, outgrows
-from bidwire_requester.planning.gang_reservations import exchanges, nodes_to_reserve
-from bidwire_requester.planning.reservations import forecast_on, must_yield, soonest, willing_nodes
-from bidwire_requester.queue.lines import SortKey
+from bidwire_requester.planning.gang_reservations import exchanges, going_before, nodes_to_reserve
+from bidwire_requester.planning.reservations import forecast_on, soonest, willing_nodes
 from bidwire_requester.queue.waiting import QueuedJob, Shape
 from bidwire_requester.scheduler_state import SchedulerState
 
@@ -30,15 +29,18 @@ def review_reservations(cluster: SchedulerState, period_s: float) -> None:
             else:
                 cluster.unreserve(node)
     patience_s, work = cluster.config.reserve_after_s - period_s, 0
-    seen: list[Shape] = []
+    # The shapes that are no later in the queue than the present one.
+    seen: dict[Shape, None] = {}
     for shape in cluster.queue.order:
-        if len(set(cluster.reserved.values())) >= MAX_RESERVATIONS or (work := work + 1) > _BUDGET:
+        seen[shape] = None
+        if (work := work + 1) > _BUDGET:
             break
-        seen.append(shape)
         if not shape.allowed or cluster.clock.mono < max(shape.awarded_at + patience_s, shape.review_at):
             continue
-        if _is_behind_a_reservation(cluster, shape):
+        if _is_behind_a_reservation(cluster, shape, seen):
             continue
+        if len(set(cluster.reserved.values())) >= MAX_RESERVATIONS:
+            break
         starved = [
             queued for queued in shape.front() if cluster.clock.wall >= queued.job.ready_at + patience_s
         ]
@@ -62,23 +64,19 @@ def _would_do(cluster: SchedulerState, holder: QueuedJob, nodes: list[NodeState]
     return holder.kind.nodes_found(holder.job.spec, (node.info.pool for node in usable)) == len(nodes)
 
 
-def _is_behind_a_reservation(cluster: SchedulerState, shape: Shape) -> bool:
+def _is_behind_a_reservation(cluster: SchedulerState, shape: Shape, seen: Container[Shape]) -> bool:
     """Whether it has a node, or competes for one with an earlier shape, which must then start first."""
     if shape.key.nodes > 1:
         return any(holder.shape is shape for holder in cluster.reserved.values())
-
-    def place(its: Shape) -> tuple[float, SortKey | None]:
-        return cluster.queue.order.score(its.owners_line), its.listed_under
-
     return any(
-        holder.shape.listed_under
-        and place(holder.shape) <= place(shape)
-        and cluster.node_index.rank(shape.request, node) >= 0
+        holder.shape in seen and cluster.node_index.rank(shape.request, node) >= 0
         for node, holder in cluster.reserved.items()
     )
 
 
-def _reserve(cluster: SchedulerState, starved: list[QueuedJob], seen: list[Shape], patience_s: float) -> int:
+def _reserve(
+    cluster: SchedulerState, starved: list[QueuedJob], seen: Iterable[Shape], patience_s: float
+) -> int:
     """For the first of these equal jobs that some node would take. Returns how many nodes it looked at."""
     looked_at = 0
     for queued in starved:
@@ -89,7 +87,7 @@ def _reserve(cluster: SchedulerState, starved: list[QueuedJob], seen: list[Shape
     if queued.shape.key.nodes == 1:
         chosen = _node_to_reserve(cluster, queued, nodes)
     else:
-        chosen = nodes_to_reserve(cluster, queued, nodes, _going_before(cluster, queued, seen, patience_s))
+        chosen = nodes_to_reserve(cluster, queued, nodes, going_before(cluster, queued, seen, patience_s))
     for node in chosen:
         cluster.release_reservation(node)
     for node in chosen:
@@ -108,15 +106,3 @@ def _node_to_reserve(cluster: SchedulerState, queued: QueuedJob, nodes: list[Nod
         if p not in cluster.reserved and any(outgrows(need, other) for other in p.prefetch_queues)
     ]
     return [found[1]] if (found := soonest(cluster, crowded, need)) else []
-
-
-def _going_before(
-    cluster: SchedulerState, queued: QueuedJob, ahead: list[Shape], patience_s: float
-) -> Iterator[QueuedJob]:
-    """The one-node jobs `ahead` of it, but for its own owner's that are getting on and must yield."""
-    for shape in ahead:
-        if shape.key.nodes == 1 and (other := shape.head()):
-            is_own = shape.owners_line.owner is queued.shape.owners_line.owner
-            is_getting_on = cluster.clock.mono < shape.awarded_at + patience_s
-            if not (is_own and is_getting_on and must_yield(cluster, other, queued)):
-                yield other

@@ -7,7 +7,7 @@ import time
 import traceback
 from functools import partial
 
-from tests.faults import scenario, sharing
+from tests.faults import gangs, scenario, sharing
 
 
 def failure_of(run_seed, seed):
@@ -23,12 +23,14 @@ def main():
     parser.add_argument("--seeds", type=int, default=10_000)
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--sharing", action="store_true", help="several owners on a full cluster")
+    parser.add_argument("--gangs", action="store_true", help="tasks across nodes")
     parser.add_argument("--processes", type=int)
     arguments = parser.parse_args()
     began = time.monotonic()
     with multiprocessing.Pool(arguments.processes) as pool:
         seeds = range(arguments.first, arguments.first + arguments.seeds)
-        run = partial(failure_of, (sharing if arguments.sharing else scenario).run_seed)
+        story = gangs if arguments.gangs else sharing if arguments.sharing else scenario
+        run = partial(failure_of, story.run_seed)
         failures = [failure for failure in pool.imap(run, seeds, 20) if failure]
     print(*failures[:5], sep="\n")
     print(f"{len(failures)} of {arguments.seeds} seeds failed, in {time.monotonic() - began:.0f} s")

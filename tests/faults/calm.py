@@ -11,7 +11,7 @@ def see_it_through(world, seconds, later_starts):
     since, deadline = world.now.wall, world.time + seconds
     while not world.run(1, lambda: promises.is_at_rest(world)):
         jobs = world.journal.committed.jobs
-        assert world.time < deadline, f"still not done after {seconds} s of calm: {_reasons(world)}"
+        assert world.time < deadline, f"still not done after {seconds} s of calm: {reasons(world)}"
         changes.let_all_match(world)
         for job in list(jobs.values()):
             if job.ended_at is None:
@@ -21,7 +21,7 @@ def see_it_through(world, seconds, later_starts):
                 world.call(api.Cancel(job.id))
 
 
-def _reasons(world):
+def reasons(world):
     jobs, explainer = world.leader.machine.cluster.state.jobs.values(), world.leader.machine.explainer
     return [(job.id, job.counts, explainer.reason(job), job.spec) for job in jobs if job.ended_at is None]
 

@@ -116,6 +116,8 @@ def _check_task(world, job, index, task):
         assert accepted.exit_code == world.runs.get((*key, accepted.node)), f"not the real result: {task}"
         staged = job.spec.verify or job.spec.outputs
         assert accepted.result == (location("cluster", Result(*key)) if staged else None)
+    for attempt in (each for each in task.attempts[-1:] if each.members):
+        _check_members(world, job, attempt)
     retries = world.most_retries[job.id]
     if job.spec.verify:
         _check_vote(job.spec, retries, task)
@@ -132,6 +134,16 @@ def _check_task(world, job, index, task):
     since = max([task.forgiven, *(attempt.number for attempt in task.attempts if attempt.advanced)])
     losses = sum(attempt.state == "lost" and attempt.number > since for attempt in earlier)
     assert losses <= (MAX_LOSSES if job.spec.on_lost == "retry" else 0), f"lost too often: {task}"
+
+
+def _check_members(world, job, attempt):
+    assert (attempt.state == "running") == any(m.state == "running" for m in attempt.members), attempt
+    if attempt.state == "succeeded" and not job.spec.keeps_running:
+        for member in attempt.members[: 1 if job.spec.is_only_rank_0 else None]:
+            key = job.id, attempt.index, attempt.number
+            assert world.runs.get((*key, member.node)) == 0, f"succeeded in part: {attempt}"
+            published = location("cluster", Result(*key, rank=member.rank))
+            assert member.result == (published if job.spec.outputs else None)
 
 
 def _check_vote(spec, retries, task):
@@ -270,7 +282,8 @@ def check_results(world):
     world.checkpoints.check_kept()
     for result in [each for each in world.store.files.keys() - world.store.fetched if not each.save]:
         assert result.job in jobs, f"the job of {result} was forgotten"
-        assert jobs[result.job].attempt(result.index, result.number).result, f"{result} cannot be fetched"
+        part = jobs[result.job].part(result.index, result.number, result.rank)
+        assert part.result, f"{result} cannot be fetched"
 
 
 def check_all_free(world):

@@ -20,10 +20,21 @@ from bidwire.client.async_client import AsyncClient
 from bidwire.client.git_state import describe_git
 from bidwire_shared.model.units import describe_need, format_duration, format_size
 from bidwire_shared.protocol.preemption_text import describe_preemption
-from bidwire_shared.protocol.views import JobStatus, TaskView
+from bidwire_shared.protocol.views import AttemptView, JobStatus, MemberView, TaskView
 
 _ALWAYS = ("TASK", "ATTEMPT", "STATE", "NODE", "EXIT", "TIME")
-_COLUMNS = (*_ALWAYS, "PARAMETERS", "GPUS", "DIGEST", "RESULT", "CHECKPOINT", "YIELDED", "ERROR")
+_COLUMNS = (
+    *_ALWAYS[:2],
+    "RANK",
+    *_ALWAYS[2:],
+    "PARAMETERS",
+    "GPUS",
+    "DIGEST",
+    "RESULT",
+    "CHECKPOINT",
+    "YIELDED",
+    "ERROR",
+)
 _NAMES_SHOWN = 8
 # "GPU-" and the first group of a UUID. Whole ones would push the errors off the screen.
 _GPU_ID_SHOWN = 12
@@ -67,7 +78,8 @@ def print_status(job: JobStatus) -> None:
             "commit": spec.git and describe_git(spec.git),
             "requirements": spec.requirements and spec.requirements.path,
             "secrets": _some(spec.secrets),
-            "needs": describe_need(spec.resources),
+            "needs": describe_need(spec.resources) + f" on each of {spec.nodes} nodes" * (spec.nodes > 1),
+            "runs on": spec.is_only_rank_0 and "rank 0 alone",
             "select": spec.select,
             "priority": spec.priority and f"{spec.priority}{', ahead of all owners' if job.urgent else ''}",
             "preemptible": "yes" if spec.is_preemptible else spec.checkpoint and "no",
@@ -107,7 +119,7 @@ def _some(names: tuple[str, ...]) -> str:
 
 
 def _rows(task: TaskView, compared: bool) -> Iterator[dict[str, object]]:
-    """One for each attempt, and one for the task itself where no attempt shows its state."""
+    """One for each attempt and each member, and one for the task itself where no attempt shows its state."""
     values = " ".join(f"{name}={_quoted(value)}" for name, value in task.parameters.items())
     common = {"TASK": task.index, "PARAMETERS": values}
     for a in task.attempts:
@@ -115,19 +127,31 @@ def _rows(task: TaskView, compared: bool) -> Iterator[dict[str, object]]:
         yield common | {
             "ATTEMPT": f"{a.number} accepted" if accepted and len(task.attempts) > 1 else a.number,
             "STATE": a.state,
-            "NODE": a.node,
             "EXIT": a.exit_code,
             "TIME": a.started_at and _took(a.started_at, a.ended_at),
-            "GPUS": describe_gpus(a, _GPU_ID_SHOWN),
             "DIGEST": a.digest[:8] if compared and a.digest else None,
-            "RESULT": f"gone: {a.result_removed}" if a.result_removed else a.result,
             "CHECKPOINT": _checkpoint(task, a.number),
             "YIELDED": a.preemption and describe_preemption(a.preemption),
             "ERROR": a.error,
+            **({"RANK": "all"} if a.members else _on_its_node(a)),
         }
+        for member in a.members:
+            ending = {"STATE": member.state, "EXIT": member.exit_code, "ERROR": member.error}
+            yield {
+                "TASK": task.index,
+                "ATTEMPT": a.number,
+                "RANK": str(member.rank),
+                **ending,
+                **_on_its_node(member),
+            }
     deciding = [a for a in task.attempts if compared] or task.attempts[-1:]
     if all(a.state != task.state for a in deciding):
         yield common | {"STATE": task.state}
+
+
+def _on_its_node(part: AttemptView | MemberView) -> dict[str, object]:
+    result = f"gone: {part.result_removed}" if part.result_removed else part.result
+    return {"NODE": part.node, "GPUS": describe_gpus(part, _GPU_ID_SHOWN), "RESULT": result}
 
 
 def _checkpoint(task: TaskView, number: int) -> str | None:

@@ -10,7 +10,7 @@ from bidwire.cli.display.task_output import has_several_tasks
 from bidwire_shared.model.job import ENDED_STATES, JobSpec
 from bidwire_shared.model.units import format_duration, plural
 from bidwire_shared.protocol.preemption_text import describe_preemption
-from bidwire_shared.protocol.views import AttemptView, JobStatus, JobSummary, TaskView
+from bidwire_shared.protocol.views import AttemptView, JobStatus, JobSummary, MemberView, TaskView
 
 # Most jobs start sooner than this, and their wait needs no explanation.
 _SHORT_WAIT_S = 0.9
@@ -187,7 +187,7 @@ def exit_code(status: JobStatus) -> int:
     return (attempt and attempt.exit_code) or 1
 
 
-def describe_gpus(attempt: AttemptView, id_length: int | None = None) -> str:
+def describe_gpus(attempt: AttemptView | MemberView, id_length: int | None = None) -> str:
     return ", ".join(
         gpu.id[:id_length] + ("" if gpu.gpu_milli == 1000 else f" ({gpu.gpu_milli / 10:g}%)")
         for gpu in attempt.gpus

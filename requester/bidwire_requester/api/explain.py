@@ -1,11 +1,13 @@
 """Why a job waits or how it failed, in words that name the cause and what would change it."""
 
+import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from datetime import UTC, datetime
 from functools import partial
 from itertools import islice
 
+from bidwire_requester.api import explain_gang as gang
 from bidwire_requester.api import explain_sharing as sharing
 from bidwire_requester.api.explain_start import why_deferred
 from bidwire_requester.auction.preemptions import Preemptions
@@ -17,7 +19,7 @@ from bidwire_requester.planning.history import histories, next_task
 from bidwire_requester.planning.obstacles import DRAINING, HAS_ROOM, LOST, Obstacles, absence
 from bidwire_requester.planning.plan import plan_job
 from bidwire_requester.planning.pools import full_pools
-from bidwire_requester.planning.reservations import soonest, willing_nodes
+from bidwire_requester.planning.reservations import forecast_on, soonest, willing_nodes
 from bidwire_requester.queue.waiting import QueuedJob, Shape
 from bidwire_requester.ranking.chain import cause_in, objections, rank_node
 from bidwire_requester.ranking.ranker import History
@@ -42,6 +44,9 @@ class Explainer:
         """Why no node that the cluster has or can launch could take a task even when empty, if that is so."""
         node_index, request, may_launch = self._cluster.node_index, queued.request, not queued.kind.is_bound
         needed = queued.kind.nodes_needed(queued.job.spec)
+        if queued.job.spec.nodes > 1 and (by_pool := self._autoscaler.most_nodes(request)):
+            too_few = gang.too_few_nodes(queued, by_pool, self._autoscaler.could_launch(request))
+            return too_few or sharing.never_within_limit(queued)
         found = sum(1 for _ in islice(node_index.suitable(request), needed))
         if found == needed or (may_launch and self._autoscaler.could_launch(request)):
             return sharing.never_within_limit(queued)
@@ -71,7 +76,7 @@ class Explainer:
             return preempted
         attempts = (attempt for node in queued.placed for attempt in cluster.state.live[node.name].values())
         if any(attempt.job == job.id and attempt.stop for attempt in attempts):
-            return "stopping: waiting for its processes to end"
+            return gang.why_stopping(queued) or "stopping: waiting for its processes to end"
         return _building(cluster, queued) if job.spec.requirements else None
 
     def explanation(self, job: Job, only: NodeState | None, bids: list[BidEvent]) -> Explanation:
@@ -110,7 +115,7 @@ class Explainer:
             return why_deferred(cluster, job)
         if cause := self.never_fits(queued) or sharing.stopped_for(cluster, self._preemptions, queued):
             return cause
-        if queued.limit and queued.active >= queued.limit:
+        if queued.limit and queued.at_once >= queued.limit:
             is_its_own = queued.limit == job.spec.max_running
             limit = "its max_running" if is_its_own else "the sum of its pools' maximums"
             return f"it runs {queued.limit:,} at once, which is {limit}: the next starts when one ends"
@@ -127,6 +132,8 @@ class Explainer:
         more = " or more" if ahead == _MAX_COUNTED_AHEAD else ""
         place = f", behind {plural(ahead, 'job')}{more}" if ahead else ""
         waiting = f"waiting for a node with {describe_need(queued.request.need)} free{place}"
+        if job.spec.nodes > 1:
+            waiting = gang.awaited_nodes(cluster, queued, place)
         standings = _standings(cluster, queued) or "the cluster has none that suits it"
         parts = self._autoscaler.waiting_reason(queued), f"{waiting}: {standings}"
         return "; ".join(filter(None, [*parts, sharing.among_owners(cluster, queued)]))
@@ -284,15 +291,19 @@ def _standing(cluster: SchedulerState, job: Job) -> Callable[[NodeState], str]:
 
 
 def _in_its_way(cluster: SchedulerState, queued: QueuedJob) -> str:
-    """On the node that is reserved for the job, what would have to stop for it to start now."""
-    node = next((node for node, holder in cluster.reserved.items() if holder is queued), None)
-    newest_first = list(reversed(cluster.state.live[node.name].values())) if node else []
-    if not node or not (stops := plan_job(cluster, queued, [node], 1, newest_first).stops):
+    """On the nodes that are reserved for the job, what would have to stop for it to start now."""
+    nodes = cluster.reserved_for(queued)
+    newest_first = [each for node in nodes for each in reversed(cluster.state.live[node.name].values())]
+    if not nodes or not (stops := plan_job(cluster, queued, nodes, 1, newest_first).stops):
         return ""
-    jobs = Counter(attempt.job for attempt in stops).most_common(_MAX_CAUSES)
-    return f". In its way on {node.name}: " + ", ".join(
-        f"{plural(n, 'task')} of job {job}" for job, n in jobs
-    )
+    tasks = dict.fromkeys((attempt.job, attempt.index) for attempt in stops)
+    jobs = Counter(job for job, _ in tasks).most_common(_MAX_CAUSES)
+    where = _named({attempt.node for attempt in stops})
+    return f". In its way on {where}: " + ", ".join(f"{plural(n, 'task')} of job {job}" for job, n in jobs)
+
+
+def _named(nodes: Collection[str]) -> str:
+    return ", ".join(sorted(nodes)) if len(nodes) <= _MAX_CAUSES else plural(len(nodes), "node")
 
 
 def _starts_by(cluster: SchedulerState, queued: QueuedJob, ahead: int) -> datetime | None:
@@ -300,6 +311,11 @@ def _starts_by(cluster: SchedulerState, queued: QueuedJob, ahead: int) -> dateti
     if not queued.wanted or not queued.shape.allowed:
         return None
     nodes = [node for node, holder in cluster.reserved.items() if holder.shape.head() is queued]
+    if queued.job.spec.nodes > 1:
+        # Only its reservation keeps the first nodes free until the last is.
+        each = (forecast_on(cluster, node, queued.request.need) for node in nodes)
+        room_at = max((its.room_at if its else math.inf for its in each), default=math.inf)
+        return datetime.fromtimestamp(room_at, UTC) if room_at < MAX_SECONDS else None
     if not nodes and not ahead:
         nodes = [node for node in willing_nodes(cluster, queued) if node not in cluster.reserved]
     found = soonest(cluster, nodes, queued.request.need)
@@ -309,6 +325,4 @@ def _starts_by(cluster: SchedulerState, queued: QueuedJob, ahead: int) -> dateti
 def _progress(cluster: SchedulerState, job: Job, queued: QueuedJob | None) -> str:
     if not queued:
         return job.state + _past_suspensions(cluster, job)
-    names = sorted(node.name for node in queued.placed)
-    where = ", ".join(names) if len(names) <= _MAX_CAUSES else plural(len(names), "node")
-    return f"running on {where}{_suspensions(cluster, queued)}"
+    return f"running on {_named([node.name for node in queued.placed])}{_suspensions(cluster, queued)}"

@@ -40,11 +40,12 @@ def _obstacle(
     cluster: SchedulerState, job: Job, spec: JobSpec, changed: Collection[str], running: list[Attempt]
 ) -> str | None:
     anew = "`bidwire cancel` it, and then give the change to `bidwire retry`"
+    tasks = plural(job.counts["running"], "task")
     if "resources" in changed and running:
-        return f"has {plural(len(running), 'task')} running with the old resources: {anew}"
+        return f"has {tasks} running with the old resources: {anew}"
     if spec.is_preemptible != job.spec.is_preemptible and running:
         were = "preemptible" if job.spec.is_preemptible else "not preemptible"
-        return f"has {plural(len(running), 'task')} running, placed as {were}: {anew}"
+        return f"has {tasks} running, placed as {were}: {anew}"
     if "select" in changed and running and not (job.counts["queued"] or job.again):
         return f"has no task that waits, and running ones do not move: {anew}"
     if "start_at" in changed and job.tasks:

@@ -27,6 +27,8 @@ MAX_MOVES = 8
 MAX_GRACE_S = 900.0
 # A review looks at so many shapes, and makes room for so many tasks.
 _SHAPES, _TASKS = 64, 64
+# It ends once searches for victims have looked at so many nodes and attempts in vain.
+_FRUITLESS_LOOKS = 5000
 # A search for moves is dear. So many may fail in a review, and each such shape then waits for its next.
 _FAILED_SEARCHES = 4
 _SEARCH_AGAIN_S = 30.0
@@ -60,7 +62,9 @@ class Preemptions:
         self._asking: list[_Asking] = []
         self.holds: list[_Hold] = []
         self._move_planner: MovePlanner | None = None
-        self._searches_left = 0
+        self._searches_left = self._looks_left = 0
+        # What reviews that were cut short have searched for, so that the next goes on from there.
+        self._searched: set[Shape] = set()
 
     def review(self, may_grow_for: Callable[[Shape], bool]) -> None:
         """Call at intervals, after a scheduling pass. A new node comes before anything is stopped."""
@@ -69,12 +73,17 @@ class Preemptions:
             return
         self._leave_withheld_gpus()
         self._move_planner, self._searches_left = None, _FAILED_SEARCHES
+        self._looks_left = _FRUITLESS_LOOKS
         for shape in islice(cluster.queue.order, _SHAPES):
-            if shape in cluster.queue.fresh or may_grow_for(shape):
+            if shape in cluster.queue.fresh or shape in self._searched or may_grow_for(shape):
                 continue
             while left and self._auctions.may_open and (queued := shape.head()) and self._ask(queued):
                 left -= 1
             cluster.queue.relist(shape)
+            self._searched.add(shape)
+            if self._looks_left <= 0:
+                return
+        self._searched.clear()
 
     def all_holds(self) -> list[_Hold]:
         """With those whose bids are not yet in."""
@@ -82,8 +91,7 @@ class Preemptions:
 
     def _leave_withheld_gpus(self) -> None:
         cluster = self._cluster
-        nodes = (node for its in cluster.preemptible.values() for node in its if node.info.withheld_gpus)
-        for node in dict.fromkeys(nodes):
+        for node in cluster.node_index.withholding:
             reasons = node.info.withheld_gpus.items()
             withheld = {node.info.gpu_ids[device] for device, why in reasons if OUTSIDE_USE in why}
             live = (each for each in cluster.state.live[node.name].values() if not each.stop)
@@ -109,7 +117,9 @@ class Preemptions:
 
     def _ask(self, queued: QueuedJob) -> bool:
         cluster = self._cluster
-        if not (plan := plan_preemption(cluster, queued) or self._plan_moves(queued)):
+        plan, looked_at = plan_preemption(cluster, queued)
+        if not (plan := plan or self._plan_moves(queued)):
+            self._looks_left -= looked_at
             return False
         self._move_planner = None
         # Until the bids are in, the stops count as made, so that the next plan takes others and no more.

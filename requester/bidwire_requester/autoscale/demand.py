@@ -7,11 +7,13 @@ from itertools import islice
 from typing import NamedTuple
 
 from bidwire_requester.autoscale.future_node import FutureNode
-from bidwire_requester.autoscale.packing import Packing
+from bidwire_requester.autoscale.packing import Packing, how_many
 from bidwire_requester.nodes.node_index import PlacementRequest
+from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.planning.pool_split import PoolTerms, split
 from bidwire_requester.queue.waiting import QueuedJob, Shape
 from bidwire_requester.scheduler_state import SchedulerState
+from bidwire_shared.model.resources import fits
 
 # So many jobs of one shape that want nothing are passed over, at most, in the search for those that do.
 _MAX_PASSED = 2000
@@ -39,10 +41,18 @@ class _Lot(NamedTuple):
     replicas: int
 
 
-def wanted_nodes(cluster: SchedulerState, supplies: Sequence[Supply]) -> dict[str, int]:
+class Wanted(NamedTuple):
+    """The `new` nodes of each pool. The `kept` ones have room, but for a task that also needs others."""
+
+    new: dict[str, int]
+    kept: set[NodeState]
+
+
+def wanted_nodes(cluster: SchedulerState, supplies: Sequence[Supply]) -> Wanted:
     """Each task counts in one pool: the best ranked, then that with the fewest GPUs, then the first."""
     packings = {each: Packing(each.future_node.hardware, each.future_node.room) for each in supplies}
     unfilled = sorted(supplies, key=lambda each: len(each.future_node.hardware.gpus))
+    kept = set(cluster.reserved)
     for shape in cluster.queue.order:
         request = shape.request
         # A fresh shape may yet find room on the nodes that are there.
@@ -52,12 +62,57 @@ def wanted_nodes(cluster: SchedulerState, supplies: Sequence[Supply]) -> dict[st
         suited.sort(key=lambda each: -each.future_node.rank(request))
         for lot, waiting in _lots(shape, suited).items() if suited else ():
             tasks = int(min(waiting, shape.allowed))
+            if shape.key.nodes > 1:
+                kept.update(_pack_gangs(cluster, shape, tasks, lot.takers, packings))
+                continue
             apart = min(_nodes_lacking(cluster, request, lot.replicas), tasks)
             overflowing = _pack(request, tasks, apart, lot.takers, packings)
             unfilled = [each for each in unfilled if each not in overflowing]
         if not unfilled:
             break
-    return {supply.name: packing.nodes for supply, packing in packings.items()}
+    return Wanted({supply.name: packing.nodes for supply, packing in packings.items()}, kept)
+
+
+def nodes_in(cluster: SchedulerState, shape: Shape, pool: str) -> tuple[int, list[NodeState]]:
+    """How many of a pool's nodes on offer suit the shape, and those that have room for it now."""
+    node_index, need, reserved = cluster.node_index, shape.request.need, cluster.reserved
+    present = [
+        n for n in node_index.suitable(shape.request) if n.info.pool == pool and n in node_index.offered
+    ]
+    open_to_it = (node for node in present if node not in reserved or reserved[node].shape is shape)
+    return len(present), [node for node in open_to_it if fits(node.info.hardware, node.room, need)]
+
+
+def _pack_gangs(
+    cluster: SchedulerState,
+    shape: Shape,
+    tasks: int,
+    takers: Sequence[Supply],
+    packings: dict[Supply, Packing],
+) -> Iterator[NodeState]:
+    """Whole tasks across nodes, each in one pool. Yields the nodes that are there, and that they count on.
+
+    If no pool can add all that a task lacks, one grows just enough for it to start once other tasks end.
+    """
+    count, request = shape.key.nodes, shape.request
+    found = {supply: nodes_in(cluster, shape, supply.name) for supply in takers}
+    is_served = False
+    for supply, (_, free) in found.items():
+        packing, lacking = packings[supply], count - len(free)
+        if tasks and lacking <= (spare := supply.most - packing.nodes):
+            there = sum(min(how_many(node.info.hardware, node.room, request.need), tasks) for node in free)
+            here = min(tasks, (spare * supply.future_node.holds(request) + there) // count)
+            packing.grow_to(packing.nodes + lacking)
+            packing.add(request.need, max(here * count - there, 0), supply.most)
+            if not supply.troubled:
+                tasks, is_served = tasks - here, True
+                yield from free
+    for supply, (present, free) in () if is_served else found.items():
+        packing = packings[supply]
+        if not supply.troubled and packing.nodes + count - present <= supply.most:
+            packing.grow_to(packing.nodes + count - present)
+            yield from free
+            return
 
 
 def _lots(shape: Shape, suited: list[Supply]) -> Counter[_Lot]:
@@ -86,7 +141,7 @@ def _lots(shape: Shape, suited: list[Supply]) -> Counter[_Lot]:
 
 def _attempts_wanted(queued: QueuedJob) -> int:
     job, kind = queued.job, queued.kind
-    if (each := kind.nodes_needed(job.spec)) == 1:
+    if (each := kind.nodes_needed(job.spec)) == 1 or job.spec.nodes > 1:
         return queued.wanted
     owed = (kind.attempts_owed(job, job.tasks[index]) for index in islice(queued.due, _MAX_VOTES))
     attempts = queued.unplanned * each + sum(owed)
@@ -96,7 +151,7 @@ def _attempts_wanted(queued: QueuedJob) -> int:
 def _parts(queued: QueuedJob, takers: tuple[Supply, ...]) -> Iterator[tuple[tuple[Supply, ...], int]]:
     """A job that names its pools is split over them as the scheduler would, if they had grown."""
     wanted, shares = _attempts_wanted(queued), queued.job.spec.pools
-    if not shares:
+    if not shares or queued.job.spec.nodes > 1:
         yield takers, wanted
         return
     current = Counter(queued.by_pool)

@@ -1,12 +1,13 @@
 """Runs the decider for each pool with an `autoscale` table, and turns decisions into records and calls."""
 
 import math
+from collections import Counter
 from datetime import UTC, datetime
 
 from bidwire_requester.attempts.delivery import Delivery
 from bidwire_requester.autoscale import explain
 from bidwire_requester.autoscale.decider import INCOMING, Facts, decide, state_of
-from bidwire_requester.autoscale.demand import Supply, wanted_nodes
+from bidwire_requester.autoscale.demand import Supply, nodes_in, wanted_nodes
 from bidwire_requester.autoscale.pool import Pool, Watch
 from bidwire_requester.nodes.node_index import PlacementRequest
 from bidwire_requester.nodes.node_state import NodeState
@@ -64,8 +65,12 @@ class Autoscaler:
         facts = {name: self._observe(pool) for name, pool in self._pools.items()}
         self._supplies = {name: self._supply(pool, facts[name]) for name, pool in self._pools.items()}
         wanted = wanted_nodes(cluster, list(self._supplies.values()))
+        kept = {node.name for node in wanted.kept}
         for name, pool in self._pools.items():
-            self._act(pool, facts[name], wanted[name])
+            for node in kept & pool.watches.keys():
+                pool.watches[node].worked_at = self._now
+            its = [each._replace(working=True) if each.node in kept else each for each in facts[name]]
+            self._act(pool, its, wanted.new[name])
             pool.make_calls(self._now)
 
     def _observe(self, pool: Pool) -> list[Facts]:
@@ -211,14 +216,24 @@ class Autoscaler:
 
     def may_grow_for(self, shape: Shape) -> bool:
         """Whether a pool that would take its tasks has a node on its way, or could launch one now."""
-        supplies = self._supplies.values()
+        count = shape.key.nodes
         return any(
             each.most and not each.troubled and each.future_node.takes_shape(shape.request)
-            for each in supplies
+            for each in self._supplies.values()
+            if count == 1 or each.most + len(nodes_in(self._cluster, shape, each.name)[1]) >= count
         )
 
     def could_launch(self, request: PlacementRequest) -> bool:
         return any(pool.settings.max and pool.future_node.holds(request) for pool in self._pools.values())
+
+    def most_nodes(self, request: PlacementRequest) -> dict[str, int]:
+        """How many nodes for such a task each pool has, or would have at its maximum."""
+        growing = {name: pool for name, pool in self._pools.items() if pool.future_node.holds(request)}
+        counts = Counter({name: pool.settings.max for name, pool in growing.items()})
+        for node in self._cluster.node_index.suitable(request):
+            pool = growing.get(node.info.pool)
+            counts[node.info.pool] += not (pool and node.name in pool.watches)
+        return +counts
 
     def why_not(self, request: PlacementRequest) -> str | None:
         """Why no pool would launch a node for such a task. None if one would, or if no pool scales."""
@@ -237,6 +252,9 @@ class Autoscaler:
         suited = [
             s for s in self._supplies.values() if s.future_node.holds(queued.request) and s.name not in full
         ]
+        if (count := queued.job.spec.nodes) > 1:
+            most = self.most_nodes(queued.request)
+            suited = [supply for supply in suited if most.get(supply.name, 0) >= count]
         suited.sort(key=lambda supply: not supply.incoming)
         return explain.joined(explain.outlook(self._pools[s.name], s, queued, self._now) for s in suited)
 

@@ -98,6 +98,8 @@ class NodeIndex:
         self._named: dict[str, NodeState] = {}
         # The nodes that list each key among their `holds`.
         self.holders: dict[str, dict[NodeState, None]] = {}
+        # The nodes that have a GPU which they do not offer.
+        self.withholding: dict[NodeState, None] = {}
         self._requests: dict[tuple[Demand, Placement], PlacementRequest] = {}
         # The clients that some node has trusted by name, and what to call when there are more.
         self._trusted: set[str] = set()
@@ -152,6 +154,8 @@ class NodeIndex:
         self._named[node.name] = node
         for key in info.holds:
             self.holders.setdefault(key, {})[node] = None
+        if info.withheld_gpus:
+            self.withholding[node] = None
         self.supply[info.hardware] += 1
         self.membership += 1
         if not self._trusted.issuperset(info.trusts):
@@ -161,6 +165,7 @@ class NodeIndex:
     def leave(self, node: NodeState) -> None:
         if node in self._members:
             self.withdraw(node)
+            self.withholding.pop(node, None)
             node_class, its_own = self._members.pop(node)
             for key in set(its_own.info.holds):
                 del self.holders[key][node]

@@ -1,5 +1,6 @@
 """Which nodes to keep for a starved task across nodes. It gets all that it needs, or none."""
 
+import math
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
@@ -13,6 +14,31 @@ from bidwire_shared.model.resources import fits
 
 # Beyond those that it needs, only so many of a team's emptiest nodes get a forecast.
 _FORECASTS = 32
+
+
+def going_before(
+    cluster: SchedulerState, queued: QueuedJob, ahead: Iterable[Shape], patience_s: float
+) -> Iterator[QueuedJob]:
+    """The one-node jobs whose turn it is first, out of the shapes `ahead` of it in the queue.
+
+    Its owner's smaller tasks must not keep it from its turn. So an older array does not count while it is
+    getting on, and neither does an owner who is ahead by less than one such task.
+    """
+    order, line = cluster.queue.order, queued.shape.owners_line
+    level = order.score(line)
+    if owner := line.owner:
+        waiting = (shape for of_gpus in (True, False) for _, shape in order.line(owner, of_gpus).shapes)
+        each = (cluster.queue.shares.share(owner, s.use, line.of_gpus) for s in waiting if s.key.nodes == 1)
+        level -= max(each, default=-math.inf)
+    for shape in ahead:
+        if shape.key.nodes > 1 or not (other := shape.head()):
+            continue
+        if shape.owners_line.owner is owner:
+            is_getting_on = cluster.clock.mono < shape.awarded_at + patience_s
+            if not (is_getting_on and must_yield(cluster, other, queued)):
+                yield other
+        elif order.score(shape.owners_line) < level:
+            yield other
 
 
 def nodes_to_reserve(

@@ -44,11 +44,12 @@ class Displacement(NamedTuple):
     moves: list[Move]
 
 
-def plan_preemption(cluster: SchedulerState, queued: QueuedJob) -> Displacement | None:
+def plan_preemption(cluster: SchedulerState, queued: QueuedJob) -> tuple[Displacement | None, int]:
+    """With how many nodes and attempts it looked at."""
     job, count = queued.job, queued.job.spec.nodes
     has_lower = cluster.lowest_priority.get(job.owner, job.spec.priority) < job.spec.priority
     if not (has_lower or cluster.preemptible.keys() - {job.owner} or cluster.leaving or cluster.fillers):
-        return None
+        return None, 0
     rule = _Rule(cluster, queued, has_lower)
     nodes = islice(rule.nodes(), _MOST_NODES + count)
     options = filter(None, (rule.option(node) for node in nodes))
@@ -56,7 +57,8 @@ def plan_preemption(cluster: SchedulerState, queued: QueuedJob) -> Displacement 
         choices = [[each] for each in sorted(islice(options, _ENOUGH_NODES), key=lambda each: each.cost)]
     else:
         choices = combinations(cluster, queued, options, rule.allows)
-    return next(filter(None, (displacement(cluster, queued, chosen) for chosen in choices)), None)
+    planned = (displacement(cluster, queued, chosen) for chosen in choices)
+    return next(filter(None, planned), None), rule.looked_at
 
 
 def displacement(cluster: SchedulerState, queued: QueuedJob, chosen: list[Option]) -> Displacement | None:
@@ -101,6 +103,7 @@ class _Rule:
         self._owner, self._of_gpus = queued.shape.owner, queued.request.need.gpu_count > 0
         self._after = self._owner.held.plus(queued.shape.use, queued.job.spec.nodes)
         self._reserved = {node: None for node, its in cluster.reserved.items() if its.shape is queued.shape}
+        self.looked_at = 0
         self._fair_alone: dict[Shape, bool] = {}
         least = -1.0 if queued.job.urgent else self._shares.share(self._owner, self._after, self._of_gpus)
         holding = {owner: self._holding(owner) for owner in map(self._shares.owner, cluster.preemptible)}
@@ -144,10 +147,11 @@ class _Rule:
 
     def option(self, node: NodeState) -> Option | None:
         cluster = self._cluster
+        live, self.looked_at = cluster.state.live[node.name], self.looked_at + 1
         if not self._may_free_enough(node):
             return None
-        attempts = filter(self._may_yield, cluster.state.live[node.name].values())
-        cheapest = candidates(cluster, node, attempts)
+        self.looked_at += len(live)
+        cheapest = candidates(cluster, node, filter(self._may_yield, live.values()))
         found = option(cluster, self._queued, node, cheapest)
         if not found or self.allows(found.victims):
             return found

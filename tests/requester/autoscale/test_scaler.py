@@ -57,6 +57,10 @@ def restart(world, pools=None):
         (job(60, count=5, resources=Resources(100, gpu_milli=300)), 2),
         (job(60, verify=Verify(3, 2)), 3),
         (job(60, count=8, pools={"auto": PoolShare(max=3)}), 2),
+        (job(60, nodes=3), 3),
+        (job(60, nodes=2, count=2), 2),
+        (job(60, nodes=3, count=2, resources=Resources(2000)), 3),
+        (job(60, nodes=5), 0),
         (job(60, select="zone=eu"), 1),
         (job(60, select="zone=us"), 0),
         (job(60, select="name=other"), 0),
@@ -316,3 +320,29 @@ def test_a_reserved_node_that_its_provider_takes_back_is_reserved_no_longer():
     box.ended_at = world.time
     assert world.run(5, lambda: node_state.name not in view.nodes)
     assert node_state not in view.reserved
+
+
+def test_a_task_across_nodes_keeps_the_first_node_while_the_second_is_slow_to_come():
+    world = started(pool(max=2, max_idle_s=1, max_starting_s=60), warm=job(1))
+    assert world.run(10, lambda: attempts(world, "warm") == ["running"] if world.boxes else False)
+    world.boot_s = 20
+    world.submit("a", job(1, nodes=2))
+    world.run(10)
+    assert "being launched" in why(world) and "1 of 2 nodes is free" in why(world)
+    world.run(20)
+    assert (attempts(world), len(world.boxes)) == (["succeeded"], 2)
+
+
+def test_a_pool_grows_just_enough_for_a_task_across_nodes_that_has_to_wait_for_others():
+    world = started(pool(max=3), long=job(30, resources=Resources(2000)))
+    world.run(5)
+    world.submit("a", job(1, nodes=3))
+    world.run(40)
+    assert (attempts(world), len(world.boxes)) == (["succeeded"], 3)
+
+
+def test_a_task_across_nodes_is_launched_for_in_one_pool_or_says_that_none_could_hold_it():
+    world = started(pool("small", max=2) | pool("large", max=3), a=job(60, nodes=3), b=job(1, nodes=4))
+    world.run(10)
+    assert [box.pool for box in world.boxes] == ["large"] * 3
+    assert why(world, "b").endswith("as large has. Lower --nodes, or add nodes or raise the pool's max")
