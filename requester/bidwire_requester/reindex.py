@@ -224,6 +224,8 @@ class Reindexer:
         node.remove_attempt(attempt.seq, job.spec.resources)
         self._node_index.moved(node, gained=True)
         self._count(queued, attempt, -1)
+        if fillers := self._cluster.fillers.get(node):
+            fillers.discard(attempt.seq)
         if job.spec.nodes > 1 and not attempt.stop:
             self._note_members_to_stop(attempt)
         if index not in job.again:

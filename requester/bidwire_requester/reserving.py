@@ -41,8 +41,9 @@ def review_reservations(cluster: SchedulerState, period_s: float) -> None:
             continue
         if len(set(cluster.reserved.values())) >= MAX_RESERVATIONS:
             break
+        # The clock may have been set back since.
         starved = [
-            queued for queued in shape.front() if cluster.clock.wall >= queued.job.ready_at + patience_s
+            each for each in shape.front() if abs(cluster.clock.wall - each.job.ready_at) >= patience_s
         ]
         if starved:
             work += _reserve(cluster, starved, seen, patience_s)

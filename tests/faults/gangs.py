@@ -91,7 +91,7 @@ class Promises:
             assert planned % auction.queued.job.spec.nodes == 0, "an auction holds a part"
 
 
-def _random_gang(rng, most_nodes):
+def _random_gang(rng, most_nodes, may_yield):
     seconds, *codes = rng.choice([(1, 0), (6, 0), ("1/3", 0), ("9/1/9", "0/3/0", 0), (1, "2/0")])
     spec = job(
         seconds,
@@ -102,7 +102,7 @@ def _random_gang(rng, most_nodes):
         retries=rng.choice([0, 1]),
         on_lost=rng.choice(["retry", "retry", "fail"]),
         priority=rng.choice([0, 0, 1]),
-        preemptible=rng.random() < 0.5,
+        preemptible=rng.random() < 0.5 and may_yield,
         outputs=rng.choice([(), ("out",)]),
         stop_signal=rng.choice(["TERM", STUBBORN]),
         kill_grace_s=rng.choice([0.5, 2.0]),
@@ -143,7 +143,8 @@ def run_seed(seed):
     for info in infos:
         machine = world.add_machine(info)
         machine.preparing_s, machine.publishing_s = rng.choice([0, 0, 1]), rng.choice([0, 0, 1.5])
-    gangs = {f"gang{number}": _random_gang(rng, len(near)) for number in range(rng.randint(2, 4))}
+    # They save nothing, so one that yields to an endless stream might never end.
+    gangs = {f"gang{n}": _random_gang(rng, len(near), not is_endless) for n in range(rng.randint(2, 4))}
     streams = {f"small{n}": _small_tasks(rng, 10**6 if is_endless else 6) for n in range(rng.randint(1, 2))}
     for job_id, spec in (streams | gangs).items():
         at = rng.uniform(0.1, 2 if job_id in streams else STORM_S / 2)

@@ -1,6 +1,5 @@
 """Which nodes to keep for a starved task across nodes. It gets all that it needs, or none."""
 
-import math
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
@@ -22,23 +21,26 @@ def going_before(
     """The one-node jobs whose turn it is first, out of the shapes `ahead` of it in the queue.
 
     Its owner's smaller tasks must not keep it from its turn. So an older array does not count while it is
-    getting on, and neither does an owner who is ahead by less than one such task.
+    getting on, nor do jobs that only wait behind that, nor does an owner who leads by only a task each.
     """
     order, line = cluster.queue.order, queued.shape.owners_line
-    level = order.score(line)
-    if owner := line.owner:
-        waiting = (shape for of_gpus in (True, False) for _, shape in order.line(owner, of_gpus).shapes)
-        each = (cluster.queue.shares.share(owner, s.use, line.of_gpus) for s in waiting if s.key.nodes == 1)
-        level -= max(each, default=-math.inf)
+    owner, share = line.owner, cluster.queue.shares.share
+    own = (shape for of_gpus in (True, False) for _, shape in order.line(owner, of_gpus).shapes)
+    steps = [share(shape.owner, shape.use, line.of_gpus) for shape in own if shape.key.nodes == 1]
+    getting_on: list[Shape] = []
     for shape in ahead:
         if shape.key.nodes > 1 or not (other := shape.head()):
             continue
         if shape.owners_line.owner is owner:
-            is_getting_on = cluster.clock.mono < shape.awarded_at + patience_s
-            if not (is_getting_on and must_yield(cluster, other, queued)):
+            if cluster.clock.mono < shape.awarded_at + patience_s:
+                getting_on.append(shape)
+            is_starved = all(is_smaller(each, shape) for each in getting_on)
+            if is_starved or not must_yield(cluster, other, queued):
                 yield other
-        elif order.score(shape.owners_line) < level:
-            yield other
+        else:
+            lead = order.score(line) - order.score(shape.owners_line)
+            if not steps or lead > max(steps) + share(shape.owner, shape.use, shape.owners_line.of_gpus):
+                yield other
 
 
 def nodes_to_reserve(

@@ -73,11 +73,13 @@ def must_yield(cluster: SchedulerState, queued: QueuedJob, starved: QueuedJob) -
     only when it is its owner's turn.
     """
     shape, holder = queued.shape, starved.shape
-    if holder is shape or holder.listed_under is None:
+    # A job that leaves room unused is unlisted for the rest of the pass. Across nodes, it still waits.
+    place = holder.listed_under or (holder.key.nodes > 1 and starved.wanted and starved.sort_key)
+    if holder is shape or not place:
         return False
     mine, theirs = shape.owners_line.owner, holder.owners_line.owner
     if mine is theirs:
-        return yields_to(queued.sort_key, holder.listed_under, is_smaller(shape, holder))
+        return yields_to(queued.sort_key, place, is_smaller(shape, holder))
     if mine is None or theirs is None:
         return theirs is None
     if holder.key.nodes > 1:

@@ -404,7 +404,7 @@ class State:
             job.unfetched += job.is_unfetched(attempt)
         task = job.tasks[attempt.index]
         if record.state == "preempted":
-            attempt.lost_s = max(attempt.ended_at - task.saved_at(attempt, attempt.ended_at), 0)
+            attempt.lost_s = max(attempt.ended_at - task.saved_at(attempt, attempt.ended_at), 0.0)
         self.hours.charge(job, attempt, self.nodes[record.node].info.pool, record.at)
         if job.spec.nodes > 1:
             _member_ended(job, task, attempt, record)
