@@ -16,6 +16,12 @@ from tests.last_release import old_code
 pytestmark = pytest.mark.slow
 
 
+@pytest.fixture(autouse=True)
+def _own_home(cluster):
+    """A shell must not run the start-up files of whoever runs the tests."""
+    cluster.env["HOME"] = str(cluster.tmp)
+
+
 def test_an_input_arrives_whole_through_restarts_of_the_requester_and_of_nats(cluster):
     start(cluster, a="")
     parts = [random.Random(seed).randbytes(5_000_000) for seed in range(3)]

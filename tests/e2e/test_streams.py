@@ -26,6 +26,8 @@ DATA = random.Random(0).randbytes(3_000_000)
 
 @pytest.fixture(scope="module")
 def site(errands):  # noqa: F811
+    # A shell must not run the start-up files of whoever runs the tests.
+    errands.cluster.env["HOME"] = str(errands.cluster.tmp)
     errands.add_node("a", "--cpu=64")
     with mock.patch("bidwire.client.stream_calls.START_S", PATIENCE_S):
         yield errands
