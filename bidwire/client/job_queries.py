@@ -20,7 +20,7 @@ from bidwire.client.job_handle import Handle, JobRef, name_of
 from bidwire.client.log_reader import Attempt, LogPiece, LogReader, read_stdout
 from bidwire.client.waiting import HOLD_S, OnProgress, status_pages, wait_for
 from bidwire_shared.errors import InputError
-from bidwire_shared.model.job import ENDED_STATES, MAX_TASKS, TASK_STATES, JobSpec, TaskState
+from bidwire_shared.model.job import ENDED_STATES, MAX_TASK_NODES, MAX_TASKS, TASK_STATES, JobSpec, TaskState
 from bidwire_shared.protocol import api
 from bidwire_shared.protocol.views import (
     BidEvent,
@@ -29,6 +29,7 @@ from bidwire_shared.protocol.views import (
     JobPage,
     JobStatus,
     JobSummary,
+    Series,
     TaskView,
 )
 from bidwire_shared.wire import MAX_AMOUNT
@@ -165,6 +166,14 @@ class JobQueries:
     async def stdout(self, job: JobRef, task: int = 0) -> bytes:
         """The stdout of the task's accepted attempt, else of its latest. `ClusterError` if a part is gone."""
         return await read_stdout(self._channel, await self.status(job, tasks=task))
+
+    async def series(
+        self, job: JobRef, task: int = 0, *, attempt: int | None = None, rank: int = 0
+    ) -> Series:
+        """An attempt's use and metrics over time: by default the accepted one's, else the latest's."""
+        attempt = None if attempt is None else whole_number("`attempt`", attempt, 1, MAX_AMOUNT)
+        rank = whole_number("`rank`", rank, 0, MAX_TASK_NODES - 1)
+        return await self._channel.ask(api.GetSeries(name_of(job), task_index(task), attempt, rank), Series)
 
     async def why(self, job: JobRef, *, node: str | None = None) -> Explanation:
         node = None if node is None else checked_name("node", node)

@@ -234,6 +234,7 @@ class Client:
     rm = _blocking(AsyncClient.rm)
     storage = _blocking(AsyncClient.storage)
     why = _blocking(AsyncClient.why)
+    series = _blocking(AsyncClient.series)
     exec = _streaming(AsyncClient.exec)
     attach = _streaming(AsyncClient.attach)
     connect = _streaming(AsyncClient.connect)

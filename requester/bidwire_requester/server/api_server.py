@@ -18,6 +18,7 @@ from bidwire_requester.api.doctor import node_findings
 from bidwire_requester.api.explain_sharing import for_reader
 from bidwire_requester.api.pools import pool_views
 from bidwire_requester.api.secrets import secret_views
+from bidwire_requester.api.series import chosen_part, series_view
 from bidwire_requester.api.storage import storage_view
 from bidwire_requester.api.users import owner_usage, user_views
 from bidwire_requester.autoscale.usage import usage
@@ -34,6 +35,7 @@ from bidwire_requester.store.context import StoreContext
 from bidwire_shared.errors import BidwireError, ClusterError, InputError
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.units import format_size
+from bidwire_shared.model.usage import History
 from bidwire_shared.protocol import api
 from bidwire_shared.protocol.transfer import CHUNK_BYTES
 from bidwire_shared.protocol.views import BidEvent, BidPage, Finding, Health, JobSummary, Receipt
@@ -170,6 +172,9 @@ class ApiServer:
                 job = caller.readable_job(cluster, request.job)
                 spec = views.stored_spec(job)
                 return spec if admin or client == job.owner else spec.without_secrets()
+            case api.GetSeries():
+                job = caller.readable_job(cluster, request.job)
+                return series_view(request, chosen_part(job, request), History())
             case api.GetHealth():
                 findings = [await self._store_finding(), *node_findings(cluster)]
                 server = self._context.connection.client.connected_server_version

@@ -204,6 +204,15 @@ class Why(Wire, tag="why"):
     node: Name | None = None
 
 
+class GetSeries(Wire, tag="series"):
+    """Answers a `Series`. Without an `attempt`, it is of the accepted one, else of the latest."""
+
+    job: Name
+    task: Index = 0
+    attempt: Amount | None = None
+    rank: Rank = 0
+
+
 class ListNodes(Wire, tag="nodes"):
     """Answers `list[NodeView]`, by name."""
 
@@ -377,6 +386,7 @@ Request = (
     | MarkFetched
     | GetStorage
     | Why
+    | GetSeries
     | ListNodes
     | Drain
     | Resume

@@ -76,6 +76,51 @@ class Preemption(View):
     lost_s: float | None
 
 
+class AttemptUsage(View):
+    """What an attempt has used so far, with None for what was not measured.
+
+    `gpu_percent` is the mean over its time and its GPUs, and `peak_gpu_memory_bytes` is of its fullest GPU.
+    Across nodes `cpu_s` is the members' sum, and each peak is the highest member's.
+    """
+
+    cpu_s: float | None
+    peak_memory_bytes: int | None
+    gpu_percent: float | None
+    peak_gpu_memory_bytes: int | None
+
+
+class UsePoint(View):
+    """The means of CPU and GPU since the point before, and the most of memory."""
+
+    time: datetime
+    cpu_milli: int | None
+    memory_bytes: int | None
+    gpu_percent: float | None
+    gpu_memory_bytes: int | None
+
+
+class MetricPoint(View):
+    """`step` is from the same line, if that had one. NaN and infinity are null in JSON."""
+
+    time: datetime
+    value: int | float
+    step: int | float | None
+
+
+class Series(View):
+    """One node's part of an attempt over time. `attempt` is None if the task has had none.
+
+    `skipped_lines` counts the lines of its metrics that were not taken whole.
+    """
+
+    task: int
+    attempt: int | None
+    rank: int
+    use: list[UsePoint]
+    metrics: dict[str, list[MetricPoint]]
+    skipped_lines: int
+
+
 class MemberView(View):
     """One node's part of an attempt across nodes. It is `cancelled` if another member's end stopped it."""
 
@@ -90,6 +135,7 @@ class MemberView(View):
     result_removed: str | None = None
     stdout_bytes: int = 0
     stderr_bytes: int = 0
+    usage: AttemptUsage | None = None
 
 
 class AttemptView(View):
@@ -116,6 +162,7 @@ class AttemptView(View):
     stderr_bytes: int = 0
     preemption: Preemption | None = None
     members: list[MemberView] = []
+    usage: AttemptUsage | None = None
 
     @property
     def parts(self) -> "Sequence[MemberView | AttemptView]":
@@ -158,6 +205,15 @@ class TaskView(View):
     checkpoint: CheckpointView | None = None
     # Why the checkpoint's folder, as it is now or was at the end, has not been saved.
     not_saved: str | None = None
+    # The last value of each that it wrote to $BIDWIRE_METRICS. NaN and infinity are null in JSON.
+    metrics: dict[str, int | float] = {}
+
+
+class Notification(View):
+    """What became of the post to a job's `notify`. `error` is why the last try failed."""
+
+    state: Literal["sending", "sent", "failed"]
+    error: str | None = None
 
 
 class JobStatus(JobSummary, kw_only=True):
@@ -176,6 +232,9 @@ class JobStatus(JobSummary, kw_only=True):
     readable: bool = True
     # An admin has put it ahead of every owner's jobs.
     urgent: bool = False
+    # Once it has succeeded: what to ask for next time, where that differs much. Each is a sentence.
+    advice: list[str] = []
+    notification: Notification | None = None
 
 
 class NodeVerdict(View):
@@ -242,14 +301,38 @@ class Amounts(View):
     gpu_milli: int
 
 
+class GpuHolder(View):
+    """A running task with a share of a GPU. `idle_s` is for how long it has left that idle."""
+
+    job: str
+    job_name: str
+    owner: str
+    index: int
+    gpu_milli: int
+    used_percent: float | None
+    used_memory_bytes: int | None
+    idle_s: float | None
+
+
+class NodeUse(View):
+    """What a node's tasks use now. `gpu_milli` is 1000 for each GPU that works all the time."""
+
+    cpu_milli: int
+    memory_bytes: int
+    gpu_milli: int | None
+
+
 class GpuView(View):
-    """`withheld` says why the node does not offer this device."""
+    """`withheld` says why the node does not offer this device. Its use is measured while tasks hold it."""
 
     id: str
     model: str
     memory_bytes: int
     free_milli: int
     withheld: str | None
+    used_percent: float | None = None
+    used_memory_bytes: int | None = None
+    holders: list[GpuHolder] = []
 
 
 class NodeView(View):
@@ -275,6 +358,8 @@ class NodeView(View):
     suspended: str | None = None
     cannot_confine: str | None = None
     trusts: list[str] = []
+    # None while it is not connected, or runs tasks of which none is measured yet.
+    used: NodeUse | None = None
 
 
 class InstanceView(View):

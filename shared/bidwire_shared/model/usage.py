@@ -1,0 +1,58 @@
+"""What tasks were measured to use, and the metrics that they reported. None always means not measured."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from bidwire_shared.wire import Amount, Seconds, Wire
+
+MAX_METRICS = 32
+MAX_METRIC_NAME = 64
+# A series that would have more is thinned to half.
+MAX_POINTS = 240
+# A GPU that works for less of the time counts as idle.
+IDLE_PERCENT = 5.0
+
+Percent = Annotated[float, Meta(ge=0, le=100)]
+MetricName = Annotated[str, Meta(min_length=1, max_length=MAX_METRIC_NAME)]
+# A float may be NaN or infinite, which JSON shows as null.
+MetricValue = Annotated[int, Meta(ge=-(2**53), le=2**53)] | float
+Metrics = Annotated[dict[MetricName, MetricValue], Meta(max_length=MAX_METRICS)]
+
+
+class Usage(Wire, array_like=True):
+    """An attempt's use since its start."""
+
+    cpu_s: Seconds | None = None
+    peak_memory_bytes: Amount | None = None
+    gpu_percent: Percent | None = None
+    peak_gpu_memory_bytes: Amount | None = None
+
+
+class Sample(Wire, array_like=True):
+    """An attempt's use in the period up to `at`: the means of CPU and GPU, and the most of memory."""
+
+    at: Seconds
+    cpu_milli: Amount | None = None
+    memory_bytes: Amount | None = None
+    gpu_percent: Percent | None = None
+    gpu_memory_bytes: Amount | None = None
+
+
+class Point(Wire, array_like=True):
+    """One value of a metric, with the `step` on its line."""
+
+    at: Seconds
+    value: MetricValue
+    step: MetricValue | None = None
+
+
+class History(Wire):
+    """An attempt over time. `skipped_lines` counts the lines of its metrics that were not taken whole."""
+
+    samples: Annotated[list[Sample], Meta(max_length=MAX_POINTS + 1)] = []
+    metrics: Annotated[
+        dict[MetricName, Annotated[list[Point], Meta(max_length=MAX_POINTS + 1)]],
+        Meta(max_length=MAX_METRICS),
+    ] = {}
+    skipped_lines: Amount = 0
