@@ -66,6 +66,7 @@ COMMANDS = {
     "join": "Use the cluster that a token invites you to.",
     "renew": "Replace a token, or your own credentials.",
     "revoke": "Cut off a node or a client.",
+    "slurm-commands": "Write sbatch, squeue and the rest into a folder.",
     "schema": "Print the JSON Schema of job files.",
     "completion": "Print a shell's completion script.",
     "simulate": "Compare placement policies on a trace.",

@@ -1,10 +1,11 @@
 """The client for asyncio programs."""
 
+import itertools
 import os
 import warnings
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from bidwire.client.arguments import (
     JobSource,
@@ -30,6 +31,7 @@ from bidwire.jobfile.changes import UPDATABLE, job_update, read_changes
 from bidwire.jobfile.fields import Settings
 from bidwire.jobfile.job import job_from_settings, read_keywords
 from bidwire.jobfile.terminals import as_shell
+from bidwire.slurm.detect import script_job
 from bidwire_shared.errors import BidwireError, InputError
 from bidwire_shared.model.job import MAX_TASKS, JobSpec
 from bidwire_shared.model.job_update import JobUpdate
@@ -38,11 +40,24 @@ from bidwire_shared.protocol.views import Change, Explanation, JobStatus, JobSum
 from bidwire_shared.transport.address import Address
 from bidwire_shared.wire import MAX_AMOUNT
 
+if TYPE_CHECKING:
+    from bidwire.slurm.script_job import ScriptJob
+
 PATIENCE_S = 4.0
 RESULTS = "results"
 CODE = "code"
 
 Folder = str | os.PathLike[str]
+
+
+def _script_in(job: JobSource | None, fields: dict[str, Any]) -> "ScriptJob | None":
+    """A Slurm script is given as a path, or as the first of a command's words."""
+    if isinstance(job, dict):
+        return _script_in(None, job | fields)
+    words = [job] if isinstance(job, os.PathLike) else fields.get("command", job)
+    if not (isinstance(words, list | tuple) and words and isinstance(words[0], str | os.PathLike)):
+        return None
+    return script_job([str(word) for word in words], lambda: read_keywords(fields), warnings.warn)
 
 
 class Cluster(Protocol):
@@ -189,6 +204,8 @@ class AsyncClient(StreamCalls, ClusterCalls):
 
     async def submit(self, job: JobSource | None = None, /, **fields: Any) -> AsyncJob:
         """Queue a job, and return once the cluster has stored it. `fields` are those of a job file."""
+        if script := _script_in(job, fields):
+            return await script.submit(self)
         return (await self._submit([job_spec(job, fields)]))[0]
 
     async def shell(self, **fields: Any) -> AsyncJob:
@@ -197,11 +214,19 @@ class AsyncClient(StreamCalls, ClusterCalls):
 
     async def submit_many(self, jobs: Iterable[JobSource]) -> list[AsyncJob]:
         """Queue jobs in order, in as few requests as possible. All are checked before the first is sent."""
-        return await self._submit([job_spec(job, {}) for job in several(jobs, "submit")])
+        checked = [_script_in(job, {}) or job_spec(job, {}) for job in several(jobs, "submit")]
+        handles: list[AsyncJob] = []
+        for is_plain, run in itertools.groupby(checked, lambda job: isinstance(job, JobSpec)):
+            if is_plain:
+                handles += await self._submit([job for job in run if isinstance(job, JobSpec)])
+            else:
+                handles += [await job.submit(self) for job in run if not isinstance(job, JobSpec)]
+        return handles
 
     async def upload(self, job: JobSource | None = None, /, **fields: Any) -> JobSpec:
         """Store the job's uploads now, and give a job that `submit` takes without reading them again."""
-        return (await self._upload([job_spec(job, fields)]))[0]
+        script = _script_in(job, fields)
+        return (await self._upload([await script.spec(self) if script else job_spec(job, fields)]))[0]
 
     async def _upload(self, specs: list[JobSpec]) -> list[JobSpec]:
         if all(all(spec.upload_hashes) for spec in specs):
@@ -212,8 +237,8 @@ class AsyncClient(StreamCalls, ClusterCalls):
         sent = await upload_requirements(self._channel, specs, self._on_transfer)
         return await with_git(specs, await upload(self._channel, sent, self._on_transfer))
 
-    async def _submit(self, specs: list[JobSpec]) -> list[AsyncJob]:
-        jobs = [api.NewJob(os.urandom(8).hex(), spec) for spec in await self._upload(specs)]
+    async def _submit(self, specs: list[JobSpec], chosen_id: str = "") -> list[AsyncJob]:
+        jobs = [api.NewJob(chosen_id or os.urandom(8).hex(), spec) for spec in await self._upload(specs)]
         handles: list[AsyncJob] = []
         for batch in [jobs] if len(jobs) == 1 else batches(jobs):
             try:

@@ -8,7 +8,7 @@ import stat
 import sys
 import time
 from collections.abc import Coroutine
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import click
 from msgspec.structs import replace
@@ -31,7 +31,7 @@ from bidwire.cli.display.task_output import (
     label_flag,
 )
 from bidwire.cli.flags.cluster import cluster_flags
-from bidwire.cli.flags.job import job_flags, job_from_flags
+from bidwire.cli.flags.job import job_flags, job_from_flags, script_from_flags
 from bidwire.cli.session import say_outage
 from bidwire.cli.streaming import Left, give_input, stdin_flag, tty_flag, use_terminal, warn_of_unread_input
 from bidwire.client.async_client import AsyncClient, AsyncJob
@@ -43,6 +43,9 @@ from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.units import format_duration
 from bidwire_shared.protocol.views import JobStatus
 from bidwire_shared.transport.address import Address
+
+if TYPE_CHECKING:
+    from bidwire.slurm.script_job import ScriptJob
 
 _WATCHED_TASKS = 16
 _REPORT_PAUSE_S = 0.1
@@ -95,13 +98,17 @@ def run(
     job["stdin"], job["tty"] = pass_stdin or job["stdin"], give_tty or job["tty"]
     if (job["stdin"] or job["tty"]) and STDIN in (job["file"], job["each_line"]):
         raise InputError("standard input cannot give both the job and its input: put the job in a file")
-    run_job(job_from_flags(job), local, (url, credentials, prefix), Manner(label))
+    run_job(script_from_flags(job) or job_from_flags(job), local, (url, credentials, prefix), Manner(label))
 
 
 def run_job(
-    spec: JobSpec, local: bool | None, cluster: tuple[str | None, str | None, str | None], manner: Manner
+    job: "JobSpec | ScriptJob",
+    local: bool | None,
+    cluster: tuple[str | None, str | None, str | None],
+    manner: Manner,
 ) -> NoReturn:
     """`cluster` has the values of `cluster_flags`."""
+    spec, script = (job, None) if isinstance(job, JobSpec) else (job.draft, job)
     if spec.cron:
         raise InputError(
             "a job with cron is a schedule, which never ends and has no output of its own:"
@@ -116,10 +123,10 @@ def run_job(
     if address is None:
         why = "" if local else "no cluster is known, so "
         say(f"{why}starting a temporary cluster on this machine (`bidwire up` starts a lasting one)")
-    sys.exit(asyncio.run(_run(spec, address, manner)))
+    sys.exit(asyncio.run(_run(spec, script, address, manner)))
 
 
-async def _run(spec: JobSpec, address: Address | None, manner: Manner) -> int:
+async def _run(spec: JobSpec, script: "ScriptJob | None", address: Address | None, manner: Manner) -> int:
     signals = catch_signals()
     async with contextlib.AsyncExitStack() as stack:
         temporary = address is None
@@ -133,6 +140,8 @@ async def _run(spec: JobSpec, address: Address | None, manner: Manner) -> int:
         client = await stack.enter_async_context(
             AsyncClient(address, on_outage=say_outage, on_transfer=progress_bar.show)
         )
+        if script:
+            spec = replace(await script.spec(client), terminal=spec.terminal, merge_output=spec.merge_output)
         if spec.upload_hashes:
             uploading, leaving = asyncio.create_task(client.upload(spec)), asyncio.create_task(signals.get())
             with progress_bar:
@@ -140,7 +149,7 @@ async def _run(spec: JobSpec, address: Address | None, manner: Manner) -> int:
             if not leaving.cancelled():
                 return 128 + leaving.result()
             spec = uploading.result()
-        job = await client.submit(spec)
+        job = await (script.submit(client, spec) if script else client.submit(spec))
         if job.never_fits and temporary:
             await job.cancel()
             say(f"this machine cannot run the job: {job.never_fits}")

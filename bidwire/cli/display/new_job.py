@@ -8,7 +8,7 @@ import sys
 import click
 
 from bidwire.cli.display.output import print_result, say, write_bytes
-from bidwire.client.async_client import AsyncClient
+from bidwire.client.async_client import AsyncClient, AsyncJob
 from bidwire.jobfile import job_document
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.model.job import JobSpec
@@ -18,9 +18,7 @@ dry_run_flag = click.option("--dry-run", is_flag=True, help="Only check the job,
 
 async def submit_and_print(client: AsyncClient, spec: JobSpec, as_json: bool) -> None:
     job = await client.submit(spec)
-    print_result(as_json, {"id": job.id, "never_fits": job.never_fits, "no_room": job.no_room}, job.id)
-    if job.no_room:
-        say(job.no_room)
+    print_receipt(job, as_json)
     if job.never_fits:
         say(f"job {job.id} stays queued: {job.never_fits}")
     # A wrong time or zone would otherwise show only when the job fails to come.
@@ -28,6 +26,12 @@ async def submit_and_print(client: AsyncClient, spec: JobSpec, as_json: bool) ->
         with contextlib.suppress(ClusterError):
             if (status := await job.status(limit=0)).state == "queued" and status.reason:
                 say(f"job {job.id} is queued: {status.reason}")
+
+
+def print_receipt(job: AsyncJob, as_json: bool) -> None:
+    print_result(as_json, {"id": job.id, "never_fits": job.never_fits, "no_room": job.no_room}, job.id)
+    if job.no_room:
+        say(job.no_room)
 
 
 def print_job_file(spec: JobSpec, on_one_line: bool) -> None:

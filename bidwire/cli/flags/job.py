@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -14,10 +14,14 @@ from bidwire.jobfile.fields import FIELDS, RESOURCES, Field, Section, Settings, 
 from bidwire.jobfile.formats import PARSERS
 from bidwire.jobfile.job import job_from_settings, load_job
 from bidwire.jobfile.variables import Verbatim
+from bidwire.slurm.detect import script_job
 from bidwire_shared.errors import InputError
 from bidwire_shared.files.text_file import STDIN
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.units import quoted
+
+if TYPE_CHECKING:
+    from bidwire.slurm.script_job import ScriptJob
 
 _RERUN = "`bidwire rerun` submits the job again with that change"
 _FLAT_FIELDS = {
@@ -45,6 +49,13 @@ class _TrailingCommand(click.Argument):
                 " put it first if it is for Bidwire, or put -- before the command"
             )
         return words
+
+
+def script_from_flags(params: dict[str, Any]) -> "ScriptJob | None":
+    """If the command is a Slurm script. Flags override its #SBATCH lines."""
+    if params["file"] is not None or params["shell"]:
+        return None
+    return script_job(params["command"], lambda: settings_from_flags(params), warn)
 
 
 def job_from_flags(params: dict[str, Any], complete: Callable[[Settings], Settings] = dict) -> JobSpec:

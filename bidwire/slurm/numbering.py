@@ -1,0 +1,78 @@
+"""Gives a script's job its number, and finds a job by one. `runtime/numbers.py` has the form of the ids."""
+
+import re
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from bidwire.slurm.runtime.layout import SETTING
+from bidwire.slurm.runtime.lists import array_indices
+from bidwire.slurm.runtime.numbers import id_of, is_numbered, number_of
+from bidwire_shared.errors import InputError
+from bidwire_shared.model.job import JobSpec
+from bidwire_shared.model.units import quoted
+from bidwire_shared.protocol.views import JobStatus, JobSummary
+
+if TYPE_CHECKING:
+    from bidwire.client.async_client import AsyncClient, AsyncJob
+
+# Where no number can be continued, the seconds since this moment give one that no output file has yet.
+_FIRST_MOMENT_S = 1_600_000_000
+_REFERENCE = re.compile(r"([0-9]{1,10})(?:_([0-9]+|\[[^\]]+\]))?")
+
+
+async def submit_numbered(client: "AsyncClient", spec: JobSpec) -> "AsyncJob":
+    """Two clients that follow the same job choose the same id, and the cluster takes only one of them."""
+    spec, number = await client.upload(spec), 0
+    while True:
+        number = max(number + 1, await _next_number(client))
+        try:
+            return (await client._submit([spec], id_of(number)))[0]
+        except InputError as error:
+            if error.code != "conflict":
+                raise
+
+
+async def _next_number(client: "AsyncClient") -> int:
+    for limit in 8, 1000:
+        if ends := [_end(job) for job in await client.jobs(limit=limit) if is_numbered(job.id)]:
+            return max(ends)
+    return int(time.time()) - _FIRST_MOMENT_S
+
+
+def _end(job: JobSummary) -> int:
+    return number_of(job.id) + sum(job.counts.values())
+
+
+def indices_of(job: JobStatus) -> Sequence[int] | None:
+    """Each task's array index, or None if the job is no array. Only its owner sees a script's indices."""
+    if text := job.spec.env.get(SETTING + "ARRAY"):
+        indices = array_indices(text)
+        if len(indices) == job.spec.count:
+            return indices
+    return range(job.spec.count) if job.spec.count > 1 else None
+
+
+async def find_job(client: "AsyncClient", text: str) -> tuple[JobStatus, list[int] | None]:
+    """The job without its tasks, and those of them that `ID_3`, `ID_[1-4]` or an element's id names."""
+    if re.fullmatch("[0-9a-f]{16}", text):
+        return await client.status(text, limit=0), None
+    unknown = InputError(f"Invalid job id specified: {quoted(text)}", "not_found")
+    if not (found := _REFERENCE.fullmatch(text)) or int(found[1]) >= 2**33:
+        raise unknown
+    number = int(found[1])
+    try:
+        job = await client.status(id_of(number), limit=0)
+    except InputError as error:
+        if error.code != "not_found":
+            raise
+        around = (job for job in await client.jobs() if number_of(job.id) < number < _end(job))
+        if found[2] or not (array := next(around, None)):
+            raise unknown from None
+        return await client.status(array.id, limit=0), [number - number_of(array.id)]
+    if not found[2]:
+        return job, None
+    wanted = set(array_indices(re.sub("%[0-9]+", "", found[2])))
+    if not (places := [at for at, index in enumerate(indices_of(job) or ()) if index in wanted]):
+        raise unknown
+    return job, places

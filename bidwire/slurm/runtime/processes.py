@@ -1,0 +1,144 @@
+"""Starts, finds and signals the processes of a script and of its steps."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import glob
+import os
+import signal
+import subprocess
+from typing import Collection, Iterable, Mapping
+
+from .layout import own_file
+
+_MOST_HELD_BYTES = 65536
+
+
+def start(
+    argv: list[str], env: Mapping[str, str], stdin: int | None, stdout: int | None, stderr: int | None
+) -> subprocess.Popen[bytes]:
+    """In a process group of its own, so that it gets each signal once. Call it before any thread runs."""
+    return subprocess.Popen(argv, env=env, stdin=stdin, stdout=stdout, stderr=stderr, preexec_fn=os.setpgrp)  # noqa: PLW1509
+
+
+def catch(numbers: Iterable[int], caught: list[int]) -> int:
+    """Note these signals in `caught`. Gives a file that is readable after any, or once a child has ended."""
+    woken, waker = os.pipe()
+    os.set_blocking(waker, False)
+    signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    for number in numbers:
+        signal.signal(number, lambda its, _: caught.append(its))
+    return woken
+
+
+def send(pid: int, number: int) -> None:
+    """A negative `pid` is a group."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
+
+
+def exit_code(returned: int) -> int:
+    return returned if returned >= 0 else 128 - returned
+
+
+def write_all(file: int, data: bytes) -> None:
+    """Nobody need be reading any more."""
+    with contextlib.suppress(BrokenPipeError):
+        while data:
+            data = data[os.write(file, data) :]
+
+
+def enter_step() -> int:
+    """Give this srun's step the next number, and list it among `steps` until the process ends."""
+    os.makedirs(own_file("steps"), exist_ok=True)
+    fcntl.flock(os.open(own_file("steps", str(os.getpid())), os.O_CREAT | os.O_WRONLY), fcntl.LOCK_EX)
+    with open(own_file("step-count"), "ab", buffering=0) as count:
+        count.write(b".")
+        return count.tell() - 1
+
+
+def steps() -> list[int]:
+    """The srun processes that run now."""
+    running = []
+    for path in glob.glob(os.path.join(glob.escape(own_file("steps")), "*")):
+        with open(path, "rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                running.append(int(os.path.basename(path)))
+    return running
+
+
+class Family:
+    """A process group and all that descend from it, but not what is below `relays`: they pass signals on."""
+
+    def __init__(self, leader: int, relays: Collection[int] = ()) -> None:
+        table = _process_table()
+        # Without /proc, the group has to do.
+        self._pids = {pid for pid, (_, group) in table.items() if group == leader} if table else {-leader}
+        self._pids.update(relays if table else ())
+        while born := {
+            pid
+            for pid, (parent, _) in table.items()
+            if parent in self._pids and parent not in relays and pid not in self._pids
+        }:
+            self._pids |= born
+        self._leader = leader
+
+    def send(self, number: int) -> None:
+        # The script first, or it could see a child end and go on to its next line.
+        for pid in sorted(self._pids, key=lambda pid: pid != self._leader):
+            send(pid, number)
+
+    def is_alive(self) -> bool:
+        if table := _process_table():
+            return not self._pids.isdisjoint(table)
+        try:
+            os.killpg(self._leader, 0)
+        except OSError:
+            return False
+        return True
+
+
+def _process_table() -> dict[int, tuple[int, int]]:
+    """Each live process's parent and group."""
+    table = {}
+    for path in glob.glob("/proc/[0-9]*/stat"):
+        with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
+            state, parent, group = file.read().rpartition(b")")[2].split()[:3]
+            if state != b"Z":
+                table[int(path.split("/")[2])] = int(parent), int(group)
+    return table
+
+
+class Outputs:
+    """Copies pipes to files. With `whole_lines`, no two sources' lines get mixed."""
+
+    def __init__(self, whole_lines: bool) -> None:
+        self._whole_lines = whole_lines
+        self.sources: dict[int, tuple[int, bytes]] = {}
+        self._held: dict[int, bytes] = {}
+
+    def add(self, source: int, target: int, label: str = "") -> None:
+        self.sources[source] = target, label.encode()
+
+    def copy(self, source: int) -> None:
+        """Call it once the source is readable."""
+        data = os.read(source, _MOST_HELD_BYTES)
+        if not data:
+            return self.finish(source)
+        data = self._held.pop(source, b"") + data
+        if self._whole_lines and len(data) < 2 * _MOST_HELD_BYTES:
+            cut = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+            data, self._held[source] = data[:cut], data[cut:]
+        return self._write(source, data)
+
+    def finish(self, source: int) -> None:
+        self._write(source, self._held.pop(source, b""))
+        del self.sources[source]
+
+    def _write(self, source: int, data: bytes) -> None:
+        target, label = self.sources[source]
+        write_all(target, b"".join(label + line for line in data.splitlines(True)) if label else data)
