@@ -34,19 +34,20 @@ from measuring import (
 # Each system's workloads. It has a driver, peers/on_NAME.py, in lower case.
 SYSTEMS = {
     "Popen": ("one_job",),
-    "Bidwire": ("one_job", "colleague", "separate", "submit_many", "single"),
-    "Ray": ("separate", "single"),
-    "Dask": ("one_job", "separate", "single"),
+    "Bidwire": ("one_job", "colleague", "separate", "submit_many", "single", "calls"),
+    "Ray": ("separate", "single", "calls"),
+    "Dask": ("one_job", "separate", "single", "calls"),
     "HyperQueue": ("one_job", "separate", "single"),
 }
 PEERS = ("Ray", "Dask", "HyperQueue")
-PARTS = ("one_job", "colleague", "separate", "submit_many", "latency", "cli", "start", "idle")
+PARTS = ("one_job", "colleague", "separate", "submit_many", "calls", "latency", "cli", "start", "idle")
 ROWS = {
     "one_job": "one job, tasks/s",
     "colleague": "one job of a colleague's, confined, tasks/s",
     "colleague_ratio": "the colleague's over the owner's",
     "separate": "separate jobs, a call each, jobs/s",
     "submit_many": "separate jobs, `submit_many`, jobs/s",
+    "calls": "Python calls, a `submit` each, calls/s",
     "p50": "idle submit to result, p50, ms",
     "p99": "idle submit to result, p99, ms",
     "start": "nothing to first result, s",
@@ -65,6 +66,7 @@ _STAND_INS = {"one_job": ("separate",), "separate": ("one_job",), "submit_many":
 _METHOD = """
 Every task is /bin/true, and is checked to have succeeded. Ray has no arrays, and only Bidwire has
 `submit_many`: a ratio with no figure of its own uses that system's separate jobs, or the loop's one rate.
+Each Python call returns its argument, which is checked. They run on two workers that are already warm.
 Latencies are of jobs 70 ms apart, and their percentiles are over all rounds together.
 Nothing to first result counts from before Python starts. For Bidwire it is `bidwire run -- true` with no
 cluster, until it has exited. Idle figures follow the first result, and sum all of a system's processes
@@ -73,6 +75,7 @@ among its users, and RSS counts it for each."""
 _RUN_TRUE = [BIDWIRE, "run", "--", "true"]
 _CLI_REPEATS = 5
 _WARM_UP_TASKS = 20
+_WARM_UP_CALLS = 1000
 _SETTLE_S = 0.5
 # HyperQueue holds a job until about 60 ms after the one before, so jobs back to back do not find it idle.
 _PAUSE_S = 0.07
@@ -84,6 +87,7 @@ Figures = dict[str, float]
 class Plan:
     parts: tuple[str, ...]
     tasks: int
+    calls: int
     samples: int
     idle_s: float
     peers: Path | None
@@ -169,7 +173,10 @@ def measure(system: str, plan: Plan, namespace: Namespace) -> Turn:
             for workload in filter(wanted.__contains__, workloads):
                 if workload == "colleague":
                     driver.seconds(workload, _WARM_UP_TASKS)  # It has yet to be invited.
-                figures[workload] = plan.tasks / driver.seconds(workload, plan.tasks)
+                if workload == "calls":
+                    driver.seconds(workload, _WARM_UP_CALLS)
+                count = plan.calls if workload == "calls" else plan.tasks
+                figures[workload] = count / driver.seconds(workload, count)
     if "colleague" in figures and "one_job" in figures:
         figures["colleague_ratio"] = figures["colleague"] / figures["one_job"]
     if "start" in plan.parts and system == "Bidwire":
@@ -251,6 +258,7 @@ def report(rounds: dict[str, list[Turn]]) -> None:
 @click.option("--part", "parts", type=click.Choice(PARTS), multiple=True, default=PARTS, help="Default: all.")
 @click.option("--rounds", type=click.IntRange(1), default=3, show_default=True)
 @click.option("--tasks", type=click.IntRange(1, 1_000_000), default=2000, show_default=True)
+@click.option("--calls", type=click.IntRange(1, 1_000_000), default=20_000, show_default=True)
 @click.option("--samples", type=click.IntRange(1), default=50, show_default=True, help="Latencies a round.")
 @click.option(
     "--idle", "idle_s", type=click.FloatRange(0.1, 3600), default=3.0, show_default=True, help="Seconds."
@@ -261,6 +269,7 @@ def main(
     parts: tuple[str, ...],
     rounds: int,
     tasks: int,
+    calls: int,
     samples: int,
     idle_s: float,
 ) -> None:
@@ -270,9 +279,9 @@ def main(
     if not peers and set(chosen) & set(PEERS):
         raise click.UsageError("a peer needs --peers VENV")
     systems = chosen or [system for system in SYSTEMS if peers or system not in PEERS]
-    plan = Plan(parts, tasks, samples, idle_s, peers and peers.absolute())
+    plan = Plan(parts, tasks, calls, samples, idle_s, peers and peers.absolute())
     namespace = Namespace()
-    print(f"{describe_machine()}; {tasks:,} tasks, medians of {rounds}", flush=True)
+    print(f"{describe_machine()}; {tasks:,} tasks, {calls:,} calls, medians of {rounds}", flush=True)
     prepare()
     cold_start(namespace)
     found: dict[str, list[Turn]] = {system: [] for system in systems}

@@ -11,6 +11,8 @@ from bidwire.client.streams import (
 )
 from bidwire.client.sync_streams import Forward as Forward, Stream as Stream
 from bidwire.client.sync_client import Client as Client, Job as Job
+from bidwire.executor.errors import BrokenExecutorError as BrokenExecutorError
+from bidwire.executor.executor import Executor as Executor
 from bidwire.local.temporary.context_manager import TemporaryCluster as TemporaryCluster
 from bidwire_shared.errors import (
     BidwireError as BidwireError,

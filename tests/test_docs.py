@@ -59,6 +59,7 @@ def test_the_python_guides_programs_run_as_written(cluster):
     printed = subprocess.check_output(
         [sys.executable, "-c", "".join(programs)], cwd=cluster.work, env=cluster.env, text=True
     )
+    assert "total: 374250\n42\n" in printed
     assert "best: {'lr': " in printed
     assert "task 1: lr=0.01 seed=1" in printed
 

@@ -19,6 +19,11 @@ def require_isolation() -> None:
         sys.exit("a peer runs only where loopback is the one interface: start it through speed.py")
 
 
+def echoed(results: Iterable[int]) -> list[bool]:
+    """Whether each of the calls that were given 0, 1, 2 and so on has returned its own."""
+    return [result == index for index, result in enumerate(results)]
+
+
 def serve(workloads: Mapping[str, Workload]) -> None:
     """Answer each line `WORKLOAD TASKS` with the seconds that it took, until stdin ends."""
     with open(int(os.environ["BENCHMARK_ANSWERS_FD"]), "w", buffering=1) as answers:

@@ -6,11 +6,15 @@ import os
 import subprocess
 import sys
 
-from driver import COMMAND, SLOTS, serve
+from driver import COMMAND, SLOTS, echoed, serve
 
 import bidwire
 
 _CLI = [sys.executable, "-P", "-m", "bidwire"]
+
+
+def echo(value: int) -> int:
+    return value
 
 
 def main() -> None:
@@ -30,6 +34,17 @@ def main() -> None:
         def results(jobs: list[bidwire.Job]) -> list[bool]:
             return [summary.state == "succeeded" for summary in client.wait_many(jobs)]
 
+        @functools.cache
+        def executor() -> bidwire.Executor:
+            made = later.enter_context(bidwire.Executor(client, max_workers=SLOTS))
+            while len(set(made.map(lambda _: os.getpid(), range(100)))) < SLOTS:
+                pass  # Until every worker has started.
+            return made
+
+        def calls(count: int) -> list[bool]:
+            futures = [executor().submit(echo, index) for index in range(count)]
+            return echoed(future.result() for future in futures)
+
         serve(
             {
                 "one_job": one_job,
@@ -37,6 +52,7 @@ def main() -> None:
                 "separate": lambda tasks: results([client.submit(COMMAND) for _ in range(tasks)]),
                 "submit_many": lambda tasks: results(client.submit_many([COMMAND] * tasks)),
                 "single": lambda _: [client.submit(COMMAND).wait().state == "succeeded"],
+                "calls": calls,
             }
         )
     subprocess.run([*_CLI, "down"], check=True)

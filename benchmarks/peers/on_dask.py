@@ -3,11 +3,15 @@
 import subprocess
 
 from distributed import Client, LocalCluster
-from driver import COMMAND, SLOTS, require_isolation, serve
+from driver import COMMAND, SLOTS, echoed, require_isolation, serve
 
 
 def succeeds(command: list[str]) -> bool:
     return subprocess.call(command) == 0
+
+
+def echo(value: int) -> int:
+    return value
 
 
 def main() -> None:
@@ -23,7 +27,10 @@ def main() -> None:
         def separate(tasks: int) -> list[bool]:
             return list(client.gather([client.submit(succeeds, COMMAND, pure=False) for _ in range(tasks)]))
 
-        serve({"one_job": one_job, "separate": separate, "single": separate})
+        def calls(count: int) -> list[bool]:
+            return echoed(client.gather([client.submit(echo, index, pure=False) for index in range(count)]))
+
+        serve({"one_job": one_job, "separate": separate, "single": separate, "calls": calls})
 
 
 if __name__ == "__main__":

@@ -4,11 +4,15 @@ import os
 import subprocess
 from pathlib import Path
 
-from driver import COMMAND, SLOTS, require_isolation, serve
+from driver import COMMAND, SLOTS, echoed, require_isolation, serve
 
 
 def succeeds(command: list[str]) -> bool:
     return subprocess.call(command) == 0
+
+
+def echo(value: int) -> int:
+    return value
 
 
 def main() -> None:
@@ -23,11 +27,15 @@ def main() -> None:
         address="local", num_cpus=SLOTS, num_gpus=0, include_dashboard=False, _node_ip_address="127.0.0.1"
     )
     task = ray.remote(num_cpus=1)(succeeds)
+    call = ray.remote(num_cpus=1)(echo)
 
     def separate(tasks: int) -> list[bool]:
         return list(ray.get([task.remote(COMMAND) for _ in range(tasks)]))
 
-    serve({"separate": separate, "single": separate})
+    def calls(count: int) -> list[bool]:
+        return echoed(ray.get([call.remote(index) for index in range(count)]))
+
+    serve({"separate": separate, "single": separate, "calls": calls})
     ray.shutdown()
 
 

@@ -24,9 +24,9 @@ _LEFT_OUT = (".gitignore", "__pycache__", ".egg-info", ".venv")
 
 
 async def upload_requirements(
-    channel: Channel, specs: list[JobSpec], on_transfer: Callable[[int, int, str], None]
+    channel: Channel, specs: list[JobSpec], on_transfer: Callable[[int, int, str], None], python: str = ""
 ) -> list[JobSpec]:
-    """The jobs with their requirements' `sha256` set."""
+    """The jobs with their requirements' `sha256` set. They get the version `python`, unless they pin one."""
     hashes: dict[str, str] = {}
 
     async def sent(spec: JobSpec) -> JobSpec:
@@ -35,7 +35,7 @@ async def upload_requirements(
         if given.path not in hashes:
             try:
                 with tempfile.TemporaryDirectory(prefix="bidwire-requirements-") as folder:
-                    await in_thread(fill_folder, Path(folder), given.path)
+                    await in_thread(fill_folder, Path(folder), given.path, python)
                     [job] = await upload(channel, [JobSpec(inputs=(Input(f"upload:{folder}"),))], on_transfer)
             except OSError as error:
                 raise InputError(f"cannot upload the requirements: {describe(error)}") from None
@@ -45,7 +45,7 @@ async def upload_requirements(
     return [await sent(spec) for spec in specs]
 
 
-def fill_folder(target: Path, requirements: str) -> None:
+def fill_folder(target: Path, requirements: str, python: str = "") -> None:
     """The files keep their places towards each other, which a lock relies on. Blocks."""
     bundle = read_bundle(Path(requirements))
     top = os.path.commonpath([bundle.folder, *(path.parent for path in (*bundle.written, *bundle.copied))])
@@ -61,6 +61,8 @@ def fill_folder(target: Path, requirements: str) -> None:
             shutil.copyfile(path, place(path))
     for path, content in bundle.written.items():
         place(path).write_bytes(content)
+    if python and not bundle.python[:1].isalnum():  # A range starts with a sign.
+        bundle.python = python
     recipe = Recipe(bundle.kind, os.path.relpath(bundle.folder, top), bundle.file, bundle.python)
     (target / RECIPE_FILE).write_bytes(msgspec.json.encode(recipe))
 

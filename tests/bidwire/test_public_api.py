@@ -12,11 +12,11 @@ import bidwire
 
 NAMES = """
 Amounts AsyncClient AsyncForward AsyncJob AsyncStream AttemptView AuditEntry AutoscaleView BidEvent
-BidwireError Change CheckpointView Client ClusterError Explanation Finding Forward Fragmentation GitState
-GpuShare GpuView Input InputError InstanceView Job JobSpec JobStatus JobStorage JobSummary LogPiece MemberView
-Mount NodeVerdict NodeView Origin OwnerStorage OwnerUsage PoolShare PoolView Preemption Producer Requirements
-Resources Route SecretView StoppedTask Storage Stream StreamPiece StreamResult TaskView TemporaryCluster
-Terminal UsageView UserView VerdictGroup Verify __version__
+BidwireError BrokenExecutorError Change CheckpointView Client ClusterError Executor Explanation Finding
+Forward Fragmentation GitState GpuShare GpuView Input InputError InstanceView Job JobSpec JobStatus JobStorage
+JobSummary LogPiece MemberView Mount NodeVerdict NodeView Origin OwnerStorage OwnerUsage PoolShare PoolView
+Preemption Producer Requirements Resources Route SecretView StoppedTask Storage Stream StreamPiece
+StreamResult TaskView TemporaryCluster Terminal UsageView UserView VerdictGroup Verify __version__
 """
 HANDLE = """
 attach()

@@ -1,0 +1,1 @@
+"""Runs Python functions on workers, each of which is an ordinary job."""
