@@ -36,7 +36,7 @@ from bidwire_shared.errors import BidwireError, InputError
 from bidwire_shared.model.job import MAX_TASKS, JobSpec
 from bidwire_shared.model.job_update import JobUpdate
 from bidwire_shared.protocol import api
-from bidwire_shared.protocol.views import Change, Explanation, JobStatus, JobSummary, Receipt
+from bidwire_shared.protocol.views import Change, Explanation, JobStatus, JobSummary, Receipt, Series
 from bidwire_shared.transport.address import Address
 from bidwire_shared.wire import MAX_AMOUNT
 
@@ -128,6 +128,9 @@ class AsyncJob(Handle["AsyncClient"]):
 
     async def scale(self, count: int) -> Change:
         return await self.client.scale(self, count)
+
+    async def series(self, task: int = 0, *, attempt: int | None = None, rank: int = 0) -> Series:
+        return await self.client.series(self, task, attempt=attempt, rank=rank)
 
     async def why(self, *, node: str | None = None) -> Explanation:
         return await self.client.why(self, node=node)

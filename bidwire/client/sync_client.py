@@ -91,6 +91,7 @@ class Job(Handle["Client"]):
     get_code = _blocking(AsyncJob.get_code)
     scale = _blocking(AsyncJob.scale)
     why = _blocking(AsyncJob.why)
+    series = _blocking(AsyncJob.series)
     exec = _streaming(AsyncJob.exec)
     attach = _streaming(AsyncJob.attach)
     connect = _streaming(AsyncJob.connect)

@@ -11,12 +11,13 @@ import pytest
 import bidwire
 
 NAMES = """
-Amounts AsyncClient AsyncForward AsyncJob AsyncStream AttemptView AuditEntry AutoscaleView BidEvent
-BidwireError BrokenExecutorError Change CheckpointView Client ClusterError Executor Explanation Finding
-Forward Fragmentation GitState GpuShare GpuView Input InputError InstanceView Job JobSpec JobStatus JobStorage
-JobSummary LogPiece MemberView Mount NodeVerdict NodeView Origin OwnerStorage OwnerUsage PoolShare PoolView
-Preemption Producer Requirements Resources Route SecretView StoppedTask Storage Stream StreamPiece
-StreamResult TaskView TemporaryCluster Terminal UsageView UserView VerdictGroup Verify __version__
+Amounts AsyncClient AsyncForward AsyncJob AsyncStream AttemptUsage AttemptView AuditEntry AutoscaleView
+BidEvent BidwireError BrokenExecutorError Change CheckpointView Client ClusterError Executor Explanation
+Finding Forward Fragmentation GitState GpuHolder GpuShare GpuView Input InputError InstanceView Job JobSpec
+JobStatus JobStorage JobSummary LogPiece MemberView MetricPoint Mount NodeUse NodeVerdict NodeView
+Notification Origin OwnerStorage OwnerUsage PoolShare PoolView Preemption Producer Requirements Resources
+Route SecretView Series StoppedTask Storage Stream StreamPiece StreamResult TaskView TemporaryCluster Terminal
+UsageView UsePoint UserView VerdictGroup Verify __version__
 """
 HANDLE = """
 attach()
@@ -32,6 +33,7 @@ rerun(command=None, /, *, tasks=None, **fields)
 retry(*, tasks=None, **fields)
 rm()
 scale(count)
+series(task=0, *, attempt=None, rank=0)
 share(*, undo=False)
 status(*, tasks=None, limit=None)
 stdout(task=0)
@@ -70,6 +72,7 @@ scale(job, count)
 secret_list()
 secret_rm(name)
 secret_set(name, value)
+series(job, task=0, *, attempt=None, rank=0)
 share(job, *, undo=False)
 shell(**fields)
 spec(job)
