@@ -94,7 +94,7 @@ def test_cancel_stops_a_waiting_call_and_no_other(pool, gate):
     waiting, told = pool.submit(touch, gate.with_name("ran")), []
     waiting.add_done_callback(told.append)
     entered(gate, 2)
-    until(running.running)
+    until(lambda: running.running() and not waiting.running())
     assert (running.cancel(), waiting.running(), waiting.cancel(), told) == (False, False, True, [waiting])
     gate.touch()
     assert not futures.wait([waiting, running, pool.submit(int)], PATIENCE_S).not_done
