@@ -23,13 +23,18 @@ done
 echo "bidwire: --only-rank-0 needs python3, and the task finds none: add it to the image or the PATH" >&2
 exit 127
 """
-# mpirun starts the others in a folder of the same name as its own, which it takes from PWD. A fresh folder
-# has another name on each node, and this one means that of whoever asks.
+# mpirun starts the others in a folder of the same name as its own, which version 4 takes from PWD and
+# version 5 only from a flag. A fresh folder has another name on each node, and this one means the asker's.
 _OWN_FOLDER = "/proc/self/cwd"
 _MPIRUN = f"""#!/bin/sh
 set -f; IFS=:; others=
 for folder in $PATH; do [ "$folder" -ef "${{0%/*}}" ] || others=$others:$folder; done
-PATH=${{others#:}} PWD={_OWN_FOLDER} exec "${{0##*/}}" "$@"
+PATH=${{others#:}}; unset IFS
+case " $* " in
+  *" -wd"* | *" --wd"*) ;;
+  *) command -v prterun >/dev/null && set -- --wdir {_OWN_FOLDER} "$@" ;;
+esac
+PWD={_OWN_FOLDER} exec "${{0##*/}}" "$@"
 """
 _MPIRUNS = ("mpirun", "mpiexec", "mpirun.openmpi", "mpiexec.openmpi")
 

@@ -71,6 +71,5 @@ def _open_mpi_variables(folder: str, route: Route) -> dict[str, str]:
     }
     if ipaddress.ip_address(route.rank_0).is_loopback and route.interface:
         # All members are on this machine, and Open MPI passes over loopback unless it is told.
-        names = "OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_oob_tcp_if_include", "PRTE_MCA_prte_if_include"
-        env |= dict.fromkeys(names, route.interface)
+        env["OMPI_MCA_btl_tcp_if_include"] = route.interface
     return env
