@@ -22,10 +22,14 @@ test-slow: setup
 # CI runs a sample of these.
 test-kills: setup
 	CHECKPOINT_KILLS=200 $(BIN)/pytest tests/e2e/test_torn_checkpoints.py
+	CHECKPOINT_KILLS=200 $(BIN)/pytest -m slow tests/e2e/test_across_nodes_variants.py -k tears
 
-# The training example with PyTorch, which two nodes install with uv. CI runs it without.
+# The training examples with PyTorch, and Lightning and JAX across nodes. CI runs the examples without.
 test-torch: setup
 	TRAIN_WITH_TORCH=1 $(BIN)/pytest --timeout=0 --capture=no tests/e2e/test_training_example.py
+	$(BIN)/uv venv --quiet --allow-existing $(VENV)/frameworks
+	$(BIN)/uv pip install --quiet --python $(VENV)/frameworks -r examples/across-nodes/requirements.txt lightning jax
+	FRAMEWORKS_VENV=$(abspath $(VENV))/frameworks $(BIN)/pytest --timeout=0 tests/e2e/test_across_nodes_example.py
 
 # Jupyter through `forward`. With tmux, vim and sshd installed, also those in `shell` and through `forward --stdio`.
 test-tools: setup

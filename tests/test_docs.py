@@ -35,6 +35,9 @@ def blocks(page, language="sh"):
         pytest.param(
             "docs/guides/interactive.md", ["1 loss.csv", "copy.csv", "1000"], marks=pytest.mark.slow
         ),
+        pytest.param(
+            "docs/guides/across-nodes.md", ["[rank 1] slope 2.99", "shard-1.json"], marks=pytest.mark.slow
+        ),
         ("docs/guides/moving.md", ["element 3", "pytorch/pytorch", "/srv/datasets"]),
     ],
 )
@@ -78,7 +81,7 @@ def test_commands_and_flags_in_the_manual_exist(page):
     ):
         assert name in COMMANDS
         known = flags_of(cli.get_command(click.Context(cli), name))
-        assert set(re.findall(r" (--[a-z][a-z-]*)", rest)) <= known, (name, rest)
+        assert set(re.findall(r" (--[a-z][a-z0-9-]*)", rest)) <= known, (name, rest)
 
 
 def anchors(page):

@@ -47,7 +47,7 @@ def files(folder):
 
 def test_each_rank_is_told_of_the_others_and_its_output_is_told_apart(cluster, client):
     script = 'env; cat "$BIDWIRE_HOSTFILE"; seq 5000; echo last $BIDWIRE_NODE'
-    job = submit(cluster, client, script, "--gpu=2", "--env=GLOO_SOCKET_IFNAME=mine")
+    job = submit(cluster, client, script, "--gpu=2", "--cpu=4", "--env=GLOO_SOCKET_IFNAME=mine")
     members = job.wait(PATIENCE_S).tasks[0].attempts[0].members
     envs = [dict(re.findall(r"^(\w+)=(.*)", printed(job, rank), re.M)) for rank in range(2)]
     port = envs[0]["MASTER_PORT"]
@@ -58,6 +58,7 @@ def test_each_rank_is_told_of_the_others_and_its_output_is_told_apart(cluster, c
         assert (env["PET_MASTER_ADDR"], env["PET_MASTER_PORT"]) == ("127.0.0.1", port)
         assert env["JAX_COORDINATOR_ADDRESS"] == f"127.0.0.1:{port}"
         assert (env["NCCL_SOCKET_IFNAME"], env["GLOO_SOCKET_IFNAME"]) == ("lo", "mine")
+        assert env["OMP_NUM_THREADS"] == "2"
         assert not {"LOCAL_RANK", "RANK"} & env.keys()
         assert printed(job, rank).count("127.0.0.1 slots=2\n") == 2
     # Not even a closed connection of the check still has the port.
@@ -72,7 +73,7 @@ def test_each_rank_is_told_of_the_others_and_its_output_is_told_apart(cluster, c
         list(job.logs(rank=2))
 
 
-@pytest.mark.parametrize("publish", ["cluster", "folder"])
+@pytest.mark.parametrize("publish", ["cluster", pytest.param("folder", marks=pytest.mark.slow)])
 def test_the_ranks_outputs_come_as_one_folder_and_none_is_lost(cluster, client, publish):
     script = f"""mkdir out; echo {RANK} > out/shard{RANK}; echo {RANK} > out/log; echo same > out/config
         [ {RANK} = 1 ] || echo weights > model"""

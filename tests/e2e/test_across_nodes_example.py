@@ -162,6 +162,27 @@ def test_a_framework_finds_its_peers_by_its_own_variables(machines, script, work
     assert len({value for _, value in found}) == 1
 
 
+@with_frameworks
+def test_an_eviction_under_torchrun_loses_no_step_though_rank_0_saves_for_long(machines):
+    head = machines["a"]
+    script = (head.work / "train.py").read_text().replace("    dist.barrier()\n", "")
+    slow = script.replace(
+        "            save({", '            __import__("time").sleep(5 * stopping.item())\n            save({'
+    )
+    write_files(head.work, {"slow_saver.py": slow})
+    flags = "--nodes=2", "--upload=.", "--checkpoint=checkpoints"
+    job = head.submit(*flags, "--", "torchrun", "slow_saver.py", "--steps=1000000", "--save-every=100")
+    until(lambda: "loss" in head.cli("logs", job).stdout, "a step", WAIT_S)
+    evicted = head.json("status", job)["tasks"][0]["attempts"][0]["members"][1]["node"]
+    head.cli("drain", "--evict", evicted)
+    resumed = until(
+        lambda: re.search(r"at step (\d+)\n", head.cli("logs", job, "--attempt=2").stdout), timeout=WAIT_S
+    )
+    head.cli("cancel", "--force", job)
+    head.cli("resume", evicted)
+    assert re.findall(r"step (\d+): loss", head.cli("logs", job, "--attempt=1").stdout)[-1] == resumed[1]
+
+
 @pytest.mark.slow
 def test_a_member_that_cannot_reach_rank_0_names_both_nodes_and_the_address(machines):
     head, wrong = machines["a"], "192.0.2.99"

@@ -80,6 +80,8 @@ class KeeperAbilities:
         """To any task of this job, whoever's it is."""
         if spec.secrets and not self._masks:
             return f"the node cannot mask secrets, for {_OLD_KEEPER}"
+        if spec.nodes > 1 and not self._masks:
+            return f"the node cannot run tasks across nodes, for {_OLD_KEEPER}"
         if spec.checkpoint and not self._masks:
             return f"the node cannot save checkpoints, for {_OLD_KEEPER}"
         if (spec.takes_input or spec.idle_timeout_s) and not self._streams:

@@ -35,7 +35,9 @@ def cores(spec: JobSpec) -> int:
 
 def default_variables(spec: JobSpec, given: Collection[str] = ()) -> dict[str, str]:
     """`given` names what is set beside the job's `env`, as by an image."""
-    count = cores(spec)
+    # Across nodes, the launchers are told to start a worker for each GPU.
+    workers = spec.resources.gpu_count if spec.nodes > 1 else 1
+    count = max(cores(spec) // (workers or 1), 1)
     defaults = dict.fromkeys(_THREAD_COUNTS, str(count)) | _UNBUFFERED
     defaults["NUMEXPR_NUM_THREADS"] = str(min(count, _MOST_NUMEXPR_THREADS))
     if not (chosen := _GIVEN_WAY_TO.intersection([*spec.env, *given])):

@@ -88,9 +88,9 @@ class SaveRounds:
     def answer(self, rank: int, members: Sequence[Attempt], now: float) -> Round:
         chosen, is_due, others_run = self._chosen, now >= self._due_at, self._others_run(members)
         tick_s = min(max(self._spec.checkpoint_every_s / 20, _SHORTEST_TICK_S), _LONGEST_TICK_S)
-        if any(offer.is_last for offer in self._offers.values()):
+        if not others_run:
             tick_s = _SHORTEST_TICK_S
-        elif not is_due:
+        elif not (is_due or any(offer.is_last for offer in self._offers.values())):
             tick_s = min(max(self._due_at - now, tick_s), _IDLE_TICK_S)
         return Round(
             self._current,

@@ -133,6 +133,7 @@ class PartState(Wire, array_like=True):
 
     It stood from `since` to `until`, and the one before it began at `before`, by the node's monotonic clock.
     It `is_saved` if the current save has it, and has not `advanced` if it differs from that only in logs.
+    It `is_early` if the task started with it, so that `before` is `since`, or with the one before.
     """
 
     id: Amount
@@ -145,6 +146,7 @@ class PartState(Wire, array_like=True):
     is_saved: bool = False
     advanced: bool = True
     ending: PartEnding = ""
+    is_early: bool = False
 
 
 class OfferParts(Wire, tag="offer-parts"):

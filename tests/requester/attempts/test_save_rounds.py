@@ -19,6 +19,7 @@ def states(starts, until, ending="", has_files=True):
         PartState(at, 0, since, ends[at], before[at], has_files=has_files or at > 0, is_saved=not at)
         for at, since in enumerate(starts)
     ]
+    found[:2] = (replace(state, is_early=True) for state in found[:2])
     return [*found[:-1], replace(found[-1], ending=ending)]
 
 
@@ -51,6 +52,13 @@ def test_what_rank_0_writes_alone_counts_once_the_others_have_had_time():
         return chosen(states([0, 600, 1200], now), states([0], now, has_files=False))
 
     assert (at(1230), at(1261)) == ([1, 0], [2, 0])
+
+
+@pytest.mark.parametrize("has_files", [False, True])
+@pytest.mark.parametrize("other", [[0, 0.002], [0, 0.3], [0.2, 0.21]])
+def test_ranks_that_write_as_they_start_match_and_only_with_each_other(other, has_files):
+    first, second = states([0, 0.01], 5, has_files=has_files), states(other, 5, has_files=has_files)
+    assert (chosen(first, second), chosen(first, second[:1])) == ([1, 1], [0, 0])
 
 
 def test_a_rank_that_wrote_only_once_holds_up_only_one_save():

@@ -72,4 +72,8 @@ def _open_mpi_variables(folder: str, route: Route) -> dict[str, str]:
     if ipaddress.ip_address(route.rank_0).is_loopback and route.interface:
         # All members are on this machine, and Open MPI passes over loopback unless it is told.
         env["OMPI_MCA_btl_tcp_if_include"] = route.interface
+        # It would give their shared memory the same names.
+        env["OMPI_MCA_btl"] = "self,tcp"
+        # Their names in its hostfile are made up.
+        env["OMPI_MCA_if_base_do_not_resolve"] = "1"
     return env

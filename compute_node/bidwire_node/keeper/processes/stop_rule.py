@@ -15,12 +15,13 @@ from signal import SIGCONT, SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGSTOP, SIGTERM, 
 from typing import NamedTuple
 
 _SHELLS = frozenset({"sh", "bash", "dash", "ash", "ksh", "mksh", "zsh", "csh", "tcsh", "fish"})
+_TORCHRUNS = frozenset({"torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate"})
 # These handle the signal only to pass it on, mostly to a shell or to the workers too. They end by themselves
 # after their child, and may serve it until then, so they are neither signalled nor paused.
 _WRAPPERS = frozenset(
     {"timeout", "time", "sudo", "su", "runuser", "tini", "dumb-init", "npm", "npx"}
     | {"uv", "uvx", "conda", "mamba", "micromamba", "pixi", "poetry", "pdm", "hatch", "pipenv"}
-    | {"torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate"}
+    | _TORCHRUNS
     | {"deepspeed", "deepspeed.launcher.launch", "mpirun", "mpiexec", "orterun", "prterun"}
     | {"mpirun.openmpi", "mpiexec.openmpi", "orted", "prted", "bidwire-rsh.py"}
 )
@@ -216,8 +217,10 @@ class Stopping:
             plan.leaves.append(process)
         elif self._must_run_on(process, children):
             first = self._wrapped.setdefault(pid, {child.pid for child in children})
+            # torchrun waits for its other nodes, which may still be saving, and fails if it is signalled.
+            patience_s = self._grace_s if _program(process.argv) in _TORCHRUNS else _PATIENCE_S
             # One that starts another child is going on to its next command.
-            if first.isdisjoint(tree.by_pid) and (children or self._is_out_of_patience(pid)):
+            if first.isdisjoint(tree.by_pid) and (children or self._is_out_of_patience(pid, patience_s)):
                 plan.leaves.append(process)
         elif pid not in self._signalled:
             plan.pause.append(process)
@@ -260,8 +263,8 @@ class Stopping:
                 workers.add(process.pid)
         return workers - self._readers
 
-    def _is_out_of_patience(self, pid: int) -> bool:
-        return self._now >= self._patience_ends.setdefault(pid, self._now + _PATIENCE_S)
+    def _is_out_of_patience(self, pid: int, patience_s: float = _PATIENCE_S) -> bool:
+        return self._now >= self._patience_ends.setdefault(pid, self._now + patience_s)
 
     def _signal(self, process: Process, number: int) -> list[tuple[int, int]]:
         if process.pid in self._signalled:

@@ -115,16 +115,15 @@ class MemberSaver(Saver):
         for path in self.saves.take_over_all():
             if (number := number_of(path.name)) not in self._snapshots:
                 self._snapshots[number] = path, await in_thread(Snapshot.read, path)
-        spans, saved, states = read_spans(self.saves.path).whole, self.plan.saved, []
+        spans, saved, states = read_spans(self.saves.path), self.plan.saved, []
         for number, (_, snapshot) in sorted(self._snapshots.items()):
             state = snapshot.contents.state
             ended = left if left and left.state == state else None
-            if span := ended.span if ended else spans.get(state):
+            if span := ended.span if ended else spans.whole.get(state):
                 size = sum(entry.size for entry in snapshot.entries)
                 facts = bool(state), snapshot.contents == saved, state != saved.state
-                states.append(
-                    PartState(number, snapshot.at, *span, size, *facts, ended.ending if ended else "")
-                )
+                ending, is_early = ended.ending if ended else "", span.before == spans.started
+                states.append(PartState(number, snapshot.at, *span, size, *facts, ending, is_early))
         result, now = self.store.result(0), time.monotonic()
         return OfferParts(result, now, states, self._known, self._stored, left is not None)
 

@@ -29,10 +29,11 @@ class Spans(msgspec.Struct, tag="spans-1"):
     state: str = ""
     span: Span = Span(0, 0, 0)
     whole: dict[str, Span] = {}
+    started: float = 0.0
 
     @classmethod
     def from_start(cls, state: str, now: float) -> "Spans":
-        return cls(state, Span(now, now, now), {state: Span(now, now, now)})
+        return cls(state, Span(now, now, now), {state: Span(now, now, now)}, now)
 
     def see(self, state: str, now: float) -> None:
         if state != self.state:

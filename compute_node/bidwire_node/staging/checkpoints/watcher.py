@@ -30,6 +30,8 @@ _SHORTEST_WAIT_S, _LONGEST_WAIT_S, _STEP_S = 0.01, 0.5, 0.05
 # The writer may have died just before a look, which the keeper then marks within this time.
 _MARK_S = 0.5
 _ROUNDING_S = 1e-6
+# Across nodes, a member that is stopped first runs on so long, as another does that has just written.
+_OUTLIVING_S = 1.0
 # Changes that have found no whole moment for this many quiet times are reported.
 _PATIENCE = 4
 
@@ -185,6 +187,8 @@ class _Watcher:
 
     def _answer_stop(self) -> None:
         if not (wanted_at := self._marked_at("wanted")):
+            return
+        if self._spans and time.time() < wanted_at + _OUTLIVING_S:
             return
         is_whole = self._state in ("", self._newest.state) or (
             self._is_closed and self._rest.may_be_stopped()
