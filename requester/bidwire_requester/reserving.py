@@ -3,6 +3,7 @@
 A task across nodes has all of its nodes kept, as one reservation.
 """
 
+import math
 from collections.abc import Container, Iterable
 
 from bidwire_requester.nodes.node_state import NodeState
@@ -20,14 +21,7 @@ _NODES_PER_S = 500
 def review_reservations(cluster: SchedulerState, period_s: float) -> None:
     """Call every `period_s`. A node is reserved at the last review before a shape's patience is up."""
     for holder in dict.fromkeys(cluster.reserved.values()):
-        nodes = cluster.reserved_for(holder)
-        is_of_use = holder.wanted and holder.shape.allowed and _would_do(cluster, holder, nodes)
-        for node in nodes:
-            if is_of_use:
-                # What may backfill it changes with the time.
-                cluster.node_index.moved(node, gained=True)
-            else:
-                cluster.unreserve(node)
+        _keep_or_release(cluster, holder)
     patience_s, work = cluster.config.reserve_after_s - period_s, 0
     # The shapes that are no later in the queue than the present one.
     seen: dict[Shape, None] = {}
@@ -58,11 +52,17 @@ def follow_openings(cluster: SchedulerState) -> None:
                 cluster.reserved[new] = holder
 
 
-def _would_do(cluster: SchedulerState, holder: QueuedJob, nodes: list[NodeState]) -> bool:
-    usable = (
-        n for n in willing_nodes(cluster, holder, nodes) if forecast_on(cluster, n, holder.request.need)
-    )
-    return holder.kind.nodes_found(holder.job.spec, (node.info.pool for node in usable)) == len(nodes)
+def _keep_or_release(cluster: SchedulerState, holder: QueuedJob) -> None:
+    nodes, shape = cluster.reserved_for(holder), holder.shape
+    willing = willing_nodes(cluster, holder, nodes) if holder.wanted and shape.allowed else ()
+    forecasts = [ahead for node in willing if (ahead := forecast_on(cluster, node, shape.request.need))]
+    if len(forecasts) < len(nodes) or len({node.info.pool for node in nodes}) > 1:
+        cluster.release_reservation(nodes[0])
+        return
+    shape.room_by = min(shape.room_by, max(ahead.room_at for ahead in forecasts))
+    for node in nodes:
+        # What may backfill it changes with the time.
+        cluster.node_index.moved(node, gained=True)
 
 
 def _is_behind_a_reservation(cluster: SchedulerState, shape: Shape, seen: Container[Shape]) -> bool:
@@ -94,6 +94,7 @@ def _reserve(
     for node in chosen:
         cluster.reserved[node] = queued
         cluster.note("info", "node reserved", node=node.name, job=queued.job.id)
+    queued.shape.room_by = math.inf
     if not chosen:
         queued.shape.review_at = cluster.clock.mono + looked_at / _NODES_PER_S
     return looked_at + len(cluster.node_index.node_classes)

@@ -71,6 +71,7 @@ class MovePlanner:
             if its.shape.key.is_preemptible
             and its.job.spec.pools is None
             and its.job.spec.nodes == 1
+            and its.at_once <= (its.limit or its.at_once)
             and self._has_place(its.request.need)
         )
         return candidates(cluster, node, movable)

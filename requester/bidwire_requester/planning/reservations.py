@@ -54,7 +54,8 @@ def reserved_against(cluster: SchedulerState, queued: QueuedJob) -> dict[NodeSta
             ahead = max(each.values(), key=lambda its: its.distance)
             # It would be stopped again at once if the reserved job had nothing else to wait for.
             may_fill = queued.shape.key.is_preemptible and ahead.awaited
-            if not (may_fill or ahead.admits(cluster.clock.wall + queued.shape.key.longest_s)):
+            ends_by = cluster.clock.wall + queued.shape.key.longest_s
+            if not (may_fill or (ahead.admits(ends_by) and ends_by <= starved.shape.room_by)):
                 for node, its in each.items():
                     found[node] = partial(fits_after, node.info.hardware, kept_for, its.awaited)
     return found

@@ -72,6 +72,8 @@ class Shape:
     # When a task of it was last placed, and before when it need not look for a node to reserve.
     awarded_at: float = -math.inf
     review_at: float = -math.inf
+    # The earliest wall time that its reservation has promised. Backfill must not push that back.
+    room_by: float = math.inf
     # Before when it need not look for tasks to move.
     search_moves_at: float = -math.inf
     # A moving average over its latest tasks.
