@@ -19,6 +19,7 @@ from bidwire_requester.api.commands import Command
 from bidwire_requester.clock import Now
 from bidwire_requester.config.settings import Config
 from bidwire_requester.nodes.node_state import NodeState
+from bidwire_requester.queue.waiting import QueuedJob
 from bidwire_requester.state.durable import State
 from bidwire_requester.state.entities import Attempt, Job
 from bidwire_requester.state_machine import Call, Echo, Event, FromNode, Requester
@@ -86,6 +87,13 @@ class _Running(NamedTuple):
     rank: int
 
 
+class _Review(NamedTuple):
+    """One that is due to an attempt's age has its node and seq, and lapses when that ends."""
+
+    at: float
+    attempt: tuple[str, int] = ("", 0)
+
+
 class Cluster:
     """Jobs are known by their place in `jobs`. Without `timing`, the clock stands still and none waits.
 
@@ -131,9 +139,9 @@ class Cluster:
         # By node and seq; and the work that was left of each job when it was last preempted.
         self._running: dict[tuple[str, int], _Running] = {}
         self._left_s: dict[int, float] = {}
-        # Heaps: each running job's end, number, node and seq; and when a reservation may become due.
+        # Heaps: each running job's end, number, node and seq; and when a review may find something new.
         self._ends: list[tuple[float, int, str, int]] = []
-        self._reviews: list[float] = []
+        self._reviews: list[_Review] = []
         self._siblings: defaultdict[str, dict[NodeState, int]] = defaultdict(dict)
 
         # A trace's names may be any text, so nodes join under ids. Each set of allowed nodes is a label.
@@ -180,7 +188,7 @@ class Cluster:
             return False
         self.demand += count * job.gpu_demand
         self.demand_of[job.owner] += count * job.gpu_demand
-        self._review_soon()
+        self._review_soon(queued)
         return True
 
     def _submission(self, new: api.NewJob, job: TraceJob) -> Iterator[Event]:
@@ -192,7 +200,9 @@ class Cluster:
     def run_until(self, time: float) -> None:
         """Jump from one event to the next. Between them, a cluster's periodic reviews would find nothing."""
         ends, reviews = self._ends, self._reviews
-        while (now := min([self._requester.wake_at(), *reviews[:1], *(end[0] for end in ends[:1])])) <= time:
+        while (
+            now := min([self._requester.wake_at(), *(first[0] for first in ends[:1] + reviews[:1])])
+        ) <= time:
             if now == math.inf:
                 return
             self._advance(now)
@@ -209,23 +219,31 @@ class Cluster:
                 events.append(self._from(node, [Ended(seq, self._time().wall, exit_code=0)]))
             if events:
                 self._review_soon()
-            elif now in reviews[:1]:
-                while now in reviews[:1]:
-                    heapq.heappop(reviews)
+            elif self._is_review_due():
                 events.append(Echo())
-            self._settle(events)
+            if events or self._requester.wake_at() <= now:
+                self._settle(events)
         self._advance(time)
 
-    def _review_soon(self) -> None:
-        """After a change: now, and when a shape that has waited since now would count as starved."""
-        timing = self._timing
-        if (
-            timing
-            and (timing.reserve_after_s < math.inf or timing.checkpoint_every_s)
-            and self._state.queue.order
-        ):
-            heapq.heappush(self._reviews, self._now)
-            heapq.heappush(self._reviews, self._now + timing.reserve_after_s)
+    def _is_review_due(self) -> bool:
+        is_due = False
+        while self._reviews and self._reviews[0].at == self._now:
+            attempt = heapq.heappop(self._reviews).attempt
+            is_due |= not attempt[0] or attempt in self._running
+        return is_due and bool(self._state.queue.order or self._state.reserved)
+
+    def _review_soon(self, changed: QueuedJob | None = None) -> None:
+        """After a change: now, when a search that was put off is due, and when this job would be starved."""
+        timing, order = self._timing, self._state.queue.order
+        if timing and (timing.reserve_after_s < math.inf or timing.checkpoint_every_s) and order:
+            times = {
+                self._now,
+                *(shape.search_moves_at for shape in order if shape.search_moves_at > self._now),
+            }
+            if changed and changed.shape.listed_under:
+                times.add(self._now + timing.reserve_after_s)
+            for at in times:
+                heapq.heappush(self._reviews, _Review(at))
 
     def _advance(self, now: float) -> None:
         if now > _MAX_YEARS * 365 * 86400:
@@ -285,9 +303,10 @@ class Cluster:
                 if left_s < math.inf:
                     heapq.heappush(self._ends, (working_from + left_s, number, node, seq))
                 if self._timing.checkpoint_every_s:
-                    heapq.heappush(self._reviews, self._now + self._timing.min_runtime_s + 1e-3)
+                    of_age = self._now + self._timing.min_runtime_s + 1e-3
+                    heapq.heappush(self._reviews, _Review(of_age, (node, seq)))
             yield Started(seq, self._time().wall)
-        self._review_soon()
+        self._review_soon(self._state.queue.jobs[award.job])
 
     def _saved_s(self, running: _Running) -> float:
         """How much of this attempt's work its last checkpoint has."""

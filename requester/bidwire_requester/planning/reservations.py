@@ -100,15 +100,18 @@ def willing_nodes(
     node_index, request = cluster.node_index, queued.request
     history, full = histories(cluster, queued, next_task(queued)), full_pools(queued)
     suspended = cluster.suspensions.reasons(queued)
-    for node in node_index.suitable(request) if among is None else among:
-        if node not in node_index.offered or not queued.wants(node):
-            continue
-        if node in suspended or node.info.pool in full:
-            continue
-        if _may_decline_again(cluster, queued, node) or node_index.rank(request, node) < 0:
-            continue
-        if node not in history or not rank_node(request.demand, node.info, history[node]).exclusion:
-            yield node
+
+    def is_willing(node: NodeState) -> bool:
+        if not queued.wants(node) or node in suspended or node.info.pool in full:
+            return False
+        if _may_decline_again(cluster, queued, node):
+            return False
+        return node not in history or not rank_node(request.demand, node.info, history[node]).exclusion
+
+    nodes = filter(node_index.offered.__contains__, node_index.suitable(request) if among is None else among)
+    suited = nodes if among is None else (node for node in nodes if node_index.rank(request, node) >= 0)
+    is_plain = queued.pins is None and not (history or full or suspended or queued.declines)
+    return suited if is_plain else filter(is_willing, suited)
 
 
 def _may_decline_again(cluster: SchedulerState, queued: QueuedJob, node: NodeState) -> bool:

@@ -9,6 +9,7 @@ from bidwire_requester.queue.waiting import QueuedJob
 from bidwire_requester.scheduler_state import SchedulerState
 from bidwire_requester.state.entities import Attempt
 from bidwire_shared.model.resources import WHOLE_GPU, Resources, Room, fits
+from bidwire_shared.pricing.quote import free_gpu
 
 # Costs are in seconds of one GPU. A stopped task also has to start again, and so many CPUs count as a GPU.
 _RESTART_S = 60.0
@@ -42,7 +43,10 @@ def option(
 ) -> Option | None:
     """The least of the `victims` that make room, taken in their order."""
     node_index, request = cluster.node_index, queued.request
-    if not (found := fewest(node, room_once_left(cluster, node), request.need, victims)):
+    room, held = room_once_left(cluster, node), sum([m for each in victims for _, m in each.attempt.shares])
+    if free_gpu(room) + held < request.need.gpu_milli or not (
+        found := fewest(node, room, request.need, victims)
+    ):
         return None
     needed, room = found
     if not (needed or node in cluster.leaving) or not (quote := node_index.quote(request, node, room, 0)):
