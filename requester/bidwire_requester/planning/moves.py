@@ -80,17 +80,16 @@ class MovePlanner:
 def _with_places(
     cluster: SchedulerState, queued: QueuedJob, chosen: list[Option]
 ) -> tuple[float, Displacement] | None:
-    if not (found := displacement(cluster, queued, chosen)):
-        return None
-    what_if, cost = WhatIf(), sum(each.cost for each in chosen)
-    what_if.rooms = dict(found.rooms)
-    for member in found.lot.placements:
-        what_if.start(member.entry.node, queued.request.need, member.quote.shares)
-    what_if.started.clear()  # Those are no siblings of the moved tasks.
+    what_if, cost, devices = WhatIf(), sum(each.cost for each in chosen), {}
+    for _, node, _, room in chosen:
+        if not (quote := cluster.node_index.quote(queued.request, node, room, 0)):
+            return None
+        what_if.rooms[node], devices[node] = room.take(queued.request.need, quote.shares), quote.shares
     # A place on a reserved node would only be taken away again.
-    reserved = dict.fromkeys(other for other in cluster.reserved if other not in found.rooms)
+    reserved = dict.fromkeys(other for other in cluster.reserved if other not in devices)
     moves = []
-    for attempt in sorted(found.stops, key=lambda a: -sum(m for _, m in a.shares)):
+    victims = (victim.attempt for each in chosen for victim in each.victims)
+    for attempt in sorted(victims, key=lambda a: -sum(m for _, m in a.shares)):
         moved = cluster.queue.jobs[attempt.job]
         obstacles = Obstacles(cluster, moved)
         barred, request = obstacles.barred | reserved, moved.request
@@ -100,4 +99,9 @@ def _with_places(
         room = what_if.room(place.entry.node).give(request.need, place.quote.shares)
         moves.append(Move(attempt, Lot(attempt.index, [place], [], request.lead), room))
         cost += fragmentation_cost(place.price, request.need)
+    found = displacement(cluster, queued, chosen)
+    # The job's own tasks there may change its choice of devices, on which the moves count.
+    is_as_assumed = found and {it.entry.node: it.quote.shares for it in found.lot.placements} == devices
+    if not (found and is_as_assumed and len(found.stops) == len(moves)):
+        return None
     return cost, found._replace(moves=moves)

@@ -51,8 +51,7 @@ def plan_preemption(cluster: SchedulerState, queued: QueuedJob) -> tuple[Displac
     if not (has_lower or cluster.preemptible.keys() - {job.owner} or cluster.leaving or cluster.fillers):
         return None, 0
     rule = _Rule(cluster, queued, has_lower)
-    nodes = islice(rule.nodes(), _MOST_NODES + count)
-    options = filter(None, (rule.option(node) for node in nodes))
+    options = filter(None, map(rule.option, rule.nodes(_MOST_NODES + count)))
     if count == 1:
         choices = [[each] for each in sorted(islice(options, _ENOUGH_NODES), key=lambda each: each.cost)]
     else:
@@ -122,12 +121,16 @@ class _Rule:
     def _holding(self, owner: Owner) -> float:
         return self._shares.share(owner, owner.held, self._of_gpus)
 
-    def nodes(self) -> Iterator[NodeState]:
+    def nodes(self, most: int) -> Iterator[NodeState]:
+        """Those where it might find room, out of the first so many that have a task which might yield."""
         cluster = self._cluster
-        theirs = (node for owner in self._owners for node in cluster.preemptible.get(owner.name, ()))
         filled = (node for node in self._reserved if node in cluster.fillers)
-        nodes = _distinct(chain(list(cluster.leaving), filled, theirs))
-        return (node for node in nodes if may_use(cluster, self._queued, node))
+        theirs = (cluster.preemptible.get(owner.name, ()) for owner in self._owners)
+        nodes = _distinct(chain(list(cluster.leaving), filled, chain.from_iterable(theirs)))
+        for node in islice((node for node in nodes if may_use(cluster, self._queued, node)), most):
+            self.looked_at += 1
+            if self._may_free_enough(node):
+                yield node
 
     def _may_free_enough(self, node: NodeState) -> bool:
         """A quick test that rules most nodes out, by the amount of GPU alone."""
@@ -139,17 +142,18 @@ class _Rule:
             if there := cluster.preemptible[owner.name].get(node):
                 held, most = 0, spare
                 for attempt in there.values():
-                    held += (its := sum([milli for _, milli in attempt.shares]))
-                    # A task may hold more than it is charged for, as on a device that cannot be shared.
-                    most += max(its - jobs[attempt.job].shape.use.gpu_milli, 0)
-                lacking -= min(held, most)
+                    charged = jobs[attempt.job].shape.use.gpu_milli
+                    for _, milli in attempt.shares:
+                        held += milli
+                        # It may hold more than it is charged for, as on a device that cannot be shared.
+                        if milli > charged:
+                            most += milli - charged
+                lacking -= held if held < most else most
         return lacking <= 0
 
     def option(self, node: NodeState) -> Option | None:
         cluster = self._cluster
-        live, self.looked_at = cluster.state.live[node.name], self.looked_at + 1
-        if not self._may_free_enough(node):
-            return None
+        live = cluster.state.live[node.name]
         self.looked_at += len(live)
         cheapest = candidates(cluster, node, filter(self._may_yield, live.values()))
         found = option(cluster, self._queued, node, cheapest)
@@ -169,7 +173,7 @@ class _Rule:
 
     def _fills_for_it(self, attempt: Attempt) -> bool:
         cluster = self._cluster
-        if not self._reserved:
+        if not (self._reserved and cluster.fillers):
             return False
         parts = ((cluster.nodes[p.node], p.seq) for p in self._job(attempt).job.running_with(attempt))
         return any(node in self._reserved and seq in cluster.fillers.get(node, ()) for node, seq in parts)

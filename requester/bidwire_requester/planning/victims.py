@@ -70,8 +70,8 @@ def candidates(cluster: SchedulerState, node: NodeState, attempts: Iterable[Atte
         is_due = attempt.seq in fillers or (attempt.started_at is not None and attempt.started_at <= newest)
         if is_due and not attempt.stop and attempt.seq in node.claims and attempt.seq not in leaving:
             job = cluster.state.jobs[attempt.job]
-            gpus = sum(milli for _, milli in attempt.shares) or job.spec.resources.cpu_milli / _CPUS_PER_GPU
-            times = sum(earlier.state == "preempted" for earlier in job.tasks[attempt.index].attempts)
+            gpus = sum([milli for _, milli in attempt.shares]) or job.spec.resources.cpu_milli / _CPUS_PER_GPU
+            times = sum([earlier.state == "preempted" for earlier in job.tasks[attempt.index].attempts])
             lost_s = max(now - cluster.saved_at(job, attempt), 0) + _RESTART_S
             found.append(Victim(lost_s * gpus * job.spec.nodes / WHOLE_GPU * (1 + times), attempt))
     return sorted(found, key=lambda victim: (victim.cost, victim.attempt.seq))

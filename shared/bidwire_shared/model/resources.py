@@ -78,8 +78,11 @@ class Room(Wire, cache_hash=True):
     def take(self, need: Resources, shares: Shares, times: int = 1) -> "Room":
         gpus = self.gpu_milli
         if shares:
-            taken = dict(shares)
-            gpus = tuple(free - times * taken.get(index, 0) for index, free in enumerate(gpus))
+            left = list(gpus)
+            for index, milli in shares:
+                if index < len(left):
+                    left[index] -= times * milli
+            gpus = tuple(left)
         return Room(
             self.cpu_milli - times * need.cpu_milli,
             self.memory_bytes - times * need.memory_bytes,

@@ -66,4 +66,4 @@ def each_choice(
 
 
 def free_gpu(room: Room) -> int:
-    return sum(milli for milli in room.gpu_milli if milli > 0)
+    return sum([milli for milli in room.gpu_milli if milli > 0])
