@@ -5,7 +5,7 @@ VENV ?= .venv
 PYTEST_FLAGS ?= -n 3
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-kills test-torch test-tools test-vm lint setup clean
+.PHONY: demo test test-slow test-kills test-torch test-tools test-slurm-clients test-vm lint setup clean
 
 demo: setup
 	$(BIN)/bidwire demo
@@ -36,6 +36,13 @@ test-tools: setup
 	$(BIN)/uv venv --quiet --allow-existing $(VENV)/jupyter
 	$(BIN)/uv pip install --quiet --python $(VENV)/jupyter jupyter-server ipykernel websocket-client
 	JUPYTER_PYTHON=$(abspath $(VENV))/jupyter/bin/python $(BIN)/pytest -m slow tests/e2e/test_real_tools.py
+
+# Hydra, dask-jobqueue and Snakemake on Slurm's commands. CI runs submitit.
+test-slurm-clients: setup
+	$(BIN)/uv venv --quiet --allow-existing $(VENV)/slurm-clients
+	$(BIN)/uv pip install --quiet --python $(VENV)/slurm-clients \
+		hydra-submitit-launcher dask-jobqueue snakemake snakemake-executor-plugin-slurm
+	SLURM_CLIENTS_PYTHON=$(abspath $(VENV))/slurm-clients/bin/python $(BIN)/pytest -m slow tests/e2e/test_slurm_clients.py
 
 # Outside CI. `make test-vm CHECK=power` runs the checks with that word in their name.
 test-vm: $(VENV)/.installed

@@ -228,8 +228,9 @@ class AsyncClient(StreamCalls, ClusterCalls):
 
     async def upload(self, job: JobSource | None = None, /, **fields: Any) -> JobSpec:
         """Store the job's uploads now, and give a job that `submit` takes without reading them again."""
-        script = _script_in(job, fields)
-        return (await self._upload([await script.spec(self) if script else job_spec(job, fields)]))[0]
+        if script := _script_in(job, fields):
+            return await script.upload(self)
+        return (await self._upload([job_spec(job, fields)]))[0]
 
     async def _upload(self, specs: list[JobSpec]) -> list[JobSpec]:
         if all(all(spec.upload_hashes) for spec in specs):

@@ -82,7 +82,9 @@ def _of_paths(spec: JobSpec) -> Iterator[str]:
             f"{where}tasks with one folder and the output {quoted(same[0])} run one at a time:"
             f" put {{{{index}}}} in its name, or give each its own folder with {apart}"
         )
-    if spec.workdir and spec.engine == "process" and any(item.storage == "upload" for item in spec.inputs):
+    # Nobody means to start among hidden files, such as those that a Slurm script's job has.
+    code = [item for item in spec.inputs if item.storage == "upload" and not re.match(r"\.\w", item.target)]
+    if spec.workdir and spec.engine == "process" and code:
         yield (
             "the task starts in workdir, a folder of the node, and finds the upload in $BIDWIRE_INPUTS:"
             " to start in a folder of the upload, leave workdir out and cd to it"

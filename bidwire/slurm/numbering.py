@@ -23,7 +23,7 @@ _REFERENCE = re.compile(r"([0-9]{1,10})(?:_([0-9]+|\[[^\]]+\]))?")
 
 async def submit_numbered(client: "AsyncClient", spec: JobSpec) -> "AsyncJob":
     """Two clients that follow the same job choose the same id, and the cluster takes only one of them."""
-    spec, number = await client.upload(spec), 0
+    number = 0
     while True:
         number = max(number + 1, await _next_number(client))
         try:

@@ -79,6 +79,10 @@ def directives(script: Script) -> Directives:
         else:
             has_begun = stripped[:1] not in ("", "#")
     options, others = SBATCH.read(words)
+    if others and others[0].text.lower() in ("hetjob", "packjob"):
+        raise Refusal(f"{others[0].where}: a job's nodes are all alike: submit a job for each part")
+    if wrap := next((option for option in options if option.name == "wrap"), None):
+        raise wrap.refusal("that is for the command line: put the command in the script")
     if others:
         raise Refusal(
             f"{others[0].where}: {quoted(others[0].text)} is neither an option nor its value:"

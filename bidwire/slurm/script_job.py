@@ -16,13 +16,12 @@ from bidwire.jobfile.job import job_from_settings
 from bidwire.jobfile.values import LocalPath
 from bidwire.jobfile.variables import Verbatim
 from bidwire.slurm import dependencies, units
-from bidwire.slurm.bundle import Key, bundle, callers_environment, stored_key
+from bidwire.slurm.bundle import Key, bundle, callers_environment, stored_key, uploaded_runtime
 from bidwire.slurm.dependencies import Dependencies
 from bidwire.slurm.node_choice import default_partition, named_pools, selector, selectors_of, write_selectors
 from bidwire.slurm.numbering import submit_numbered
 from bidwire.slurm.runtime import layout, values
 from bidwire.slurm.runtime.arguments import Option, by_name
-from bidwire.slurm.runtime.batch import KILL_WAIT_S
 from bidwire.slurm.runtime.lists import array_indices, write_counts
 from bidwire.slurm.runtime.options import IDLE, honoured
 from bidwire.slurm.runtime.refusal import Refusal
@@ -72,6 +71,7 @@ _TO_VARIABLES = {
         for name in (
             "cpus-per-gpu",
             "distribution",
+            "gpu-bind",
             "gpus",
             "gpus-per-node",
             "gpus-per-task",
@@ -109,7 +109,10 @@ def as_input_errors() -> Iterator[None]:
 def from_command(words: Sequence[str], flags: Settings, warn: Warn) -> "ScriptJob":
     """`words` are a script's path and its arguments."""
     with as_input_errors():
-        return ScriptJob(read_script(words[0]), words[1:], [], flags, warn)
+        job = ScriptJob(read_script(words[0]), words[1:], [], flags, warn)
+        if option := job.options.get("test-only"):
+            raise option.refusal("this would submit the job: take it out, and use --dry-run")
+        return job
 
 
 class ScriptJob:
@@ -176,10 +179,19 @@ class ScriptJob:
         return self._job(await cluster_of(client), after, key, self._warn)
 
     async def submit(self, client: "AsyncClient", spec: JobSpec | None = None) -> "AsyncJob":
-        return await submit_numbered(client, spec or await self.spec(client))
+        return await submit_numbered(client, await self.upload(client, spec))
+
+    async def upload(self, client: "AsyncClient", spec: JobSpec | None = None) -> JobSpec:
+        """The runtime comes last, so that the job's commit is that of the user's own code."""
+        spec = await client.upload(spec or await self.spec(client))
+        return replace(spec, inputs=(*spec.inputs, await uploaded_runtime(client)))
 
     def _text(self, name: str) -> str:
         return self.options[name].value if name in self.options else ""
+
+    def _path(self, name: str) -> str:
+        """Slurm would take the ~ as it stands, and nobody wants a folder of that name."""
+        return os.path.expanduser(self._text(name))
 
     def _name(self) -> str:
         return (self._text("job-name") or self._script.name).encode(errors="replace").decode()[:253]
@@ -203,12 +215,12 @@ class ScriptJob:
         spec = job_from_settings(
             {
                 "name": self._name(),
-                "kill_grace_s": CHECKPOINT_GRACE_S if flags.get("checkpoint") else KILL_WAIT_S,
+                "kill_grace_s": CHECKPOINT_GRACE_S if flags.get("checkpoint") else values.KILL_WAIT_S,
             }
             | settings
             | flags
             | {
-                "command": ("sh", "-c", layout.START, "batch", *self._arguments),
+                "command": tuple(layout.command("batch", *self._arguments, name=self._name())),
                 "resources": settings["resources"] | flags.get("resources", {}) | self._without_gpus(),
                 "nodes": shape.nodes,
                 "min_version": flags.get("min_version") or _OLDEST_NODE,
@@ -232,6 +244,8 @@ class ScriptJob:
 
     def _idle(self, cluster: Cluster) -> list[str]:
         idle = [f"--{name}" for name in self.options if name in IDLE]
+        if self._text("exclusive").startswith(("user", "mcs")):
+            idle.append(f"--exclusive={self._text('exclusive')}")
         partition = self._text("partition")
         if (
             partition
@@ -271,7 +285,7 @@ class ScriptJob:
     def _order(self, after: Dependencies | None, notes: list[str]) -> Settings:
         """When the job starts and ends."""
         options = self.options
-        limit_s = units.limit_s(options["time"]) if "time" in options else None
+        limit_s = values.limit_s(options["time"]) if "time" in options else None
         settings: Settings = {"timeout_s": limit_s}
         if "dependency" in options:
             dependencies.conditions(options["dependency"])
@@ -321,7 +335,7 @@ class ScriptJob:
         """With an upload, the task's fresh folder stands in for the caller's."""
         if self._flags.get("uploads") and "chdir" not in self.options:
             return {}
-        return {"workdir": LocalPath(os.path.abspath(self._text("chdir") or "."), "")}
+        return {"workdir": LocalPath(os.path.abspath(self._path("chdir") or "."), "")}
 
     def _variables(self, shape: Shape, cluster: Cluster) -> dict[str, str]:
         """Those of Slurm's that are the same for every task. The runtime adds the rest."""
@@ -340,12 +354,16 @@ class ScriptJob:
                 if name in options
             },
         }
+        if not shape.memory_mib:  # --mem=0 is all of a node's.
+            found.pop("MEM_PER_NODE", None)
         if shape.tasks:  # Lightning starts no workers of its own if it finds this.
             found["NTASKS"] = found["NPROCS"] = shape.tasks
         if cpus := values.cpus_per_task(options):
             found["CPUS_PER_TASK"] = cpus
         if "distribution" in options:
             values.is_cyclic(options["distribution"])
+        if "gpu-bind" in options:
+            values.bound_gpus(options["gpu-bind"])
         if each := values.gpu_request(options).per_task.number:
             found.setdefault("GPUS_PER_TASK", each)
         return {f"SLURM_{name}": str(value) for name, value in found.items()}
@@ -368,9 +386,9 @@ class ScriptJob:
         if self._writes_files:
             usual = "slurm-%A_%a.out" if is_array else "slurm-%j.out"
             found |= {
-                "OUTPUT": self._text("output") or usual,
-                "ERROR": self._text("error"),
-                "INPUT": self._text("input"),
+                "OUTPUT": self._path("output") or usual,
+                "ERROR": self._path("error"),
+                "INPUT": self._path("input"),
             }
         return {layout.SETTING + name: value for name, value in found.items() if value}
 
@@ -380,8 +398,15 @@ async def cluster_of(client: "AsyncClient") -> Cluster:
     return Cluster(nodes, [pool.name for pool in await client.pools()], binding=True)
 
 
+def needs_attention(reason: str | None) -> bool:
+    """Whether a job waits for more than room: mostly, for a node that sees its folder."""
+    return bool(
+        reason and (reason.startswith(("no node", "the cluster has no")) or "--shared-path" in reason)
+    )
+
+
 async def why_stuck(job: "AsyncJob") -> str | None:
-    """Why waiting will not start a new job, if the nodes have said so by now. Mostly none sees its folder."""
+    """Why waiting will not start a new job, if the nodes have said so by now."""
     if job.never_fits:
         return job.never_fits
     with contextlib.suppress(ClusterError):
@@ -389,6 +414,6 @@ async def why_stuck(job: "AsyncJob") -> str | None:
             await asyncio.sleep(pause_s)
             if (status := await job.status(limit=0)).state != "queued":
                 break
-            if (status.reason or "").startswith("no node will take it"):
+            if needs_attention(status.reason):
                 return status.reason
     return None

@@ -1,4 +1,4 @@
-"""Reads Slurm's sizes, time limits and moments, and writes its durations."""
+"""Reads Slurm's sizes and moments, and writes its durations."""
 
 import contextlib
 import re
@@ -7,7 +7,6 @@ from datetime import date, datetime, time, timedelta
 from bidwire.slurm.runtime.arguments import Option
 
 _SIZE = re.compile(r"([0-9]{1,15})(?:([KMGT])B?)?", re.IGNORECASE)
-_LIMIT = re.compile(r"(?:([0-9]{1,6})-)?([0-9]{1,8}(?::[0-9]{1,8}){0,2})")
 _FROM_NOW = re.compile(r"now(?:([+-][0-9]{1,9})\s*(second|minute|hour|day|week|)s?)?")
 _NAMED_HOURS = {"midnight": 0, "elevenses": 11, "noon": 12, "fika": 15, "teatime": 16}
 _TIME_OF_DAY = re.compile(
@@ -20,20 +19,6 @@ def mebibytes(option: Option) -> int:
     if not (found := _SIZE.fullmatch(option.value)):
         raise option.refusal("write a whole number of MiB, or one with K, M, G or T, as in 32G")
     return -(-(int(found[1]) << 10 * "KMGT".index((found[2] or "M").upper())) // 1024)
-
-
-def limit_s(option: Option) -> int | None:
-    """In whole minutes, as Slurm keeps it. None is no limit."""
-    if option.value.upper() in ("-1", "INFINITE", "UNLIMITED"):
-        return None
-    if not (found := _LIMIT.fullmatch(option.value)):
-        raise option.refusal(
-            "write MINUTES, MINUTES:SECONDS, HOURS:MINUTES:SECONDS or DAYS-HOURS[:MINUTES[:SECONDS]]"
-        )
-    parts = [int(part) for part in found[2].split(":")]
-    units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
-    seconds = int(found[1] or 0) * 86400 + sum(map(int.__mul__, parts, units))
-    return -(-seconds // 60) * 60 or None
 
 
 def moment(option: Option, *, looks_back: bool = False) -> datetime:

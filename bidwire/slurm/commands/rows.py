@@ -15,7 +15,7 @@ from bidwire.slurm.runtime.layout import SETTING
 from bidwire.slurm.runtime.lists import write_indices
 from bidwire.slurm.runtime.numbers import number_of
 from bidwire.slurm.runtime.refusal import Refusal
-from bidwire.slurm.script_job import HELD_UNTIL_S
+from bidwire.slurm.script_job import HELD_UNTIL_S, needs_attention
 from bidwire.slurm.units import write_duration
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.job import ENDED_STATES, MAX_TASKS, TaskState
@@ -203,7 +203,7 @@ def _reason(row: Row) -> str:
     if (job.spec.after or job.spec.after_any) and reason.startswith(_WAITS_FOR_JOB):
         return "DependencyNeverSatisfied" if reason.startswith("it runs after") else "Dependency"
     # Where waiting will not help, Bidwire's own words say what will.
-    return reason if reason.startswith(("no node", "the cluster has no")) else "Resources"
+    return reason if needs_attention(reason) else "Resources"
 
 
 def _exit_code(row: Row) -> str:

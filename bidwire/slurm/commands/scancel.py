@@ -90,6 +90,6 @@ async def _signal(
                 f"job {job} is not a script of yours, so it takes no --signal: use `bidwire exec`"
             )
         for task in places or ():
-            command = ["sh", "-c", layout.START, "signal", str(int(number)), whom]
+            command = layout.command("signal", str(int(number)), whom)
             async with await client.exec(job, command, task=task) as stream:
                 await stream.wait()

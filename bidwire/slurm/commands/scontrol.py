@@ -11,9 +11,8 @@ from bidwire.slurm.commands.session import show, with_client
 from bidwire.slurm.commands.sinfo import Group, node_features, node_gres, node_state, partitions
 from bidwire.slurm.commands.squeue import MIN_JOB_AGE_S
 from bidwire.slurm.numbering import find_job
-from bidwire.slurm.runtime import layout
+from bidwire.slurm.runtime import layout, values
 from bidwire.slurm.runtime.arguments import Grammar, Option, by_name
-from bidwire.slurm.runtime.batch import KILL_WAIT_S
 from bidwire.slurm.runtime.lists import MAX_ARRAY_SIZE, hosts_in
 from bidwire.slurm.runtime.refusal import Refusal
 from bidwire.slurm.runtime.scontrol import show_hosts
@@ -30,7 +29,7 @@ USAGE = """scontrol [OPTIONS] show job|node|partition|config|hostnames [NAME]
 GRAMMAR = Grammar("-a,all -M,clusters= -d,details local -o,oneliner -Q,quiet")
 _CONFIG = {
     "ClusterName": "bidwire",
-    "KillWait": f"{KILL_WAIT_S:.0f} sec",
+    "KillWait": f"{values.KILL_WAIT_S:.0f} sec",
     "MaxArraySize": MAX_ARRAY_SIZE,
     "MinJobAge": f"{MIN_JOB_AGE_S} sec",
 }
@@ -168,9 +167,7 @@ async def _requeue(client: AsyncClient, text: str) -> None:
     for task in (task for task in tasks if task.state == "running"):
         if job.spec.requeue_on is None or "SLURM_JOB_NAME" not in job.spec.env:
             raise Refusal(f"job {text} cannot be requeued while it runs: cancel it, and then requeue it")
-        async with await client.exec(
-            job.id, ["sh", "-c", layout.START, "requeue"], task=task.index
-        ) as stream:
+        async with await client.exec(job.id, layout.command("requeue"), task=task.index) as stream:
             if await stream.wait():
                 raise Refusal(f"job {text} is being stopped: requeue it once it has ended")
     await client.retry(job.id, tasks=places)
@@ -205,7 +202,7 @@ def _change(job: JobStatus, option: Option) -> tuple[str, Any]:
                 "the job runs, and its --signal would still come before the old limit: requeue it first"
             )
         sign = {"+": 1, "-": -1}.get(option.value[:1], 0) if option.value != "-1" else 0
-        limit_s: float | None = units.limit_s(option._replace(value=option.value[abs(sign) :]))
+        limit_s: float | None = values.limit_s(option._replace(value=option.value[abs(sign) :]))
         if sign:
             limit_s = job.spec.timeout_s and job.spec.timeout_s + sign * (limit_s or 0)
         return "timeout", "none" if limit_s is None else f"{limit_s}s"

@@ -34,6 +34,8 @@ def script_job(arguments: list[str]) -> ScriptJob:
         raise Refusal("give a command to run")
     if "jobid" in options:
         raise options["jobid"].refusal("run a command in another job with `bidwire exec JOB -- COMMAND`")
+    if "test-only" in options:
+        raise options["test-only"].refusal("check a job with sbatch --test-only")
     if "mpi" in options and options["mpi"].value != "none":
         raise options["mpi"].refusal("this srun has no PMI: start the program with mpirun, in a script")
     step = [f"--{name}={options[name].value}".removesuffix("=") for name in _OF_THE_STEP if name in options]

@@ -6,7 +6,6 @@ import contextlib
 import json
 import math
 import os
-import select
 import signal
 import stat
 import subprocess
@@ -20,12 +19,11 @@ from .file_names import file_name, open_input, open_output
 from .layout import own_file, setting
 from .refusal import Refusal
 from .step import digests
-from .values import EarlySignal, early_signal
+from .values import KILL_WAIT_S, EarlySignal, early_signal
 
 _LOOK_S = 0.1
 # Between `scontrol requeue` and SIGTERM, for its caller to finish by itself.
 _REQUEUE_PAUSE_S = 1.0
-KILL_WAIT_S = 30.0
 # The node's clock for the time limit starts a little before this process does.
 _MARGIN_S = 2.0
 _STOP_SIGNALS = "TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "ALRM", "ABRT", "WINCH"
@@ -60,6 +58,7 @@ class _Batch:
         given = open_input(file_name(setting("INPUT"), self._env)) if setting("INPUT") else None
         self._script = self._start(arguments, given, output)
         write_program(own_file("script-pid"), b"%d" % self._script.pid)
+        write_program(own_file("pid"), b"%d" % os.getpid())
 
     def _open_outputs(self) -> tuple[int, int]:
         if not setting("OUTPUT"):
@@ -136,7 +135,7 @@ class _Batch:
         return None
 
     def _pause(self) -> None:
-        if select.select([self._woken], [], [], _LOOK_S)[0]:
+        if processes.readable([self._woken], _LOOK_S):
             os.read(self._woken, 1024)
         self._catch_up()
 

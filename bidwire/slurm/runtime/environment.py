@@ -9,6 +9,7 @@ import re
 import shlex
 import socket
 import sys
+import time
 
 from . import layout
 from .layout import own_file, setting
@@ -23,6 +24,8 @@ _FOLLOW_OPENMP = re.compile(r"(MKL|OPENBLAS|BLIS|NUMEXPR)_NUM_THREADS")
 _THREAD_COUNT = re.compile(r"\w+_THREADS|\w+_CPU_COUNT|GOMAXPROCS")
 # The caller's values are of use only where the task can write.
 _FOLDERS = ("HOME", "TMPDIR", "XDG_RUNTIME_DIR", "XDG_CACHE_HOME")
+_OF_THE_JOB = re.compile(r"SLURMD?_\w+|BIDWIRE_(SLURM_\w+|CPUS|NODE_RANK|RSH|TIMEOUT_S)")
+_STEP_DEFAULTS = re.compile(r"SLURM_((NTASKS|NPROCS|CPUS_PER|GPUS_PER|GPU_BIND|MEM_|DISTRIBUTION)\w*|GPUS)")
 _NO_MODULES = """#!/bin/sh
 echo "bidwire: this node has no environment modules, so this changes nothing: ${0##*/} $*" >&2
 """
@@ -48,7 +51,24 @@ def job_environment() -> dict[str, str]:
     env["PATH"] = ":".join(dict.fromkeys(filter(None, path)))
     _write_commands(env.get("BASH_ENV", ""))
     env["BASH_ENV"] = own_file("bash-env")
-    return {**env, **_slurm_variables()}
+    env.update(_slurm_variables())
+    facts = {name: value for name, value in env.items() if _OF_THE_JOB.fullmatch(name)}
+    write_program(own_file("facts"), json.dumps(facts).encode())
+    caller = json.loads(layout.bundled(layout.CLIENT))
+    # Under another user, a strict mask would hide the files from the caller.
+    if caller["uid"] == os.getuid():
+        os.umask(caller["umask"])
+    return env
+
+
+def restore_facts() -> None:
+    """Tools such as Snakemake clear Slurm's variables, and then call srun."""
+    is_cleared = "SLURM_JOB_ID" not in os.environ
+    with open(own_file("facts")) as file:
+        for name, value in json.load(file).items():
+            # A script may unset those that are srun's defaults.
+            if is_cleared or not _STEP_DEFAULTS.fullmatch(name):
+                os.environ.setdefault(name, value)
 
 
 def _callers() -> dict[str, str]:
@@ -66,7 +86,7 @@ def _callers() -> dict[str, str]:
 
 
 def _write_commands(earlier_bash_env: str) -> None:
-    start = shlex.join([sys.executable, "-I", "-S", layout.bundle_path()])
+    start = shlex.join([sys.executable, "-I", "-S", layout.runtime_path()])
     files = {f"bin/{name}": f'#!/bin/sh\nexec {start} {name} "$@"\n' for name in layout.COMMANDS}
     files["last/module"] = files["last/ml"] = _NO_MODULES
     files["bash-env"] = _BASH_ENV.format(
@@ -113,6 +133,9 @@ def _slurm_variables() -> dict[str, str]:
         found["TASKS_PER_NODE"] = write_counts(read_counts(own["SLURM_TASKS_PER_NODE"])[:1] * len(hosts))
     if gpus := own.get("CUDA_VISIBLE_DEVICES"):
         found.update(JOB_GPUS=gpus, GPUS_ON_NODE=len(gpus.split(",")))
+    found["JOB_START_TIME"] = began = int(time.time())
+    if "BIDWIRE_TIMEOUT_S" in own:
+        found["JOB_END_TIME"] = began + int(own["BIDWIRE_TIMEOUT_S"])
     if restarts := int(own["BIDWIRE_ATTEMPT"]) - 1:
         found["RESTART_COUNT"] = restarts
     if setting("ARRAY"):

@@ -1,17 +1,20 @@
 """The names that a script's job and its runtime agree on."""
 
+from __future__ import annotations
+
 import os
 
-# The job's one input: a zip file that Python can run, with the runtime and these members.
-BUNDLE = ".slurm.zip"
+# The job's two inputs: this package, as a zip file that runs, and a zip file with the members below.
+RUNTIME, BUNDLE = ".slurm-runtime", ".slurm-job.zip"
 SCRIPT, ENVIRONMENT, CLIENT = "script", "environment", "client"
-# Runs the bundle's program that is named in $0. The node's own Python may be closed to the task's user.
-START = (
-    'for python in "$BIDWIRE_PYTHON" /usr/bin/python3 python3; do'
-    ' "$python" -I -S -c "import sys; sys.exit(sys.version_info < (3, 8))" 2>/dev/null &&'
-    f' exec "$python" -I -S "$BIDWIRE_INPUTS/{BUNDLE}" "$0" "$@"; done;'
-    ' echo "bidwire: a Slurm script needs Python 3.8 or later on the node" >&2; exit 127'
-)
+# The runtime begins as a shell script. The node's own Python may be closed to the task's user.
+PREAMBLE = b"""for python in "$BIDWIRE_PYTHON" /usr/bin/python3 python3; do
+  "$python" -I -S -c "import sys; sys.exit(sys.version_info < (3, 8))" 2>/dev/null &&
+    exec "$python" -I -S "$0" "$@"
+done
+echo "bidwire: a Slurm script needs Python 3.8 or later on the node" >&2
+exit 127
+"""
 # The job's variables with this prefix hold the options that the runtime acts on.
 SETTING = "BIDWIRE_SLURM_"
 # The owner's secret with this prefix is the key to the environment.
@@ -19,6 +22,11 @@ KEY = "BIDWIRE_SBATCH_KEY_"
 # The exit code with which a task asks to be queued again.
 REQUEUE_CODE = 213
 COMMANDS = ("sbatch", "srun", "squeue", "sacct", "scancel", "sinfo", "scontrol")
+
+
+def command(program: str, *arguments: str, name: str = "sh") -> list[str]:
+    """Runs one of `programs.py` in a task of the job. The `name` is for people who read the command."""
+    return ["sh", "-c", f'exec sh "$BIDWIRE_INPUTS/{RUNTIME}" {program} "$@"', name, *arguments]
 
 
 def setting(name: str) -> str:
@@ -29,14 +37,18 @@ def bundled(member: str) -> bytes:
     """Empty if the bundle lacks it."""
     import zipfile
 
-    with zipfile.ZipFile(bundle_path()) as bundle:
+    with zipfile.ZipFile(os.path.join(task_folder(), BUNDLE)) as bundle:
         return bundle.read(member) if member in bundle.namelist() else b""
 
 
-def bundle_path() -> str:
+def runtime_path() -> str:
     return os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+
+
+def task_folder() -> str:
+    return os.path.dirname(runtime_path())
 
 
 def own_file(*names: str) -> str:
     """In the runtime's folder on this node, which goes when the attempt ends."""
-    return os.path.join(os.path.dirname(bundle_path()), ".slurm", *names)
+    return os.path.join(task_folder(), ".slurm", *names)

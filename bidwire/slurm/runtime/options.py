@@ -16,7 +16,8 @@ _IDLE = """
 """
 _IDLE_IN_SBATCH = "get-user-env[=] kill-on-invalid-dep= wait-all-nodes="
 _IDLE_IN_SRUN = """
-    accel-bind= bcast[=] bcast-exclude= compress[=] cpu-bind= cpu_bind= -X,disable-status -I,immediate[=]
+    accel-bind= external-launcher
+    bcast[=] bcast-exclude= compress[=] cpu-bind= cpu_bind= -X,disable-status -I,immediate[=]
     msg-timeout= -E,preserve-env quit-on-interrupt send-libs[=] slurmd-debug= -T,threads= -W,wait= whole
 """
 # Each with what to do instead.

@@ -27,12 +27,17 @@ class Share(NamedTuple):
     gpus: list[int] | None
 
 
+def job_gpus() -> list[str]:
+    """On this node. Every node has as many."""
+    return os.environ["SLURM_JOB_GPUS"].split(",") if os.environ.get("SLURM_JOB_GPUS") else []
+
+
 class Placement:
     def __init__(self, options: Mapping[str, Option], env: Mapping[str, str]) -> None:
         self._options = options
         self.hosts = hosts_in(env["SLURM_JOB_NODELIST"])
         self._own_name = {env["SLURMD_NODENAME"]: int(env.get("BIDWIRE_NODE_RANK", 0))}
-        self._cpus, self._gpus = int(env["BIDWIRE_CPUS"]), int(env.get("SLURM_GPUS_ON_NODE", 0))
+        self._cpus, self._gpus = int(env["BIDWIRE_CPUS"]), len(job_gpus())
         self._allotted = read_counts(env["SLURM_TASKS_PER_NODE"])
         self._needed, self._allowed = self._nodes_named()
         self._asked = values.gpu_request(options)

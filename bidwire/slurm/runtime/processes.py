@@ -6,6 +6,8 @@ import contextlib
 import fcntl
 import glob
 import os
+import resource
+import select
 import signal
 import subprocess
 from typing import Collection, Iterable, Mapping
@@ -31,6 +33,21 @@ def catch(numbers: Iterable[int], caught: list[int]) -> int:
     for number in numbers:
         signal.signal(number, lambda its, _: caught.append(its))
     return woken
+
+
+def readable(files: Iterable[int], seconds: float | None = None) -> list[int]:
+    """Not by select, which ends at file 1023: a large node's tasks have more pipes than that."""
+    waiting = select.poll()
+    for file in files:
+        waiting.register(file, select.POLLIN)
+    return [file for file, _ in waiting.poll(None if seconds is None else max(seconds, 0) * 1000)]
+
+
+def allow_files(count: int) -> None:
+    """Make room for so many more open files than usual."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count + 64:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (count + 64 if hard < 0 else min(count + 64, hard), hard))
 
 
 def send(pid: int, number: int) -> None:

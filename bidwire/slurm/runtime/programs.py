@@ -1,14 +1,18 @@
-"""The bundle's entry: runs the program that its first argument names."""
+"""The runtime's entry: runs the program that its first argument names."""
 
 from __future__ import annotations
 
 import importlib
 import json
 import os
+import signal
+import subprocess
 import sys
 
 from . import layout
+from .environment import restore_facts
 from .refusal import Refusal
+from .scontrol import about_own_job, is_own_job, show_hosts
 
 _NO_CLIENT = (
     "this task has no Bidwire client that it may use, so it cannot reach the cluster:"
@@ -47,18 +51,28 @@ def main() -> None:
 
 
 def _run(name: str, arguments: list[str]) -> int:
+    if name in ("srun", "scontrol", "scancel"):
+        restore_facts()
     if name in _OWN:
         module, function = _OWN[name].split(".")
         code: int = getattr(importlib.import_module(f".{module}", __package__), function)(arguments)
         return code
-    if name == "scontrol":
-        from .scontrol import about_own_job, show_hosts
+    if name == "scontrol" and (show_hosts(arguments) or about_own_job(arguments)):
+        return 0
+    code = _ask_client(name, arguments)
+    if code and name == "scancel" and len(arguments) == 1 and is_own_job(arguments[0]):
+        # The job then counts as failed, but the script does not run on.
+        with open(layout.own_file("pid")) as file:
+            os.kill(int(file.read()), signal.SIGTERM)
+        signal.pause()
+    return code
 
-        if show_hosts(arguments) or about_own_job(arguments):
-            return 0
-    # The submitter's own Python has the client, where this node sees it and the task is not confined.
-    python = json.loads(layout.bundled(layout.CLIENT))
+
+def _ask_client(name: str, arguments: list[str]) -> int:
+    """The submitter's own Python has the client, where this node sees it and the task is not confined."""
+    python = json.loads(layout.bundled(layout.CLIENT))["python"]
     try:
-        os.execv(python, [python, "-P", "-c", _CLIENT, name, *arguments])
+        return subprocess.call([python, "-P", "-c", _CLIENT, name, *arguments])
     except OSError:
-        raise Refusal(_NO_CLIENT) from None
+        print(f"{name}: error: {_NO_CLIENT}", file=sys.stderr)
+        return 1

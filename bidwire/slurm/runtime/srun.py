@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import re
-import select
 import shlex
 import signal
 import subprocess
 import sys
 import threading
+import time
 from typing import Mapping
 
 from . import layout, processes, values
@@ -20,7 +21,7 @@ from .file_names import file_name, open_output
 from .layout import own_file
 from .lists import write_counts
 from .options import SRUN, honoured
-from .placement import Placement, Share
+from .placement import Placement, Share, job_gpus
 from .refusal import Refusal
 from .step import Order, Task, digest
 
@@ -33,10 +34,10 @@ class _Node:
     def __init__(self, node: int, order: Order) -> None:
         first = json.dumps(order)
         if node == int(os.environ.get("BIDWIRE_NODE_RANK", "0")):
-            argv = [sys.executable, "-I", "-S", layout.bundle_path(), "tasks-here", digest(first)]
+            argv = [sys.executable, "-I", "-S", layout.runtime_path(), "tasks-here", digest(first)]
         else:
             # The command is signed on its way and the input is not, so the digest vouches for the order.
-            start = shlex.join(["exec", "sh", "-c", layout.START, "tasks", digest(first)])
+            start = shlex.join(["exec", *layout.command("tasks", digest(first))])
             argv = ["sh", os.environ["BIDWIRE_RSH"], "--stdin", str(node), start]
         self.process = processes.start(argv, os.environ, subprocess.PIPE, subprocess.PIPE, subprocess.PIPE)
         self._turn = threading.Lock()
@@ -57,15 +58,17 @@ def main(arguments: list[str]) -> int:
     if not command:
         raise Refusal("give a command to run")
     _check(options, command)
+    limit_s = (values.limit_s(options["time"]) if "time" in options else None) or math.inf
     placement = Placement(options, os.environ)
     shares = placement.claim()
     caught: list[int] = []
     woken = processes.catch([signal.Signals[f"SIG{name}"] for name in _PASSED_ON], caught)
     orders = _orders(options, command, placement, shares, processes.enter_step())
+    processes.allow_files(3 * len(shares))
     nodes = [_Node(share.node, order) for share, order in zip(shares, orders)]
     if "input" not in options:
         threading.Thread(target=_pass_input, args=(nodes,), daemon=True).start()
-    return _follow(nodes, orders[0], woken, caught)
+    return _follow(nodes, orders[0], woken, caught, limit_s)
 
 
 def _check(options: Mapping[str, Option], command: list[str]) -> None:
@@ -75,6 +78,8 @@ def _check(options: Mapping[str, Option], command: list[str]) -> None:
         raise options["jobid"].refusal("a step runs in the job that starts it: leave this out")
     if "pty" in options:
         raise options["pty"].refusal("a step has no terminal: leave this out")
+    for name in options.keys() & {"signal", "test-only", "dependency", "begin"}:
+        raise options[name].refusal("a step cannot have this: give it to sbatch")
     if command[0] == ":":
         raise Refusal("a step has one command: start each part with an srun of its own")
 
@@ -101,10 +106,10 @@ def _orders(
                     open_output(file_name(pattern, {**os.environ, "SLURM_STEP_ID": str(step)}), truncate=True)
                 )
                 truncates = False
-    binding = text("gpu-bind").replace("verbose,", "")
-    if binding not in ("", "none", "closest", "single:1") and not re.fullmatch("per_task:[0-9]+", binding):
-        raise options["gpu-bind"].refusal("give each task its GPUs with --gpus-per-task, or write none")
-    each = 0 if binding == "none" else int(binding.partition(":")[2] or placement.gpus_per_task)
+    bound = values.bound_gpus(
+        options.get("gpu-bind") or Option("gpu-bind", os.environ.get("SLURM_GPU_BIND", ""))
+    )
+    each = placement.gpus_per_task if bound is None else bound
     distribution = options.get("distribution") or Option(
         "distribution", os.environ.get("SLURM_DISTRIBUTION", "")
     )
@@ -137,7 +142,7 @@ def _ranks(counts: list[int], cyclic: bool) -> list[list[int]]:
 
 
 def _gpus_of(share: Share, local: int, each: int) -> list[int] | None:
-    pool = share.gpus or list(range(int(os.environ.get("SLURM_GPUS_ON_NODE", "0"))))
+    pool = share.gpus or list(range(len(job_gpus())))
     return (
         [pool[at % len(pool)] for at in range(local * each, (local + 1) * each)]
         if each and pool
@@ -148,7 +153,7 @@ def _gpus_of(share: Share, local: int, each: int) -> list[int] | None:
 def _folder(chosen: str) -> str:
     """Relative within the task's own folder, which has another name on each node."""
     folder = os.path.realpath(chosen or ".")
-    relative = os.path.relpath(folder, os.path.realpath(os.path.dirname(layout.bundle_path())))
+    relative = os.path.relpath(folder, os.path.realpath(layout.task_folder()))
     return folder if relative.split("/")[0] == ".." else relative
 
 
@@ -189,23 +194,27 @@ def _pass_input(nodes: list[_Node]) -> None:
         node.tell("end")
 
 
-def _follow(nodes: list[_Node], order: Order, woken: int, caught: list[int]) -> int:
+def _follow(nodes: list[_Node], order: Order, woken: int, caught: list[int], limit_s: float) -> int:
     outputs = processes.Outputs(whole_lines=order.by_line)
     for node in nodes:
         assert node.process.stdout and node.process.stderr
         outputs.add(node.process.stdout.fileno(), 1)
         outputs.add(node.process.stderr.fileno(), 2)
-    stopped = False
+    stopped, ends_at = False, time.monotonic() + limit_s
+    alarms = [(ends_at, signal.SIGTERM), (ends_at + values.KILL_WAIT_S, signal.SIGKILL)]
     while outputs.sources or any(node.process.poll() is None for node in nodes):
         if order.stops_on_failure and not stopped and any(node.process.poll() for node in nodes):
             stopped = True
             caught.append(signal.SIGKILL)
+        if alarms and time.monotonic() >= alarms[0][0]:
+            caught.append(alarms.pop(0)[1])
+            processes.write_all(2, b"srun: error: the step has reached its --time\n")
         while caught:
             number = caught.pop(0)
             for node in nodes:
                 # On a thread, since the input may have filled the pipe.
                 threading.Thread(target=node.tell, args=("signal", number), daemon=True).start()
-        for file in select.select([woken, *outputs.sources], [], [])[0]:
+        for file in processes.readable([woken, *outputs.sources], 1.0):
             os.read(woken, 1024) if file == woken else outputs.copy(file)
     codes = [processes.exit_code(node.process.wait()) for node in nodes]
     # A task that was killed for another's failure is not the cause.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import select
 import signal
 import subprocess
 import sys
@@ -45,7 +44,7 @@ class _Tasks:
         self._caught: list[int] = []
         self._woken = processes.catch([signal.SIGTERM], self._caught)
         self._is_terminated = False
-        folder = os.path.normpath(os.path.join(os.path.dirname(layout.bundle_path()), order.folder))
+        folder = os.path.normpath(os.path.join(layout.task_folder(), order.folder))
         try:
             os.chdir(folder)
         except OSError as error:
@@ -58,6 +57,9 @@ class _Tasks:
         for name in env.get(layout.SETTING + "THREADS", "").split():
             if name not in order.changes:
                 env[name] = str(order.cpus_per_task)
+        if shown := {gpu for task in order.tasks for gpu in task.gpus or ()}:
+            env["SLURM_GPUS_ON_NODE"] = str(len(shown))
+        processes.allow_files(5 * len(order.tasks))
         self._running = {
             task.rank: self._start(task, {**env, **_task_variables(task, at, env)})
             for at, task in enumerate(order.tasks)
@@ -91,7 +93,7 @@ class _Tasks:
         threading.Thread(target=self._obey, daemon=True).start()
         worst, is_killing = 0, False
         while self._running:
-            for file in select.select([self._woken, *self._outputs.sources], [], [])[0]:
+            for file in processes.readable([self._woken, *self._outputs.sources]):
                 os.read(file, 1024) if file == self._woken else self._outputs.copy(file)
             if self._caught:
                 self._send(self._caught.pop())
@@ -124,7 +126,7 @@ class _Tasks:
             self._outputs.finish(source)
 
     def _copy_for(self, seconds: float) -> bool:
-        ready = select.select(list(self._outputs.sources), [], [], seconds)[0]
+        ready = processes.readable(self._outputs.sources, seconds)
         for source in ready:
             self._outputs.copy(source)
         return bool(ready)

@@ -9,6 +9,9 @@ from typing import Mapping, NamedTuple
 from .arguments import Option
 from .refusal import Refusal
 
+# From a stop's SIGTERM to SIGKILL, as in Slurm.
+KILL_WAIT_S = 30.0
+_LIMIT = re.compile(r"(?:([0-9]{1,6})-)?([0-9]{1,8}(?::[0-9]{1,8}){0,2})")
 _GPUS = re.compile(r"(?:(?![0-9]+\Z)([^:]+)(?::|\Z))?([0-9]{1,6})?")
 
 
@@ -68,6 +71,30 @@ def _gpus(option: Option, text: str) -> Gpus:
             "write a number of GPUs, as in gpu:2, or one model and a number, as in gpu:a100:2"
         )
     return Gpus(int(found[2] or 1), found[1] or "")
+
+
+def limit_s(option: Option) -> int | None:
+    """In whole minutes, as Slurm keeps it. None is no limit."""
+    if option.value.upper() in ("-1", "INFINITE", "UNLIMITED"):
+        return None
+    if not (found := _LIMIT.fullmatch(option.value)):
+        raise option.refusal(
+            "write MINUTES, MINUTES:SECONDS, HOURS:MINUTES:SECONDS or DAYS-HOURS[:MINUTES[:SECONDS]]"
+        )
+    parts = [int(part) for part in found[2].split(":")]
+    units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
+    seconds = int(found[1] or 0) * 86400 + sum(map(int.__mul__, parts, units))
+    return -(-seconds // 60) * 60 or None
+
+
+def bound_gpus(option: Option) -> int | None:
+    """How many GPUs `--gpu-bind` shows each task: 0 is all, and None leaves that to --gpus-per-task."""
+    text = option.value.replace("verbose,", "")
+    if found := re.fullmatch("(?:per_task:([0-9]{1,3})|single:(1))", text):
+        return int(found[1] or found[2])
+    if text not in ("", "none", "closest"):
+        raise option.refusal("give each task its GPUs with --gpus-per-task, or write none")
+    return 0 if text == "none" else None
 
 
 def node_range(option: Option) -> tuple[int, int]:

@@ -1,0 +1,3 @@
+#!/bin/bash
+#SBATCH --export=NONE --nodelist=n2
+echo out; echo err >&2

@@ -1,0 +1,3 @@
+#!/bin/bash
+#SBATCH -N 3 -n 2
+echo out; echo err >&2

@@ -1,0 +1,3 @@
+#!/bin/bash
+#SBATCH --cpus=2
+echo out; echo err >&2

@@ -1,0 +1,3 @@
+#!/bin/bash
+#SBATCH --time=2h
+echo out; echo err >&2

@@ -1,0 +1,3 @@
+#!/bin/bash
+#SBATCH -J ada's
+echo out; echo err >&2

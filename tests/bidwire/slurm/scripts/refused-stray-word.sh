@@ -1,0 +1,3 @@
+#!/bin/bash
+#SBATCH -c 4 cores
+echo out; echo err >&2

@@ -1,0 +1,3 @@
+#!/bin/bash
+#SBATCH --cpus-per-task=$CORES
+echo out; echo err >&2

@@ -1,0 +1,231 @@
+"""Slurm's scripts and commands on real nodes."""
+
+import io
+import os
+import pty
+import subprocess
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+
+import bidwire
+from tests.cluster import PATIENCE_S, until
+from tests.e2e.scene import attempts, finish, look
+from tests.e2e.slurm_site import Site
+
+SUBMITIT = """
+import submitit, time
+
+class Counter(submitit.helpers.Checkpointable):
+    saves = 0
+
+    def __call__(self):
+        while not self.saves:
+            time.sleep(0.05)
+        return self.saves
+
+    def checkpoint(self):
+        self.saves += 1
+        return super().checkpoint()
+
+executor = submitit.AutoExecutor("submitit")
+executor.update_parameters(timeout_min=1, slurm_signal_delay_s=%d, slurm_partition="dev")
+counting = executor.submit(Counter())
+executor.update_parameters(timeout_min=5, slurm_signal_delay_s=90, slurm_array_parallelism=2, gpus_per_node=1)
+squares = executor.map_array(pow, [2, 3, 4], [2, 2, 2])
+print(executor.cluster, [job.result() for job in squares], counting.result())
+print(counting.job_id, squares[0].get_info()["NodeList"], "timed-out" in counting.stderr())
+"""
+
+
+@pytest.fixture(scope="module")
+def site(module_cluster):
+    return Site(module_cluster)
+
+
+def ended(site, job):
+    return look(site.cluster, "wait", job, PATIENCE_S)["state"]
+
+
+def test_submitit_runs_an_array_and_requeues_a_job_at_its_time_limit(site):
+    # A signal before its handler is there ends the job, as under Slurm. A busy machine gets a later one.
+    for delay_s in 57, 40:
+        (site.work / "user.py").write_text(SUBMITIT % delay_s)
+        ran = subprocess.run(
+            ["python", "user.py"], cwd=site.work, env=site.env, capture_output=True, text=True, check=False
+        )
+        if "User defined signal 2" not in ran.stderr:
+            break
+    assert ran.stdout.startswith("slurm [4, 9, 16] 1\n"), ran.stderr
+    number, node, has_timed_out = ran.stdout.split()[-3:]
+    assert (node in "ab", has_timed_out) == (True, "True")
+    assert [state for _, state in finish(site.cluster, number)] == ["cancelled", "succeeded"]
+
+
+def test_an_array_runs_a_copy_of_the_script_here_with_the_callers_environment(site):
+    body = (
+        'echo $SLURM_ARRAY_TASK_ID "$1" $HF_TOKEN $SLURM_GPUS_ON_NODE $PWD ${SLURM_NTASKS-none}; echo no >&2'
+    )
+    name = site.script(
+        "array.sh", "-a 3,5 --gres=gpu:2 -o %x/%a.out -e %x/%a.err -J many", f"module load x\n{body}"
+    )
+    with mock.patch.dict(site.cluster.env, HF_TOKEN="hf_hidden"):
+        job = site.submit("--at", "+1d", name, "two words")
+    (site.work / name).unlink()
+    with mock.patch.dict(os.environ, site.cluster.env), bidwire.Client() as client:
+        client.update(job, at="now")
+        spec = client.wait(job[:9], PATIENCE_S).spec
+        assert client.stdout(job, 1).decode() == site.text("many/5.out")
+    assert site.text("many/5.out") == f"5 two words hf_hidden 2 {site.work} none\n"
+    assert site.text("many/3.err").endswith("module load x\nno\n")
+    with zipfile.ZipFile(io.BytesIO(spec.inputs[0].data)) as bundle:
+        assert b"hf_hidden" not in b"".join(map(bundle.read, bundle.namelist())) + repr(spec.env).encode()
+
+
+def test_srun_spreads_tasks_over_the_nodes(site):
+    body = """export MADE=here; cd /usr
+        scontrol show hostnames $SLURM_JOB_NODELIST | xargs -n1 getent ahosts | grep -c STREAM
+        srun -l sh -c 'echo $SLURM_NODEID $SLURM_LOCALID $CUDA_VISIBLE_DEVICES $OMP_NUM_THREADS $MADE $PWD' |
+            sort
+        echo given | srun -n2 cat
+        srun -N1 -n1 -w $(scontrol show hostnames | tail -1) printenv BIDWIRE_NODE_RANK
+        srun -K sh -c '[ $SLURM_PROCID = 3 ] && exit 7; sleep 600' 2>/dev/null"""
+    job = site.submit(site.script("wide.sh", "-N2 --ntasks-per-node=2 -c2 --gpus-per-task=1", body))
+    assert (ended(site, job), attempts(site.cluster, job)[0]["exit_code"]) == ("failed", 7)
+    tasks = [f"{rank}: {rank // 2} {rank % 2} {rank % 2} 2 here /usr" for rank in range(4)]
+    assert site.text("wide.sh.out").splitlines() == ["2", *tasks, "given", "given", "1"]
+
+
+def test_steps_side_by_side_take_turns_at_the_gpus(site):
+    step = "mkdir held-$CUDA_VISIBLE_DEVICES && sleep 0.3 && rmdir held-$CUDA_VISIBLE_DEVICES && echo ok"
+    body = f"""for _ in 1 2 3; do srun -n1 -G1 sh -c '{step}' & done; wait
+        unset ${{!SLURM_*}}; PATH=/bin bash -c 'srun -n1 echo found'"""
+    assert ended(site, site.submit(site.script("turns.sh", "-n4 -G2", body))) == "succeeded"
+    assert site.text("turns.sh.out") == "ok\nok\nok\nfound\n"
+
+
+def test_the_daily_commands(site):
+    held = site.script(
+        "held.sh", "-a 1-4%1 -J daily", "trap 'echo saved; exit' TERM; echo began; sleep 600 & wait"
+    )
+    number = site.sh(f"sbatch --parsable {held}").stdout.strip()
+    later = site.sh(f"sbatch -d afterany:{number} -o later.out --wrap 'exit 3'").stdout
+    assert later == f"Submitted batch job {int(number) + 4}\n"
+    later = later.split()[-1]
+    site.see("held.sh.out", "began")
+    assert site.sh("squeue --noheader -o '%i %t %r' -t pd,r -u $(id -un)").stdout.splitlines() == [
+        f"{number}_[2-4%1] PD JobArrayTaskLimit",
+        f"{later} PD Dependency",
+        f"{number}_1 R None",
+    ]
+    site.sh(f"scancel {number}_[2-4] {number}_1")
+    ended(site, later)
+    assert site.sh(
+        f"sacct -nP -o JobID,State,ExitCode -j {int(number) + 1},{number}_1,{later}"
+    ).stdout.split() == [
+        f"{number}_1|CANCELLED|0:15",
+        f"{number}_2|CANCELLED|0:0",
+        f"{later}|FAILED|3:0",
+    ]
+    assert "CANCELLED AT" in site.text("held.sh.out")
+    assert site.text("held.sh.out").endswith("saved\n")
+    assert site.sh("sinfo -o '%P %D %G'").stdout == "PARTITION NODES GRES\ndefault* 2 gpu:T4:2\n"
+    assert "--steps is not an option" in site.sh("squeue --steps", code=1).stderr
+
+
+def test_a_colleagues_script_is_confined_and_told_when_no_node_sees_its_folder(site):
+    if look(site.cluster, "nodes")[0]["cannot_confine"]:
+        pytest.skip("this machine cannot confine tasks")
+    (folder := site.work / "adas").mkdir()
+    (folder / "data").write_text("uploaded\n")
+    body = """cd $SLURM_SUBMIT_DIR; srun cat data; echo $MINE ${BIDWIRE_TOKEN-}
+        touch ~/home && scancel $SLURM_JOB_ID; echo on"""
+    (folder / "job.sh").write_text(f"#!/bin/sh\n#SBATCH -N2\n{body}")
+    env = {"BIDWIRE_TOKEN": site.cluster.token("client", "ada").encode(), "MINE": "mine"}
+    ran = site.cluster.cli("run", "--upload", ".", "job.sh", env=env, cwd=folder, code=143)
+    assert ran.stdout.startswith("uploaded\nuploaded\nmine\nscancel: error: this task has no Bidwire client")
+    assert not ran.stdout.endswith("on\n")
+    job = site.cluster.cli("submit", "job.sh", env=env, cwd=folder).stdout.strip()
+    until(lambda: "--shared-path" in site.sh(f"squeue -j {job[:9]}").stdout, "the advice")
+    look(site.cluster, "cancel", job)
+
+
+@pytest.mark.slow
+def test_scripts_submitted_at_once_get_numbers_that_do_not_overlap(site):
+    name = site.work / site.script("many.sh", "-a 0-2 --hold", "true")
+    with (
+        mock.patch.dict(os.environ, site.cluster.env),
+        bidwire.Client() as client,
+        ThreadPoolExecutor(8) as threads,
+    ):
+        jobs = list(threads.map(lambda _: client.submit(name), range(16)))
+        for job in jobs:
+            job.cancel()
+    numbers = sorted(int(job.id[:9]) for job in jobs)
+    assert numbers == list(range(numbers[0], numbers[0] + 48, 3))
+
+
+@pytest.mark.slow
+def test_a_script_that_traps_its_early_signal_requeues_itself_across_nodes(site):
+    body = """trap 'scontrol requeue $SLURM_JOB_ID' USR1; echo run ${SLURM_RESTART_COUNT-0}
+        [ -n "$SLURM_RESTART_COUNT" ] || { srun sleep 600 & wait; }"""
+    job = site.submit(site.script("again.sh", "-N2 -t 1 --signal=B:USR1@58 --open-mode=append", body))
+    assert [state for _, state in finish(site.cluster, job)] == ["cancelled", "succeeded"]
+    assert [line for line in site.text("again.sh.out").splitlines() if line.startswith("run")] == [
+        "run 0",
+        "run 1",
+    ]
+
+
+@pytest.mark.slow
+def test_signals_reach_every_nodes_tasks_and_they_may_save_at_the_time_limit(site):
+    task = """trap 'echo poked' USR1; trap 'sleep 1; echo saved >> saves; exit' TERM
+        echo began; while :; do sleep 0.1; done"""
+    job = site.submit(site.script("limit.sh", "-N2", f'srun bash -c "{task}" 2>/dev/null; echo went on'))
+    site.see("limit.sh.out", "began\nbegan\n")
+    site.sh(f"scancel --signal=USR1 {job[:9]}")
+    site.see("limit.sh.out", "poked\npoked\n")
+    site.sh(f"scontrol requeue {job[:9]}")
+    until(
+        lambda: len(attempts(site.cluster, job)) == 2 and "poked" not in site.text("limit.sh.out"),
+        "a new start",
+    )
+    site.see("limit.sh.out", "began\nbegan\n")
+    site.cluster.cli("update", job, "--timeout", "8s")
+    assert ended(site, job) == "failed"
+    assert (site.text("saves"), "went on" in site.text("limit.sh.out")) == ("saved\n" * 4, False)
+    assert site.sh(f"sacct -nXj {job[:9]} -o state").stdout.split() == ["TIMEOUT"]
+
+
+@pytest.mark.slow
+def test_a_held_job_is_changed_and_released_and_a_singleton_waits_for_it(site):
+    first = site.sh(
+        "sbatch --parsable -H -J one -t 5 -o one.out --wrap 'sbatch -Q -o in.out --wrap \"echo in\"'"
+    )
+    first = first.stdout.strip()
+    second = site.sh("sbatch --parsable -J one -d singleton -o /dev/null --wrap true").stdout.strip()
+    site.sh(f"scontrol update JobId={first} TimeLimit=+1:00:00")
+    assert site.sh("squeue -h -n one -o '%r %l'").stdout == "JobHeldUser 1:05:00\nDependency UNLIMITED\n"
+    assert f"StdOut={site.work}/one.out" in site.sh(f"scontrol show job {first}").stdout
+    site.sh(f"scontrol release {first}")
+    assert ended(site, second) == "succeeded"
+    site.see("in.out", "in\n")
+    site.sh("sbatch --wait -o /dev/null --wrap 'exit 9'", code=9)
+    site.sh("scancel -u ''", code=1)
+
+
+@pytest.mark.slow
+def test_srun_outside_a_job_makes_one_and_passes_input_or_a_terminal(site):
+    assert sorted(site.sh("echo hi | srun -N2 -l cat").stdout.splitlines()) == ["0: hi", "1: hi"]
+    site.sh("srun sh -c 'exit 5'", code=5)
+    ours, theirs = pty.openpty()
+    command = ["srun", "--gres=gpu:1", "--pty", "sh", "-c", "tty; srun printenv SLURM_GPUS_ON_NODE"]
+    subprocess.run(
+        command, cwd=site.work, env=site.env, stdin=theirs, stdout=theirs, timeout=PATIENCE_S, check=True
+    )
+    os.close(theirs)
+    with open(ours, "rb", buffering=0) as screen:
+        name, gpus = screen.read(1000).split()
+    assert (name.startswith(b"/dev/pts/"), gpus) == (True, b"1")
