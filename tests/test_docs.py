@@ -38,7 +38,10 @@ def blocks(page, language="sh"):
         pytest.param(
             "docs/guides/across-nodes.md", ["[rank 1] slope 2.99", "shard-1.json"], marks=pytest.mark.slow
         ),
-        ("docs/guides/moving.md", ["element 3", "pytorch/pytorch", "/srv/datasets"]),
+        pytest.param(
+            "docs/guides/slurm.md", ["element 3 of data.csv", "first  COMPLETED"], marks=pytest.mark.slow
+        ),
+        ("docs/guides/moving.md", ["pytorch/pytorch", "/srv/datasets"]),
     ],
 )
 def test_a_newcomers_commands_run_as_written(cluster, page, expected):

@@ -212,6 +212,7 @@ def test_a_held_job_is_changed_and_released_and_a_singleton_waits_for_it(site):
     site.sh(f"scontrol release {first}")
     assert ended(site, second) == "succeeded"
     site.see("in.out", "in\n")
+    assert f"{second} CD\n" in site.sh("squeue --noheader -o '%i %t' -t all -u $(id -un)").stdout
     site.sh("sbatch --wait -o /dev/null --wrap 'exit 9'", code=9)
     site.sh("scancel -u ''", code=1)
 

@@ -19,7 +19,7 @@ from bidwire.slurm.script_job import HELD_UNTIL_S, needs_attention
 from bidwire.slurm.units import write_duration
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.job import ENDED_STATES, MAX_TASKS, TaskState
-from bidwire_shared.protocol.views import AttemptView, JobStatus, JobSummary, TaskView
+from bidwire_shared.protocol.views import AttemptUsage, AttemptView, JobStatus, JobSummary, TaskView
 
 STATES = {
     "PENDING": "PD",
@@ -106,6 +106,10 @@ class Row(NamedTuple):
         return (
             max(int(((self.ended_at or now) - self.started_at).total_seconds()), 0) if self.started_at else 0
         )
+
+    @property
+    def usage(self) -> AttemptUsage:
+        return (self.attempt and self.attempt.usage) or AttemptUsage(None, None, None, None)
 
     def variable(self, name: str) -> str:
         return self.job.spec.env.get(name, "")
@@ -278,6 +282,7 @@ FIELDS: dict[str, Callable[[Row], object]] = {
     "JobID": _job_id,
     "JobIDRaw": _raw_id,
     "JobName": lambda row: row.job.name or row.job.id,
+    "MaxRSS": lambda row: f"{peak >> 10}K" if (peak := row.usage.peak_memory_bytes) else "",
     "NCPUS": _cpus,
     "Nice": lambda row: -row.job.spec.priority,
     "NNodes": lambda row: row.job.spec.nodes,
@@ -301,6 +306,7 @@ FIELDS: dict[str, Callable[[Row], object]] = {
     "Timelimit": _limit,
     "TimelimitShort": lambda row: _limit(row, short=True),
     "TimeUsed": lambda row: write_duration(row.elapsed_s, short=True),
+    "TotalCPU": lambda row: write_duration(row.usage.cpu_s or 0),
     "User": lambda row: row.job.owner,
     "WorkDir": lambda row: row.job.spec.workdir,
 }

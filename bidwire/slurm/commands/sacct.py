@@ -56,8 +56,9 @@ _WIDTHS = {
                 "QOS",
                 "Priority",
             ),
+            *("MaxRSS", "TotalCPU"),
             # Slurm has these only for steps, so they are empty in a job's own row there too.
-            *("MaxRSS", "MaxVMSize", "AveRSS", "AveCPU"),
+            *("MaxVMSize", "AveRSS", "AveCPU"),
         ),
         10,
     ),
