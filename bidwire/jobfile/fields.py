@@ -305,6 +305,13 @@ FIELDS: dict[str, Field | Section] = {
         "CODE",
         "The exit code with which a task asks to be queued again, at no cost in retries.",
     ),
+    "notify": Field(
+        "notify",
+        or_none(values.webhook, ""),
+        value_schemas.TEXT,
+        "URL",
+        "Post to this webhook, such as Slack's or ntfy's, when the job ends.",
+    ),
     "on_lost": _choice("on_lost", ("retry", "fail"), "retry|fail", "When a task's node is lost."),
     "priority": _number("priority", -MAX_PRIORITY, MAX_PRIORITY, "Higher goes first among your own jobs."),
     "preemptible": Field(

@@ -13,6 +13,7 @@ from bidwire_shared.model.job import ENGINES, MAX_DEPENDENCIES, StopSignal
 from bidwire_shared.model.job_check import parse_version
 from bidwire_shared.model.selectors import parse_selectors
 from bidwire_shared.model.units import parse_duration, quoted
+from bidwire_shared.model.webhook import parse_webhook
 
 MAX_NAME_LENGTH = 253
 MAX_GPU_MODELS = 64
@@ -174,6 +175,11 @@ def version(value: object) -> str:
     if typed := name(value):
         parse_version(typed)
     return typed
+
+
+def webhook(value: object) -> str:
+    parse_webhook(address := text(value).strip())
+    return address
 
 
 def items(value: object) -> Sequence[object]:

@@ -171,3 +171,24 @@ def test_a_command_in_a_colleagues_task_has_a_terminal_its_gpu_and_no_more(lab):
         assert (printed[0].startswith("/dev/pts/"), printed[1:]) == (True, ["1", "hidden"])
     lab.cli("cancel", job)
     lab.cli("wait", job, code=1)
+
+
+@pytest.mark.parametrize("who", ["ada", "owner"])
+def test_a_task_is_measured_and_writes_metrics_that_no_colleague_reaches(lab, who):
+    # The loop is an orphan, whose time a sandbox's init does not keep.
+    script = """echo '{"loss": 0.5}' >> $BIDWIRE_METRICS; echo $BIDWIRE_METRICS
+    (sh -c 'while :; do :; done' &); until [ -e "$0" ]; do sleep 0.05; done"""
+    gate = lab.shared / f"measured-{who}"
+    job = lab.as_client(who, "submit", "--", "sh", "-c", script, gate).stdout.strip()
+
+    def task():
+        return json.loads(lab.as_client(who, "status", job, "--json").stdout)["tasks"][0]
+
+    def cpu_s():
+        return sum((attempt["usage"] or {}).get("cpu_s") or 0 for attempt in task()["attempts"])
+
+    seen_s = lab.until(lambda: (spent := cpu_s()) > 0.15 and spent)
+    assert not succeeding(lab, "bo", {"read": f"cat {lab.as_client(who, 'logs', job).stdout.strip()}"})
+    gate.touch()
+    lab.as_client(who, "wait", job)
+    assert (task()["metrics"], cpu_s() >= seen_s) == ({"loss": 0.5}, True)

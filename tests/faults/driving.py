@@ -48,7 +48,14 @@ def why(world, job):
 def status(world, job):
     view = world.leader.machine.cluster
     job = view.state.jobs[job.id]
-    return views.job_status(job, True, world.leader.machine.explainer.reason(job), [(0, job.count)], 1000)
+    return views.job_status(
+        world.leader.machine.cluster,
+        job,
+        True,
+        world.leader.machine.explainer.reason(job),
+        [(0, job.count)],
+        1000,
+    )
 
 
 def homes(job):

@@ -123,7 +123,10 @@ def test_odd_values_stop_nothing_and_the_journal_replays(seed):
     State().load(replica.snapshot())
     for known in view.state.jobs.values():
         encode(
-            [requester.explainer.explanation(known, None, []), views.job_status(known, "", None, [(0, 1)], 1)]
+            [
+                requester.explainer.explanation(known, None, []),
+                views.job_status(requester.cluster, known, "", None, [(0, 1)], 1),
+            ]
         )
     encode([views.node_view(view, node_state) for node_state in view.nodes.values()])
 
@@ -292,7 +295,7 @@ class Disorder:
         view = self.requester.cluster
         for known in self.state.jobs.values():
             found = self.requester.explainer.explanation(known, None, [])
-            encode([found, views.job_status(known, False, None, [(0, known.count)], 9)])
+            encode([found, views.job_status(view, known, False, None, [(0, known.count)], 9)])
             views.has_ended(view, known, ((0, 1),))
         encode(
             [

@@ -245,7 +245,12 @@ def test_only_the_owner_and_the_winner_see_env_values():
     secret = submit(world, job(1, env={"TOKEN": "hunter2"}))
     assert seen == [{"TOKEN": ""}]
     for trusted in (True, False):
-        assert (b"hunter2" in msgspec.json.encode(views.job_status(secret, trusted, None, [], 0))) == trusted
+        assert (
+            b"hunter2"
+            in msgspec.json.encode(
+                views.job_status(world.leader.machine.cluster, secret, trusted, None, [], 0)
+            )
+        ) == trusted
 
 
 @pytest.mark.parametrize("settled", [10**10, 2**53, 2**56])

@@ -6,11 +6,12 @@ from itertools import groupby
 import click
 
 from bidwire.cli.display.output import print_json, print_lines, print_table, say, shown_state
+from bidwire.cli.display.use import describe_use, idle_holders
 from bidwire.cli.session import client_command
 from bidwire.client.async_client import AsyncClient
 from bidwire_shared.model.node_description import OWN_LABELS
 from bidwire_shared.model.resources import WHOLE_GPU
-from bidwire_shared.model.units import format_milli, format_size
+from bidwire_shared.model.units import format_duration, format_milli, format_size
 from bidwire_shared.protocol.views import GpuView, NodeView
 
 _CLASSES = {
@@ -29,6 +30,7 @@ _CLASSES = {
 async def nodes(client: AsyncClient, as_json: bool) -> None:
     """List the nodes, the use of each GPU, and the cluster's idle GPU by class.
 
+    HELD is what tasks were awarded, and IN USE what they are measured to use.
     FRAG is how much of a node's free GPU the recent mix of jobs could not use.
 
     \b
@@ -46,7 +48,18 @@ async def nodes(client: AsyncClient, as_json: bool) -> None:
 
 def print_nodes(views: list[NodeView]) -> None:
     print_table(
-        ["NAME", "STATE", "POOL", "TASKS", "CPU USED", "MEMORY USED", "GPUS USED", "FRAG", "LABELS"],
+        [
+            "NAME",
+            "STATE",
+            "POOL",
+            "TASKS",
+            "CPU HELD",
+            "MEMORY HELD",
+            "GPUS HELD",
+            "IN USE",
+            "FRAG",
+            "LABELS",
+        ],
         map(_row, views),
     )
     notes = [f"{v.name} withholds {g.id}: {g.withheld}" for v in views for g in v.gpus if g.withheld]
@@ -56,6 +69,7 @@ def print_nodes(views: list[NodeView]) -> None:
         notes.append(f"{nodes} cannot confine invited clients' processes: see `bidwire doctor`")
     if notes:
         print_lines("", *notes)
+    _print_idle_holders(views)
     _print_idle_gpu([view for view in views if view.state != "lost"])
 
 
@@ -69,6 +83,7 @@ def _row(node: NodeView) -> list[object]:
         f"{format_milli(total.cpu_milli - free.cpu_milli)}/{format_milli(total.cpu_milli)}",
         f"{format_size(total.memory_bytes - free.memory_bytes)}/{format_size(total.memory_bytes)}",
         _gpu_use(node.gpus),
+        describe_use(node),
         f"{node.fragmentation / WHOLE_GPU:.2f}" if node.gpus else None,
         ",".join(f"{key}={value}" for key, value in node.labels.items() if key not in OWN_LABELS),
     ]
@@ -83,6 +98,24 @@ def _gpu_use(gpus: list[GpuView]) -> str:
     return " ".join(
         f"{model} [{' '.join(map(use, same))}]" for model, same in groupby(gpus, lambda g: g.model)
     )
+
+
+def _print_idle_holders(views: list[NodeView]) -> None:
+    rows = [
+        [
+            f"{node.name} GPU {place}",
+            format_milli(holder.gpu_milli),
+            format_duration(round(holder.idle_s or 0)),
+            holder.owner,
+            holder.job,
+            holder.job_name,
+            holder.index,
+        ]
+        for node, place, holder in idle_holders(views)
+    ]
+    if rows:
+        print_lines("")
+        print_table(["HELD AND IDLE", "SHARE", "FOR", "OWNER", "JOB", "NAME", "TASK"], rows)
 
 
 def _print_idle_gpu(views: list[NodeView]) -> None:

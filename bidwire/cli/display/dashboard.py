@@ -12,6 +12,7 @@ from rich.text import Text
 
 from bidwire.cli.display.output import STATE_COLOURS, describe_counts, shown_state, time_between
 from bidwire.cli.display.snapshot import ORDERS, Snapshot, waiting_first
+from bidwire.cli.display.use import describe_idle, is_idle
 from bidwire_shared.model.resources import WHOLE_GPU
 from bidwire_shared.model.units import format_size, plural
 from bidwire_shared.protocol.views import BidEvent, GpuView, JobSummary, NodeView
@@ -112,7 +113,12 @@ def _totals(snapshot: Snapshot, width: int) -> list[Text]:
         if total := sum(getattr(node.total, field) for node in present):
             used = total - sum(getattr(node.free, field) for node in present)
             figures = f" {used / total:4.0%}  {words(used)} of {words(total)}"
+            measured = [getattr(node.used, field) for node in present if node.running and node.used]
+            if used and (known := [each for each in measured if each is not None]):
+                figures += f", {words(sum(known))} in use"
             lines.append(Text.assemble(f"{title:10}", (gauge(used, total, width // 3), colour), figures))
+    if idle := describe_idle(present):
+        lines.append(Text(printable(f"{'':10}GPUs held and idle: {idle}"), "yellow"))
     return lines
 
 
@@ -142,7 +148,8 @@ class _GpuGauges:
         gap = " " if most * (each + 1) <= room else ""
         for gpu in self.gpus:
             used = "x" * each if gpu.withheld else gauge(WHOLE_GPU - gpu.free_milli, WHOLE_GPU, each)
-            line.append(used + gap, "red" if gpu.withheld else "green")
+            idle = any(map(is_idle, gpu.holders))
+            line.append(used + gap, "red" if gpu.withheld else "yellow" if idle else "green")
         if self.gpus and room - len(line) >= 3:
             model = printable(re.sub("^(NVIDIA |Tesla |GeForce )+", "", self.gpus[0].model))
             line.append(model if gap else f" {model}")

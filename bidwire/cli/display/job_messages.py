@@ -117,9 +117,9 @@ def _without_numbers(reason: str) -> str:
 
 
 def end_messages(status: JobStatus) -> list[str]:
-    """Nothing for a job that succeeded, unless a node was outvoted."""
+    """Nothing for a job that succeeded, unless a node was outvoted or it should ask for something else."""
     outvoted = [line for task in status.tasks if status.spec.verify for line in _outvoted(task)]
-    return outvoted[:_FAILURES_SHOWN] + _failures(status)
+    return outvoted[:_FAILURES_SHOWN] + _failures(status) + [f"next time: {it}" for it in status.advice]
 
 
 def _outvoted(task: TaskView) -> list[str]:

@@ -17,6 +17,7 @@ from nats.aio.msg import Msg
 
 from bidwire_node.agent.idle_watch import IdleWatch
 from bidwire_node.agent.keeper_abilities import KeeperAbilities, load_cuda_module
+from bidwire_node.agent.metering.meters import Meters
 from bidwire_node.agent.state_folder import StateFolder, open_state_folder
 from bidwire_node.agent.state_machine import ComputeNode
 from bidwire_node.bidding.local_checks import LocalChecks
@@ -120,13 +121,21 @@ class _Agent:
             address, settings, self._machine.table.running_identity, self._abilities.obstacle_to_streams
         )
         self._idle = IdleWatch(settings.state_dir, self._machine.table, self._in_use, self._stepper.put)
+        self._meters = Meters(
+            settings.state_dir, self._machine.table, self._shipper.report, self._pass_on, tasks
+        )
         self._gpus: GpuWatch | None = None
         if self._hardware.detected:
             # It needs pynvml, which takes a tenth of a second to import.
             from bidwire_node.agent import gpu_watch
 
             self._gpus = gpu_watch.GpuWatch(
-                settings.state_dir, self._hardware, self._machine.table, self._stepper.put, self._describe
+                settings.state_dir,
+                self._hardware,
+                self._machine.table,
+                self._stepper.put,
+                self._describe,
+                self._meters.take_gpus,
             )
         self._started = False
         # What comes before the machine has the inventory, such as the exit of a task listed there.
@@ -137,6 +146,7 @@ class _Agent:
         try:
             # First, so that a new keeper starts while a temporary cluster imports its requester.
             inventory = await self._keeper.open()
+            metered = self._meters.resume(inventory)
             self._abilities.check(inventory, self._tasks)
             self._stager.sweep(inventory)
             self._tasks.start_soon(self._files.watch_disk)
@@ -156,7 +166,7 @@ class _Agent:
             running = (kept for kept in inventory.attempts if not kept.exited)
             in_use = frozenset(device for kept in running for device, _ in kept.identity.shares)
             info = self._with_features(self._hardware.refresh(in_use))
-            self._early[:0] = *(self._gpus.resume(inventory) if self._gpus else ()), inventory, info
+            self._early[:0] = *(self._gpus.resume(inventory) if self._gpus else ()), metered, info
             self._started = True
             self._stepper.step_now([])
             async with anyio.create_task_group() as tasks:
@@ -164,6 +174,7 @@ class _Agent:
                 tasks.start_soon(self._shipper.run)
                 tasks.start_soon(self._streams.run)
                 tasks.start_soon(self._idle.run)
+                tasks.start_soon(self._meters.run)
                 tasks.start_soon(self._stager.deliver_late)
                 if self._gpus:
                     tasks.start_soon(self._gpus.run)
@@ -179,6 +190,7 @@ class _Agent:
             self._carry_out(self._machine.step([Leaving()], time.monotonic()))
             with anyio.move_on_after(1):
                 await self._sender.flush()
+        self._meters.save()
         await self._streams.close()
         await self._stager.leave()
         await self._files.close()
@@ -253,6 +265,7 @@ class _Agent:
             orders += commands.timeouts
         if commands.forgets:
             orders.append(Forget(commands.forgets))
+            self._meters.forget(commands.forgets)
         self._keeper.send(orders)
         self._stager.carry_out(commands)
         if up := commands.up:
@@ -290,6 +303,9 @@ class _Agent:
         )
 
     def _on_notices(self, notices: list[Notice]) -> None:
+        self._pass_on(self._meters.sift(notices))
+
+    def _pass_on(self, notices: list[Notice]) -> None:
         notices = [self._explained(it) if isinstance(it, Exited) and it.exit_code else it for it in notices]
         self._stepper.step_now([*(self._gpus.sift(notices) if self._gpus else notices)])
 
@@ -312,7 +328,7 @@ class _Agent:
         await self._keeper.close()
         inventory = await self._keeper.open()
         self._abilities.check(inventory, self._tasks)
-        self._stepper.step_now([inventory])
+        self._stepper.step_now([self._meters.resume(inventory)])
 
     def _on_connect(self) -> None:
         if self._started:

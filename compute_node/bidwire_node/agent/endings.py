@@ -23,7 +23,9 @@ def ended(identity: Identity, exited: Exited, delivered: Delivered | None = None
     error, fresh = exited.error and clip(exited.error), identity.fresh_folder
     report = Ended(exited.seq, exited.at, exited.how, exited.exit_code, error, exited.started_at, fresh)
     printed = exited.stdout_bytes + exited.stdout_lost, exited.stderr_bytes + exited.stderr_lost
-    report = replace(report, stdout_bytes=printed[0], stderr_bytes=printed[1])
+    report = replace(
+        report, stdout_bytes=printed[0], stderr_bytes=printed[1], usage=exited.usage, metrics=exited.metrics
+    )
     if delivered is None:
         return report
     if delivered.error:

@@ -16,6 +16,7 @@ from bidwire_node.hardware.gpus.owners import Owners
 from bidwire_node.hardware.gpus.reading import Reading
 from bidwire_node.hardware.gpus.record import write_record
 from bidwire_node.hardware.gpus.shares import over_their_share
+from bidwire_node.hardware.gpus.use import GpuLook, attribute
 from bidwire_node.hardware.gpus.xids import listen
 from bidwire_node.hardware.inventory import HardwareInventory
 from bidwire_node.keeper.protocol import NODE_FAILED, OUT_OF_MEMORY, Exited, Identity, Inventory, Notice
@@ -38,9 +39,10 @@ class GpuWatch:
         table: AttemptTable,
         put: Callable[[Event], None],
         changed: Callable[[], None],
+        measured: Callable[[GpuLook], None] = lambda _: None,
     ) -> None:
         self._state_dir, self._hardware, self._table = state_dir, hardware, table
-        self._put, self._changed = put, changed
+        self._put, self._changed, self._measured = put, changed, measured
         self._record, self._stored_failures = hardware.record, dict(hardware.record.failures)
         self._owners = Owners(state_dir)
         self._heard: SimpleQueue[tuple[int, str]] = SimpleQueue()
@@ -98,6 +100,8 @@ class GpuWatch:
         while not self._heard.empty():
             self._hardware.failed(*self._heard.get())
         self.users = {seq for seq, its in before.items() if _may_use(seq, its.shares, readings, owners)}
+        shares = {seq: its.shares for seq, its in before.items()}
+        self._measured(attribute(shares, readings, owners, sees_host_pids()))
         # A task that started meanwhile would look like someone else's.
         sure = sees_host_pids() and self._running().keys() <= before.keys()
         outsiders = {pid for pid, seq in owners.items() if seq is None and sure}

@@ -165,6 +165,7 @@ class Launcher:
         env = {}
         if spec.engine == "process":
             fixed["BIDWIRE_PYTHON"] = sys.executable
+            fixed["BIDWIRE_METRICS"] = self._layout.metrics_file(launch.seq)
             login = self._confined_login | {"HOME": confinement.home} if confinement else self._login
             env = login | default_variables(spec)
             fixed["PWD"] = os.path.normpath(cwd) if cwd else fresh

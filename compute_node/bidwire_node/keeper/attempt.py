@@ -12,6 +12,7 @@ from bidwire_node.keeper.output.log_file import Log
 from bidwire_node.keeper.processes import memory
 from bidwire_node.keeper.processes.io_counts import Written
 from bidwire_node.keeper.processes.oom import OomKills
+from bidwire_node.keeper.processes.reaping import NOTHING, Used, usage_of
 from bidwire_node.keeper.processes.spawn import cause
 from bidwire_node.keeper.processes.stop_rule import Stopping
 from bidwire_node.keeper.protocol import INPUT_CUT, NODE_FAILED, OUT_OF_MEMORY, TIMED_OUT, Exited, Spawn
@@ -82,6 +83,8 @@ class Attempt:
     # For a stopped task with a checkpoint: how its trainers ended, and whether its grace ran out.
     trainer_codes: dict[int, int] = field(default_factory=dict)
     killed: bool = False
+    # By those of its processes that have been reaped.
+    used: Used = NOTHING
 
     @property
     def saves(self) -> str:
@@ -135,7 +138,7 @@ def unwritable(failure: OSError) -> EndReason:
     return EndReason(exit_code=NODE_FAILED, error=f"cannot store the task's output: {cause(failure)}")
 
 
-def describe_exit(attempt: Attempt, oom_kills: OomKills) -> Exited:
+def describe_exit(attempt: Attempt, oom_kills: OomKills, metrics_file: str) -> Exited:
     code, end_reason = attempt.returncode or 0, attempt.end_reason
     if end_reason is None:
         if attempt.cgroup and memory.cgroup_ran_out(attempt.cgroup):
@@ -160,4 +163,7 @@ def describe_exit(attempt: Attempt, oom_kills: OomKills) -> Exited:
         attempt.stdout.sha256,
         attempt.stdout.lost,
         attempt.stderr.lost,
+        # A container's client says nothing of the container.
+        None if attempt.order.kill_with else usage_of(attempt.used),
+        metrics_file,
     )

@@ -26,6 +26,9 @@ class Layout:
         # Made by a keeper that honours `stop_signal`. One of release 0.1 may outlive its agent.
         self.stops_by_rule = f"{self.private}/stops-by-rule"
         self.trash = f"{self.private}/trash"
+        self.metrics = f"{self.private}/metrics"
+        # What the agent has measured of each attempt so far.
+        self.tallies = f"{self.private}/tallies"
         self.work = f"{self.state}/work"
         # Real, as all that a sandbox mounts must be.
         self.sandboxes = f"{os.path.realpath(self.state)}/sandboxes"
@@ -37,11 +40,16 @@ class Layout:
     def switches(self, seq: int) -> str:
         return f"{self.logs}/{seq}.turns-1"
 
+    def metrics_file(self, seq: int) -> str:
+        return f"{self.metrics}/{seq}"
+
     def folder(self, seq: int) -> str:
         return f"{self.work}/{seq}"
 
     def create(self) -> None:
-        closed = dict.fromkeys((self.private, self.logs, self.trash, self.sandboxes), 0o700)
+        closed = dict.fromkeys(
+            (self.private, self.logs, self.metrics, self.tallies, self.trash, self.sandboxes), 0o700
+        )
         for path, mode in (closed | {self.work: 0o711}).items():
             os.makedirs(path, mode, exist_ok=True)
             os.chmod(path, mode)

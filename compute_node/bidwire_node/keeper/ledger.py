@@ -36,6 +36,8 @@ class Intent(Wire, tag="intent"):
     cgroup: str | None = None
     outside_folder: str | None = None
     temp_folder: str | None = None
+    # For a task that could not reach the usual one.
+    metrics_file: str | None = None
 
 
 class Started(Wire, tag="started"):

@@ -7,6 +7,7 @@ from typing import Literal
 
 from bidwire_node.keeper.view import View
 from bidwire_shared.model.job import Terminal
+from bidwire_shared.model.usage import Metrics, Usage
 from bidwire_shared.wire import Wire, encode
 
 # The exit codes that Bidwire gives a task itself.
@@ -167,10 +168,17 @@ Order = Spawn | Kill | SetTimeout | Forget | Probe
 
 
 class Running(Wire, tag="running"):
-    """May be left out for an attempt that ends within moments."""
+    """May be left out for an attempt that ends within moments.
+
+    `pid` is its main process, and `mark` is on all its processes: see `processes/tree.py`.
+    """
 
     seq: int
     at: float
+    pid: int = 0
+    mark: int = 0
+    metrics_file: str = ""
+    in_sandbox: bool = False
 
 
 class LogGrew(Wire, tag="output"):
@@ -188,6 +196,9 @@ class Exited(Wire, tag="exited"):
     124 after a timeout, 137 when out of memory or disk, 125 when the node failed it and None
     when lost. `error` says in words what Bidwire knows beyond the code. `stdout_sha256` covers the
     whole stream, also past the log's limit. `stdout_lost` and `stderr_lost` count bytes that a log lacks.
+
+    The keeper's `usage` is the kernel's count for the processes that it reaped, and it names the
+    `metrics_file` if there is one. The agent completes the first, and reads `metrics` from the second.
     """
 
     seq: int
@@ -201,6 +212,9 @@ class Exited(Wire, tag="exited"):
     stdout_sha256: str | None = None
     stdout_lost: int = 0
     stderr_lost: int = 0
+    usage: Usage | None = None
+    metrics_file: str = ""
+    metrics: Metrics | None = None
 
 
 Notice = Running | LogGrew | Exited
@@ -221,6 +235,7 @@ class Kept(Wire):
     stdout_bytes: int = 0
     stderr_bytes: int = 0
     exited: Exited | None = None
+    running: Running | None = None
 
 
 class Inventory(Wire):

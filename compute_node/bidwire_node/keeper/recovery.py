@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
+from bidwire_node.keeper import metrics_files
 from bidwire_node.keeper.layout import Layout
 from bidwire_node.keeper.ledger import Entry, Ledger
 from bidwire_node.keeper.processes import memory, tree
@@ -30,6 +31,7 @@ def recover(ledger: Ledger, layout: Layout) -> None:
             how="lost",
             error="the node's keeper process died, or the machine restarted",
             started_at=entry.intent.at,
+            metrics_file=metrics_files.keep(layout, entry.intent),
         )
         # Logs are not synced, so after a power cut they may be shorter than the ledger says.
         ended = replace(

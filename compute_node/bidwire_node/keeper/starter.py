@@ -10,6 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from bidwire_node.keeper import metrics_files
 from bidwire_node.keeper.attempt import NEVER, Attempt
 from bidwire_node.keeper.disk.folders import Folders, closed_folder, host_temp, outside_name, temp_name
 from bidwire_node.keeper.layout import Layout
@@ -64,7 +65,8 @@ class Starter:
         temp = seen_temp = temp_name(order)
         if sandbox and temp:
             temp = f"{sandbox.temp_folders['/tmp']}/{os.path.basename(temp)}"
-        intent = Intent(order.seq, order.identity, time.time(), self._mark, cgroup, outside, temp)
+        metrics = metrics_files.elsewhere(self._layout, order, user, sandbox) if user or sandbox else None
+        intent = Intent(order.seq, order.identity, time.time(), self._mark, cgroup, outside, temp, metrics)
         step = "record the task"
         try:
             self._ledger.intend(intent, running)
@@ -83,6 +85,8 @@ class Starter:
             if temp and seen_temp:
                 self._folders.create(temp, user)
                 order = replace(order, env=order.env | {"TMPDIR": seen_temp})
+            if metrics:
+                order = metrics_files.make(metrics, order, user)
             step = "start the task"
             join_file = memory.make_cgroup(cgroup, order.memory_bytes) if cgroup else None
             pid, ours, held = self._spawn(order, cwd, self._mark, user, join_file, sandbox)

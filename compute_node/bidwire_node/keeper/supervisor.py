@@ -13,7 +13,7 @@ import time
 
 from msgspec.structs import replace
 
-from bidwire_node.keeper import end_marks
+from bidwire_node.keeper import end_marks, metrics_files
 from bidwire_node.keeper.attempt import (
     NEVER,
     NO_INPUT,
@@ -35,6 +35,7 @@ from bidwire_node.keeper.processes import memory, tree
 from bidwire_node.keeper.processes.io_counts import Written, count_as_ended, ended_tasks_wrote
 from bidwire_node.keeper.processes.oom import OomKills
 from bidwire_node.keeper.processes.process_table import describe
+from bidwire_node.keeper.processes.reaping import NOTHING, Used, reap_one
 from bidwire_node.keeper.processes.stop_rule import Stopping
 from bidwire_node.keeper.protocol import (
     Exited,
@@ -86,6 +87,7 @@ class Supervisor:
         self._subreaper = tree.Subreaper()
         self._folders = Folders(layout)
         self._folders.sweep(ledger.entries)
+        metrics_files.sweep(layout, ledger.entries)
         self._sandboxes = Sandboxes(layout, self._folders.remove, self._subreaper, selector)
         self.starter = Starter(layout, ledger, self._folders, self._subreaper, self._sandboxes, selector)
         self._oom_kills = OomKills()
@@ -102,7 +104,8 @@ class Supervisor:
                 sizes = ended.stdout_bytes, ended.stderr_bytes
             else:
                 sizes = self.running[seq].stdout.size, self.running[seq].stderr.size
-            attempts.append(Kept(seq, entry.intent.identity, entry.intent.at, *sizes, ended))
+            running = None if ended else self._running_notice(self.running[seq])
+            attempts.append(Kept(seq, entry.intent.identity, entry.intent.at, *sizes, ended, running))
         return Inventory(attempts, confines=True, masks=True, sets_timeouts=True, streams=True)
 
     def probe(self, order: Probe) -> None:
@@ -151,6 +154,7 @@ class Supervisor:
             if (entry := self._ledger.entries.get(seq)) and entry.exited:
                 ended.append(seq)
                 self._folders.release(entry.intent)
+                metrics_files.remove(self._layout, entry.intent, entry.exited)
                 for stream, size in (
                     ("stdout", entry.exited.stdout_bytes),
                     ("stderr", entry.exited.stderr_bytes),
@@ -170,13 +174,13 @@ class Supervisor:
             self._take_exits(sandbox)
         while True:
             before = ended_tasks_wrote()
-            try:
-                pid, status = os.waitpid(-1, os.WNOHANG)
-            except ChildProcessError:
+            if not (ended := reap_one(self._by_pid)):
                 break
-            if not pid:
-                break
-            if attempt := self._reaped(pid, status):
+            pid, status, used, mark = ended
+            if mark and pid not in self.guests:
+                for owner in (each for each in self.running.values() if each.intent.mark == mark):
+                    owner.used = owner.used.plus(used)
+            if attempt := self._reaped(pid, status, used):
                 if attempt.sandbox:
                     self._end(attempt, SANDBOX_KILLED, 0)
                     attempt.sandbox.pids.discard(pid)
@@ -191,8 +195,9 @@ class Supervisor:
             for attempt in [a for a in self.running.values() if a.returncode is not None]:
                 self._finish_if_gone(attempt)
 
-    def _reaped(self, pid: int, status: int) -> Attempt | None:
+    def _reaped(self, pid: int, status: int, used: Used = NOTHING) -> Attempt | None:
         if attempt := self._by_pid.pop(pid, None):
+            attempt.used = used if attempt.used is NOTHING else attempt.used.plus(used)
             attempt.returncode = os.waitstatus_to_exitcode(status)
             end_marks.mark(attempt.saves, "ended")
             attempt.timeout_at = NEVER
@@ -200,6 +205,8 @@ class Supervisor:
                 self.hang_up(guest_pid)
         elif guest := self.guests.pop(pid, None):
             code, host = os.waitstatus_to_exitcode(status), self.running.get(guest.seq)
+            if host and not host.sandbox:
+                host.used = host.used.plus(used)
             # Its end may have come with its task's.
             cut = code != 0 and not (host and host.returncode is None and not host.end_reason)
             guest.caller.finish(_ENDED_FIRST if cut else Finished(128 - code if code < 0 else code))
@@ -231,9 +238,9 @@ class Supervisor:
             attempt.pump_at = self.wake_at = 0.0
 
     def _take_exits(self, sandbox: Sandbox) -> None:
-        for pid, status, written in sandbox.take_exits():
+        for pid, status, written, used in sandbox.take_exits():
             count_as_ended(written)
-            if attempt := self._reaped(pid, status):
+            if attempt := self._reaped(pid, status, used):
                 attempt.written = written
             elif pid == sandbox.init:
                 self._sandboxes.drop(sandbox)
@@ -392,7 +399,12 @@ class Supervisor:
         if attempt.returncode is None and (birth := tree.birth_of(attempt.pid)):
             self._ledger.note(Started(attempt.order.seq, attempt.pid, birth))
         self._plan_upkeep()
-        self.notices.append(Running(attempt.order.seq, attempt.intent.at))
+        self.notices.append(self._running_notice(attempt))
+
+    def _running_notice(self, attempt: Attempt) -> Running:
+        intent = attempt.intent
+        metrics_file = intent.metrics_file or self._layout.metrics_file(intent.seq)
+        return Running(intent.seq, intent.at, attempt.pid, intent.mark, metrics_file, bool(attempt.sandbox))
 
     def _watch(self, attempt: Attempt, log: Log) -> None:
         self._selector.register(log.pipe, selectors.EVENT_READ, functools.partial(self._pump, attempt, log))
@@ -459,6 +471,7 @@ class Supervisor:
         del self.running[attempt.order.seq]
         self._disks.remove(attempt)
         self._folders.release_temp(attempt.intent)
+        metrics_file = metrics_files.keep(self._layout, attempt.intent)
         if attempt.sandbox:
             self._sandboxes.release(attempt.sandbox)
         for log in attempt.stdout, attempt.stderr:
@@ -467,7 +480,7 @@ class Supervisor:
             log.close()
         if attempt.saves and attempt.has_obeyed():
             end_marks.mark(attempt.saves, "obeyed")
-        self._record(exited := describe_exit(attempt, self._oom_kills))
+        self._record(exited := describe_exit(attempt, self._oom_kills, metrics_file))
         if attempt.console:
             attempt.console.close(Finished(exited.exit_code))
         if attempt.cgroup:

@@ -70,11 +70,11 @@ class LogCursor:
         # The note is on disk first, or a restarted agent would ship the hole as output.
         with contextlib.suppress(OSError), open(os.open(self.path, os.O_WRONLY | os.O_DSYNC), "wb") as file:
             os.pwrite(file.fileno(), shipped_note(self.sent), 0)
-            _punch_hole(file.fileno(), _NOTE_BLOCK_BYTES, self.sent - _NOTE_BLOCK_BYTES)
+            punch_hole(file.fileno(), _NOTE_BLOCK_BYTES, self.sent - _NOTE_BLOCK_BYTES)
             self.freed = self.sent
 
 
-def _punch_hole(file: int, start: int, length: int) -> None:
+def punch_hole(file: int, start: int, length: int) -> None:
     """Where the file system cannot, the log keeps its room until the attempt ends."""
     if sys.platform == "linux":
         import ctypes

@@ -13,12 +13,13 @@ import anyio
 import anyio.to_thread
 from msgspec.structs import replace
 from nats.aio.msg import Msg
+from nats.errors import Error as NatsError
 
 from bidwire_node.keeper.layout import Layout
 from bidwire_node.keeper.output.interleaving import ORDERED_BYTES, read_switches
 from bidwire_node.keeper.protocol import Identity
 from bidwire_node.logs.cursor import LogCursor
-from bidwire_shared.protocol.messages import LogBatch, LogChunk
+from bidwire_shared.protocol.messages import LogBatch, LogChunk, UseReport
 from bidwire_shared.protocol.subjects import Subjects, subject_id
 from bidwire_shared.transport.address import Address
 from bidwire_shared.transport.connection import Connection
@@ -100,6 +101,16 @@ class LogShipper:
         finally:
             with anyio.CancelScope(shield=True):
                 await self._connection.close()
+
+    async def report(self, use: UseReport) -> bool:
+        """Whether the requester took it. It shares the connection, and waits for no output."""
+        if not self._connection.client.is_connected:
+            return False
+        try:
+            reply = await self._connection.client.request(self._subject, encode(LogBatch([], use)), REPLY_S)
+        except (NatsError, OSError):
+            return False
+        return not reply.data
 
     def _route(self, seq: int, attempt: _Attempt) -> None:
         if any(cursor.sent < cursor.size for cursor in attempt.cursors):

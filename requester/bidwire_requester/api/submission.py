@@ -20,6 +20,7 @@ from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.job_check import check_job
 from bidwire_shared.model.job_update import JobUpdate
 from bidwire_shared.model.units import quoted
+from bidwire_shared.model.webhook import check_allowed
 from bidwire_shared.protocol import api
 from bidwire_shared.protocol.views import Receipt
 
@@ -75,6 +76,8 @@ class Submission:
             check_job(spec)
             _check_secrets(cluster, client, spec)
             _check_sent(spec, pools)
+            if spec.notify:
+                check_allowed(spec.notify, cluster.config.allow_notify)
             spec = inputs.resolved(spec)
             after = {
                 self._dependency(client, text, new.get(text) or named.get(text)): None for text in spec.after

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from bidwire_requester.api.explain_sharing import preemption_of
 from bidwire_requester.api.pools import amounts
+from bidwire_requester.api.use import held_gpus, metrics_of, node_use, usage_view
 from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.scheduler_state import SchedulerState
 from bidwire_requester.state import ranges
@@ -101,14 +102,16 @@ def stored_spec(job: Job) -> JobSpec:
     return replace(job.spec, after=job.after, after_any=job.after_any)
 
 
-def job_status(job: Job, trusted: bool, reason: str | None, chosen: Ranges, limit: int) -> JobStatus:
+def job_status(
+    cluster: SchedulerState, job: Job, trusted: bool, reason: str | None, chosen: Ranges, limit: int
+) -> JobStatus:
     """Only a `trusted` reader, the owner or an admin, sees the values in its `env`."""
     summary, spec = job_summary(job), replace(stored_spec(job).without_values(), count=job.count)
     return JobStatus(
         **{name: getattr(summary, name) for name in summary.__struct_fields__},
         reason=reason,
         spec=spec if trusted else spec.without_secrets(),
-        tasks=[_task_view(job, index) for index in ranges.first(chosen, limit)],
+        tasks=[_task_view(cluster, job, index) for index in ranges.first(chosen, limit)],
         logs_removed=job.logs_removed or None,
         urgent=job.urgent,
     )
@@ -129,7 +132,16 @@ def outside_view(status: JobStatus) -> JobStatus:
     spec = JobSpec(
         name=spec.name, type=spec.type, count=spec.count, resources=spec.resources, nodes=spec.nodes
     )
-    return replace(status, spec=spec, tasks=tasks, reason=None, held_up=None, readable=False)
+    return replace(
+        status,
+        spec=spec,
+        tasks=tasks,
+        reason=None,
+        held_up=None,
+        readable=False,
+        advice=[],
+        notification=None,
+    )
 
 
 def _outside_attempt(attempt: AttemptView) -> AttemptView:
@@ -137,18 +149,21 @@ def _outside_attempt(attempt: AttemptView) -> AttemptView:
     return replace(attempt, error=None, result=None, digest=None, members=members)
 
 
-def _task_view(job: Job, index: int) -> TaskView:
+def _task_view(cluster: SchedulerState, job: Job, index: int) -> TaskView:
     task = job.tasks.get(index)
     accepted = task.accepted() if task else None
+    metrics = metrics_of(cluster, task) if task else None
     return TaskView(
         index,
         job.task_state(index),
-        [_attempt_view(attempt) for attempt in task.attempts] if task else [],
+        [_attempt_view(cluster, attempt) for attempt in task.attempts] if task else [],
         dict(zip(job.spec.matrix, job.spec.values_of(index), strict=True)),
         accepted.number if accepted else None,
         accepted.parts[0].result if accepted else None,
         _checkpoint_view(job, index, task.checkpoint) if task and task.checkpoint else None,
         task.not_saved or None if task else None,
+        metrics.values if metrics else {},
+        metrics.skipped_lines if metrics else 0,
     )
 
 
@@ -165,7 +180,7 @@ def _checkpoint_view(job: Job, index: int, found: Checkpoint) -> CheckpointView:
     )
 
 
-def _attempt_view(attempt: Attempt) -> AttemptView:
+def _attempt_view(cluster: SchedulerState, attempt: Attempt) -> AttemptView:
     first = attempt.parts[0]
     return AttemptView(
         attempt.number,
@@ -186,11 +201,12 @@ def _attempt_view(attempt: Attempt) -> AttemptView:
         first.stdout_bytes,
         first.stderr_bytes,
         preemption_of(attempt),
-        [_member_view(member) for member in attempt.members],
+        [_member_view(cluster, member) for member in attempt.members],
+        usage_view(cluster, attempt),
     )
 
 
-def _member_view(member: Attempt) -> MemberView:
+def _member_view(cluster: SchedulerState, member: Attempt) -> MemberView:
     return MemberView(
         member.rank,
         member.node,
@@ -203,6 +219,7 @@ def _member_view(member: Attempt) -> MemberView:
         member.result_removed or None,
         member.stdout_bytes,
         member.stderr_bytes,
+        usage_view(cluster, member),
     )
 
 
@@ -213,6 +230,7 @@ def _gpus(attempt: Attempt) -> list[GpuShare]:
 def node_view(cluster: SchedulerState, node: NodeState) -> NodeView:
     stored, info, room = cluster.stored(node), node.info, node.unused_room()
     hardware, pricer = info.hardware, cluster.node_index.pricer
+    use = held_gpus(cluster, node)
     return NodeView(
         id=stored.id,
         name=node.name,
@@ -225,7 +243,14 @@ def node_view(cluster: SchedulerState, node: NodeState) -> NodeView:
         free=amounts(room),
         running=len(cluster.state.live[node.name]),
         gpus=[
-            GpuView(gpu, device.model, device.memory_bytes, max(free, 0), info.withheld_gpus.get(index))
+            GpuView(
+                gpu,
+                device.model,
+                device.memory_bytes,
+                max(free, 0),
+                info.withheld_gpus.get(index),
+                *use.get(index, ()),
+            )
             for index, (gpu, device, free) in enumerate(
                 zip(info.gpu_ids, hardware.gpus, room.gpu_milli, strict=True)
             )
@@ -235,4 +260,5 @@ def node_view(cluster: SchedulerState, node: NodeState) -> NodeView:
         suspended=cluster.suspensions.describe(node),
         cannot_confine=None if info.confines else info.cannot_confine or "it is too old: upgrade it",
         trusts=list(info.trusts),
+        used=node_use(cluster, node),
     )

@@ -42,7 +42,7 @@ class Delivery:
     def send_award(self, award: Awarded) -> None:
         cluster = self._cluster
         node, job = cluster.nodes[award.node], cluster.state.jobs[award.job]
-        spec = job.spec
+        spec = replace(job.spec, notify="") if job.spec.notify else job.spec
         whose = job.owner, cluster.config.distrusts(job.owner), cluster.secret_values(job.owner, spec.secrets)
         self._await(node)
         if spec.nodes > 1:

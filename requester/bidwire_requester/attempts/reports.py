@@ -41,6 +41,7 @@ class Reports:
 
     def ended(self, node: NodeState, attempt: Attempt, report: Ended) -> None:
         cluster = self._cluster
+        node.measured.pop(attempt.seq, None)
         queued, error = cluster.queue.jobs[attempt.job], report.error
         state: AttemptState
         if report.how == "exited" and _asks_again(queued.job, attempt, report):
@@ -78,6 +79,8 @@ class Reports:
                 free=free,
                 stops_members=outcome.stops_members,
                 whole=outcome.whole,
+                usage=report.usage,
+                metrics=report.metrics,
             )
         )
         if state == "succeeded":
@@ -99,6 +102,9 @@ class Reports:
         cluster = self._cluster
         queued = cluster.queue.jobs[attempt.job]
         outcome = queued.kind.outcome(queued.job, attempt, Ending(state, error=error))._asdict()
+        node = cluster.nodes.get(attempt.node)
+        if last := node and node.measured.pop(attempt.seq, None):
+            outcome |= {"usage": last.usage, "metrics": last.metrics}
         cluster.record(
             records.AttemptEnded(attempt.node, attempt.seq, cluster.clock.wall, state, error=error, **outcome)
         )

@@ -8,6 +8,7 @@ import msgspec
 
 from bidwire_requester.config.secrets_key import SecretsKey
 from bidwire_shared.model.node_info import NodeInfo
+from bidwire_shared.model.webhook import Webhook
 
 
 class Autoscale(msgspec.Struct, frozen=True, kw_only=True):
@@ -61,6 +62,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     keep_logs_bytes: int | None = None
     keep_bids_s: float = math.inf
     keep_bids_bytes: int = 256 * 2**20
+    keep_series_bytes: int = 512 * 2**20
     keep_files_s: float = math.inf
     keep_files_bytes: int | None = None
     keep_unfetched_s: float = math.inf
@@ -70,6 +72,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     # By the name in subjects. "default" is for everyone else.
     users: dict[str, User] = {}
     min_runtime_s: float = 600.0
+    allow_notify: tuple[Webhook, ...] = ()
     store_folder: Path | None = None
     secrets_key_file: Path | None = None
     # Unless it is read from that file, it lasts as long as this process.

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 
 from bidwire_shared.model.node_info import NodeInfo, offered_room
 from bidwire_shared.model.resources import Resources, Room, Shares
-from bidwire_shared.protocol.messages import SelfCheck
+from bidwire_shared.model.usage import GpuUse
+from bidwire_shared.protocol.messages import Measured, SelfCheck
 from bidwire_shared.protocol.subjects import subject_id
 
 
@@ -35,6 +36,9 @@ class NodeState:
         # What it last said of itself, and how far its clock was ahead then.
         self.self_check: SelfCheck | None = None
         self.clock_offset_s = 0.0
+        # What it last measured: of running attempts by seq, and of the GPUs that they hold by index.
+        self.measured: dict[int, Measured] = {}
+        self.gpu_use: dict[int, GpuUse] = {}
         self.applied = 0
         self.mix_version = 0
         # For the autoscaler: its awards but for daemons, and the last one that it had seen when empty.

@@ -11,6 +11,7 @@ from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
 from bidwire_requester.api import views
+from bidwire_requester.api.advice import Advisor
 from bidwire_requester.api.audit import audit_entries
 from bidwire_requester.api.caller import Caller
 from bidwire_requester.api.commands import Command
@@ -23,6 +24,7 @@ from bidwire_requester.api.storage import storage_view
 from bidwire_requester.api.users import owner_usage, user_views
 from bidwire_requester.autoscale.usage import usage
 from bidwire_requester.server.log_service import LogService
+from bidwire_requester.server.notifier import Notifier
 from bidwire_requester.server.pieces import Pieces
 from bidwire_requester.server.stream_relay import StreamRelay
 from bidwire_requester.server.transfers import Transfers
@@ -68,6 +70,8 @@ class ApiServer:
     _call: Callable[[Call], None]
     _run: Callable[[Call], Awaitable[object]]
     _reply: Callable[[str, object], None]
+    _notifier: Notifier
+    _advisor: Advisor = field(default_factory=Advisor)
     _open_requests: Counter[str] = field(default_factory=Counter)
     _pieces: defaultdict[str, Pieces] = field(default_factory=lambda: defaultdict(Pieces))
 
@@ -165,8 +169,13 @@ class ApiServer:
                     chosen = chosen_tasks(job, request.tasks)
                 trusted = admin or client == job.owner
                 reason = for_reader(self._reason(job) or "", job, client) or None
-                status = views.job_status(job, trusted, reason, chosen, request.limit)
-                status = replace(status, held_up=self._held_up(job))
+                status = views.job_status(cluster, job, trusted, reason, chosen, request.limit)
+                status = replace(
+                    status,
+                    held_up=self._held_up(job),
+                    advice=self._advisor.advice(cluster.state, job),
+                    notification=self._notifier.view(job),
+                )
                 return status if job.readable_by(*caller) else views.outside_view(status)
             case api.GetSpec():
                 job = caller.readable_job(cluster, request.job)
@@ -174,7 +183,8 @@ class ApiServer:
                 return spec if admin or client == job.owner else spec.without_secrets()
             case api.GetSeries():
                 job = caller.readable_job(cluster, request.job)
-                return series_view(request, chosen_part(job, request), History())
+                part = chosen_part(job, request)
+                return series_view(request, part, await self._logs.series.get(part) if part else History())
             case api.GetHealth():
                 findings = [await self._store_finding(), *node_findings(cluster)]
                 server = self._context.connection.client.connected_server_version

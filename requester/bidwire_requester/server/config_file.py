@@ -16,6 +16,7 @@ from bidwire_shared.files.text_file import parse_toml, read_text
 from bidwire_shared.model.job_check import parse_version
 from bidwire_shared.model.node_description import parse_name
 from bidwire_shared.model.units import exact_size, parse_size
+from bidwire_shared.model.webhook import Webhook, parse_allowed
 from bidwire_shared.protocol.subjects import subject_id
 from bidwire_shared.runtime.durable import write_whole
 from bidwire_shared.text import printable
@@ -40,6 +41,11 @@ def _client(value: object) -> str:
     return subject_id(parse_name(converted(value, str, 'a client\'s name in quotes, such as "ada"')))
 
 
+def _webhooks(value: object) -> tuple[Webhook, ...]:
+    example = 'a list of addresses, such as ["https://hooks.slack.com"]'
+    return tuple(map(parse_allowed, converted(value, list[str], example)))
+
+
 def _path(folder: Path, value: object) -> Path:
     return folder / os.path.expanduser(converted(value, str, "a file's path in quotes"))
 
@@ -59,9 +65,11 @@ _KEYS: dict[str, tuple[str, Reader]] = {
     "keep_logs_size": ("keep_logs_bytes", _size),
     "keep_bids_for": ("keep_bids_s", partial(duration, 1)),
     "keep_bids_size": ("keep_bids_bytes", _size),
+    "keep_series_size": ("keep_series_bytes", _size),
     "keep_files_for": ("keep_files_s", partial(duration, 1)),
     "keep_files_size": ("keep_files_bytes", _size),
     "keep_unfetched_for": ("keep_unfetched_s", partial(duration, 1)),
+    "allow_notify": ("allow_notify", _webhooks),
     "reserve_after": ("reserve_after_s", partial(duration, 0)),
     "max_queued_jobs": ("max_queued_jobs", partial(whole, 1, 10**8)),
 }

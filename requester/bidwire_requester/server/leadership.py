@@ -19,6 +19,7 @@ from bidwire_requester.provider_calls import ProviderCall
 from bidwire_requester.server.access import AccessWatch, Issuer
 from bidwire_requester.server.api_server import ApiServer
 from bidwire_requester.server.log_service import LogService
+from bidwire_requester.server.notifier import Notifier
 from bidwire_requester.server.stream_relay import StreamRelay
 from bidwire_requester.server.transfers import Transfers
 from bidwire_requester.server.watchers import Watchers
@@ -83,6 +84,7 @@ class Leadership:
         self._bids = bids = BidStream(self._archive, subjects, config)
         self._relay = relay = StreamRelay(machine.cluster, subjects, self._bulk, self._run)
         self._transfers = files = Transfers(context, self._bulk, machine.ran, relay.take)
+        self._notifier = Notifier(context, self._committed)
         self._driver = Driver(config, address, issuer)
         self._api_server = ApiServer(
             machine,
@@ -95,6 +97,7 @@ class Leadership:
             self._stepper.put,
             self._run,
             self._reply,
+            self._notifier,
         )
         self._echo_subject = subjects.store(f"echo-{term.leader.epoch}")
         self._forgotten: asyncio.Queue[list[str]] = asyncio.Queue()
@@ -123,7 +126,7 @@ class Leadership:
                 await control.subscribe(subjects.admin("*"), partial(self._on_request, True))
                 await control.subscribe(self._echo_subject, self._on_echo)
                 await control.open(patient=True)
-                for loop in (self._bids.run, self._echo, self._forget_output):
+                for loop in (self._bids.run, self._echo, self._forget_output, self._notifier.run):
                     self._tasks.start_soon(loop)
                 ready()
         finally:
@@ -165,6 +168,12 @@ class Leadership:
         self._stepper.put(StoreChanged(stored, record))
         await stored
 
+    async def _committed(self) -> None:
+        """Returns once the journal has all that the state shows now."""
+        stored: asyncio.Future[None] = asyncio.Future()
+        self._hold(Output(replies=[(stored, None)]))
+        await stored
+
     def _hold(self, output: Output) -> None:
         self._outbox.add(output.records, output)
         if output.records:
@@ -197,6 +206,8 @@ class Leadership:
                 elif not token.cancelled():
                     token.set_result(answer)
             self._watchers.notify(output.changed_jobs)
+            if self._state.notices and output.changed_jobs:
+                self._notifier.wake()
             if output.bids:
                 self._bids.add(output.bids)
                 for event in output.bids:
@@ -238,6 +249,8 @@ class Leadership:
             # After a failure, retention finds what is left.
             with contextlib.suppress(ClusterError):
                 await self._logs.store.forget([subject_id(job) for job in jobs])
+            with contextlib.suppress(ClusterError):
+                await self._logs.series.forget(jobs)
             # What an outage leaves behind is the first to go when room is needed.
             with contextlib.suppress(ClusterError):
                 await self._transfers.retention.forget(jobs)

@@ -1,4 +1,4 @@
-"""Takes the tasks' output from the nodes into the store, and serves it to clients."""
+"""Takes the tasks' output and measured use from the nodes into the store, and serves it to clients."""
 
 import time
 from functools import partial
@@ -9,6 +9,7 @@ from anyio.abc import TaskGroup
 from nats.aio.msg import Msg
 
 from bidwire_requester.api import views
+from bidwire_requester.api.use import take_report
 from bidwire_requester.server.watchers import Watchers
 from bidwire_requester.state.entities import Job
 from bidwire_requester.state_machine import Requester
@@ -17,9 +18,10 @@ from bidwire_requester.store.journal.term import Deposed
 from bidwire_requester.store.logs.log_retention import LogRetention
 from bidwire_requester.store.logs.log_store import LogStore
 from bidwire_requester.store.logs.log_subject import size_of
+from bidwire_requester.store.series import SeriesStore
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.protocol import api
-from bidwire_shared.protocol.messages import LogBatch
+from bidwire_shared.protocol.messages import LogBatch, UseReport
 from bidwire_shared.protocol.subjects import sender_of
 from bidwire_shared.protocol.views import LogPage
 from bidwire_shared.transport.connection import Connection
@@ -38,6 +40,7 @@ class LogService:
         self._subjects = context.subjects
         self.store = LogStore(context.connection, context.subjects, context.config)
         self.retention = LogRetention(self.store, context)
+        self.series = SeriesStore(context.connection, context.subjects, context.config)
         self._batches = 0
 
     async def run(self) -> None:
@@ -87,6 +90,8 @@ class LogService:
         ]
         answer = b""
         try:
+            if batch.use and not await self._take_use(sender, batch.use):
+                answer = b"not stored"
             if len(chunks) < len(batch.chunks):
                 # The node drops what is acknowledged, and these may be attempts that a successor awarded.
                 await self._context.confirm()
@@ -101,3 +106,13 @@ class LogService:
         finally:
             self._batches -= 1
         await self._public.publish(reply, answer)
+
+    async def _take_use(self, sender: str, report: UseReport) -> bool:
+        """A failure here holds up no output, and so is not noted as the store's."""
+        take_report(self._machine.cluster, sender, report)
+        ran = partial(self._machine.ran, sender)
+        try:
+            await self.series.put([it for it in report.histories if ran(it.job, it.index, it.number, it.rank)])
+        except ClusterError:
+            return False
+        return True

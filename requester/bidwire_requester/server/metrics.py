@@ -17,6 +17,7 @@ from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.output import Output
 from bidwire_requester.scheduler_state import SchedulerState
 from bidwire_requester.server.owner_metrics import OwnerMetrics, OwnerReading, read_owners
+from bidwire_requester.server.use_metrics import UseReading, read_use, use_families
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.resources import WHOLE_GPU
 from bidwire_shared.pricing.fragmentation import CLASSES, Classifier
@@ -42,6 +43,7 @@ class _Reading(NamedTuple):
     allocated_gpu_milli: int
     mix: Mix
     owners: OwnerReading
+    use: UseReading
 
 
 class Metrics(Collector):
@@ -128,6 +130,7 @@ class Metrics(Collector):
             "bidwire_gpus_fragmented", "Free GPUs of no use to a task drawn from the recent mix.", fragmented
         )
         yield from self._owners.families(reading.owners)
+        yield from use_families(reading.use)
 
 
 def _read(cluster: SchedulerState) -> _Reading:
@@ -144,7 +147,9 @@ def _read(cluster: SchedulerState) -> _Reading:
             in_use = (shares for key, (_, shares) in node.claims.items() if key >= 0)
             allocated += sum(milli for shares in in_use for _, milli in shares)
     mix, owners = cluster.node_index.pricer.mix, read_owners(cluster, time.time())
-    return _Reading(tasks, len(queued) - queued.count(0), nodes, gpu_nodes, allocated, mix, owners)
+    return _Reading(
+        tasks, len(queued) - queued.count(0), nodes, gpu_nodes, allocated, mix, owners, read_use(cluster)
+    )
 
 
 def _node_state(cluster: SchedulerState, node: NodeState) -> str:

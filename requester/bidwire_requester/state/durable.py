@@ -16,6 +16,7 @@ from bidwire_requester.state.entities import (
     IllegalTransition,
     Job,
     Node,
+    Notice,
     Task,
     Vote,
 )
@@ -46,6 +47,7 @@ class Snapshot(msgspec.Struct):
     audit: list[records.Audited] = []
     access_seen: dict[str, int] = {}
     hours: Hours | None = None
+    notices: dict[str, Notice] = {}
 
 
 _decode_snapshot = msgspec.msgpack.Decoder(Snapshot).decode
@@ -70,7 +72,7 @@ class State:
         audit = list(self.audit.newest_first())[::-1], self.audit.access_seen
         forgotten = dict(self.forgotten)
         snapshot = Snapshot(jobs, nodes, self.last_order, self.fleet, forgotten, self.secrets, *audit)
-        return encode(replace(snapshot, hours=self.hours))
+        return encode(replace(snapshot, hours=self.hours, notices=self.notices))
 
     def load(self, snapshot: bytes) -> None:
         self._restore(_decode_snapshot(snapshot))
@@ -105,6 +107,7 @@ class State:
         self._fragments: list[bytes] = []
         self.last_order, self.fleet = snapshot.last_order, snapshot.fleet
         self.jobs = {job.id: job for job in snapshot.jobs}
+        self.notices = snapshot.notices
         self.forgotten = OrderedDict(snapshot.forgotten)
         self.secrets, self.audit = snapshot.secrets, AuditLog(snapshot.audit, snapshot.access_seen)
         self.unfinished = Counter(job.owner for job in snapshot.jobs if job.ended_at is None)
@@ -151,11 +154,25 @@ class State:
             job.ended_at = at
             self.ended[job.id] = job
             self.ended_tasks += len(job.tasks)
+            if job.spec.notify:
+                self._add_notice(job, at)
             for dependant in self.dependants.get(job.id, {}).values():
                 if job.id in dependant.awaits and (job.state == "succeeded" or job.id in dependant.after_any):
                     del dependant.awaits[job.id]
                     dependant.ready_at = at
                     dependant.revision += 1
+
+    def _add_notice(self, job: Job, at: float) -> None:
+        spec, job.notice, job.notice_error = job.spec, f"{job.id}-{job.revision}", ""
+        self.notices[job.notice] = Notice(
+            job.notice, spec.notify, job.id, spec.name, job.owner, dict(job.counts), job.submitted_at, at
+        )
+
+    def _notified(self, record: records.Notified) -> None:
+        self.notices.pop(record.notice, None)
+        if (job := self.jobs.get(record.job)) and job.notice == record.notice:
+            job.notice_error = record.error
+            job.revision += 1
 
     def _submitted(self, record: records.Submitted) -> None:
         self.last_order += 1
@@ -398,6 +415,7 @@ class State:
         attempt.fresh_folder |= record.fresh_folder
         attempt.digest, attempt.free = record.digest, record.free
         attempt.stdout_bytes, attempt.stderr_bytes = record.stdout_bytes, record.stderr_bytes
+        attempt.usage, attempt.metrics = record.usage, record.metrics
         job = self.jobs[attempt.job]
         if record.result and not attempt.result:
             attempt.result = record.result
@@ -467,6 +485,7 @@ class State:
         self.live[record.node][record.seq] = attempt
         attempt.charged_until = (attempt.started_at and attempt.ended_at) or 0.0
         attempt.state, attempt.error, attempt.ended_at = "running", None, None
+        attempt.usage = attempt.metrics = None
         self._touch(job)
 
     def _joined(self, record: records.NodeJoined) -> None:
@@ -586,6 +605,7 @@ _APPLY: dict[type, Callable[[State, Any], Attempt | None]] = {
     records.CheckpointSaved: State._checkpoint_saved,
     records.CheckpointNotSaved: State._checkpoint_not_saved,
     records.LogsRemoved: State._logs_removed,
+    records.Notified: State._notified,
     records.Restored: State._restored,
     records.Awarded: State._awarded,
     records.Placed: State._placed,

@@ -13,6 +13,7 @@ from bidwire_shared.model.job import AttemptState, JobSpec, TaskState
 from bidwire_shared.model.node_description import MAX_LABELS, OWN_LABELS
 from bidwire_shared.model.node_info import NodeInfo
 from bidwire_shared.model.resources import Shares
+from bidwire_shared.model.usage import Metrics, Usage
 
 TRANSITIONS: dict[TaskState, frozenset[TaskState]] = {
     "queued": frozenset({"running", "failed", "cancelled"}),
@@ -84,6 +85,9 @@ class Attempt(Struct, omit_defaults=True, gc=False):
     charged_until: float = 0.0
     rank: int = 0
     members: "tuple[Attempt, ...]" = ()
+    # Once it has ended. The whole of an attempt across nodes has neither.
+    usage: Usage | None = None
+    metrics: Metrics | None = None
 
     @property
     def parts(self) -> "tuple[Attempt, ...]":
@@ -238,6 +242,9 @@ class Job(Struct, omit_defaults=True, gc=False):
     # An admin has put it ahead of every owner's jobs.
     urgent: bool = False
     numbered_after: int = 0
+    # Of its latest `Notice`: the id, and why that was given up.
+    notice: str = ""
+    notice_error: str = ""
 
     @property
     def is_deferred(self) -> bool:
@@ -334,6 +341,22 @@ def overall_state(counts: dict[TaskState, int]) -> TaskState:
     if counts["cancelled"]:
         return "cancelled"
     return "failed" if counts["failed"] else "succeeded"
+
+
+class Notice(Struct, frozen=True, gc=False):
+    """A job's end that has yet to be posted to its `url`. It outlasts a `retry` or an `rm` of the job."""
+
+    id: str
+    url: str
+    job: str
+    name: str
+    owner: str
+    counts: dict[TaskState, int]
+    submitted_at: float
+    ended_at: float
+
+    def __repr__(self) -> str:
+        return f"Notice({self.id!r})"
 
 
 class Forgotten(Struct, frozen=True, array_like=True, gc=False):

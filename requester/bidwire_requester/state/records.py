@@ -9,6 +9,7 @@ from bidwire_requester.state.fleet_records import FleetRecord
 from bidwire_shared.model.job import AttemptState, JobSpec, TaskState
 from bidwire_shared.model.job_update import JobUpdate
 from bidwire_shared.model.node_info import NodeInfo
+from bidwire_shared.model.usage import Metrics, Usage
 from bidwire_shared.protocol.messages import Grant
 from bidwire_shared.wire import Wire
 
@@ -178,9 +179,23 @@ class LogsRemoved(Wire, tag="logs_removed"):
     reason: str
 
 
+class Notified(Wire, tag="notified"):
+    """The notice has been posted, or with an `error` given up."""
+
+    job: str
+    notice: str
+    error: str = ""
+
+
 # These come from the stores, which may not know yet that the job has been forgotten. They then do nothing.
 StoreRecord = (
-    ResultPublished | ResultsFetched | ResultsRemoved | LogsRemoved | CheckpointSaved | CheckpointNotSaved
+    ResultPublished
+    | ResultsFetched
+    | ResultsRemoved
+    | LogsRemoved
+    | CheckpointSaved
+    | CheckpointNotSaved
+    | Notified
 )
 
 
@@ -258,6 +273,8 @@ class AttemptEnded(Wire, tag="ended"):
     free: bool = False
     stops_members: bool = False
     whole: WholeEnding | None = None
+    usage: Usage | None = None
+    metrics: Metrics | None = None
 
 
 class AttemptReturned(Wire, tag="returned"):

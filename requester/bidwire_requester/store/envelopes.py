@@ -6,6 +6,7 @@ from typing import TypeVar
 import msgspec
 
 from bidwire_shared.errors import ClusterError
+from bidwire_shared.model.usage import History
 from bidwire_shared.protocol.messages import Leader
 from bidwire_shared.wire import MALFORMED, Amount, Id, Wire
 
@@ -53,6 +54,10 @@ class StoredBids(Envelope):
     time: datetime
     events: msgspec.Raw
     closing: bool = False
+
+
+class StoredHistory(Envelope):
+    history: History
 
 
 class FileRecord(Envelope):

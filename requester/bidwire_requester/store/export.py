@@ -26,7 +26,7 @@ from bidwire_shared.transport.connection import Connection
 
 _T = TypeVar("_T")
 
-STREAMS = ("journal", "snapshots", "logs", "files", "bids")
+STREAMS = ("journal", "snapshots", "logs", "files", "bids", "series")
 _BULK = ("logs", "files")
 _ROUNDS = 50
 _JOURNAL_TRIES = 10
@@ -74,7 +74,8 @@ class _Export:
         self._sink = sink
 
     async def run(self) -> None:
-        await self._copy("bids", 0, (await self._state("bids")).last_seq)
+        for name in "bids", "series":
+            await self._copy(name, 0, (await self._state(name)).last_seq)
         copied, overtaken = dict.fromkeys(_BULK, 0), 0
         for _ in range(_ROUNDS):
             moment = await self._moment()

@@ -219,6 +219,8 @@ class JobSpec(Wire):
     idle_timeout_s: Seconds | None = None
     # The exit code with which a task asks to be queued again, at no cost in retries.
     requeue_on: Annotated[int, Meta(ge=1, le=255)] | None = None
+    # The webhook that the requester posts the job's end to. Whoever has its address can post there too.
+    notify: str = ""
 
     @property
     def takes_input(self) -> bool:
@@ -314,10 +316,10 @@ class JobSpec(Wire):
 
         Inline data goes too, and so do the password and the query of an address, which may be a signature.
         """
-        if not self.env and not self.inputs:
+        if not (self.env or self.inputs or self.notify):
             return self
         inputs = tuple(replace(item, source=_public(item), data=b"") for item in self.inputs)
-        return replace(self, env=dict.fromkeys(self.env, ""), inputs=inputs)
+        return replace(self, env=dict.fromkeys(self.env, ""), inputs=inputs, notify="")
 
 
 def _public(item: Input) -> str:

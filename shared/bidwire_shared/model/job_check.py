@@ -15,6 +15,7 @@ from bidwire_shared.model.resources import Resources
 from bidwire_shared.model.selectors import parse_selectors
 from bidwire_shared.model.task_env import NODE_VARIABLES
 from bidwire_shared.model.units import check_gpu_milli, format_size, quoted
+from bidwire_shared.model.webhook import parse_webhook
 from bidwire_shared.wire import MAX_SECONDS, encode
 
 if TYPE_CHECKING:
@@ -64,6 +65,8 @@ def check_job(spec: JobSpec) -> None:
         )
     if spec.idle_timeout_s == 0:
         raise InputError("an idle_timeout of 0 would stop each task as it starts: write none for no limit")
+    if spec.notify:
+        parse_webhook(spec.notify)
     if spec.takes_input:
         _check_input(spec)
     if spec.type != "batch":

@@ -9,7 +9,7 @@ from bidwire_shared.model.job import JobSpec
 NODE_VARIABLES = frozenset(
     {"CUDA_VISIBLE_DEVICES", "PWD"}
     | {f"BIDWIRE_{name}" for name in ("JOB_ID", "TASK_INDEX", "TASK_COUNT", "ATTEMPT", "NODE", "INPUTS")}
-    | {"BIDWIRE_CPUS", "BIDWIRE_GPU_IDS"}
+    | {"BIDWIRE_CPUS", "BIDWIRE_GPU_IDS", "BIDWIRE_METRICS"}
     | {"BIDWIRE_NODE_RANK", "BIDWIRE_NODE_COUNT", "BIDWIRE_HOSTFILE", "BIDWIRE_RSH"}
 )
 # In a template, `${NAME}` is the task's own variable, and `$$` is a dollar sign.

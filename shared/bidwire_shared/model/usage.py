@@ -12,12 +12,13 @@ MAX_METRIC_NAME = 64
 MAX_POINTS = 240
 # A GPU that works for less of the time counts as idle.
 IDLE_PERCENT = 5.0
+# From then on, it is named with its holder.
+NOTABLY_IDLE_S = 60.0
 
 Percent = Annotated[float, Meta(ge=0, le=100)]
 MetricName = Annotated[str, Meta(min_length=1, max_length=MAX_METRIC_NAME)]
 # A float may be NaN or infinite, which JSON shows as null.
 MetricValue = Annotated[int, Meta(ge=-(2**53), le=2**53)] | float
-Metrics = Annotated[dict[MetricName, MetricValue], Meta(max_length=MAX_METRICS)]
 
 
 class Usage(Wire, array_like=True):
@@ -27,6 +28,22 @@ class Usage(Wire, array_like=True):
     peak_memory_bytes: Amount | None = None
     gpu_percent: Percent | None = None
     peak_gpu_memory_bytes: Amount | None = None
+
+
+class Metrics(Wire, array_like=True):
+    """The last value of each, and how many lines were not taken whole."""
+
+    values: Annotated[dict[MetricName, MetricValue], Meta(max_length=MAX_METRICS)]
+    skipped_lines: Amount = 0
+
+
+class GpuUse(Wire, array_like=True):
+    """Of one device, by an attempt or by all. `idle_s` is for how long the attempt has left it idle."""
+
+    device: Amount
+    percent: Percent | None = None
+    memory_bytes: Amount | None = None
+    idle_s: Seconds | None = None
 
 
 class Sample(Wire, array_like=True):

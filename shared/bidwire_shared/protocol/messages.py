@@ -11,7 +11,8 @@ from msgspec.structs import replace
 
 from bidwire_shared.model.job import Index, JobSpec, Rank
 from bidwire_shared.model.node_info import NodeInfo
-from bidwire_shared.model.resources import Room, Shares
+from bidwire_shared.model.resources import MAX_GPUS, Room, Shares
+from bidwire_shared.model.usage import GpuUse, History, Metrics, Sample, Usage
 from bidwire_shared.pricing.mix import Mix
 from bidwire_shared.pricing.placement import Lead
 from bidwire_shared.wire import MAX_MESSAGE_BYTES, Amount, Id, Name, Price, Reason, Seconds, Wire, encode
@@ -110,6 +111,8 @@ class Ended(Wire, tag="ended"):
     stdout_bytes: Amount = 0
     stderr_bytes: Amount = 0
     rerun: bool = False
+    usage: Usage | None = None
+    metrics: Metrics | None = None
 
 
 class Returned(Wire, tag="returned"):
@@ -317,10 +320,39 @@ class LogChunk(Wire):
     rank: Rank = 0
 
 
+class Measured(Wire):
+    """A running attempt's use so far, and `now`."""
+
+    seq: Amount
+    usage: Usage
+    now: Sample | None = None
+    gpus: Annotated[list[GpuUse], Meta(max_length=MAX_GPUS)] = []
+    metrics: Metrics | None = None
+
+
+class AttemptHistory(Wire):
+    """It replaces the attempt's earlier one."""
+
+    job: Id
+    index: Index
+    number: Amount
+    rank: Rank
+    history: History
+
+
+class UseReport(Wire):
+    """Some of a node's attempts, and the `devices` that attempts hold. None of it enters the journal."""
+
+    running: list[Measured] = []
+    devices: Annotated[list[GpuUse], Meta(max_length=MAX_GPUS)] = []
+    histories: list[AttemptHistory] = []
+
+
 class LogBatch(Wire):
     """A request from a node, which the requester answers with an empty message once it is stored."""
 
     chunks: list[LogChunk]
+    use: UseReport | None = None
 
 
 def encode_in_parts(message: Up | Down) -> list[bytes]:

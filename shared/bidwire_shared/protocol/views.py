@@ -207,6 +207,8 @@ class TaskView(View):
     not_saved: str | None = None
     # The last value of each that it wrote to $BIDWIRE_METRICS. NaN and infinity are null in JSON.
     metrics: dict[str, int | float] = {}
+    # How many lines of that file were not taken whole.
+    skipped_lines: int = 0
 
 
 class Notification(View):

@@ -37,6 +37,9 @@ class Card:
     events: list = field(default_factory=list)
     hangs: bool = False
     minor: int | None = None
+    # How busy it is, and each pid that has done work.
+    percent: int | None = None
+    percents: dict = field(default_factory=dict)
 
     def xid(self, number, instance=0xFFFFFFFF):
         self.events.append((nv.nvmlEventTypeXidCriticalError, number, instance))
@@ -142,6 +145,20 @@ class Library:
     @_on_device
     def nvmlDeviceGetGraphicsRunningProcesses_v3(self, card, count, array):
         return _list(card.graphics, count, array)
+
+    @_on_device
+    def nvmlDeviceGetUtilizationRates(self, card, rates):
+        rates._obj.gpu, rates._obj.memory = card.percent or 0, 77
+        return nv.NVML_ERROR_NOT_SUPPORTED if card.percent is None else nv.NVML_SUCCESS
+
+    @_on_device
+    def nvmlDeviceGetProcessUtilization(self, card, array, count, since_us):
+        count._obj.value = len(card.percents)
+        if not card.percents or not 0 < time.time() - since_us.value / 1e6 < 60:
+            return nv.NVML_ERROR_NOT_FOUND
+        for sample, (pid, percent) in zip(array or (), card.percents.items(), strict=False):
+            sample.pid, sample.smUtil = pid, percent
+        return nv.NVML_ERROR_INSUFFICIENT_SIZE if array is None else nv.NVML_SUCCESS
 
     @_on_device
     def nvmlDeviceGetPciInfo_v3(self, card, pci):

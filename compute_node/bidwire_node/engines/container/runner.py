@@ -29,6 +29,7 @@ from bidwire_node.engines.mount_rules import find_sources
 from bidwire_node.engines.node_rights import NodeRights
 from bidwire_node.engines.task_defaults import default_variables
 from bidwire_node.hardware.capacity import detect_memory_bytes
+from bidwire_node.keeper.layout import Layout
 from bidwire_node.keeper.processes.oom import TASK_SCORE
 from bidwire_node.keeper.protocol import (
     CANNOT_RUN,
@@ -52,6 +53,7 @@ from bidwire_shared.runtime.threads import in_thread
 from bidwire_shared.wire import clip
 
 _REMOVE_AGAIN_S = 5.0
+_METRICS_FILE = "/.bidwire-metrics"
 _STOPPER = (sys.executable, "-P", "-m", stop.__name__)
 
 
@@ -165,7 +167,12 @@ class Runner(Engine):
             # The frameworks open ports of their own choosing, and tell each other their addresses.
             flags += [] if runtime.has_flag("--network=host") else ["--network=host"]
             mounts[CONTAINER_FOLDER] = folder_beside(site.folder)
-        env = _variables(runtime, image, spec, order.env, user_env)
+        metrics_file = Path(Layout(self._settings.state_dir.resolve()).metrics_file(order.seq))
+        metrics_file.write_bytes(b"")
+        # The image may run as any user. On the node, the folder above keeps them all out.
+        metrics_file.chmod(0o666)
+        mounts[_METRICS_FILE] = metrics_file
+        env = _variables(runtime, image, spec, order.env | {"BIDWIRE_METRICS": _METRICS_FILE}, user_env)
         start = make_start(spec, order.argv, env, image, site.private)
         flags += start.flags + volume_flags(spec, mounts | start.mounts, sources)
         if not (site.user or os.geteuid()):

@@ -1,6 +1,7 @@
 """Polls NVML for each GPU's use and health, so that a card that hangs holds up no other."""
 
 import time
+from collections import defaultdict
 from concurrent.futures import Future, wait
 from typing import Any
 
@@ -11,6 +12,8 @@ from bidwire_node.hardware.gpus.reading import Fault, Reading
 
 _WAIT_S = 1.0
 HUNG_S = 30.0
+# The driver takes a sample at least once a second.
+_RECENT_S = 2.0
 _RESET = "stop the node, reset the GPU with nvidia-smi -r or reboot, and start the node again"
 # Under the other actions, work that the error did not touch may go on.
 _FATAL_ACTIONS = (pynvml.NVML_GPU_RECOVERY_ACTION_GPU_RESET, pynvml.NVML_GPU_RECOVERY_ACTION_NODE_REBOOT)
@@ -44,16 +47,21 @@ def _read(gpu: Gpu, at: float) -> Reading:
         mode = ask(pynvml.nvmlDeviceGetComputeMode, gpu.card_handle)
         counter = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
         ecc_errors = _ask_health(pynvml.nvmlDeviceGetTotalEccErrors, gpu.card_handle, *counter) or 0
+        compute = _processes(pynvml.nvmlDeviceGetComputeRunningProcesses, gpu.handle)
+        # A MIG instance has none.
+        rates = _ask_health(pynvml.nvmlDeviceGetUtilizationRates, gpu.handle)
         return Reading(
             at,
             _lasting_fault(gpu.card_handle, ecc_errors),
             answered=True,
             used_bytes=_memory_in_use(gpu.handle),
-            compute=_processes(pynvml.nvmlDeviceGetComputeRunningProcesses, gpu.handle),
+            compute=compute,
             graphics=_processes(pynvml.nvmlDeviceGetGraphicsRunningProcesses, gpu.handle) or {},
             exclusive=mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
             prohibited=mode == pynvml.NVML_COMPUTEMODE_PROHIBITED,
             ecc_errors=ecc_errors,
+            percent=float(rates.gpu) if rates and rates.gpu <= 100 else None,
+            percents=_percents(gpu.handle) if len(compute or ()) > 1 else None,
         )
     except pynvml.NVMLError as error:
         return Reading(at, Fault(f"it has failed ({error}): check it with nvidia-smi", error.value in GONE))
@@ -80,6 +88,17 @@ def _ask_health(question: Any, *arguments: Any) -> Any:
         if error.value in GONE:
             raise
         return None
+
+
+def _percents(handle: Any) -> dict[int, float] | None:
+    """NVML lists only the processes that did work, and answers "not found" if none did."""
+    since_us = int((time.time() - _RECENT_S) * 1e6)
+    samples = _ask_health(pynvml.nvmlDeviceGetProcessUtilization, handle, since_us) or ()
+    by_pid: defaultdict[int, list[int]] = defaultdict(list)
+    for sample in samples:
+        if sample.pid and sample.smUtil <= 100:
+            by_pid[sample.pid].append(sample.smUtil)
+    return {pid: sum(its) / len(its) for pid, its in by_pid.items()} or None
 
 
 def _memory_in_use(handle: Any) -> int:

@@ -26,3 +26,6 @@ class Reading(msgspec.Struct, frozen=True):
     prohibited: bool = False
     # Uncorrected ones, since the card's last reset.
     ecc_errors: int = 0
+    # For how much of the last moments a kernel ran, and by pid if there are several. None where unknown.
+    percent: float | None = None
+    percents: dict[int, float] | None = None

@@ -99,13 +99,14 @@ def orphans_in_sandbox(init: int, session: int, mark: int) -> set[int]:
 def belongs(pid: int, session: int | None, mark: int) -> bool:
     """A mark decides; the session speaks only for a process that has none."""
     try:
-        found = _mark_of(pid)
+        found = mark_of(pid)
         return found == mark if found else os.getsid(pid) == session
     except OSError:
         return False
 
 
-def _mark_of(pid: int) -> int | None:
+def mark_of(pid: int) -> int | None:
+    """Raises OSError if there is no such process."""
     if not LINUX:
         return None
     with open(f"/proc/{pid}/limits", "rb", buffering=0) as file:

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from bidwire_node.keeper import passing
 from bidwire_node.keeper.layout import Layout
 from bidwire_node.keeper.processes.io_counts import Written
+from bidwire_node.keeper.processes.reaping import Used
 from bidwire_node.keeper.processes.spawn import find_user
 from bidwire_node.keeper.processes.tree import Subreaper
 from bidwire_node.keeper.protocol import NODE_FAILED, Confinement, Spawn, StartError
@@ -33,6 +34,7 @@ class Exit(NamedTuple):
     pid: int
     status: int
     written: Written
+    used: Used
 
 
 class Sandbox:
@@ -88,10 +90,10 @@ class Sandbox:
     def take_exits(self) -> Iterator[Exit]:
         with contextlib.suppress(BlockingIOError):
             while self.exits >= 0 and (data := os.read(self.exits, 128 * EXIT.size)):
-                for pid, status, *counts in EXIT.iter_unpack(data):
+                for pid, status, *counts, cpu_s, peak_bytes in EXIT.iter_unpack(data):
                     self.pids.discard(pid)
                     self.written = self.written.plus(written := Written(*counts))
-                    yield Exit(pid, status, written)
+                    yield Exit(pid, status, written, Used(cpu_s, peak_bytes))
 
 
 class Sandboxes:

@@ -23,6 +23,7 @@ import msgspec
 from bidwire_node.keeper.passing import receive, send
 from bidwire_node.keeper.processes.io_counts import parse_written
 from bidwire_node.keeper.processes.oom import TASK_SCORE, OomScore
+from bidwire_node.keeper.processes.reaping import used_by
 from bidwire_node.keeper.processes.spawn import cause, fork_program, start_process
 from bidwire_node.keeper.processes.stdio import Stdio
 from bidwire_node.keeper.processes.tree import Subreaper
@@ -32,8 +33,8 @@ from bidwire_node.keeper.sandbox.mounts import build_root
 from bidwire_node.keeper.view import View
 from bidwire_shared.wire import Wire
 
-# A task's pid, its wait status, and the two counts of what it wrote.
-EXIT = struct.Struct("4q")
+# A task's pid, its wait status, the two counts of what it wrote, and what it used.
+EXIT = struct.Struct("4qdq")
 _PROGRAMS = "/usr/bin:/bin:/run/current-system/sw/bin"
 
 
@@ -152,8 +153,9 @@ class _Spawner:
         with contextlib.suppress(ChildProcessError):
             while os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 before = parse_written(self._io_counts)
-                pid, status = os.wait()
-                os.write(self._exits, EXIT.pack(pid, status, *parse_written(self._io_counts).minus(before)))
+                pid, status, counts = os.wait3(0)
+                written = parse_written(self._io_counts).minus(before)
+                os.write(self._exits, EXIT.pack(pid, status, *written, *used_by(counts)))
                 pids.append(pid)
         return pids
 

@@ -1,0 +1,1 @@
+"""Measures what running tasks use, and reads the metrics that they write."""
