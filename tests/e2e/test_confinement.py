@@ -173,6 +173,7 @@ def test_a_command_in_a_colleagues_task_has_a_terminal_its_gpu_and_no_more(lab):
     lab.cli("wait", job, code=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("who", ["ada", "owner"])
 def test_a_task_is_measured_and_writes_metrics_that_no_colleague_reaches(lab, who):
     # The loop is an orphan, whose time a sandbox's init does not keep.

@@ -69,7 +69,7 @@ def _for_gpus(state: State, need: Resources, runs: list[_Run]) -> Iterator[str]:
             yield "it never used a GPU: leave `--gpu` out, or check that the program finds one"
         return
     if need.gpu_count > 1:
-        if len(percents) == len(runs) and busiest <= 50 / need.gpu_count:
+        if len(percents) == len(runs) and busiest * need.gpu_count <= 100:
             yield f"its {need.gpu_count} GPUs were {busiest:.0f}% busy on average: fewer may do"
         return
     sizes = [_device_bytes(state, run.part) for run in runs]

@@ -112,7 +112,9 @@ class LogService:
         take_report(self._machine.cluster, sender, report)
         ran = partial(self._machine.ran, sender)
         try:
-            await self.series.put([it for it in report.histories if ran(it.job, it.index, it.number, it.rank)])
+            await self.series.put(
+                [it for it in report.histories if ran(it.job, it.index, it.number, it.rank)]
+            )
         except ClusterError:
             return False
         return True

@@ -126,6 +126,10 @@ def _number(value: object) -> int | float | None:
     if isinstance(value, int):
         # By way of text, a number beyond a float's range becomes infinity.
         return int(value) if abs(value) <= _MAX_EXACT else float(str(value))
+    if isinstance(value, str):
+        # Shell scripts quote their numbers, and some libraries their NaN.
+        with contextlib.suppress(ValueError):
+            return _number(int(value)) if value.isdecimal() else float(value)
     return value if isinstance(value, float) else None
 
 

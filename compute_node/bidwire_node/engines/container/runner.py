@@ -168,6 +168,7 @@ class Runner(Engine):
             flags += [] if runtime.has_flag("--network=host") else ["--network=host"]
             mounts[CONTAINER_FOLDER] = folder_beside(site.folder)
         metrics_file = Path(Layout(self._settings.state_dir.resolve()).metrics_file(order.seq))
+        metrics_file.parent.mkdir(0o700, parents=True, exist_ok=True)
         metrics_file.write_bytes(b"")
         # The image may run as any user. On the node, the folder above keeps them all out.
         metrics_file.chmod(0o666)
