@@ -49,7 +49,15 @@ def test_a_metric_takes_no_other_columns_place_and_no_cell_is_a_formula(capsys):
         "",
     )
     print_status(job)
-    assert capsys.readouterr().out.splitlines()[-2].split()[2:] == "succeeded a 0 0s lr==cmd() 1 2".split()
+    assert capsys.readouterr().out.splitlines()[-2].split()[2:] == [
+        "succeeded",
+        "a",
+        "0",
+        "0s",
+        "lr==cmd()",
+        "1",
+        "2",
+    ]
 
 
 def test_those_who_have_left_a_gpu_idle_for_a_minute_are_named(capsys):
@@ -60,5 +68,15 @@ def test_those_who_have_left_a_gpu_idle_for_a_minute_are_named(capsys):
     amounts, gpus = views.Amounts(0, 0, 0, 0), [gpu("bo", 20), gpu("ada", 7200), gpu("cy", None)]
     node = views.NodeView("id", "a", "ready", True, "default", "0", {}, amounts, amounts, 3, gpus, 0, {})
     print_nodes([node])
-    assert capsys.readouterr().out.splitlines()[-1].split() == "a GPU 1 1 2h ada j0b notebook 0".split()
+    assert capsys.readouterr().out.splitlines()[-1].split() == [
+        "a",
+        "GPU",
+        "1",
+        "1",
+        "2h",
+        "ada",
+        "j0b",
+        "notebook",
+        "0",
+    ]
     assert describe_idle([node]) == "ada 1"

@@ -60,6 +60,7 @@ FORMS = [
         {"stdin": True, "tty": True, "idle_timeout_s": 7200},
     ),
     ("--requeue-on 75", {"requeue_on": 75}, {"requeue_on": 75}),
+    ("--notify https://h.example/a", {"notify": "https://h.example/a"}, {"notify": "https://h.example/a"}),
     ("--nodes 4", {"nodes": 4}, {"nodes": 4}),
     ("--only-rank-0", {"only_rank_0": True}, {"only_rank_0": True}),
     ("--no-only-rank-0", {"only_rank_0": False}, {"only_rank_0": False}),

@@ -39,9 +39,15 @@ def test_a_line_counts_once_it_is_whole_or_the_task_has_ended(feed):
 
 @pytest.mark.parametrize(
     "line",
-    [b"oops", b"[1]", b"\xff\x00", b'{"a": "n/a"}', b'{"a": {"b": 2}}', b'{"\\u001b": 2}', b'{"\\ud800": 2}']
-    + [
-        b"[" * 50_000,
+    [
+        b"oops",
+        b"[1]",
+        b"\xff\x00",
+        b'{"a": "n/a"}',
+        b'{"a": {"b": 2}}',
+        b'{"\\u001b": 2}',
+        b'{"\\ud800": 2}',
+        b"[" * 50000,
         b'{"a": %s}' % (b"9" * 5000),
         b'{"%s": 2}' % (b"n" * 65),
         b" " * 2 * MAX_LINE_BYTES + b"1",
