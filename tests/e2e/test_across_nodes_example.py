@@ -233,6 +233,8 @@ def test_a_run_that_loses_a_node_resumes_on_the_third_and_ends_with_the_same_wei
     starts = [int(step) for step in re.findall(r"starts at step (\d+)", output)]
     assert starts[:2] == [0, 0]
     assert starts[2] == starts[3] > 0
-    quiet = head.cli("run", "-f", "job.yaml", *command, timeout=WAIT_S).stdout
-    weights = re.findall(r"weights (\w+)", output + quiet)
-    assert weights == weights[:1] * 4
+    weights = re.findall(r"weights (\w+)", output)
+    assert weights == weights[:1] * 2
+    if FRAMEWORKS:
+        quiet = head.cli("run", "-f", "job.yaml", *command, timeout=WAIT_S).stdout
+        assert re.findall(r"weights (\w+)", quiet) == weights

@@ -17,6 +17,7 @@ from tests.cluster import PATIENCE_S, until
 from tests.e2e.lab import Lab
 from tests.e2e.long_runs import saved, task
 from tests.e2e.scene import start
+from tests.file_servers import s3_server  # noqa: F401
 from tests.package_index import PackageIndex, wheel, write_files
 from tests.places import ROOT
 from tests.podman import IMAGE, podman  # noqa: F401
@@ -65,23 +66,23 @@ def printed(job, rank, attempt):
     return b"".join(piece.data for piece in job.logs(rank=rank, attempt=attempt)).decode()
 
 
-@pytest.mark.timeout(0)
-def test_no_fault_tears_a_checkpoint_between_ranks(cluster):
-    """`make test-kills` has more of them."""
+@pytest.mark.parametrize("seed", range(max(int(os.environ.get("CHECKPOINT_KILLS", "0")) // 25, 1)))
+def test_no_fault_tears_a_checkpoint_between_ranks(cluster, seed):
+    """`make test-kills` has more seeds. One job takes few faults, since its pause grows with each."""
     start(cluster, **dict.fromkeys("abc", "--cpu 1"))
-    rng, faults = random.Random(1), int(os.environ.get("CHECKPOINT_KILLS", "50")) // 5
+    rng = random.Random(seed)
     flags = "--nodes=2", "--checkpoint=ckpt", "--checkpoint-every=0.1s", "--retries=1000"
     with client_of(cluster) as client:
         job, resumed = client.job(cluster.submit(*flags, "--shell", SHARDS)), []
-        for fault in range(faults):
+        for fault in range(5):
             number = fault + 1
             save = saved(job, number)
             members = task(job).attempts[-1].members
-            if fault % 5 in (1, 3):
-                (cluster.requester if fault % 5 == 1 else cluster.nodes[rng.choice(members).node]).restart()
+            if fault in (1, 3):
+                (cluster.requester if fault == 1 else cluster.nodes[rng.choice(members).node]).restart()
                 saved(job, number, after=task(job).checkpoint or save)
-            victim = rng.choice(members)
-            if fault % 3 == 2:
+            victim, evicts = rng.choice(members), rng.random() < 0.3
+            if evicts:
                 client.drain(victim.node, evict=True)
             else:
                 pid = re.search(r"pid (\d+) ", printed(job, victim.rank, number))[1]
@@ -95,10 +96,42 @@ def test_no_fault_tears_a_checkpoint_between_ranks(cluster):
             client.resume(victim.node)
             step = re.search(r"\d+", logs[0][0])[0]
             assert [line[0] for line in logs] == [f"found index={step} shard0={step} shard1={step}"] * 2
-            if fault % 3 == 2:
+            if evicts:
                 assert f"stopped {step}\n" in printed(job, 0, number)
             resumed.append(int(step))
     assert resumed == sorted(set(resumed))
+
+
+def test_s3_keeps_each_ranks_part_and_a_link_may_lead_into_anothers(cluster, s3_server):  # noqa: F811
+    cluster.env |= s3_server.env
+    start(cluster, **dict.fromkeys("ab", "--allow-url=s3://bucket/"))
+    script = """n=$BIDWIRE_ATTEMPT; echo found $(cat ckpt/latest/*); trap 'exit 0' TERM
+        mkdir ckpt/$n; echo $n@$BIDWIRE_NODE_RANK | tee ckpt/$n/$BIDWIRE_NODE_RANK > out
+        [ $BIDWIRE_NODE_RANK = 1 ] || ln -sfn $n ckpt/latest; [ $n = 2 ] || { sleep 600 & wait; }"""
+    flags = (
+        "--nodes=2",
+        "--checkpoint=ckpt",
+        "--checkpoint-every=1s",
+        "--output=out",
+        "--publish=s3://bucket/runs",
+    )
+    with client_of(cluster) as client:
+        job = client.job(cluster.submit(*flags, "--shell", script))
+        saved(job)
+        job.cancel()
+        job.wait(PATIENCE_S)
+        job.retry()
+        assert job.wait(PATIENCE_S).state == "succeeded"
+        assert [printed(job, rank, 2) for rank in (0, 1)] == ["found 1@0 1@1\n"] * 2
+        [folder], save = job.get(cluster.work), task(job).checkpoint.save
+    names = "ckpt/latest/0", "ckpt/latest/1", "out", "rank-1/out"
+    assert [(folder / name).read_text() for name in names] == ["2@0\n", "2@1\n"] * 2
+
+    def stored():
+        found = s3_server.client.list_objects_v2(Bucket="bucket", Prefix=f"runs/{job.id}/0/checkpoints/")
+        return {each["Key"].split("/")[4].removesuffix(".complete") for each in found["Contents"]}
+
+    until(lambda: stored() == {f"2-{save}", f"2-{save}-rank-1"}, "the older saves to go")
 
 
 def test_containers_reach_each_other_over_the_hosts_network(cluster, podman):  # noqa: F811
