@@ -37,7 +37,7 @@ test-tools: setup
 	$(BIN)/uv pip install --quiet --python $(VENV)/jupyter jupyter-server ipykernel websocket-client
 	JUPYTER_PYTHON=$(abspath $(VENV))/jupyter/bin/python $(BIN)/pytest -m slow tests/e2e/test_real_tools.py
 
-# Hydra, dask-jobqueue and Snakemake on Slurm's commands. CI runs submitit.
+# Hydra, dask-jobqueue and Snakemake on Slurm's commands. Snakemake polls for minutes. CI runs submitit.
 test-slurm-clients: setup
 	$(BIN)/uv venv --quiet --allow-existing $(VENV)/slurm-clients
 	$(BIN)/uv pip install --quiet --python $(VENV)/slurm-clients \

@@ -8,7 +8,9 @@ from bidwire.cli.display.new_job import print_job_file, print_receipt
 from bidwire.cli.display.output import say
 from bidwire.cli.session import with_client
 from bidwire.client.async_client import AsyncClient
-from bidwire.slurm.script_job import Cluster, ScriptJob, cluster_of, why_stuck
+from bidwire.slurm.needs import Cluster, cluster_of
+from bidwire.slurm.script_job import ScriptJob
+from bidwire.slurm.stuck import why_stuck
 from bidwire_shared.errors import ClusterError
 
 

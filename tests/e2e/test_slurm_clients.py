@@ -10,7 +10,7 @@ from tests.e2e.slurm_site import Site
 PYTHON = os.environ.get("SLURM_CLIENTS_PYTHON", "")
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.timeout(300),
+    pytest.mark.timeout(900),
     pytest.mark.skipif(not PYTHON, reason="`make test-slurm-clients` installs the clients"),
 ]
 
@@ -88,6 +88,6 @@ def test_dask_jobqueue_starts_workers_and_cancels_them(site):
 def test_snakemake_runs_a_workflow_and_sees_a_failure(site):
     (site.work / "Snakefile").write_text(SNAKEFILE)
     snakemake = "snakemake --executor slurm --jobs 2 --slurm-init-seconds-before-status-checks 1"
-    site.sh(snakemake, timeout=250)
+    site.sh(snakemake, timeout=400)
     assert site.text("total.txt") == "4 1\n9 1\n"
-    assert "FAILED" in site.sh(f"{snakemake} never.txt", code=1, timeout=250).stderr
+    assert "FAILED" in site.sh(f"{snakemake} never.txt", code=1, timeout=400).stderr

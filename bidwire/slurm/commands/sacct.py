@@ -7,7 +7,8 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from bidwire.client.async_client import AsyncClient
-from bidwire.slurm.commands.rows import FIELDS, Row, listed_rows, named_rows, states_named
+from bidwire.slurm.commands.fields import FIELDS
+from bidwire.slurm.commands.rows import Row, listed_rows, named_rows, states_named
 from bidwire.slurm.commands.session import listed, owners, show, with_client
 from bidwire.slurm.runtime.arguments import Grammar, Option, by_name
 from bidwire.slurm.runtime.refusal import Refusal
@@ -22,6 +23,12 @@ GRAMMAR = Grammar("""
     -s,state= -u,user= uid=
 """)
 _USUAL = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"
+_TEN_WIDE = """
+    JobName Partition Account AllocCPUS NCPUS AllocNodes State Elapsed ElapsedRaw Timelimit ReqMem AllocTRES
+    ReqTRES CPUTime CPUTimeRAW Cluster QOS Priority MaxRSS TotalCPU
+"""
+# These are empty in a job's own row in Slurm too.
+_OF_STEPS = ["MaxVMSize", "AveRSS", "AveCPU"]
 # Each field with its usual width, which is negative for one that stands to the left.
 _WIDTHS = {
     **dict.fromkeys(("JobID", "JobIDRaw"), -12),
@@ -32,36 +39,7 @@ _WIDTHS = {
     "Reason": 22,
     "User": 9,
     "DerivedExitCode": 15,
-    **dict.fromkeys(
-        (
-            *(
-                "JobName",
-                "Partition",
-                "Account",
-                "AllocCPUS",
-                "NCPUS",
-                "AllocNodes",
-                "State",
-                "Elapsed",
-                "ElapsedRaw",
-            ),
-            *(
-                "Timelimit",
-                "ReqMem",
-                "AllocTRES",
-                "ReqTRES",
-                "CPUTime",
-                "CPUTimeRAW",
-                "Cluster",
-                "QOS",
-                "Priority",
-            ),
-            *("MaxRSS", "TotalCPU"),
-            # Slurm has these only for steps, so they are empty in a job's own row there too.
-            *("MaxVMSize", "AveRSS", "AveCPU"),
-        ),
-        10,
-    ),
+    **dict.fromkeys(_TEN_WIDE.split() + _OF_STEPS, 10),
 }
 _SAME_AS = {
     "AllocCPUS": "NCPUS",

@@ -5,12 +5,14 @@ import sys
 
 from bidwire.client.async_client import AsyncClient
 from bidwire.slurm.commands.session import show, tell, with_client
+from bidwire.slurm.needs import cluster_of
 from bidwire.slurm.runtime.arguments import by_name
 from bidwire.slurm.runtime.numbers import number_of
 from bidwire.slurm.runtime.options import SBATCH
 from bidwire.slurm.runtime.refusal import Refusal
 from bidwire.slurm.script import Script, read_script
-from bidwire.slurm.script_job import ScriptJob, cluster_of, why_stuck
+from bidwire.slurm.script_job import ScriptJob
+from bidwire.slurm.stuck import why_stuck
 from bidwire_shared.model.job import MAX_TASKS
 
 USAGE = "sbatch [OPTIONS] [SCRIPT [ARG]...]"

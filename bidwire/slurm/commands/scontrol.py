@@ -6,7 +6,8 @@ from typing import Any
 
 from bidwire.client.async_client import AsyncClient
 from bidwire.slurm import units
-from bidwire.slurm.commands.rows import FIELDS, UNFINISHED, Row, listed_rows, named_rows
+from bidwire.slurm.commands.fields import FIELDS
+from bidwire.slurm.commands.rows import UNFINISHED, Row, listed_rows, named_rows
 from bidwire.slurm.commands.session import show, with_client
 from bidwire.slurm.commands.sinfo import Group, node_features, node_gres, node_state, partitions
 from bidwire.slurm.commands.squeue import MIN_JOB_AGE_S
@@ -16,7 +17,7 @@ from bidwire.slurm.runtime.arguments import Grammar, Option, by_name
 from bidwire.slurm.runtime.lists import MAX_ARRAY_SIZE, hosts_in
 from bidwire.slurm.runtime.refusal import Refusal
 from bidwire.slurm.runtime.scontrol import show_hosts
-from bidwire.slurm.script_job import HELD_UNTIL_S
+from bidwire.slurm.timing import HELD_UNTIL_S
 from bidwire_shared.model.job import URGENT_PRIORITY
 from bidwire_shared.protocol.views import JobStatus, NodeView
 from bidwire_shared.text import printable

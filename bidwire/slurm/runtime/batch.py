@@ -66,7 +66,7 @@ class _Batch:
         paths = [file_name(setting(name) or setting("OUTPUT"), self._env) for name in ("OUTPUT", "ERROR")]
         files = [open_output(path, truncate=setting("OPEN_MODE") != "append") for path in paths]
         for stream, path, file in zip((1,) if os.path.sameopenfile(*files) else (1, 2), paths, files):
-            if stat.S_ISREG(os.fstat(file).st_mode):
+            if stat.S_ISREG(os.fstat(file).st_mode) and not os.path.sameopenfile(file, stream):
                 with contextlib.suppress(OSError):
                     self._copies.append(_Copy(path, stream))
         return files[0], files[1]

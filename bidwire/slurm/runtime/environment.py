@@ -92,7 +92,7 @@ def _write_commands(earlier_bash_env: str) -> None:
     files["bash-env"] = _BASH_ENV.format(
         first=shlex.quote(own_file("bin")), last=shlex.quote(own_file("last"))
     )
-    if earlier_bash_env:
+    if earlier_bash_env not in ("", own_file("bash-env")):
         files["bash-env"] = (
             "if [ -r {0} ]; then . {0}; fi\n".format(shlex.quote(earlier_bash_env)) + files["bash-env"]
         )

@@ -15,6 +15,7 @@ from bidwire.cli.commands.submit import submit
 from bidwire.slurm import units
 from bidwire.slurm.bundle import callers_environment
 from bidwire.slurm.detect import is_script
+from bidwire.slurm.needs import Cluster
 from bidwire.slurm.runtime.arguments import Option
 from bidwire.slurm.runtime.file_names import file_name
 from bidwire.slurm.runtime.lists import array_indices, hosts_in
@@ -22,7 +23,7 @@ from bidwire.slurm.runtime.options import SBATCH
 from bidwire.slurm.runtime.refusal import Refusal
 from bidwire.slurm.runtime.sealing import seal, unseal
 from bidwire.slurm.script import Script
-from bidwire.slurm.script_job import Cluster, ScriptJob, as_input_errors, from_command
+from bidwire.slurm.script_job import ScriptJob, as_input_errors, from_command
 from bidwire_shared.errors import InputError
 from bidwire_shared.protocol.views import Amounts, GpuView, NodeView
 from tests.bidwire.slurm.record import CALLERS, VARIABLES
