@@ -142,7 +142,7 @@ FIELDS: dict[str, Callable[[Row], object]] = {
     "Timelimit": _limit,
     "TimelimitShort": lambda row: _limit(row, short=True),
     "TimeUsed": lambda row: write_duration(row.elapsed_s, short=True),
-    "TotalCPU": lambda row: write_duration(row.usage.cpu_s or 0),
+    "TotalCPU": lambda row: "" if row.usage.cpu_s is None else write_duration(row.usage.cpu_s),
     "User": lambda row: row.job.owner,
     "WorkDir": lambda row: row.job.spec.workdir,
 }
