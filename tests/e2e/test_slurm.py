@@ -98,6 +98,7 @@ def test_srun_spreads_tasks_over_the_nodes(site):
     assert site.text("wide.sh.out").splitlines() == ["2", *tasks, "given", "given", "1"]
 
 
+@pytest.mark.slow
 def test_steps_side_by_side_take_turns_at_the_gpus(site):
     step = "mkdir held-$CUDA_VISIBLE_DEVICES && sleep 0.3 && rmdir held-$CUDA_VISIBLE_DEVICES && echo ok"
     body = f"""for _ in 1 2 3; do srun -n1 -G1 sh -c '{step}' & done; wait
