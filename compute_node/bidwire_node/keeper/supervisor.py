@@ -63,6 +63,7 @@ from bidwire_shared.wire import clip
 
 _OUTPUT_EVERY_S = 0.2
 _ENDING_EVERY_S = 0.1
+_ORPHANS_AFTER_S = 0.05
 _NEXT_SIGNALS_S = 0.02
 _UPKEEP_AFTER_S = 1.0
 _KILL_WITH_S = 5.0
@@ -172,9 +173,12 @@ class Supervisor:
     def reap(self) -> None:
         for sandbox in self._sandboxes.by_spawner.values():
             self._take_exits(sandbox)
+        # Only an attempt that has lasted can have orphans worth counting. The first is the oldest.
+        oldest = next(iter(self.running.values()), None)
+        known = self._by_pid if oldest and time.monotonic() > oldest.started_at + _ORPHANS_AFTER_S else None
         while True:
             before = ended_tasks_wrote()
-            if not (ended := reap_one(self._by_pid)):
+            if not (ended := reap_one(known)):
                 break
             pid, status, used, mark = ended
             if mark and pid not in self.guests:

@@ -36,7 +36,9 @@ class Advisor:
         self._known: dict[tuple[str, float | None], list[str]] = {}
 
     def advice(self, state: State, job: Job) -> list[str]:
-        if job.ended_at is None or job.state != "succeeded" or len(job.tasks) > _MOST_TASKS:
+        if job.ended_at is None or job.ended_at - job.submitted_at < _LEAST_RUN_S:
+            return []
+        if job.state != "succeeded" or len(job.tasks) > _MOST_TASKS:
             return []
         if (key := (job.id, job.ended_at)) not in self._known:
             if len(self._known) >= _REMEMBERED:

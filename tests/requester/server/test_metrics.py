@@ -7,12 +7,15 @@ from unittest import mock
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from bidwire_requester.api.use import take_report
 from bidwire_requester.output import Output
 from bidwire_requester.server import metrics as metrics_module
 from bidwire_requester.server.metrics import Metrics
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.resources import Resources
+from bidwire_shared.model.usage import GpuUse, Sample, Usage
 from bidwire_shared.pricing.fragmentation import Classifier
+from bidwire_shared.protocol.messages import Measured, UseReport
 from tests.cluster import PATIENCE_S, until
 from tests.e2e import scene
 from tests.faults.scenario import job, node
@@ -178,3 +181,17 @@ def test_a_real_requester_serves_what_its_cluster_does(module_cluster):
     held.release()
     scene.finish(real, held.id)
     assert scrape(port)["gpus_allocated"] == 0
+
+
+def test_an_owners_use_stands_beside_what_they_hold():
+    world = busy_world()
+    state = world.leader.machine.cluster
+    live = state.state.live["a"]
+    running = [
+        Measured(seq, Usage(), Sample(0, 250, 100), [GpuUse(attempt.shares[0][0], percent, 7, idle_s)])
+        for (seq, attempt), percent, idle_s in zip(live.items(), (3, 90), (61, 0), strict=True)
+    ]
+    take_report(state, "a", UseReport([*running, Measured(99, Usage(), Sample(0, 9000))]))
+    found = {name.partition(" ")[0].removeprefix("owner_"): value for name, value in served(world).items()}
+    expected = {"cpus_used": 0.5, "memory_used_bytes": 200, "gpus_used": 0.93, "gpus_idle": 0.6}
+    assert {name: found[name] for name in expected} == pytest.approx(expected)

@@ -1,6 +1,7 @@
 """How much processes have written, as the kernel counts it."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -45,7 +46,16 @@ def parse_written(io_file: int | None) -> Written:
 
 def ended_tasks_wrote() -> Written:
     """The kernel adds the counts of each process that the keeper reaps to the keeper's."""
-    return written_by([os.getpid()]).plus(_reaped_by_others[0]) if LINUX else Written()
+    return parse_written(_own_counts()).plus(_reaped_by_others[0]) if LINUX else Written()
+
+
+@functools.cache
+def _own_counts() -> int | None:
+    """It stays open, since it is read three times for each task."""
+    try:
+        return os.open("/proc/self/io", os.O_RDONLY)
+    except OSError:
+        return None
 
 
 def count_as_ended(written: Written) -> None:

@@ -31,11 +31,11 @@ def used_by(counts: resource.struct_rusage) -> Used:
     return Used(counts.ru_utime + counts.ru_stime, counts.ru_maxrss * (1024 if LINUX else 1))
 
 
-def reap_one(known: Container[int]) -> tuple[int, int, Used, int | None] | None:
-    """An ended child's pid, wait status and use, and its mark unless it is `known`."""
+def reap_one(known: Container[int] | None) -> tuple[int, int, Used, int | None] | None:
+    """An ended child's pid, wait status and use, and its mark unless it is `known`. None asks for no mark."""
     pid, mark = -1, None
     try:
-        if LINUX:
+        if LINUX and known is not None:
             # Whose an orphan is can be read only until it is reaped.
             if not (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
                 return None
