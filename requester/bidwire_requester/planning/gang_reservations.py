@@ -21,25 +21,30 @@ def going_before(
     """The one-node jobs whose turn it is first, out of the shapes `ahead` of it in the queue.
 
     Its owner's smaller tasks must not keep it from its turn. So an older array does not count while it is
-    getting on, nor do jobs that only wait behind that, nor does an owner who leads by only a task each.
+    getting on, nor do jobs that only wait behind that, nor does an owner who leads by only a task each,
+    or whose job gets on just as those smaller tasks do.
     """
     order, line = cluster.queue.order, queued.shape.owners_line
     owner, share = line.owner, cluster.queue.shares.share
-    own = (shape for of_gpus in (True, False) for _, shape in order.line(owner, of_gpus).shapes)
-    steps = [share(shape.owner, shape.use, line.of_gpus) for shape in own if shape.key.nodes == 1]
+    own = [s for gpus in (True, False) for _, s in order.line(owner, gpus).shapes if s.key.nodes == 1]
+    step = max((share(shape.owner, shape.use, line.of_gpus) for shape in own), default=0.0)
+
+    def gets_on(shape: Shape) -> bool:
+        return cluster.clock.mono < shape.awarded_at + patience_s
+
     getting_on: list[Shape] = []
     for shape in ahead:
         if shape.key.nodes > 1 or not (other := shape.head()):
             continue
         if shape.owners_line.owner is owner:
-            if cluster.clock.mono < shape.awarded_at + patience_s:
+            if gets_on(shape):
                 getting_on.append(shape)
             is_starved = all(is_smaller(each, shape) for each in getting_on)
             if is_starved or not must_yield(cluster, other, queued):
                 yield other
-        else:
+        elif not (gets_on(shape) and any(map(gets_on, own))):
             lead = order.score(line) - order.score(shape.owners_line)
-            if not steps or lead > max(steps) + share(shape.owner, shape.use, shape.owners_line.of_gpus):
+            if not own or lead > step + share(shape.owner, shape.use, shape.owners_line.of_gpus):
                 yield other
 
 
