@@ -89,6 +89,12 @@ class Rig:
     def cli(self, *arguments: str) -> tuple[float, str]:
         return run_timed([BIDWIRE, *arguments], self.folder, self._env)
 
+    def popen(self, *arguments: str) -> subprocess.Popen[str]:
+        """A command that goes on, with its stdout in a pipe."""
+        return subprocess.Popen(
+            [BIDWIRE, *arguments], cwd=self.folder, env=self._env, stdout=subprocess.PIPE, text=True
+        )
+
     def peak_memory_bytes(self) -> int:
         """The requester's largest resident size so far, on Linux."""
         status = Path(f"/proc/{self.requester.pid}/status").read_text()

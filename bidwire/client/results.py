@@ -202,14 +202,10 @@ class Fetcher:
                 await in_thread(merge_rank, root, folder.name, name, rank_folder(name, rank))
 
     async def _download(self, job: JobStatus, result: Result, node: str, target: Path) -> None:
-        # Not the address that the node reported, which could be any folder of this machine.
-        address = location(job.spec.publish, result)
         if job.spec.publisher == "cluster":
             await self._from_cluster(result, target)
-        elif job.spec.publisher == "s3":
-            await in_thread(_from_s3, self._s3, address, target)
         else:
-            await in_thread(_from_folder, Path(address.removeprefix("file://")), node, target)
+            await download_published(self._s3, job, result, node, target)
 
     async def _add_checkpoint(
         self, job: JobStatus, chosen: _Chosen, save: CheckpointView, draft: Path
@@ -247,6 +243,16 @@ class Fetcher:
             # A requester learns from this that we are an admin, and it may be a new one.
             await self._channel.ask(api.GetStatus(result.job, limit=0), JobStatus)
             await receive_folder(self._link, result, Place.at(draft))
+
+
+async def download_published(s3: S3, job: JobStatus, result: Result, node: str, target: Path) -> None:
+    """A result that is in S3 or in a folder."""
+    # Not the address that the node reported, which could be any folder of this machine.
+    address = location(job.spec.publish, result)
+    if job.spec.publisher == "s3":
+        await in_thread(_from_s3, s3, address, target)
+    else:
+        await in_thread(_from_folder, Path(address.removeprefix("file://")), node, target)
 
 
 def _merge(root: Path, save: str, name: str, outputs_stand: bool) -> None:

@@ -2,15 +2,19 @@
 
 import sys
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 import anyio
 import click
 
+from bidwire.cli.busy_lab import busy_lab
+from bidwire.cli.commands.web import serve_dashboard, serving_flags
 from bidwire.cli.display.output import print_lines, print_table
+from bidwire.cli.streaming import until_signal
 from bidwire.client.async_client import AsyncClient, AsyncJob
 from bidwire.local.temporary.cluster import temporary_cluster
-from bidwire_shared.errors import ClusterError, bare_errors
+from bidwire_shared.errors import ClusterError, InputError, bare_errors
 from bidwire_shared.model.resources import WHOLE_GPU
 from bidwire_shared.model.units import format_milli, format_size
 from bidwire_shared.protocol.bid_line import bid_line
@@ -26,17 +30,27 @@ _STEP_LIMIT_S = 60.0
 
 
 @click.command()
-def demo() -> None:
+@click.option("--web", is_flag=True, help="Show a busy lab in the dashboard instead, until Ctrl-C.")
+@serving_flags
+def demo(web: bool, port: int | None, no_open: bool) -> None:
     """Start three nodes on a temporary cluster, run jobs on them, and show each auction as it happens.
 
     The nodes' GPUs are declared, so any machine will do. Nothing is left behind.
 
     \b
-    Example:
+    Examples:
       bidwire demo
+      bidwire demo --web
     """
+    if not web and (port is not None or no_open):
+        raise InputError("--port and --no-open are for the dashboard: add --web")
     with bare_errors():
-        anyio.run(_tour)
+        anyio.run(partial(until_signal, _show_lab(port, not no_open)) if web else _tour)
+
+
+async def _show_lab(port: int | None, opens: bool) -> None:
+    async with busy_lab() as (client, folder):
+        await serve_dashboard(client, port, folder, opens)
 
 
 async def _tour() -> None:

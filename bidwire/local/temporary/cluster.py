@@ -38,15 +38,18 @@ _OPEN: dict[str, Any] = {
 
 
 @contextlib.asynccontextmanager
-async def temporary_cluster(nodes: Sequence[Mapping[str, Any]] = ({},)) -> AsyncIterator[Address]:
+async def temporary_cluster(
+    nodes: Sequence[Mapping[str, Any]] = ({},), clients: Sequence[Credentials] = ()
+) -> AsyncIterator[Address]:
     """Yield once every node has joined. Each of `nodes` holds one node's flags, for `node_settings`.
 
+    The address is its owner's, and the `clients` may enter too.
     Leaving kills any task that still runs, and removes every process and file, but for unpublished outputs.
     """
     builtin = new_builtin_users(user_name())
     # The agents share this process, so there is nothing to keep apart between them.
     any_node = Credentials(role="node", user="node.any", password=new_password())
-    with _launched_server(accounts_config(DEFAULT_PREFIX, builtin, [any_node])) as server:
+    with _launched_server(accounts_config(DEFAULT_PREFIX, builtin, [any_node, *clients])) as server:
         # These take longer to import than the server takes to start.
         from bidwire_node.agent.daemon import run_agent
         from bidwire_node.settings import node_settings

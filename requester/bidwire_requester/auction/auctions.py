@@ -76,11 +76,14 @@ class Auction:
     wanted: tuple[str, ...] = ()
     # Set if it is part of a preemption: the seqs that are to leave each of its nodes first.
     stopping: dict[NodeState, list[int]] | None = None
+    # Its number, as the bid stream has it.
+    id: str = ""
 
     def log(self, cluster: SchedulerState, event: Any, bidder: Bidder, **details: Any) -> None:
         job, name, rank = self.queued.job, bidder.node.name, bidder.rank + bidder.tiebreak
         if self.wanted and "reason" not in details:
             details["reason"] = describe_held(bidder.node.info, self.wanted)
+        details["auction"], details["tiebreak"] = self.id, bidder.tiebreak
         cluster.output.bids.append(
             BidEvent(cluster.clock.date, event, job.id, name, rank, job_name=job.spec.name, **details)
         )
@@ -139,7 +142,7 @@ class Auctions:
     def _ask(self, auction: Auction, lead: Lead) -> None:
         cluster, queued = self._cluster, auction.queued
         number = next(self._numbers)
-        self.running[number] = auction
+        self.running[number], auction.id = auction, f"{number:x}"
         if auction.index is None:
             queued.planned += auction.tasks
         else:

@@ -14,18 +14,23 @@ from bidwire_requester.api import views
 from bidwire_requester.api.advice import Advisor
 from bidwire_requester.api.audit import audit_entries
 from bidwire_requester.api.caller import Caller
+from bidwire_requester.api.cluster_map import cluster_map, node_detail
 from bidwire_requester.api.commands import Command
 from bidwire_requester.api.doctor import node_findings
 from bidwire_requester.api.explain_sharing import for_reader
+from bidwire_requester.api.job_search import find_jobs
 from bidwire_requester.api.pools import pool_views
+from bidwire_requester.api.rankings import rankings
 from bidwire_requester.api.secrets import secret_views
 from bidwire_requester.api.series import chosen_part, series_view
 from bidwire_requester.api.storage import storage_view
+from bidwire_requester.api.timeline import timeline
 from bidwire_requester.api.users import owner_usage, user_views
 from bidwire_requester.autoscale.usage import usage
 from bidwire_requester.server.log_service import LogService
 from bidwire_requester.server.notifier import Notifier
 from bidwire_requester.server.pieces import Pieces
+from bidwire_requester.server.shared_answers import SharedAnswers
 from bidwire_requester.server.stream_relay import StreamRelay
 from bidwire_requester.server.transfers import Transfers
 from bidwire_requester.server.watchers import Watchers
@@ -39,6 +44,7 @@ from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.units import format_size
 from bidwire_shared.model.usage import History
 from bidwire_shared.protocol import api
+from bidwire_shared.protocol.dashboard_views import Census
 from bidwire_shared.protocol.transfer import CHUNK_BYTES
 from bidwire_shared.protocol.views import BidEvent, BidPage, Finding, Health, JobSummary, Receipt
 from bidwire_shared.runtime.daemon_log import log
@@ -74,6 +80,7 @@ class ApiServer:
     _advisor: Advisor = field(default_factory=Advisor)
     _open_requests: Counter[str] = field(default_factory=Counter)
     _pieces: defaultdict[str, Pieces] = field(default_factory=lambda: defaultdict(Pieces))
+    _shared: SharedAnswers = field(default_factory=SharedAnswers)
 
     def receive(self, client: str, admin: bool, reply: str, data: bytes, tasks: TaskGroup) -> str | None:
         """Take a request. Returns what is wrong with it, if it is malformed."""
@@ -215,6 +222,20 @@ class ApiServer:
                 return replace(found, summary=for_reader(summary, job, client))
             case api.ReadBids():
                 return await self._read_bids(caller, request)
+            case api.GetCensus():
+                return Census(VERSION, len(cluster.nodes), len(cluster.state.jobs), len(cluster.queue.jobs))
+            case api.GetNode():
+                return node_detail(cluster, cluster.nodes[lookup.node(request.node)])
+            case api.GetClusterMap():
+                return await self._shared.answer(request, lambda: cluster_map(cluster, time.time()))
+            case api.GetTimeline():
+                return await self._shared.answer(
+                    request, lambda: timeline(cluster, request.span, time.time())
+                )
+            case api.FindJobs():
+                return find_jobs(cluster.state, caller, request)
+            case api.RankNodes():
+                return rankings(cluster, caller.readable_job(cluster, request.job), request)
         raise AssertionError(request)
 
     async def _store_finding(self) -> Finding:

@@ -88,6 +88,11 @@ async def receive_folder(
     await _Receiver(link, file, cache).receive(only, place)
 
 
+async def receive_small_files(link: TransferLink, file: Result, place: Place) -> list[LargeEntry]:
+    """The folder without its large files. It gives those, and a `GetPart` fetches each."""
+    return await _Receiver(link, file, None).receive_small(place)
+
+
 class _Receiver:
     def __init__(self, link: TransferLink, file: Upload | Result, cache: Cache | None) -> None:
         self._link, self._file, self._cache = link, file, cache
@@ -105,6 +110,10 @@ class _Receiver:
             raise InputError("the folder's index does not match its packs")
         self._size += sum(part.size for part in self._large) if only else 0
         await for_each(partial(self._place_large, place.root), list(self._large))
+
+    async def receive_small(self, place: Place) -> list[LargeEntry]:
+        await self._unpack("", place)
+        return [entry for entries in self._large.values() for entry in entries]
 
     async def _unpack(self, only: str, place: Place, through: tuple[str, ...] = ()) -> None:
         """All but the large files. `through` has the paths whose links have led here."""

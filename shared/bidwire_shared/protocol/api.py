@@ -20,6 +20,7 @@ STATUS_TASKS = 1000
 MAX_HEAD_TASKS = 256
 MAX_PIECES = MAX_SWEEP_BYTES // MAX_MESSAGE_BYTES + 2
 
+Span = Literal["10m", "1h", "6h", "24h", "7d"]
 WaitSeconds = Annotated[float, Meta(ge=0, le=MAX_WAIT_S)]
 # Task indices as (start, stop) pairs, the stop excluded. None means every task.
 TaskRanges = (
@@ -333,13 +334,58 @@ class ReadLogPart(Wire, tag="log_part"):
 
 
 class ReadBids(Wire, tag="bids"):
-    """Answers a `BidPage`: the `last` matching events without a cursor, else those that follow it."""
+    """Answers a `BidPage`: the `last` matching events without a cursor, else those that follow it.
+
+    Without a cursor, it looks only from `since` to `until`, and only for that `auction`.
+    """
 
     job: Name | None = None
     node: Name | None = None
     cursor: Amount | None = None
     last: Annotated[int, Meta(ge=0, le=100_000)] = 200
     wait_s: WaitSeconds = 0
+    since: Seconds = 0
+    until: Seconds | None = None
+    auction: Name | None = None
+
+
+class GetCensus(Wire, tag="census"):
+    """Answers a `Census`."""
+
+
+class GetNode(Wire, tag="node"):
+    """Answers a `NodeDetail`."""
+
+    node: Name
+
+
+class GetClusterMap(Wire, tag="map"):
+    """Answers a `ClusterMap`. In a large cluster it may be some seconds old."""
+
+
+class GetTimeline(Wire, tag="timeline"):
+    """Answers a `Timeline` of the last `span`. In a large cluster it may be some seconds old."""
+
+    span: Span
+
+
+class FindJobs(Wire, tag="find_jobs"):
+    """Answers `JobRows`, newest first. Each word of `text` is in name, owner or command, or starts the id."""
+
+    text: Name = ""
+    state: TaskState | None = None
+    owner: Name | None = None
+    since: Seconds = 0
+    before: Amount | None = None
+    limit: Annotated[int, Meta(ge=1, le=1000)] = 50
+
+
+class RankNodes(Wire, tag="rank_nodes"):
+    """Answers the `Rankings` of the nodes as they are now, with the job's failures before the time `at`."""
+
+    job: Name
+    nodes: Annotated[list[Name], Meta(max_length=64)]
+    at: Seconds
 
 
 class OpenStream(Wire, tag="stream"):
@@ -397,5 +443,11 @@ Request = (
     | SeekLogs
     | ReadLogPart
     | ReadBids
+    | GetCensus
+    | GetNode
+    | GetClusterMap
+    | GetTimeline
+    | FindJobs
+    | RankNodes
     | OpenStream
 )

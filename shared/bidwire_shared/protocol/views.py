@@ -278,6 +278,9 @@ class BidEvent(View):
     job_name: str | None = None
     # What the bid says would have to stop first.
     stops: list[StoppedTask] = []
+    # What the events of one auction share, and the part of `rank` that was drawn to break ties.
+    auction: str | None = None
+    tiebreak: int = 0
 
 
 class Explanation(View):

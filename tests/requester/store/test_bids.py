@@ -1,5 +1,5 @@
 import asyncio
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -149,3 +149,13 @@ async def test_bids_of_a_newer_format_are_refused_untouched(bids, connection):
     with pytest.raises(ClusterError, match="Upgrade Bidwire"):
         await opened(connection, keep_bids_s=1)
     assert await everything(connection) == before
+
+
+async def test_an_old_auction_is_found_by_its_time_behind_more_than_a_search_reads(bids, monkeypatch):
+    monkeypatch.setattr(bid_search, "SCAN_MESSAGES", 1)
+    monkeypatch.setattr(bid_search, "_STORING", timedelta())
+    await store_singly(bids, [BidEvent(datetime.now(UTC), "bid", tasks=n, auction=str(n)) for n in range(3)])
+    until = datetime.now(UTC).timestamp()
+    await store_singly(bids, map(event, range(3 * bid_search.WINDOW)))
+    assert numbers(await bids.read(ReadBids(auction="1"))) == ["gap"]
+    assert numbers(await bids.read(ReadBids(auction="1", until=until))) == [1]

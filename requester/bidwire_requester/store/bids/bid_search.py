@@ -1,6 +1,6 @@
 """Finds events in the stored bid stream. A cursor is the sequence of the last message looked at."""
 
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import msgspec
 
@@ -13,6 +13,8 @@ from bidwire_shared.wire import MALFORMED, encode
 SCAN_MESSAGES = 4000
 SCAN_BYTES = 32 * 2**20
 _PAGE_EVENTS = 10_000
+# An event is stored within so long, unless the store is away.
+_STORING = timedelta(seconds=10)
 
 _decode_events = msgspec.msgpack.Decoder(list[BidEvent]).decode
 _GAP = encode("gap")
@@ -25,17 +27,20 @@ def gap(reason: str, time: datetime | None = None) -> BidEvent:
 class BidSearch:
     """Matches the events of a job, a node, both or all. A gap matches always, since it may hide any."""
 
-    def __init__(self, stream: Stream, job: str | None, node: str | None) -> None:
+    def __init__(self, stream: Stream, job: str | None, node: str | None, auction: str | None = None) -> None:
         self._stream = stream
         self._job = job
         self._node = node
-        self._needles = [encode(name) for name in (job, node) if name is not None]
+        self._auction = auction
+        self._needles = [encode(name) for name in (job, node, auction) if name is not None]
 
-    async def latest(self, count: int, since: datetime | None) -> BidPage:
-        """The last `count` matches, of the messages written at `since` or later."""
+    async def latest(self, count: int, since: datetime | None, until: datetime | None = None) -> BidPage:
+        """The last `count` matches up to `until`, of the messages written at `since` or later."""
         state = await self._stream.state()
         newest_first: list[BidEvent] = []
         remaining = range(state.last_seq, max(state.first_seq, 1) - 1, -1)
+        if until:
+            remaining = await self._written_by(remaining, until + _STORING)
         scanned_bytes = 0
         done = count == 0
         for start in range(0, len(remaining), WINDOW):
@@ -50,7 +55,8 @@ class BidSearch:
                 if done := start >= SCAN_MESSAGES or scanned_bytes >= SCAN_BYTES:
                     newest_first.append(gap("earlier events were not searched", batch.time))
                     break
-                newest_first += reversed(self._matches(stored, batch))
+                matches = reversed(self._matches(stored, batch))
+                newest_first += (event for event in matches if not until or event.time <= until)
                 scanned_bytes += len(stored.data)
         return BidPage(newest_first[:count][::-1], state.last_seq)
 
@@ -74,6 +80,18 @@ class BidSearch:
             cursor = wanted[-1]
         return BidPage(events, cursor), cursor < state.last_seq
 
+    async def _written_by(self, newest_first: range, moment: datetime) -> range:
+        """Leaves out the later messages, by bisection."""
+        low, high = 0, len(newest_first)
+        while low < high:
+            middle = (low + high) // 2
+            stored = await self._stream.get(newest_first[middle])
+            if stored and self._unpack(stored).time > moment:
+                low = middle + 1
+            else:
+                high = middle
+        return newest_first[low:]
+
     def _unpack(self, stored: Stored) -> StoredBids:
         return unpack(StoredBids, stored.data, self._stream.name, stored.seq)
 
@@ -88,5 +106,10 @@ class BidSearch:
         return [
             event
             for event in events
-            if event.event == "gap" or (self._job in (None, event.job) and self._node in (None, event.node))
+            if event.event == "gap"
+            or (
+                self._job in (None, event.job)
+                and self._node in (None, event.node)
+                and self._auction in (None, event.auction)
+            )
         ]

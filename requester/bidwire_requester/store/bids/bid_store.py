@@ -88,11 +88,14 @@ class BidStream:
             # Someone who follows the stream must not break it up into tiny messages.
             await anyio.sleep(min(wait_s, max(self._flushed_at + _FLUSH_S - time.monotonic(), 0)))
         await self._flush()
-        search = BidSearch(self._stream, request.job, request.node)
+        search = BidSearch(self._stream, request.job, request.node, request.auction)
+        if request.since and (not since or request.since > since.timestamp()):
+            since = datetime.fromtimestamp(request.since, UTC)
+        until = None if request.until is None else datetime.fromtimestamp(request.until, UTC)
         while True:
             stored = self._stored
             if cursor is None:
-                page, more = await search.latest(request.last, since), False
+                page, more = await search.latest(request.last, since, until), False
             else:
                 page, more = await search.after(cursor)
             cursor = page.cursor

@@ -1,0 +1,1 @@
+"""The JSON API. Each module has the routes of one subject."""
