@@ -40,7 +40,7 @@ for step in range(1, steps + 1):
     if math.isnan(loss) and step > 3:
         sys.exit("the loss is NaN: lower the learning rate")
     print(f"step {step}/{steps}  loss {loss:.4f}", flush=True)
-    with open(os.environ.get("BIDWIRE_METRICS", os.devnull), "a") as metrics:
+    with open(os.environ["BIDWIRE_METRICS"], "a") as metrics:
         print(json.dumps({"step": step, "loss": loss, "accuracy": 1 - loss / 2.5}), file=metrics)
     time.sleep(1)
 with open("model.json", "w") as model:

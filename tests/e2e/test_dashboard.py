@@ -245,6 +245,21 @@ def test_a_log_opens_at_its_end_and_follows_through_a_restart_of_the_requester(l
     until(lambda: all(node.connected for node in lab.client.nodes()))
 
 
+def test_a_sweep_sorts_by_a_metric_and_charts_its_metrics_and_use(page, submit):
+    lines = r'{"step": 1, "loss": 9}\n{"step": 2, "loss": {{loss}}}\n'
+    script = f"printf '{lines}' >> $BIDWIRE_METRICS; sleep 600"
+    job = submit(["sh", "-c", script], matrix={"loss": ["0.5", "NaN", "0.25"]})
+    page.open(f"/jobs/{job.id}")
+    expect(page.locator(".sorter")).to_have_count(3)
+    page.locator("th.number").get_by_text("loss").click()
+    expect(page.locator("tbody td:first-child")).to_have_text(["2", "0", "1"])
+    follow(page, "Charts")
+    expect(page.get_by_role("img", name="loss.")).to_have_accessible_name(
+        "loss. loss=0.5: last 0.5, loss=NaN: last 9, loss=0.25: last 0.25"
+    )
+    expect(page.get_by_role("img", name="Memory")).to_be_visible()
+
+
 def test_files_download_as_attachments_and_stay_unfetched(lab, page, submit):
     script = (
         "mkdir out; cd out; echo '<script>alert(1)</script>' >a.html; ln -s a.html link; seq 3000000 >big"

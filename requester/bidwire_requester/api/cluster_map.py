@@ -5,10 +5,12 @@ from datetime import UTC, datetime
 from functools import cache, partial
 
 from bidwire_requester.api.pools import amounts
+from bidwire_requester.api.use import HeldGpu, held_gpus, node_use
 from bidwire_requester.api.views import node_view
 from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.scheduler_state import SchedulerState
 from bidwire_shared.model.resources import Hardware, Room, whole_room
+from bidwire_shared.model.usage import NOTABLY_IDLE_S
 from bidwire_shared.pricing.pricer import Pricer
 from bidwire_shared.protocol.dashboard_views import (
     ClusterMap,
@@ -75,6 +77,7 @@ def _map_node(
             for device, milli in shares:
                 if device < len(devices):
                     devices[device][job] = devices[device].get(job, 0) + milli
+    use = held_gpus(cluster, node) if node.gpu_use else {}
     return MapNode(
         name=node.name,
         pool=info.pool,
@@ -84,11 +87,23 @@ def _map_node(
         running=len(live),
         holdings=[Holding(*each) for each in cpus.items()],
         gpus=[
-            MapGpu(device.model, [Holding(*each) for each in held.items()], info.withheld_gpus.get(index))
+            MapGpu(
+                device.model,
+                [Holding(*each) for each in held.items()],
+                info.withheld_gpus.get(index),
+                *_use(use.get(index)),
+            )
             for index, (device, held) in enumerate(zip(hardware.gpus, devices, strict=True))
         ],
         stranded_gpu_milli=stranded(hardware, room) if devices else 0,
+        used=node_use(cluster, node),
     )
+
+
+def _use(gpu: HeldGpu | None) -> tuple[float | None, bool]:
+    if gpu is None:
+        return None, False
+    return gpu.used_percent, all((holder.idle_s or 0) >= NOTABLY_IDLE_S for holder in gpu.holders)
 
 
 def _stranded(pricer: Pricer, hardware: Hardware, room: Room) -> int:

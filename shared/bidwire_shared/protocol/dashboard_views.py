@@ -3,7 +3,15 @@
 from datetime import datetime
 from typing import Literal
 
-from bidwire_shared.protocol.views import Amounts, JobSummary, NodeVerdict, NodeView, VerdictGroup, View
+from bidwire_shared.protocol.views import (
+    Amounts,
+    JobSummary,
+    NodeUse,
+    NodeVerdict,
+    NodeView,
+    VerdictGroup,
+    View,
+)
 
 MapState = Literal["ready", "draining", "suspended", "silent", "lost"]
 
@@ -30,10 +38,14 @@ class Holding(View):
     amount: int
 
 
-class MapGpu(View):
+class MapGpu(View, omit_defaults=True):
+    """It is `idle` once every task that holds it has left it so for a while."""
+
     model: str
     holdings: list[Holding]
-    withheld: str | None
+    withheld: str | None = None
+    used_percent: float | None = None
+    idle: bool = False
 
 
 class MapNode(View):
@@ -48,6 +60,7 @@ class MapNode(View):
     holdings: list[Holding]
     gpus: list[MapGpu]
     stranded_gpu_milli: int
+    used: NodeUse | None
 
 
 class ClusterMap(View):
