@@ -7,7 +7,9 @@ from bidwire_requester.api.rankings import rankings
 from bidwire_requester.api.timeline import timeline
 from bidwire_requester.server.shared_answers import SharedAnswers
 from bidwire_shared.model.resources import Resources
+from bidwire_shared.model.usage import GpuUse, Usage
 from bidwire_shared.protocol import api
+from bidwire_shared.protocol.messages import Measured
 from tests.faults.calm import FOREVER
 from tests.faults.driving import cluster, finish, nodes_of, restart_requester, submit
 from tests.faults.scenario import job, node
@@ -21,6 +23,19 @@ def test_a_gpu_is_stranded_by_what_is_held_and_never_on_an_empty_node():
     assert [each.stranded_gpu_milli for each in found.nodes] == [300, 0]
     (holding,) = found.nodes[0].gpus[0].holdings
     assert (found.jobs[holding.job].id, holding.amount, found.queued_tasks) == (held.id, 700, 1)
+
+
+@pytest.mark.parametrize(("idle_s", "is_idle"), [((90, 90), True), ((90, 0), False)])
+def test_a_gpu_is_idle_once_all_its_holders_have_left_it_so(idle_s, is_idle):
+    world = cluster(node("a", gpus=1))
+    submit(world, job(FOREVER, count=2, resources=Resources(gpu_milli=500)))
+    state = world.leader.machine.cluster
+    its = state.nodes["a"]
+    its.gpu_use = {0: GpuUse(0, 3)}
+    for seq, seconds in zip(state.state.live["a"], idle_s, strict=True):
+        its.measured[seq] = Measured(seq, Usage(), gpus=[GpuUse(0, idle_s=seconds)])
+    *_, found = cluster_map(state, 0)
+    assert [(gpu.used_percent, gpu.idle) for gpu in found.nodes[0].gpus] == [(3, is_idle)]
 
 
 def test_the_timeline_adds_up_to_what_was_held_and_waited_also_after_a_restart():

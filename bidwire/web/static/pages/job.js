@@ -48,6 +48,8 @@ export function jobPage({ session, query, path: [name, tab = ""] }) {
       return [
         heading(h("bdi", jobName(job)), about, actions(job, session)),
         job.readable ? reason(job) : isPrivate(job),
+        job.notification?.state === "failed" &&
+          callout("warn", "Its webhook was not told", h("p", prose(capital(job.notification.error ?? "")))),
         job.advice?.length > 0 &&
           callout(
             "info",
