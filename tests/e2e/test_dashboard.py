@@ -392,6 +392,15 @@ def test_the_api_needs_the_token_and_refuses_other_hosts_and_origins(lab):
     assert status(link.replace("/jobs", "/users")) == 401
 
 
+def test_a_checkpoint_downloads_apart_from_the_outputs(lab, submit):
+    job = ended(submit("mkdir -p state; echo 7 > state/step", checkpoint="state"))
+    assert lab.web.json(f"/jobs/{job.id}/files?checkpoint=true")["files"] == [
+        {"path": "step", "size_bytes": 2}
+    ]
+    assert lab.web.request(f"/api/jobs/{job.id}/files/download?checkpoint=true&path=step").data == b"7\n"
+    lab.web.json(f"/jobs/{job.id}/files", status=404)
+
+
 def test_answers_match_the_openapi_description(lab, submit):
     job = ended(submit("echo hello | tee said", gpu=0.5, outputs="said", workdir=str(lab.work)))
     auction = lab.web.json(f"/auctions?job={job.id}")["auctions"][0]

@@ -19,7 +19,7 @@ const TABS = {
   charts: ["Charts", chartsTab],
   files: ["Files", filesTab],
 };
-const NAMED_REASONS = 6;
+const NAMED_REASONS = 12;
 
 export function jobPage({ session, query, path: [name, tab = ""] }) {
   const index = Math.max(parseInt(query.task) || 0, 0);
@@ -123,6 +123,12 @@ function reason(job) {
     text,
     why?.starts_by &&
       h("p", `It should start by ${moment(why.starts_by)}, going by running tasks' timeouts.`),
-    why?.groups.length > 0 && !job.spec.cron && h("ul.causes", why.groups.slice(0, NAMED_REASONS).map(group)),
+    why?.groups.length > 0 &&
+      !job.spec.cron &&
+      h(
+        "details",
+        h("summary", "Node by node"),
+        h("ul.causes", why.groups.slice(0, NAMED_REASONS).map(group)),
+      ),
   );
 }
