@@ -260,6 +260,15 @@ def test_a_sweep_sorts_by_a_metric_and_charts_its_metrics_and_use(page, submit):
     expect(page.get_by_role("img", name="Memory")).to_be_visible()
 
 
+def test_a_task_across_nodes_shows_each_rank_and_its_log(page, submit):
+    job = ended(submit("echo rank $BIDWIRE_NODE_RANK", nodes=2))
+    page.open(f"/jobs/{job.id}")
+    page.locator("tr", has_text="rank 1").get_by_text("Logs").click()
+    expect(page.locator(".log")).to_have_text("rank 1")
+    page.get_by_label("Rank").select_option("Rank 0 on big")
+    expect(page.locator(".log")).to_have_text("rank 0")
+
+
 def test_files_download_as_attachments_and_stay_unfetched(lab, page, submit):
     script = (
         "mkdir out; cd out; echo '<script>alert(1)</script>' >a.html; ln -s a.html link; seq 3000000 >big"
