@@ -2,7 +2,8 @@
 
 PYTHON ?= python3
 VENV ?= .venv
-PYTEST_FLAGS ?= -n 3
+# A file's tests stay on one worker, so that the cluster which they share starts once.
+PYTEST_FLAGS ?= -n 4 --dist loadfile
 BIN := $(VENV)/bin
 
 .PHONY: demo test test-slow test-kills test-torch test-tools test-slurm-clients test-vm lint setup clean

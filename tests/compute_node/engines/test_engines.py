@@ -110,8 +110,9 @@ async def test_docker_is_asked_for_the_limits_mounts_and_only_the_awarded_gpus(t
     visible = {"NVIDIA_VISIBLE_DEVICES": ",".join(devices) or "void"}
     assert dict(line.split("=", 1) for line in created["Env"]).items() >= (env | visible).items()
     assert (host["NanoCpus"], host["Memory"], host["MemorySwap"]) == (500_000_000, 2**26, 2**26)
-    binds = [f"{tmp_path}/task/out:/out:Z", f"{tmp_path}/keeper/metrics/1:/.bidwire-metrics:Z"]
-    assert (created["WorkingDir"], host["Binds"]) == ("/app", binds)
+    # Docker's client sends them in any order.
+    binds = [f"{tmp_path}/keeper/metrics/1:/.bidwire-metrics:Z", f"{tmp_path}/task/out:/out:Z"]
+    assert (created["WorkingDir"], sorted(host["Binds"])) == ("/app", binds)
     assert [gpu for request in host["DeviceRequests"] or () for gpu in request["DeviceIDs"]] == list(devices)
 
 
