@@ -36,6 +36,12 @@ def until(predicate, what="", timeout=PATIENCE_S):
     return result
 
 
+def find(folder, pattern="*"):
+    """As `rglob`, for a tree that a daemon is changing. `rglob` fails if a folder goes meanwhile."""
+    found = (Path(top, name) for top, folders, files in os.walk(folder) for name in (*folders, *files))
+    return [path for path in found if path.match(pattern)]
+
+
 def processes_under(folder):
     """The live processes whose command line, folder or environment mentions something in `folder`."""
     found = []

@@ -10,7 +10,7 @@ import bidwire
 from bidwire.client.channel import Channel
 from bidwire_shared.protocol import api
 from bidwire_shared.protocol.views import Receipt
-from tests.cluster import PATIENCE_S, until
+from tests.cluster import PATIENCE_S, find, until
 from tests.e2e.scene import Held, start
 
 TOKEN = "hf_4f9c2e7a1b8d"
@@ -158,7 +158,7 @@ def test_a_secret_reaches_its_task_and_nothing_else(team):
         team.cli("ops", "audit").stdout,
     ]
     assert all("HF_TOKEN" in text and TOKEN not in text for text in shown)
-    files = [path for path in team.cluster.folder.rglob("*") if path.is_file()]
+    files = [path for path in find(team.cluster.folder) if path.is_file()]
     assert any(b"secretive" in path.read_bytes() for path in files)
     assert [path for path in files if TOKEN.encode() in path.read_bytes()] == []
     assert team.bob.secret_list() == []

@@ -21,7 +21,7 @@ from bidwire_shared.transport.address import Address
 from bidwire_shared.transport.connection import Connection, try_entering
 from bidwire_shared.wire import encode
 from tests import nats_cluster
-from tests.cluster import PATIENCE_S, until
+from tests.cluster import PATIENCE_S, find, until
 from tests.nats_cluster import custom_server  # noqa: F401
 
 SUBJECTS = Subjects()
@@ -135,7 +135,7 @@ def test_revoking_cuts_off_a_waiting_client_and_a_running_node_and_nobody_else(h
 
 
 def assert_secrets_are_private(home, secrets):
-    files = [path for path in home.rglob("*") if path.is_file()]
+    files = [path for path in find(home) if path.is_file()]
     holders = [path for path in files if any(secret.encode() in path.read_bytes() for secret in secrets)]
     assert {stat.S_IMODE(path.stat().st_mode) for path in holders} == {0o600}
 

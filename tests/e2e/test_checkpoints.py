@@ -9,7 +9,7 @@ import pytest
 
 import bidwire
 from bidwire_shared.model.job import Input
-from tests.cluster import PATIENCE_S, until
+from tests.cluster import PATIENCE_S, find, until
 from tests.e2e.errands import Errands
 from tests.e2e.long_runs import FIRST_WAITS, STEP, evict, finds, forget_caches, printed, saved, task
 from tests.e2e.scene import paused
@@ -261,7 +261,7 @@ def test_a_save_that_has_lost_a_file_fails_the_task_and_does_not_start_it_afresh
     saved(job)
     job.cancel()
     job.wait(PATIENCE_S)
-    next((site.shared / job.id).rglob("step")).unlink()
+    find(site.shared / job.id, "step")[0].unlink()
     forget_caches(site)
     job.retry()
     assert job.wait(PATIENCE_S).state == "failed"

@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from tests.cluster import find
 from tests.e2e.scene import attempts, finish, start
 from tests.file_servers import write_files
 from tests.last_release import old_code
@@ -26,7 +27,7 @@ def test_an_edit_beside_large_data_moves_only_the_edit(cluster):
     def cached():
         return {
             path.stat().st_ino
-            for path in cluster.home.rglob("cache-1/*/content")
+            for path in find(cluster.home, "cache-1/*/content")
             if path.stat().st_size > MIB
         }
 

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from bidwire import ClusterError
-from tests.cluster import PATIENCE_S, until
+from tests.cluster import PATIENCE_S, find, until
 from tests.e2e.scene import Held, finish, look, paused, start
 
 MIB = 2**20
@@ -126,7 +126,7 @@ def test_a_log_that_was_lost_on_the_node_is_said_to_be(cluster):
     until(lambda: look(cluster, "stdout", held.id), "the first line")
     cluster.nodes["a"].kill()
     held.run_out()
-    (log,) = state.rglob("*.stdout")
+    (log,) = find(state, "*.stdout")
     until(lambda: log.read_text() == "before\nafter\n", "the last line")
     log.unlink()
     cluster.nodes["a"].start()

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 import bidwire
-from tests.cluster import until
+from tests.cluster import find, until
 from tests.e2e.scene import Held, attempts, finish, look, node, start
 from tests.e2e.test_detected_gpus import GIB, Machine, cards
 from tests.podman import IMAGE, podman  # noqa: F401
@@ -161,7 +161,7 @@ def test_a_task_keeps_its_measurements_through_the_deaths_of_the_agent_and_the_r
     assert series["use"][0] == before[0]
     assert metrics(cluster, job) == {"step": 3}
     assert usage(cluster, job)["peak_memory_bytes"]
-    until(lambda: not [*cluster.home.rglob("keeper/metrics/*"), *cluster.home.rglob("keeper/tallies/*")])
+    until(lambda: not [*find(cluster.home, "keeper/metrics/*"), *find(cluster.home, "keeper/tallies/*")])
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from bidwire_node.engines.confinement import confined_view
 from bidwire_node.keeper.protocol import Confinement, Forget, Kill, Probe, Running
 from bidwire_node.settings import NodeSettings
+from tests.cluster import find
 
 pytestmark = pytest.mark.anyio
 USER = "nobody" if os.geteuid() == 0 else None
@@ -138,7 +139,7 @@ async def test_only_the_home_outlasts_a_sandbox(agent, new_agent):
     processes = agent.keeper.children(recursive=True)
     await agent.link.close()
     await agent.until(lambda: not agent.alive(processes))
-    assert [str(path.relative_to(agent.state_dir)) for path in agent.state_dir.rglob("file")] == [
+    assert [str(path.relative_to(agent.state_dir)) for path in find(agent.state_dir, "file")] == [
         "homes/ada/file"
     ]
     await agent.link.open()
