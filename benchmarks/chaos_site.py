@@ -67,9 +67,11 @@ class Site:
         self._in_far = _link_far_namespace()
         url = ",".join(f"nats://{host}:{4222 + n}" for n, host in enumerate(_HOSTS))
         config = folder / "requester.toml"
-        config.write_text(f'replicas = 3\nlost_after = "{LOST_AFTER_S}s"\n')
         self._accounts = Accounts(folder, [f"node{n}" for n in range(len(_HOSTS))])
         self.address, flags = self._accounts.owner(url), partial(self._accounts.flags, url)
+        # Anyone else's tasks would be confined, and could not write to the run's ledger.
+        owner = self.address.credentials.name
+        config.write_text(f'replicas = 3\nlost_after = "{LOST_AFTER_S}s"\nowner = "{owner}"\n')
         common = ["--log-format", "json"]
         node = [BIDWIRE, "node", "--cpu", str(SLOTS), "--gpus", "none", *common]
         self.servers = self._three("nats", lambda n: [find_server(), "-c", self._server_config(n)])
