@@ -24,6 +24,7 @@ from bidwire_requester.state.fleet import Fleet
 from bidwire_requester.state.fleet_records import FleetRecord
 from bidwire_requester.state.hours import Hours, hours_of
 from bidwire_requester.state.job_inputs import accepted_attempt, may_read
+from bidwire_requester.state.members import member_ended, note_start
 from bidwire_requester.state.records import Fragment, Record
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.model.job import TASK_STATES
@@ -34,7 +35,6 @@ from bidwire_shared.wire import encode
 # A service's task is restarted without end, so only its latest attempts are remembered.
 KEPT_SERVICE_ATTEMPTS = 20
 _MAX_FORGOTTEN = 100_000
-_GRACE_AFTER_LOSS_S = 10.0
 
 
 class Snapshot(msgspec.Struct):
@@ -71,8 +71,19 @@ class State:
         jobs, nodes = list(self.jobs.values()), list(self.nodes.values())
         audit = list(self.audit.newest_first())[::-1], self.audit.access_seen
         forgotten = dict(self.forgotten)
-        snapshot = Snapshot(jobs, nodes, self.last_order, self.fleet, forgotten, self.secrets, *audit)
-        return encode(replace(snapshot, hours=self.hours, notices=self.notices))
+        return encode(
+            Snapshot(
+                jobs,
+                nodes,
+                self.last_order,
+                self.fleet,
+                forgotten,
+                self.secrets,
+                *audit,
+                self.hours,
+                self.notices,
+            )
+        )
 
     def load(self, snapshot: bytes) -> None:
         self._restore(_decode_snapshot(snapshot))
@@ -404,7 +415,7 @@ class State:
         attempt.started_at, attempt.fresh_folder = record.at, record.fresh_folder
         job = self.jobs[attempt.job]
         if job.spec.nodes > 1:
-            _note_start(job.whole(attempt), attempt)
+            note_start(job.whole(attempt), attempt)
         self._touch(job)
 
     def _ended(self, record: records.AttemptEnded) -> Attempt:
@@ -425,7 +436,7 @@ class State:
             attempt.lost_s = max(attempt.ended_at - task.saved_at(attempt, attempt.ended_at), 0.0)
         self.hours.charge(job, attempt, self.nodes[record.node].info.pool, record.at)
         if job.spec.nodes > 1:
-            _member_ended(job, task, attempt, record)
+            member_ended(job, task, attempt, record)
         if record.then != "running":
             job.move(attempt.index, task, record.then)
         if record.vote:
@@ -552,25 +563,6 @@ def _add_attempt(job: Job, attempt: Attempt) -> None:
         old = slice(1 - KEPT_SERVICE_ATTEMPTS)
         task.attempts[old] = (each for each in task.attempts[old] if any(map(job.is_unfetched, each.parts)))
     task.attempts.append(attempt)
-
-
-def _note_start(whole: Attempt, member: Attempt) -> None:
-    whole.started_at = whole.started_at or member.started_at
-    whole.fresh_folder |= member.fresh_folder
-
-
-def _member_ended(job: Job, task: Task, member: Attempt, record: records.AttemptEnded) -> None:
-    whole = task.attempts[-1]
-    _note_start(whole, member)
-    for other in task.running() if record.stops_members else ():
-        other.stop = other.stop or "peer"
-        if job.spec.checkpoint and record.state == "lost":
-            # No save can be whole without that member, and the others may hang in a call to it.
-            other.limit_grace(_GRACE_AFTER_LOSS_S)
-    if ending := record.whole:
-        whole.state, whole.exit_code, whole.error = ending.state, ending.exit_code, ending.error
-        whole.free, whole.ended_at = ending.free, member.ended_at
-        whole.lost_s = max(each.lost_s for each in whole.members)
 
 
 def _begin_attempt(job: Job, index: int, task: Task) -> None:
