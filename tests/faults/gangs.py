@@ -180,9 +180,7 @@ def run_seed(seed):
     world.run(1.1)
     promises.check_all_free(world)
     promises.check_results(world)
-    view = world.leader.machine.cluster
-    assert not (view.preemptible or view.leaving or view.fillers)
-    assert not any(any(owner.held) or owner.firm_gpu_milli for owner in view.queue.shares.owners.values())
+    promises.check_no_owner_holds(world)
     return kept
 
 

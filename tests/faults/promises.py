@@ -286,6 +286,12 @@ def check_results(world):
         assert part.result, f"{result} cannot be fetched"
 
 
+def check_no_owner_holds(world):
+    view = world.leader.machine.cluster
+    assert not (view.preemptible or view.leaving or view.fillers)
+    assert not any(any(owner.held) or owner.firm_gpu_milli for owner in view.queue.shares.owners.values())
+
+
 def check_all_free(world):
     view = world.leader.machine.cluster
     assert view.state.snapshot() == world.journal.replay().snapshot() == world.journal.committed.snapshot()

@@ -99,11 +99,7 @@ def run_seed(seed):
     assert has_faults or not kept.owed, f"tasks were stopped for jobs that did not start there: {kept.owed}"
     world.run(4)
     promises.check_all_free(world)
-    view = world.leader.machine.cluster
-    assert not (view.preemptible or view.leaving or view.fillers)
-    assert all(
-        not any(owner.held) and not owner.firm_gpu_milli for owner in view.queue.shares.owners.values()
-    )
+    promises.check_no_owner_holds(world)
     return kept
 
 
