@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from bidwire_node.keeper import metrics_files
+from bidwire_node.keeper import end_marks, metrics_files
 from bidwire_node.keeper.attempt import NEVER, Attempt
 from bidwire_node.keeper.disk.folders import Folders, closed_folder, host_temp, outside_name, temp_name
 from bidwire_node.keeper.layout import Layout
@@ -137,6 +137,14 @@ class Starter:
         if held is not None:
             os.close(held)
         return pid, ours
+
+    def start_for(self, attempt: Attempt, argv: tuple[str, ...]) -> None:
+        """It is one of the attempt's processes, so the exit waits for it, and SIGKILL ends it if it hangs."""
+        self._subreaper.set_mark(attempt.intent.mark)
+        with contextlib.suppress(OSError):
+            env = attempt.order.env | {end_marks.VARIABLE: attempt.saves}
+            os.posix_spawn(argv[0], argv, env, file_actions=[(os.POSIX_SPAWN_DUP2, 1, 2)])
+        self._subreaper.set_mark(None)
 
     def _spawn(
         self,

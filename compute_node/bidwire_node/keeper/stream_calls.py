@@ -1,15 +1,13 @@
 """Carries out the calls on the streams' socket."""
 
-import os
 from functools import partial
 
 from bidwire_node.keeper.attempt import CUT_OFF, Attempt
 from bidwire_node.keeper.processes.spawn import cause
 from bidwire_node.keeper.protocol import StartError
 from bidwire_node.keeper.streams.caller import Caller
-from bidwire_node.keeper.streams.calls import Accepted, Attach, Call, Exec, Finished, InputEnded
+from bidwire_node.keeper.streams.calls import Attach, Call, Exec, Finished, InputEnded
 from bidwire_node.keeper.streams.consoles import Input
-from bidwire_node.keeper.streams.guests import Guest, guest_order, hang_up_command
 from bidwire_node.keeper.supervisor import Supervisor
 from bidwire_shared.protocol.streams import TASK_ENDED, UNSUPPORTED
 
@@ -26,7 +24,7 @@ class Calls:
             if not attempt or attempt.returncode is not None:
                 caller.finish(Finished(None, TASK_ENDED, "has ended"))
             elif isinstance(call, Exec):
-                self._exec(caller, attempt, call)
+                self._supervisor.guests.start(attempt, caller, call)
             elif isinstance(call, Attach):
                 self._attach(caller, attempt, call)
             else:
@@ -36,15 +34,6 @@ class Calls:
             caller.finish(Finished(error.exit_code, message=str(error).encode(errors="replace").decode()))
         except OSError as error:
             caller.finish(Finished(None, "system", f"cannot be reached on its node: {cause(error)}"))
-
-    def _exec(self, caller: Caller, attempt: Attempt, call: Exec) -> None:
-        supervisor, token = self._supervisor, os.urandom(8).hex()
-        pid, ours = supervisor.starter.start_guest(attempt, guest_order(attempt.order, call, token))
-        supervisor.guests[pid] = Guest(call.seq, caller, hang_up_command(attempt.order, token))
-        caller.on_gone = partial(supervisor.hang_up, pid)
-        caller.accept(Accepted((1, 2, 0)[: len(ours.fds)], bool(call.terminal)), ours.fds)
-        for fd in ours.fds:
-            os.close(fd)
 
     def _attach(self, caller: Caller, attempt: Attempt, call: Attach) -> None:
         if isinstance(attempt.console, Input):

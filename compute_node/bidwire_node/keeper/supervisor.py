@@ -27,6 +27,7 @@ from bidwire_node.keeper.attempt import (
 )
 from bidwire_node.keeper.disk.folders import Folders
 from bidwire_node.keeper.disk.watch import DiskWatch
+from bidwire_node.keeper.guests import Guests
 from bidwire_node.keeper.layout import Layout
 from bidwire_node.keeper.ledger import Ledger, Started
 from bidwire_node.keeper.output.interleaving import note_switch
@@ -57,8 +58,6 @@ from bidwire_node.keeper.sandbox.sandboxes import Sandbox, Sandboxes
 from bidwire_node.keeper.starter import Starter
 from bidwire_node.keeper.streams.calls import Finished
 from bidwire_node.keeper.streams.consoles import Input
-from bidwire_node.keeper.streams.guests import Guest
-from bidwire_shared.protocol.streams import TASK_ENDED
 from bidwire_shared.wire import clip
 
 _OUTPUT_EVERY_S = 0.2
@@ -69,7 +68,6 @@ _UPKEEP_AFTER_S = 1.0
 _KILL_WITH_S = 5.0
 # How long an ended task's last output waits for room on a full disk.
 _ROOM_S, _STOPPED_ROOM_S = 300.0, 2.0
-_ENDED_FIRST = Finished(None, TASK_ENDED, "ended before the command did")
 
 
 class Supervisor:
@@ -78,8 +76,6 @@ class Supervisor:
     def __init__(self, layout: Layout, ledger: Ledger, selector: selectors.BaseSelector) -> None:
         self.notices: list[Notice | Probed] = []
         self.running: dict[int, Attempt] = {}
-        # The further commands in them, by pid.
-        self.guests: dict[int, Guest] = {}
         self.wake_at = self._upkeep_at = 0.0
         self._layout = layout
         self._ledger = ledger
@@ -90,7 +86,8 @@ class Supervisor:
         self._folders.sweep(ledger.entries)
         metrics_files.sweep(layout, ledger.entries)
         self._sandboxes = Sandboxes(layout, self._folders.remove, self._subreaper, selector)
-        self.starter = Starter(layout, ledger, self._folders, self._subreaper, self._sandboxes, selector)
+        self._starter = Starter(layout, ledger, self._folders, self._subreaper, self._sandboxes, selector)
+        self.guests = Guests(self._starter)
         self._oom_kills = OomKills()
         self._disks = DiskWatch(layout, self.running, self._members)
         # Before the server makes its socket, which takes an inode.
@@ -117,7 +114,7 @@ class Supervisor:
         if order.seq in self._ledger.entries:
             return
         try:
-            attempt = self.starter.start(order, len(self.running), len(self.guests))
+            attempt = self._starter.start(order, len(self.running), len(self.guests.by_pid))
         except StartError as error:
             self._record(Exited(order.seq, time.time(), exit_code=error.exit_code, error=clip(str(error))))
             return
@@ -181,7 +178,7 @@ class Supervisor:
             if not (ended := reap_one(known)):
                 break
             pid, status, used, mark = ended
-            if mark and pid not in self.guests:
+            if mark and pid not in self.guests.by_pid:
                 for owner in (each for each in self.running.values() if each.intent.mark == mark):
                     owner.used = owner.used.plus(used)
             if attempt := self._reaped(pid, status, used):
@@ -205,26 +202,10 @@ class Supervisor:
             attempt.returncode = os.waitstatus_to_exitcode(status)
             end_marks.mark(attempt.saves, "ended")
             attempt.timeout_at = NEVER
-            for guest_pid in self._guests_of(attempt):
-                self.hang_up(guest_pid)
-        elif guest := self.guests.pop(pid, None):
-            code, host = os.waitstatus_to_exitcode(status), self.running.get(guest.seq)
-            if host and not host.sandbox:
-                host.used = host.used.plus(used)
-            # Its end may have come with its task's.
-            cut = code != 0 and not (host and host.returncode is None and not host.end_reason)
-            guest.caller.finish(_ENDED_FIRST if cut else Finished(128 - code if code < 0 else code))
+            self.guests.host_ended(attempt)
+        else:
+            self.guests.reaped(pid, status, used)
         return attempt
-
-    def _guests_of(self, attempt: Attempt) -> list[int]:
-        return [pid for pid, guest in self.guests.items() if guest.seq == attempt.order.seq]
-
-    def hang_up(self, pid: int) -> None:
-        """On a guest, unless it has ended."""
-        if guest := self.guests.get(pid):
-            tree.ask_to_end(set(), pid, signal.SIGHUP)
-            if guest.hang_up and (attempt := self.running.get(guest.seq)) and attempt.returncode is None:
-                self._start_for(attempt, guest.hang_up)
 
     def fail(self, attempt: Attempt, end_reason: EndReason) -> None:
         if attempt.returncode is None:
@@ -256,9 +237,7 @@ class Supervisor:
         count_as_ended(Written().minus(sandbox.written))
         self._sandboxes.drop(sandbox)
         adopted = self._subreaper.children()
-        for pid, guest in list(self.guests.items()):
-            if (host := self.running.get(guest.seq)) and host.sandbox is sandbox:
-                self.guests.pop(pid).caller.finish(_ENDED_FIRST)
+        self.guests.sandbox_ended(sandbox)
         while sandbox.pids:
             if attempt := self._by_pid.get(pid := sandbox.pids.pop()):
                 self._end(attempt, SANDBOX_KILLED, 0)
@@ -352,7 +331,7 @@ class Supervisor:
             attempt.killed |= bool(describe(trainers)) if trainers else attempt.returncode is None
         if now >= attempt.kill_at and order.kill_with and not attempt.killing:
             attempt.killing, attempt.term_at, attempt.kill_at = True, NEVER, now + _KILL_WITH_S
-            self._start_for(attempt, order.kill_with)
+            self._starter.start_for(attempt, order.kill_with)
         elif now >= attempt.kill_at:
             # Again and again, for a process may fork between being listed and being killed.
             attempt.term_at, attempt.kill_at = NEVER, now + _ENDING_EVERY_S
@@ -369,7 +348,7 @@ class Supervisor:
         order = attempt.order
         group = attempt.pid if attempt.returncode is None else None
         if order.stop_with and group:
-            self._start_for(attempt, order.stop_with)
+            self._starter.start_for(attempt, order.stop_with)
         elif order.kill_with:
             tree.ask_to_end(set(), group, signal.SIGTERM)
         elif not attempt.end_reason:
@@ -387,14 +366,6 @@ class Supervisor:
             for pid, each in signals:
                 tree.send_signal([pid], each)
             attempt.term_at = now + (_NEXT_SIGNALS_S if signals else _ENDING_EVERY_S)
-
-    def _start_for(self, attempt: Attempt, argv: tuple[str, ...]) -> None:
-        """It is one of the attempt's processes, so the exit waits for it, and SIGKILL ends it if it hangs."""
-        self._subreaper.set_mark(attempt.intent.mark)
-        with contextlib.suppress(OSError):
-            env = attempt.order.env | {end_marks.VARIABLE: attempt.saves}
-            os.posix_spawn(argv[0], argv, env, file_actions=[(os.POSIX_SPAWN_DUP2, 1, 2)])
-        self._subreaper.set_mark(None)
 
     def _settle(self, attempt: Attempt) -> None:
         attempt.settle_at = NEVER
@@ -447,7 +418,7 @@ class Supervisor:
     def _members(self, attempt: Attempt) -> set[int]:
         if attempt.sandbox:
             members = tree.orphans_in_sandbox(attempt.sandbox.init, attempt.pid, attempt.intent.mark)
-            if guests := self._guests_of(attempt):
+            if guests := self.guests.pids_in(attempt):
                 members |= tree.with_descendants(guests)
         else:
             members = self._subreaper.members(attempt.pid, attempt.intent.mark, self._by_pid)

@@ -1,1 +1,1 @@
-"""Lets the agent into running tasks: their terminals and inputs, and further commands in them."""
+"""Lets the agent into running tasks: the calls on the streams' socket, and terminals and inputs."""
