@@ -35,39 +35,45 @@ from bidwire_shared.model.resources import Resources as Resources
 from bidwire_shared.protocol.messages import Fragmentation as Fragmentation
 from bidwire_shared.protocol.owner_views import OwnerUsage as OwnerUsage, UserView as UserView
 from bidwire_shared.protocol.streams import Route as Route
-from bidwire_shared.protocol.views import (
+from bidwire_shared.protocol.node_views import (
     Amounts as Amounts,
-    AttemptUsage as AttemptUsage,
-    AttemptView as AttemptView,
-    AuditEntry as AuditEntry,
     AutoscaleView as AutoscaleView,
-    BidEvent as BidEvent,
-    Change as Change,
-    CheckpointView as CheckpointView,
-    Explanation as Explanation,
-    Finding as Finding,
     GpuHolder as GpuHolder,
-    GpuShare as GpuShare,
     GpuView as GpuView,
     InstanceView as InstanceView,
+    NodeUse as NodeUse,
+    NodeView as NodeView,
+    PoolView as PoolView,
+    UsageView as UsageView,
+)
+from bidwire_shared.protocol.views import (
+    AttemptUsage as AttemptUsage,
+    AttemptView as AttemptView,
+    Change as Change,
+    CheckpointView as CheckpointView,
+    GpuShare as GpuShare,
     JobStatus as JobStatus,
-    JobStorage as JobStorage,
     JobSummary as JobSummary,
     MemberView as MemberView,
     MetricPoint as MetricPoint,
-    NodeUse as NodeUse,
-    NodeVerdict as NodeVerdict,
-    NodeView as NodeView,
     Notification as Notification,
-    OwnerStorage as OwnerStorage,
-    PoolView as PoolView,
     Preemption as Preemption,
-    SecretView as SecretView,
     Series as Series,
-    StoppedTask as StoppedTask,
-    Storage as Storage,
     TaskView as TaskView,
-    UsageView as UsageView,
     UsePoint as UsePoint,
+)
+from bidwire_shared.protocol.admin_views import (
+    AuditEntry as AuditEntry,
+    Finding as Finding,
+    JobStorage as JobStorage,
+    OwnerStorage as OwnerStorage,
+    SecretView as SecretView,
+    Storage as Storage,
+)
+from bidwire_shared.protocol.auction_views import (
+    BidEvent as BidEvent,
+    Explanation as Explanation,
+    NodeVerdict as NodeVerdict,
+    StoppedTask as StoppedTask,
     VerdictGroup as VerdictGroup,
 )

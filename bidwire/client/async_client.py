@@ -36,7 +36,8 @@ from bidwire_shared.errors import BidwireError, InputError
 from bidwire_shared.model.job import MAX_TASKS, JobSpec
 from bidwire_shared.model.job_update import JobUpdate
 from bidwire_shared.protocol import api
-from bidwire_shared.protocol.views import Change, Explanation, JobStatus, JobSummary, Receipt, Series
+from bidwire_shared.protocol.auction_views import Explanation
+from bidwire_shared.protocol.views import Change, JobStatus, JobSummary, Receipt, Series
 from bidwire_shared.transport.address import Address
 from bidwire_shared.wire import MAX_AMOUNT
 

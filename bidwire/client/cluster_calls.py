@@ -11,16 +11,9 @@ from bidwire_shared.model.node_description import parse_labels
 from bidwire_shared.model.secrets import check_secret
 from bidwire_shared.model.units import quoted
 from bidwire_shared.protocol import api
+from bidwire_shared.protocol.admin_views import AuditEntry, Finding, SecretView, Storage
+from bidwire_shared.protocol.node_views import NodeView, PoolView, UsageView
 from bidwire_shared.protocol.owner_views import OwnerUsage, UserView
-from bidwire_shared.protocol.views import (
-    AuditEntry,
-    Finding,
-    NodeView,
-    PoolView,
-    SecretView,
-    Storage,
-    UsageView,
-)
 from bidwire_shared.wire import MAX_AMOUNT
 
 Period = Literal["hour", "day", "week", "month", "all"]

@@ -4,6 +4,7 @@ from bidwire.client.arguments import checked_name
 from bidwire.client.async_client import AsyncClient
 from bidwire.client.channel import Channel
 from bidwire_shared.protocol import api
+from bidwire_shared.protocol.auction_views import BidEvent, BidPage
 from bidwire_shared.protocol.dashboard_views import (
     Census,
     ClusterMap,
@@ -12,7 +13,6 @@ from bidwire_shared.protocol.dashboard_views import (
     Rankings,
     Timeline,
 )
-from bidwire_shared.protocol.views import BidEvent, BidPage
 
 
 class DashboardClient(AsyncClient):

@@ -8,7 +8,7 @@ from bidwire.home.discovery import OnlyANodeError
 from bidwire_shared.errors import BidwireError, ClusterError
 from bidwire_shared.model.units import format_duration
 from bidwire_shared.protocol import api
-from bidwire_shared.protocol.views import MAX_CLOCK_OFFSET_S, SET_CLOCK, Check, Finding, Health
+from bidwire_shared.protocol.admin_views import MAX_CLOCK_OFFSET_S, SET_CLOCK, Check, Finding, Health
 from bidwire_shared.version import VERSION
 
 _UPGRADE = "install the same version on both. After an upgrade of the head, run `bidwire restart` there"

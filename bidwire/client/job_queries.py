@@ -22,16 +22,8 @@ from bidwire.client.waiting import HOLD_S, OnProgress, status_pages, wait_for
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.job import ENDED_STATES, MAX_TASK_NODES, MAX_TASKS, TASK_STATES, JobSpec, TaskState
 from bidwire_shared.protocol import api
-from bidwire_shared.protocol.views import (
-    BidEvent,
-    BidPage,
-    Explanation,
-    JobPage,
-    JobStatus,
-    JobSummary,
-    Series,
-    TaskView,
-)
+from bidwire_shared.protocol.auction_views import BidEvent, BidPage, Explanation
+from bidwire_shared.protocol.views import JobPage, JobStatus, JobSummary, Series, TaskView
 from bidwire_shared.wire import MAX_AMOUNT
 
 BID_HISTORY = 200

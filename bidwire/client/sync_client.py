@@ -21,8 +21,9 @@ from bidwire.client.streams import AsyncStream
 from bidwire.client.sync_streams import Forward, Stream
 from bidwire.client.waiting import OnProgress
 from bidwire_shared.errors import ClusterError
+from bidwire_shared.protocol.node_views import UsageView
 from bidwire_shared.protocol.owner_views import OwnerUsage
-from bidwire_shared.protocol.views import JobSummary, UsageView
+from bidwire_shared.protocol.views import JobSummary
 from bidwire_shared.transport.address import Address
 
 Result = TypeVar("Result")

@@ -8,7 +8,7 @@ from bidwire.slurm.job_options import Options, text
 from bidwire.slurm.node_choice import default_partition, named_pools, selector, selectors_of, write_selectors
 from bidwire.slurm.runtime.options import IDLE
 from bidwire.slurm.shape import Shape, shape_of, whole_nodes
-from bidwire_shared.protocol.views import NodeView
+from bidwire_shared.protocol.node_views import NodeView
 
 if TYPE_CHECKING:
     from bidwire.client.async_client import AsyncClient

@@ -7,7 +7,7 @@ from bidwire.slurm.runtime.arguments import Option
 from bidwire.slurm.runtime.lists import hosts_in
 from bidwire_shared.model.resources import model_matches
 from bidwire_shared.model.selectors import Operator, Selector, write_selector
-from bidwire_shared.protocol.views import NodeView
+from bidwire_shared.protocol.node_views import NodeView
 
 _ALL_POOLS = "all"
 _FEATURES = re.compile(r"[^\s&|,()\[\]*!]+|\S")

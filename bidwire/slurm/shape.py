@@ -9,7 +9,7 @@ from bidwire.slurm.runtime.lists import hosts_in, spread
 from bidwire.slurm.units import mebibytes
 from bidwire_shared.model.job import MAX_TASK_NODES
 from bidwire_shared.model.resources import WHOLE_GPU, model_matches
-from bidwire_shared.protocol.views import NodeView
+from bidwire_shared.protocol.node_views import NodeView
 
 MEMORY_OPTIONS = ("mem", "mem-per-cpu", "mem-per-gpu")
 

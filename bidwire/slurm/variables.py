@@ -9,7 +9,7 @@ from bidwire.slurm.node_choice import default_partition
 from bidwire.slurm.runtime import values
 from bidwire.slurm.runtime.lists import write_counts
 from bidwire.slurm.shape import Shape
-from bidwire_shared.protocol.views import NodeView
+from bidwire_shared.protocol.node_views import NodeView
 from bidwire_shared.runtime.host_id import user_name
 
 # Each option gives the script its value, as SLURM_ and this name.

@@ -5,8 +5,9 @@ from datetime import datetime
 from typing import Literal
 
 from bidwire_shared.model.units import plural
+from bidwire_shared.protocol.auction_views import BidEvent, StoppedTask
 from bidwire_shared.protocol.messages import Fragmentation
-from bidwire_shared.protocol.views import BidEvent, GpuShare, StoppedTask, View
+from bidwire_shared.protocol.views import GpuShare, View
 
 Decider = Literal["alone", "rank", "price", "tiebreak", "plan", "all", "prefetch", "open", "unsold"]
 

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from bidwire_requester.provider_calls import ProviderCall
 from bidwire_requester.state.records import Record
+from bidwire_shared.protocol.auction_views import BidEvent
 from bidwire_shared.protocol.messages import Ask, Down, NewMix
-from bidwire_shared.protocol.views import BidEvent
 
 
 @dataclass(slots=True)

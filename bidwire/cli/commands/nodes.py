@@ -12,7 +12,7 @@ from bidwire.client.async_client import AsyncClient
 from bidwire_shared.model.node_description import OWN_LABELS
 from bidwire_shared.model.resources import WHOLE_GPU
 from bidwire_shared.model.units import format_duration, format_milli, format_size
-from bidwire_shared.protocol.views import GpuView, NodeView
+from bidwire_shared.protocol.node_views import GpuView, NodeView
 
 _CLASSES = {
     "q3_satisfied": "usable",

@@ -6,7 +6,7 @@ from bidwire.cli.display.output import print_fields, print_json, print_lines, pr
 from bidwire.cli.session import client_command
 from bidwire.client.async_client import AsyncClient
 from bidwire_shared.model.units import format_milli, format_size, plural
-from bidwire_shared.protocol.views import AutoscaleView, PoolView
+from bidwire_shared.protocol.node_views import AutoscaleView, PoolView
 
 
 @click.command()

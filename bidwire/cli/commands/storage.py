@@ -6,7 +6,7 @@ from bidwire.cli.display.output import print_fields, print_json, print_lines, pr
 from bidwire.cli.session import client_command
 from bidwire.client.async_client import AsyncClient
 from bidwire_shared.model.units import format_size
-from bidwire_shared.protocol.views import JobStorage, OwnerStorage
+from bidwire_shared.protocol.admin_views import JobStorage, OwnerStorage
 
 _SIZES = ("UNFETCHED", "FETCHED", "UPLOADS", "LOGS")
 

@@ -10,8 +10,8 @@ from bidwire.cli.flags.moment import moment
 from bidwire.cli.session import check_pool, client_command
 from bidwire.client.async_client import AsyncClient
 from bidwire.client.cluster_calls import USAGE_BY, Period
+from bidwire_shared.protocol.node_views import UsageView
 from bidwire_shared.protocol.owner_views import OwnerUsage
-from bidwire_shared.protocol.views import UsageView
 
 
 @click.command()

@@ -13,8 +13,8 @@ from bidwire.cli.display.output import (
 from bidwire.cli.session import client_command
 from bidwire.client.async_client import AsyncClient
 from bidwire_shared.model.units import plural
+from bidwire_shared.protocol.auction_views import Explanation, NodeVerdict, VerdictGroup
 from bidwire_shared.protocol.bid_line import bid_line
-from bidwire_shared.protocol.views import Explanation, NodeVerdict, VerdictGroup
 
 _MAX_NODES_LISTED = 20
 

@@ -15,7 +15,9 @@ from bidwire.cli.display.snapshot import ORDERS, Snapshot, waiting_first
 from bidwire.cli.display.use import describe_idle, is_idle
 from bidwire_shared.model.resources import WHOLE_GPU
 from bidwire_shared.model.units import format_size, plural
-from bidwire_shared.protocol.views import BidEvent, GpuView, JobSummary, NodeView
+from bidwire_shared.protocol.auction_views import BidEvent
+from bidwire_shared.protocol.node_views import GpuView, NodeView
+from bidwire_shared.protocol.views import JobSummary
 from bidwire_shared.text import printable
 
 _BID_COLOURS = {"bid": "cyan", "awarded": "green", "declined": "yellow", "no_reply": "yellow", "gap": "red"}

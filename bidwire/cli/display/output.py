@@ -17,7 +17,7 @@ from bidwire_shared.model.units import format_duration
 from bidwire_shared.text import printable
 
 if TYPE_CHECKING:
-    from bidwire_shared.protocol.views import NodeView
+    from bidwire_shared.protocol.node_views import NodeView
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 

@@ -6,7 +6,9 @@ from datetime import UTC, datetime
 
 from bidwire.client.async_client import AsyncClient
 from bidwire_shared.errors import InputError
-from bidwire_shared.protocol.views import BidEvent, JobSummary, NodeView, View
+from bidwire_shared.protocol.auction_views import BidEvent
+from bidwire_shared.protocol.node_views import NodeView
+from bidwire_shared.protocol.views import JobSummary, View
 
 _JOBS = 1000
 _REASONS = 12

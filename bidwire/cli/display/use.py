@@ -3,7 +3,8 @@
 from bidwire_shared.model.resources import WHOLE_GPU
 from bidwire_shared.model.units import format_duration, format_milli, format_size
 from bidwire_shared.model.usage import NOTABLY_IDLE_S
-from bidwire_shared.protocol.views import AttemptUsage, GpuHolder, NodeView
+from bidwire_shared.protocol.node_views import GpuHolder, NodeView
+from bidwire_shared.protocol.views import AttemptUsage
 
 
 def usage_cells(usage: AttemptUsage | None) -> dict[str, object]:

@@ -10,7 +10,7 @@ from bidwire.client.channel import Channel
 from bidwire.local.access.credential_issuer import LocalIssuer
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.protocol import api
-from bidwire_shared.protocol.views import NodeView
+from bidwire_shared.protocol.node_views import NodeView
 
 # After its grace, a task is killed, and its node stores the last output and reports the end.
 _REPORTING_S = 15.0

@@ -19,7 +19,8 @@ from bidwire.slurm.runtime.refusal import Refusal
 from bidwire.slurm.runtime.scontrol import show_hosts
 from bidwire.slurm.timing import HELD_UNTIL_S
 from bidwire_shared.model.job import URGENT_PRIORITY
-from bidwire_shared.protocol.views import JobStatus, NodeView
+from bidwire_shared.protocol.node_views import NodeView
+from bidwire_shared.protocol.views import JobStatus
 from bidwire_shared.text import printable
 
 USAGE = """scontrol [OPTIONS] show job|node|partition|config|hostnames [NAME]

@@ -12,7 +12,7 @@ from bidwire.slurm.node_choice import default_partition
 from bidwire.slurm.runtime.arguments import Grammar, by_name
 from bidwire.slurm.runtime.lists import hosts_in
 from bidwire.slurm.runtime.refusal import Refusal
-from bidwire_shared.protocol.views import NodeView
+from bidwire_shared.protocol.node_views import NodeView
 
 USAGE = "sinfo [OPTIONS]"
 GRAMMAR = Grammar("""

@@ -4,7 +4,7 @@ from bidwire.web.routing import Routes
 from bidwire.web.site import Site
 from bidwire_shared.protocol import api
 from bidwire_shared.protocol.dashboard_views import ClusterMap, NodeDetail, Timeline
-from bidwire_shared.protocol.views import NodeView
+from bidwire_shared.protocol.node_views import NodeView
 
 routes = Routes()
 

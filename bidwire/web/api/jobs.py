@@ -16,8 +16,9 @@ from bidwire_shared.errors import InputError
 from bidwire_shared.files.text_file import STDIN
 from bidwire_shared.model.job import Index, JobSpec, Rank, TaskState
 from bidwire_shared.protocol import api
+from bidwire_shared.protocol.auction_views import Explanation
 from bidwire_shared.protocol.dashboard_views import JobRows
-from bidwire_shared.protocol.views import Change, Explanation, JobStatus, Series, View
+from bidwire_shared.protocol.views import Change, JobStatus, Series, View
 from bidwire_shared.runtime.threads import in_thread
 from bidwire_shared.wire import Amount, Name
 

@@ -4,8 +4,8 @@ from datetime import datetime
 
 from bidwire.web.routing import Routes
 from bidwire.web.site import Site
+from bidwire_shared.protocol.admin_views import Storage
 from bidwire_shared.protocol.owner_views import OwnerUsage, UserView
-from bidwire_shared.protocol.views import Storage
 
 routes = Routes()
 

@@ -38,6 +38,7 @@ from bidwire_shared.errors import ClusterError
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.node_info import MAX_HOLDS, Features, NodeInfo
 from bidwire_shared.pricing.holdings import describe_held
+from bidwire_shared.protocol.auction_views import BidEvent
 from bidwire_shared.protocol.messages import (
     Ask,
     Bid,
@@ -50,7 +51,6 @@ from bidwire_shared.protocol.messages import (
 )
 from bidwire_shared.protocol.offers import offer_details
 from bidwire_shared.protocol.subjects import Subjects, subject_id
-from bidwire_shared.protocol.views import BidEvent
 from bidwire_shared.runtime.daemon_log import log, log_bid
 from bidwire_shared.runtime.host_id import boot_id
 from bidwire_shared.runtime.stepper import Stepper

@@ -16,8 +16,8 @@ from bidwire_shared.model.node_description import OWN_LABELS, parse_labels
 from bidwire_shared.model.units import quoted
 from bidwire_shared.protocol import api
 from bidwire_shared.protocol.messages import Introduce
+from bidwire_shared.protocol.node_views import NodeView
 from bidwire_shared.protocol.subjects import subject_id
-from bidwire_shared.protocol.views import NodeView
 
 # A node that has not answered for this long, though asked again and again, is taken for dead.
 _ANSWER_S = 3.0

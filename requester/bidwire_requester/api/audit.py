@@ -6,8 +6,8 @@ from itertools import islice
 from bidwire_requester.api.caller import Caller
 from bidwire_requester.state.audit_log import AuditLog
 from bidwire_shared.protocol import api
+from bidwire_shared.protocol.admin_views import AuditEntry
 from bidwire_shared.protocol.subjects import subject_id
-from bidwire_shared.protocol.views import AuditEntry
 
 
 def audit_entries(log: AuditLog, caller: Caller, request: api.GetAudit) -> list[AuditEntry]:

@@ -6,7 +6,7 @@ from typing import Literal
 from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.scheduler_state import SchedulerState
 from bidwire_shared.model.units import format_duration, plural
-from bidwire_shared.protocol.views import MAX_CLOCK_OFFSET_S, SET_CLOCK, Check, Finding
+from bidwire_shared.protocol.admin_views import MAX_CLOCK_OFFSET_S, SET_CLOCK, Check, Finding
 from bidwire_shared.version import VERSION
 
 _NAMED_NODES = 5

@@ -28,7 +28,7 @@ from bidwire_requester.state.entities import Job
 from bidwire_shared.model.resources import fits, shortage
 from bidwire_shared.model.units import describe_need, plural
 from bidwire_shared.pricing.holdings import environment_key
-from bidwire_shared.protocol.views import BidEvent, Explanation, NodeVerdict, VerdictGroup
+from bidwire_shared.protocol.auction_views import BidEvent, Explanation, NodeVerdict, VerdictGroup
 from bidwire_shared.wire import MAX_SECONDS
 
 _MAX_LISTED_NODES = 200

@@ -8,7 +8,7 @@ from bidwire_requester.planning.pool_split import capacity_weights
 from bidwire_requester.planning.pools import free_amount, known_pools
 from bidwire_requester.scheduler_state import SchedulerState
 from bidwire_shared.model.resources import Room, whole_room
-from bidwire_shared.protocol.views import Amounts, PoolView
+from bidwire_shared.protocol.node_views import Amounts, PoolView
 
 
 def amounts(*rooms: Room) -> Amounts:

@@ -7,8 +7,8 @@ from bidwire_requester.ranking.ranker import History
 from bidwire_requester.scheduler_state import SchedulerState
 from bidwire_requester.state.entities import Job
 from bidwire_shared.protocol import api
+from bidwire_shared.protocol.auction_views import NodeVerdict, VerdictGroup
 from bidwire_shared.protocol.dashboard_views import Rankings
-from bidwire_shared.protocol.views import NodeVerdict, VerdictGroup
 
 # A cluster of up to so many nodes gets a verdict on each.
 _SMALL = 16

@@ -10,7 +10,7 @@ from bidwire_shared.errors import InputError
 from bidwire_shared.model.secrets import MAX_SECRETS, MAX_SECRETS_BYTES, check_secret
 from bidwire_shared.model.units import format_size
 from bidwire_shared.protocol import api
-from bidwire_shared.protocol.views import SecretView
+from bidwire_shared.protocol.admin_views import SecretView
 
 
 def set_secret(cluster: SchedulerState, caller: Caller, command: api.SetSecret) -> None:

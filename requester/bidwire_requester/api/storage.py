@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 
 from bidwire_requester.retention.files import FileRules, StoredFile
 from bidwire_requester.state.durable import State
-from bidwire_shared.protocol.views import JobStorage, OwnerStorage, Storage
+from bidwire_shared.protocol.admin_views import JobStorage, OwnerStorage, Storage
 
 _JOBS_SHOWN = 20
 _KINDS = ("unfetched", "fetched", "upload", "log")

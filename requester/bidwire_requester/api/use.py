@@ -7,7 +7,8 @@ from bidwire_requester.scheduler_state import SchedulerState
 from bidwire_requester.state.entities import Attempt, Task
 from bidwire_shared.model.usage import GpuUse, Metrics, Usage
 from bidwire_shared.protocol.messages import Measured, UseReport
-from bidwire_shared.protocol.views import AttemptUsage, GpuHolder, NodeUse
+from bidwire_shared.protocol.node_views import GpuHolder, NodeUse
+from bidwire_shared.protocol.views import AttemptUsage
 
 _UNMEASURED = GpuUse(0)
 

@@ -9,8 +9,8 @@ from bidwire_requester.state.durable import State
 from bidwire_requester.state.owner_use import totals_by_owner
 from bidwire_shared.errors import InputError
 from bidwire_shared.protocol.api import GetOwnerUsage
+from bidwire_shared.protocol.node_views import Amounts
 from bidwire_shared.protocol.owner_views import OwnerUsage, UserView
-from bidwire_shared.protocol.views import Amounts
 
 MILLI_S_PER_HOUR = 3_600_000
 # An owner whose recent use has faded below this part of the cluster is no longer listed.

@@ -18,18 +18,17 @@ from bidwire_requester.state.ranges import Ranges
 from bidwire_shared.model.job import TASK_STATES, JobSpec, TaskState
 from bidwire_shared.model.resources import whole_room
 from bidwire_shared.protocol import api
+from bidwire_shared.protocol.node_views import GpuView, NodeView
 from bidwire_shared.protocol.subjects import subject_id
 from bidwire_shared.protocol.transfer import Result, location
 from bidwire_shared.protocol.views import (
     AttemptView,
     CheckpointView,
     GpuShare,
-    GpuView,
     JobPage,
     JobStatus,
     JobSummary,
     MemberView,
-    NodeView,
     TaskView,
 )
 

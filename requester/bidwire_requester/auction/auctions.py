@@ -21,9 +21,9 @@ from bidwire_shared.model.resources import Room
 from bidwire_shared.pricing.holdings import describe_held
 from bidwire_shared.pricing.placement import Lead
 from bidwire_shared.pricing.pricer import Quote
+from bidwire_shared.protocol.auction_views import BidEvent, StoppedTask
 from bidwire_shared.protocol.messages import Ask, Bid, Decline, Introduce, NewMix, Offer
 from bidwire_shared.protocol.offers import offer_details
-from bidwire_shared.protocol.views import BidEvent, StoppedTask
 
 DEADLINE_S = 2.5
 _MAX_OPEN = 512

@@ -20,7 +20,7 @@ from bidwire_requester.state import fleet_records
 from bidwire_requester.state import records as node_records
 from bidwire_requester.state.fleet import Instance
 from bidwire_shared.protocol.messages import Introduce
-from bidwire_shared.protocol.views import AutoscaleView, InstanceView
+from bidwire_shared.protocol.node_views import AutoscaleView, InstanceView
 from bidwire_shared.wire import clip
 
 # A tick looks at every instance, so in a large fleet a burst of answers is decided on together.

@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 from bidwire_requester.state.fleet import Fleet, Usage
 from bidwire_shared.errors import InputError
 from bidwire_shared.protocol.api import GetUsage
-from bidwire_shared.protocol.views import UsageView
+from bidwire_shared.protocol.node_views import UsageView
 
 MAX_ROWS = 20_000
 _STEPS = {"hour": timedelta(hours=1), "day": timedelta(days=1), "week": timedelta(weeks=1)}

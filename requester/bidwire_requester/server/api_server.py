@@ -44,9 +44,11 @@ from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.units import format_size
 from bidwire_shared.model.usage import History
 from bidwire_shared.protocol import api
+from bidwire_shared.protocol.admin_views import Finding, Health
+from bidwire_shared.protocol.auction_views import BidEvent, BidPage
 from bidwire_shared.protocol.dashboard_views import Census
 from bidwire_shared.protocol.transfer import CHUNK_BYTES
-from bidwire_shared.protocol.views import BidEvent, BidPage, Finding, Health, JobSummary, Receipt
+from bidwire_shared.protocol.views import JobSummary, Receipt
 from bidwire_shared.runtime.daemon_log import log
 from bidwire_shared.version import VERSION
 from bidwire_shared.wire import MALFORMED, MAX_MESSAGE_BYTES, clip, encode

@@ -1,7 +1,7 @@
 """What clients ask of the requester.
 
 A client publishes one request on `Subjects.api`, with a reply subject below its `Subjects.client_inbox`.
-The answer, one of `views.py`, comes as one or more `Part` messages. Every request is safe to send again.
+The answer, a `View`, comes as one or more `Part` messages. Every request is safe to send again.
 """
 
 from typing import Annotated, Literal

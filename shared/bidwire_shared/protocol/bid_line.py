@@ -1,7 +1,8 @@
 """One event of the bid stream as a line for people."""
 
 from bidwire_shared.model.resources import WHOLE_GPU
-from bidwire_shared.protocol.views import BidEvent, GpuShare
+from bidwire_shared.protocol.auction_views import BidEvent
+from bidwire_shared.protocol.views import GpuShare
 from bidwire_shared.text import printable
 
 _SHORT_ID = 8

@@ -3,15 +3,9 @@
 from datetime import datetime
 from typing import Literal
 
-from bidwire_shared.protocol.views import (
-    Amounts,
-    JobSummary,
-    NodeUse,
-    NodeVerdict,
-    NodeView,
-    VerdictGroup,
-    View,
-)
+from bidwire_shared.protocol.auction_views import NodeVerdict, VerdictGroup
+from bidwire_shared.protocol.node_views import Amounts, NodeUse, NodeView
+from bidwire_shared.protocol.views import JobSummary, View
 
 MapState = Literal["ready", "draining", "suspended", "silent", "lost"]
 

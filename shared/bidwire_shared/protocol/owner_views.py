@@ -2,7 +2,8 @@
 
 from datetime import datetime
 
-from bidwire_shared.protocol.views import Amounts, View
+from bidwire_shared.protocol.node_views import Amounts
+from bidwire_shared.protocol.views import View
 
 
 class UserView(View):

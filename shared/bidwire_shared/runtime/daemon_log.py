@@ -17,8 +17,8 @@ from typing import Any, Literal
 
 import msgspec
 
+from bidwire_shared.protocol.auction_views import BidEvent
 from bidwire_shared.protocol.bid_line import bid_details
-from bidwire_shared.protocol.views import BidEvent
 from bidwire_shared.runtime.log_writer import LogWriter
 from bidwire_shared.text import printable
 

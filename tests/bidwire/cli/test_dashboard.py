@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 from bidwire.cli.display.dashboard import Dashboard, gauge
 from bidwire.cli.display.snapshot import Snapshot
 from bidwire.cli.display.terminal import console_for, width_of
-from bidwire_shared.protocol.views import Amounts, BidEvent, GpuView, JobSummary, NodeView
+from bidwire_shared.protocol.auction_views import BidEvent
+from bidwire_shared.protocol.node_views import Amounts, GpuView, NodeView
+from bidwire_shared.protocol.views import JobSummary
 
 NOW = datetime(2026, 3, 1, 12, tzinfo=UTC)
 

@@ -19,18 +19,16 @@ from bidwire.cli.display.job_messages import JobReporter
 from bidwire.cli.display.output import print_table
 from bidwire.cli.display.task_output import TaskPrinter, WholeLines
 from bidwire_shared.model.job import JobSpec
-from bidwire_shared.protocol.views import (
+from bidwire_shared.protocol.auction_views import Explanation, NodeVerdict, VerdictGroup
+from bidwire_shared.protocol.node_views import (
     Amounts,
     AutoscaleView,
-    Explanation,
     InstanceView,
-    JobStatus,
-    NodeVerdict,
     NodeView,
     PoolView,
     UsageView,
-    VerdictGroup,
 )
+from bidwire_shared.protocol.views import JobStatus
 
 
 @pytest.mark.parametrize("name", COMMANDS)

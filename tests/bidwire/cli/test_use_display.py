@@ -12,7 +12,7 @@ from bidwire.cli.display.sweep_table import print_csv, sorted_tasks
 from bidwire.cli.display.use import describe_idle
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.job import JobSpec
-from bidwire_shared.protocol import views
+from bidwire_shared.protocol import node_views, views
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 
@@ -62,11 +62,11 @@ def test_a_metric_takes_no_other_columns_place_and_no_cell_is_a_formula(capsys):
 
 def test_those_who_have_left_a_gpu_idle_for_a_minute_are_named(capsys):
     def gpu(owner, idle_s):
-        holder = views.GpuHolder("j0b", "notebook", owner, 0, 1000, 3.0, 0, idle_s)
-        return views.GpuView("g", "H100", 0, 0, None, 3.0, 0, [holder])
+        holder = node_views.GpuHolder("j0b", "notebook", owner, 0, 1000, 3.0, 0, idle_s)
+        return node_views.GpuView("g", "H100", 0, 0, None, 3.0, 0, [holder])
 
-    amounts, gpus = views.Amounts(0, 0, 0, 0), [gpu("bo", 20), gpu("ada", 7200), gpu("cy", None)]
-    node = views.NodeView("id", "a", "ready", True, "default", "0", {}, amounts, amounts, 3, gpus, 0, {})
+    amounts, gpus = node_views.Amounts(0, 0, 0, 0), [gpu("bo", 20), gpu("ada", 7200), gpu("cy", None)]
+    node = node_views.NodeView("id", "a", "ready", True, "default", "0", {}, amounts, amounts, 3, gpus, 0, {})
     print_nodes([node])
     assert capsys.readouterr().out.splitlines()[-1].split() == [
         "a",

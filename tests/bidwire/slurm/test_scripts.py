@@ -25,7 +25,7 @@ from bidwire.slurm.runtime.sealing import seal, unseal
 from bidwire.slurm.script import Script
 from bidwire.slurm.script_job import ScriptJob, as_input_errors, from_command
 from bidwire_shared.errors import InputError
-from bidwire_shared.protocol.views import Amounts, GpuView, NodeView
+from bidwire_shared.protocol.node_views import Amounts, GpuView, NodeView
 from tests.bidwire.slurm.record import CALLERS, VARIABLES
 
 HERE = Path(__file__).parent

@@ -4,7 +4,7 @@ import pytest
 
 from bidwire.web.auction_story import auctions_in
 from bidwire_shared.model.resources import Resources
-from bidwire_shared.protocol.views import BidEvent
+from bidwire_shared.protocol.auction_views import BidEvent
 from tests.faults.calm import FOREVER
 from tests.faults.driving import cluster, nodes_of, submit
 from tests.faults.scenario import job, node

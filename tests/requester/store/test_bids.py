@@ -9,7 +9,7 @@ from bidwire_requester.store.bids.bid_store import BUFFER_EVENTS, BidStream
 from bidwire_requester.store.envelopes import FORMAT
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.protocol.api import ReadBids
-from bidwire_shared.protocol.views import BidEvent
+from bidwire_shared.protocol.auction_views import BidEvent
 from bidwire_shared.wire import encode
 from tests.nats_cluster import until
 from tests.requester.store.rig import SUBJECTS, everything, lose_next_ack, running, stream

@@ -15,8 +15,9 @@ from bidwire_requester.store.logs.log_subject import StoredLogs
 from bidwire_requester.store.provision import provide
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.protocol import api
+from bidwire_shared.protocol.auction_views import BidEvent
 from bidwire_shared.protocol.messages import Fragmentation, Leader, LogChunk
-from bidwire_shared.protocol.views import BidEvent, GpuShare
+from bidwire_shared.protocol.views import GpuShare
 from tests.requester.store.rig import SUBJECTS, lead, stream
 
 LINES = [line.split() for line in Path(__file__).with_name("format_1.txt").read_text().splitlines()]

@@ -8,8 +8,8 @@ from bidwire_requester.store.journal.term import Deposed
 from bidwire_requester.store.logs.log_store import LogStore
 from bidwire_requester.store.provision import patiently
 from bidwire_shared.protocol import api
+from bidwire_shared.protocol.auction_views import BidEvent
 from bidwire_shared.protocol.messages import LogChunk
-from bidwire_shared.protocol.views import BidEvent
 from tests.requester.store.rig import SUBJECTS, Requester, everything, lead, running, stream, tuned
 
 pytestmark = pytest.mark.anyio

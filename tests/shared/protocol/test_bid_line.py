@@ -1,8 +1,9 @@
 from datetime import datetime
 
+from bidwire_shared.protocol.auction_views import BidEvent
 from bidwire_shared.protocol.bid_line import bid_line
 from bidwire_shared.protocol.messages import Fragmentation
-from bidwire_shared.protocol.views import BidEvent, GpuShare
+from bidwire_shared.protocol.views import GpuShare
 
 NOON = datetime(2026, 1, 2, 12, 0, 1, 500_000).astimezone()
 

@@ -8,7 +8,7 @@ import pytest
 PRELUDE = """
 import logging, os, sys
 from datetime import UTC, datetime
-from bidwire_shared.protocol.views import BidEvent
+from bidwire_shared.protocol.auction_views import BidEvent
 from bidwire_shared.runtime.daemon_log import configure_logging, log, log_bid
 """
 HOSTILE = 'x"\n\x1b[2J\u202e\udc80 level=error'

@@ -6,7 +6,7 @@ import msgspec
 
 from bidwire_requester.store.envelopes import DamagedStore, StoredBids, unpack
 from bidwire_requester.store.jetstream import WINDOW, Stored, Stream, concurrently
-from bidwire_shared.protocol.views import BidEvent, BidPage
+from bidwire_shared.protocol.auction_views import BidEvent, BidPage
 from bidwire_shared.wire import MALFORMED, encode
 
 # One search looks at no more than this, however full the stream is.

@@ -16,8 +16,8 @@ from bidwire_requester.store.envelopes import FORMAT, StoredBids, unpack
 from bidwire_requester.store.jetstream import JetStreamError, Stream
 from bidwire_requester.store.provision import patiently, provide_bounded
 from bidwire_shared.protocol.api import ReadBids
+from bidwire_shared.protocol.auction_views import BidEvent, BidPage
 from bidwire_shared.protocol.subjects import Subjects
-from bidwire_shared.protocol.views import BidEvent, BidPage
 from bidwire_shared.runtime.daemon_log import log
 from bidwire_shared.transport.connection import Connection
 from bidwire_shared.wire import MAX_MESSAGE_BYTES, encode
