@@ -7,10 +7,11 @@ from typing import Any
 from bidwire.cli.display.new_job import print_job_file, print_receipt
 from bidwire.cli.display.output import say
 from bidwire.cli.session import with_client
+from bidwire.cli.slurm.stuck import why_stuck
 from bidwire.client.async_client import AsyncClient
-from bidwire.slurm.needs import Cluster, cluster_of
+from bidwire.client.slurm_scripts import cluster_of
+from bidwire.slurm.needs import Cluster
 from bidwire.slurm.script_job import ScriptJob
-from bidwire.slurm.stuck import why_stuck
 from bidwire_shared.errors import ClusterError
 
 
@@ -24,7 +25,7 @@ def preview_script(script: ScriptJob, flags: Mapping[str, Any], as_json: bool) -
 
 def submit_script(script: ScriptJob, flags: Mapping[str, Any], as_json: bool) -> None:
     async def submit(client: AsyncClient) -> None:
-        job = await script.submit(client)
+        job = await client._submit_script(script)
         print_receipt(job, as_json)
         if cause := await why_stuck(job):
             say(f"job {job.id} stays queued: {cause}")

@@ -7,6 +7,8 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
+from msgspec.structs import replace
+
 from bidwire.client.arguments import (
     JobSource,
     Tasks,
@@ -209,7 +211,7 @@ class AsyncClient(StreamCalls, ClusterCalls):
     async def submit(self, job: JobSource | None = None, /, **fields: Any) -> AsyncJob:
         """Queue a job, and return once the cluster has stored it. `fields` are those of a job file."""
         if script := _script_in(job, fields):
-            return await script.submit(self)
+            return await self._submit_script(script)
         return (await self._submit([job_spec(job, fields)]))[0]
 
     async def shell(self, **fields: Any) -> AsyncJob:
@@ -224,13 +226,13 @@ class AsyncClient(StreamCalls, ClusterCalls):
             if is_plain:
                 handles += await self._submit([job for job in run if isinstance(job, JobSpec)])
             else:
-                handles += [await job.submit(self) for job in run if not isinstance(job, JobSpec)]
+                handles += [await self._submit_script(job) for job in run if not isinstance(job, JobSpec)]
         return handles
 
     async def upload(self, job: JobSource | None = None, /, **fields: Any) -> JobSpec:
         """Store the job's uploads now, and give a job that `submit` takes without reading them again."""
         if script := _script_in(job, fields):
-            return await script.upload(self)
+            return await self._upload_script(script)
         return (await self._upload([job_spec(job, fields)]))[0]
 
     async def _upload(self, specs: list[JobSpec]) -> list[JobSpec]:
@@ -259,6 +261,32 @@ class AsyncClient(StreamCalls, ClusterCalls):
                 AsyncJob(self, receipt.id, receipt.never_fits, receipt.no_room) for receipt in receipts
             )
         return handles
+
+    async def _upload_script(self, script: "ScriptJob | JobSpec") -> JobSpec:
+        """The runtime comes last, so that the job's commit is that of the user's own code."""
+        from bidwire.client.slurm_scripts import script_spec
+        from bidwire.client.uploads import upload
+        from bidwire.slurm.bundle import runtime_input
+
+        [spec] = await self._upload(
+            [script if isinstance(script, JobSpec) else await script_spec(self, script)]
+        )
+        [runtime] = await upload(self._channel, [JobSpec(inputs=(runtime_input(),))], self._on_transfer)
+        return replace(spec, inputs=spec.inputs + runtime.inputs)
+
+    async def _submit_script(self, script: "ScriptJob | JobSpec") -> AsyncJob:
+        """Two clients that follow the same job choose the same number, and the cluster takes only one."""
+        from bidwire.client.slurm_numbers import next_number
+        from bidwire.slurm.runtime.numbers import id_of
+
+        spec, number = await self._upload_script(script), 0
+        while True:
+            number = max(number + 1, await next_number(self))
+            try:
+                return (await self._submit([spec], id_of(number)))[0]
+            except InputError as error:
+                if error.code != "conflict":
+                    raise
 
     async def job(self, job: JobRef) -> AsyncJob:
         """The handle of an existing job. It stays with that job when a newer one takes the name."""

@@ -14,6 +14,7 @@ from bidwire.client.stored_code import check_stored, receive_uploads
 from bidwire.client.uploads import upload
 from bidwire.jobfile.fields import Settings
 from bidwire.jobfile.rerun import Warn, changed_job, with_only
+from bidwire.slurm.exported import with_given_names
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.job import Input, JobSpec, Origin
 from bidwire_shared.model.units import quoted
@@ -36,6 +37,11 @@ async def spec_to_rerun(
     status = await channel.ask(api.GetStatus(job, tasks, limit=0), JobStatus)
     old = await channel.ask(api.GetSpec(status.id), JobSpec)
     is_own = status.owner == channel.client_id
+    if old.encrypted_secrets and not is_own:
+        raise InputError(
+            f"job {status.id} is a script with {status.owner}'s environment: submit the script yourself",
+            "forbidden",
+        )
     if tasks:
         old = with_only(old, [index for start, stop in tasks for index in range(start, stop)])
     changes = changes | {key: () for key in ("after", "after_any") if changes.get(key) == ("none",)}
@@ -51,6 +57,8 @@ async def spec_to_rerun(
     if not is_own:
         old = _in_callers_place(old, status, warn)
     new = changed_job(old, changes, warn)
+    if new.encrypted_secrets:
+        new = with_given_names(new)
     stored = [item for item in _uploads(new) if item in _uploads(old)]
     if not is_own:
         _check_what_is_private(old, new, status, changes, warn)

@@ -27,7 +27,8 @@ def changed_job(old: JobSpec, changes: Settings, warn: Warn) -> JobSpec:
     if changes.keys() & {"count", "matrix"} and _only_counts(old):
         old = replace(old, matrix={}, count=1)
     # The files that these name may have changed, or gone.
-    settings = read_fields(job_document(replace(old, inputs=(), requirements=None)), "")
+    named = tuple(name for name in old.secrets if name not in old.encrypted_secrets)
+    settings = read_fields(job_document(replace(old, inputs=(), requirements=None, secrets=named)), "")
     settings["requirements"] = old.requirements
     for key, flag in _REPLACED_LISTS.items():
         if changes.get(key) and settings.get(key) not in (None, changes[key]):
@@ -48,7 +49,8 @@ def changed_job(old: JobSpec, changes: Settings, warn: Warn) -> JobSpec:
     new = job_from_settings(settings | {"uploads": (), "inputs": stored + given, "origin": origin}, warn)
     # A job file does not say all that the cluster knows of a stored input.
     new = replace(new, inputs=tuple(kept.get(item.target, item) for item in new.inputs))
-    return replace(new, git=_git(old, new))
+    secrets = (*new.secrets, *old.encrypted_secrets)
+    return replace(new, git=_git(old, new), secrets=secrets, encrypted_secrets=old.encrypted_secrets)
 
 
 def with_only(spec: JobSpec, tasks: list[int]) -> JobSpec:

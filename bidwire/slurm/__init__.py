@@ -1,4 +1,4 @@
-"""Slurm's scripts and commands, as ordinary jobs and calls of the client. The scheduler knows none of it.
+"""Slurm's scripts as ordinary jobs. The scheduler knows none of it, and nothing here calls the cluster.
 
-`script_job.py` makes a job of a script, `runtime/` runs it, and `commands/` are sbatch and the rest.
+`script_job.py` makes a job of a script, and `runtime/` runs it.
 """

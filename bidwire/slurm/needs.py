@@ -1,7 +1,7 @@
 """What a script's job needs of which nodes, given what is known of the cluster."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from bidwire.jobfile.fields import Settings
 from bidwire.slurm.job_options import Options, text
@@ -10,9 +10,6 @@ from bidwire.slurm.runtime.options import IDLE
 from bidwire.slurm.shape import Shape, shape_of, whole_nodes
 from bidwire_shared.protocol.node_views import NodeView
 
-if TYPE_CHECKING:
-    from bidwire.client.async_client import AsyncClient
-
 
 class Cluster(NamedTuple):
     """What is known of it. A dry run may know nothing, and is not `binding`."""
@@ -20,11 +17,6 @@ class Cluster(NamedTuple):
     nodes: Sequence[NodeView] = ()
     pools: Sequence[str] = ()
     binding: bool = False
-
-
-async def cluster_of(client: "AsyncClient") -> Cluster:
-    nodes = [node for node in await client.nodes() if node.state != "lost"]
-    return Cluster(nodes, [pool.name for pool in await client.pools()], binding=True)
 
 
 def needs(options: Options, flags: Settings, cluster: Cluster, notes: list[str]) -> tuple[Shape, Settings]:

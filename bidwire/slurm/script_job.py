@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -12,12 +11,11 @@ from bidwire.jobfile.inputs import TypedInput
 from bidwire.jobfile.job import job_from_settings
 from bidwire.jobfile.values import LocalPath
 from bidwire.jobfile.variables import Verbatim
-from bidwire.slurm import dependencies
-from bidwire.slurm.bundle import Key, bundle, callers_environment, stored_key, uploaded_runtime
+from bidwire.slurm.bundle import bundle
 from bidwire.slurm.dependencies import Dependencies
+from bidwire.slurm.exported import callers_environment, with_given_names
 from bidwire.slurm.job_options import from_flags, from_variables, merged, path, text
-from bidwire.slurm.needs import Cluster, cluster_of, idle_options, needs
-from bidwire.slurm.numbering import submit_numbered
+from bidwire.slurm.needs import Cluster, idle_options, needs
 from bidwire.slurm.runtime import layout, values
 from bidwire.slurm.runtime.arguments import Option
 from bidwire.slurm.runtime.refusal import Refusal
@@ -26,9 +24,6 @@ from bidwire.slurm.timing import array, requeueing, timing
 from bidwire.slurm.variables import slurm_variables
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.job import CHECKPOINT_GRACE_S, JobSpec
-
-if TYPE_CHECKING:
-    from bidwire.client.async_client import AsyncClient, AsyncJob
 
 # An older node lacks variables that the runtime reads.
 _OLDEST_NODE = "0.2.0"
@@ -73,71 +68,59 @@ class ScriptJob:
             in_script, from_variables() if writes_files else [], given, [*from_flags(flags)]
         )
         # The job as far as it can be told without a cluster. So a fault in the script is told first.
-        self.draft = self._job(Cluster(), Dependencies(), None, lambda _: None)
+        self.draft = self._job(Cluster(), Dependencies(), lambda _: None)
 
     def preview(self, cluster: Cluster) -> JobSpec:
         """For a dry run: the job without the runtime that starts its script, and without the environment."""
-        spec = self._job(cluster._replace(binding=False), None, None, self._warn)
+        spec = self._job(cluster._replace(binding=False), None, self._warn)
         command = (self._script.path or self._script.name, *self._arguments)
         oldest = self._flags.get("min_version", "")
         return replace(spec, command=command, inputs=spec.inputs[:-1], min_version=oldest)
 
-    async def spec(self, client: "AsyncClient") -> JobSpec:
-        with as_input_errors():
-            option = self.options.get("dependency")
-            after = await dependencies.dependencies(client, option, self._name()) if option else None
-        key = await stored_key(client) if self._environment() else None
-        return self._job(await cluster_of(client), after, key, self._warn)
+    def spec(self, cluster: Cluster, after: Dependencies | None) -> JobSpec:
+        """The client adds the runtime and the `environment`."""
+        return self._job(cluster, after, self._warn)
 
-    async def submit(self, client: "AsyncClient", spec: JobSpec | None = None) -> "AsyncJob":
-        return await submit_numbered(client, await self.upload(client, spec))
-
-    async def upload(self, client: "AsyncClient", spec: JobSpec | None = None) -> JobSpec:
-        """The runtime comes last, so that the job's commit is that of the user's own code."""
-        spec = await client.upload(spec or await self.spec(client))
-        return replace(spec, inputs=(*spec.inputs, await uploaded_runtime(client)))
-
-    def _name(self) -> str:
+    @property
+    def name(self) -> str:
         return (text(self.options, "job-name") or self._script.name).encode(errors="replace").decode()[:253]
 
-    def _environment(self) -> dict[str, str]:
+    def environment(self) -> dict[str, str]:
         env = callers_environment(self.options.get("export"))
         if self._flags.get("requirements"):  # The node builds the job's Python, and puts that on the PATH.
             for name in "PATH", "VIRTUAL_ENV", "PYTHONHOME", "PYTHONPATH":
                 env.pop(name, None)
         return env
 
-    def _job(self, cluster: Cluster, after: Dependencies | None, key: Key | None, warn: Warn) -> JobSpec:
+    def _job(self, cluster: Cluster, after: Dependencies | None, warn: Warn) -> JobSpec:
         options, flags, notes = self.options, self._flags, list(self._notes)
         with as_input_errors():
             is_attended = not self._writes_files or bool(flags.get("stdin") or flags.get("tty"))
             shape, settings = needs(options, flags, cluster, notes)
             settings |= timing(options, after, notes) | requeueing(options, is_attended) | self._folder()
             settings |= {} if flags.get("matrix") else array(options)
-            env = slurm_variables(options, self._name(), shape, cluster.nodes) | self._runtime_settings(
-                settings
-            )
+            env = slurm_variables(options, self.name, shape, cluster.nodes) | self._runtime_settings(settings)
         env = {name: Verbatim(value) for name, value in env.items()}
         env["SLURM_SUBMIT_DIR"] = "$BIDWIRE_INPUTS" if flags.get("uploads") else Verbatim(os.getcwd())
-        packed = TypedInput("", layout.BUNDLE, "", bundle(self._script.text, self._environment(), key))
+        packed = TypedInput("", layout.BUNDLE, "", bundle(self._script.text))
         spec = job_from_settings(
             {
-                "name": self._name(),
+                "name": self.name,
                 "kill_grace_s": CHECKPOINT_GRACE_S if flags.get("checkpoint") else values.KILL_WAIT_S,
             }
             | settings
             | flags
             | {
-                "command": tuple(layout.command("batch", *self._arguments, name=self._name())),
+                "command": tuple(layout.command("batch", *self._arguments, name=self.name)),
                 "resources": settings["resources"],
                 "nodes": shape.nodes,
                 "min_version": flags.get("min_version") or _OLDEST_NODE,
                 "env": env | flags.get("env", {}),
                 "inputs": (*flags.get("inputs", ()), packed),
-                "secrets": (*flags.get("secrets", ()), *(key[:1] if key else ())),
             },
             warn,
         )
+        spec = with_given_names(spec)
         if idle := idle_options(options, cluster):
             notes.append(f"{', '.join(idle)} {'change' if idle[1:] else 'changes'} nothing here")
         for note in notes:
@@ -165,8 +148,6 @@ class ScriptJob:
             "SIGNAL": text(options, "signal"),
             "OPEN_MODE": "append" * ("open-mode" in options and values.appends(options["open-mode"])),
             "REQUEUE": "no" * ("requeue_on" not in settings),
-            # The caller's environment gives way to these.
-            "GIVEN": " ".join([*self._flags.get("env", ()), *self._flags.get("secrets", ())]),
         }
         if self._writes_files:
             usual = "slurm-%A_%a.out" if is_array else "slurm-%j.out"

@@ -1,7 +1,7 @@
 """What the parts of the state machine share: the durable state, its indexes, and the step's output."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
 from bidwire_requester.clock import Clock, Now
@@ -74,12 +74,13 @@ class SchedulerState:
     def stored(self, node: NodeState) -> Node:
         return self.state.nodes[node.name]
 
-    def secret_values(self, owner: str, names: Sequence[str]) -> dict[str, str]:
-        """It leaves out one that was removed, or that another key encrypted."""
+    def secret_values(self, owner: str, names: Sequence[str], carried: Mapping[str, bytes]) -> dict[str, str]:
+        """Those `carried` by a job come first. It leaves out one that was removed, or that does not open."""
         if not names:
             return {}
         stored, key = self.state.secrets.get(owner, {}), self.config.secrets_key
-        values = {name: key.decrypt(owner, name, stored[name].encrypted) for name in names if name in stored}
+        found = {name: stored[name].encrypted for name in names if name in stored} | dict(carried)
+        values = {name: key.decrypt(owner, name, found[name]) for name in names if name in found}
         return {name: value for name, value in values.items() if value}
 
     def request(self, spec: JobSpec) -> PlacementRequest:

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from bidwire.slurm.commands import write_commands
+from bidwire.cli.slurm import write_commands
 from tests.cluster import PATIENCE_S, until
 from tests.e2e.scene import start
 

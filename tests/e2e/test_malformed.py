@@ -33,6 +33,7 @@ def requests(number):
         api.ListJobs(5, 5, ("queued",), "o*", "odd", 1),
         api.Share(job, False),
         api.SetSecret("ODD", "value"),
+        api.EncryptSecret("ODD", "value"),
         api.ListSecrets(),
         api.RemoveSecret("ODD"),
         api.CancelAll("odd", True),

@@ -1,10 +1,8 @@
 """Slurm's scripts and commands on real nodes."""
 
-import io
 import os
 import pty
 import subprocess
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -80,8 +78,25 @@ def test_an_array_runs_a_copy_of_the_script_here_with_the_callers_environment(si
         assert client.stdout(job, 1).decode() == site.text("many/5.out")
     assert site.text("many/5.out") == f"5 two words hf_hidden 2 {site.work} none\n"
     assert site.text("many/3.err").endswith("module load x\nno\n")
-    with zipfile.ZipFile(io.BytesIO(spec.inputs[0].data)) as bundle:
-        assert b"hf_hidden" not in b"".join(map(bundle.read, bundle.namelist())) + repr(spec.env).encode()
+    assert "hf_hidden" not in repr(spec)
+
+
+def test_the_environment_opens_only_for_its_owners_jobs_and_gives_way_in_a_rerun(site):
+    name = site.work / site.script("rate.sh", "", "echo $RATE $KEPT ${BIDWIRE_SBATCH_ENVIRONMENT-}")
+    admin = {"BIDWIRE_TOKEN": site.cluster.token("client", "ops", admin=True).encode()}
+    with mock.patch.dict(os.environ, site.cluster.env, RATE="1", KEPT="kept"), bidwire.Client() as client:
+        job = client.submit(name)
+        job.wait(PATIENCE_S)
+        assert (job.stdout(), client.secret_list()) == (b"1 kept\n", [])
+        client.secret_set("OTHER", "another")
+        again = job.rerun(env={"RATE": "2"}, secrets=["OTHER"])
+        again.wait(PATIENCE_S)
+        assert again.stdout() == b"2 kept\n"
+    with mock.patch.dict(os.environ, site.cluster.env | admin), bidwire.Client() as client:
+        with pytest.raises(bidwire.InputError, match="submit the script yourself"):
+            client.rerun(job.id)
+        with pytest.raises(bidwire.InputError, match="encrypted for another owner"):
+            client.submit(client.spec(job.id))
 
 
 def test_srun_spreads_tasks_over_the_nodes(site):

@@ -141,7 +141,11 @@ async def _run(spec: JobSpec, script: "ScriptJob | None", address: Address | Non
             AsyncClient(address, on_outage=say_outage, on_transfer=progress_bar.show)
         )
         if script:
-            spec = replace(await script.spec(client), terminal=spec.terminal, merge_output=spec.merge_output)
+            from bidwire.client.slurm_scripts import script_spec
+
+            spec = replace(
+                await script_spec(client, script), terminal=spec.terminal, merge_output=spec.merge_output
+            )
         if spec.upload_hashes:
             uploading, leaving = asyncio.create_task(client.upload(spec)), asyncio.create_task(signals.get())
             with progress_bar:
@@ -149,7 +153,7 @@ async def _run(spec: JobSpec, script: "ScriptJob | None", address: Address | Non
             if not leaving.cancelled():
                 return 128 + leaving.result()
             spec = uploading.result()
-        job = await (script.submit(client, spec) if script else client.submit(spec))
+        job = await (client._submit_script(spec) if script else client.submit(spec))
         if job.never_fits and temporary:
             await job.cancel()
             say(f"this machine cannot run the job: {job.never_fits}")

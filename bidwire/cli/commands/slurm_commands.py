@@ -9,7 +9,7 @@ from typing import NoReturn
 import click
 
 from bidwire.cli.display.output import discard_stdout, json_flag, print_result, say
-from bidwire.slurm.commands import write_commands
+from bidwire.cli.slurm import write_commands
 from bidwire.slurm.runtime.refusal import Refusal
 from bidwire_shared.errors import BidwireError
 from bidwire_shared.text import printable
@@ -52,7 +52,7 @@ def main() -> NoReturn:
 
 
 def _run(name: str, arguments: list[str]) -> int:
-    command = importlib.import_module(f"bidwire.slurm.commands.{name}")
+    command = importlib.import_module(f"bidwire.cli.slurm.{name}")
     if arguments[:1] in (["-V"], ["--version"]):
         print(f"slurm {_SLURM_VERSION} (Bidwire {VERSION})")
         return 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import json
 import os
@@ -10,12 +11,12 @@ import shlex
 import socket
 import sys
 import time
+import zlib
 
 from . import layout
 from .layout import own_file, setting
 from .lists import array_indices, read_counts, write_counts
 from .numbers import number_of
-from .sealing import unseal
 
 # The node sets these for a launcher that is started once on each node. A Slurm script arranges that itself.
 _FOR_LAUNCHERS = re.compile(r"PET_\w+|NODE_RANK|JAX_COORDINATOR_ADDRESS")
@@ -40,7 +41,7 @@ def job_environment() -> dict[str, str]:
     env = {
         name: value
         for name, value in os.environ.items()
-        if not (name.startswith(layout.KEY) or _FOR_LAUNCHERS.fullmatch(name))
+        if not (name == layout.ENVIRONMENT or _FOR_LAUNCHERS.fullmatch(name))
         and not (_FOLLOW_OPENMP.fullmatch(name) and name not in setting("GIVEN").split())
     }
     callers = _callers()
@@ -72,11 +73,9 @@ def restore_facts() -> None:
 
 
 def _callers() -> dict[str, str]:
-    sealed = layout.bundled(layout.ENVIRONMENT)
-    if not sealed:
+    if not (packed := os.environ.get(layout.ENVIRONMENT)):
         return {}
-    key = next((value for name, value in os.environ.items() if name.startswith(layout.KEY)), "")
-    callers: dict[str, str] = json.loads(unseal(key, sealed))
+    callers: dict[str, str] = json.loads(zlib.decompress(base64.b64decode(packed)))
     for name in (
         *(name for name in _FOLDERS if not os.access(callers.get(name, ""), os.W_OK)),
         *setting("GIVEN").split(),

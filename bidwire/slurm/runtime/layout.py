@@ -6,7 +6,7 @@ import os
 
 # The job's two inputs: this package, as a zip file that runs, and a zip file with the members below.
 RUNTIME, BUNDLE = ".slurm-runtime", ".slurm-job.zip"
-SCRIPT, ENVIRONMENT, CLIENT = "script", "environment", "client"
+SCRIPT, CLIENT = "script", "client"
 # The runtime begins as a shell script. The node's own Python may be closed to the task's user.
 PREAMBLE = b"""for python in "$BIDWIRE_PYTHON" /usr/bin/python3 python3; do
   "$python" -I -S -c "import sys; sys.exit(sys.version_info < (3, 8))" 2>/dev/null &&
@@ -17,8 +17,8 @@ exit 127
 """
 # The job's variables with this prefix hold the options that the runtime acts on.
 SETTING = "BIDWIRE_SLURM_"
-# The owner's secret with this prefix is the key to the environment.
-KEY = "BIDWIRE_SBATCH_KEY_"
+# The job's secret of this name has the caller's variables, as compressed JSON in base64.
+ENVIRONMENT = "BIDWIRE_SBATCH_ENVIRONMENT"
 # The exit code with which a task asks to be queued again.
 REQUEUE_CODE = 213
 COMMANDS = ("sbatch", "srun", "squeue", "sacct", "scancel", "sinfo", "scontrol")
@@ -34,11 +34,10 @@ def setting(name: str) -> str:
 
 
 def bundled(member: str) -> bytes:
-    """Empty if the bundle lacks it."""
     import zipfile
 
     with zipfile.ZipFile(os.path.join(task_folder(), BUNDLE)) as bundle:
-        return bundle.read(member) if member in bundle.namelist() else b""
+        return bundle.read(member)
 
 
 def runtime_path() -> str:

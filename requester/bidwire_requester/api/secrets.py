@@ -29,6 +29,11 @@ def set_secret(cluster: SchedulerState, caller: Caller, command: api.SetSecret) 
     caller.audit(cluster, "secret set", name)
 
 
+def encrypt_secret(cluster: SchedulerState, client: str, request: api.EncryptSecret) -> bytes:
+    check_secret(request.name, request.value)
+    return cluster.config.secrets_key.encrypt(client, request.name, request.value)
+
+
 def remove_secret(cluster: SchedulerState, caller: Caller, command: api.RemoveSecret) -> None:
     if command.name in cluster.state.secrets.get(caller.client, ()):
         cluster.record(records.SecretRemoved(caller.client, command.name))
@@ -37,6 +42,8 @@ def remove_secret(cluster: SchedulerState, caller: Caller, command: api.RemoveSe
 
 def secret_views(cluster: SchedulerState, client: str) -> list[SecretView]:
     return [
-        SecretView(name, datetime.fromtimestamp(stored.at, UTC), bool(cluster.secret_values(client, [name])))
+        SecretView(
+            name, datetime.fromtimestamp(stored.at, UTC), bool(cluster.secret_values(client, [name], {}))
+        )
         for name, stored in sorted(cluster.state.secrets.get(client, {}).items())
     ]

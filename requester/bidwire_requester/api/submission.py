@@ -122,8 +122,13 @@ def _is_repeat(known: JobSpec, sent: JobSpec) -> bool:
 
 
 def _check_secrets(cluster: SchedulerState, client: str, spec: JobSpec) -> None:
-    usable = cluster.secret_values(client, spec.secrets)
+    usable = cluster.secret_values(client, spec.secrets, spec.encrypted_secrets)
     if name := next((name for name in spec.secrets if name not in usable), None):
+        if name in spec.encrypted_secrets:
+            raise InputError(
+                f"the job's {name} was encrypted for another owner or cluster: submit its script again",
+                "forbidden",
+            )
         raise InputError(f"you have no secret {name}: store it with `bidwire secret set {name}`", "not_found")
 
 

@@ -42,8 +42,11 @@ class Delivery:
     def send_award(self, award: Awarded) -> None:
         cluster = self._cluster
         node, job = cluster.nodes[award.node], cluster.state.jobs[award.job]
-        spec = replace(job.spec, notify="") if job.spec.notify else job.spec
-        whose = job.owner, cluster.config.distrusts(job.owner), cluster.secret_values(job.owner, spec.secrets)
+        spec = job.spec
+        secrets = cluster.secret_values(job.owner, spec.secrets, spec.encrypted_secrets)
+        if spec.notify or spec.encrypted_secrets:
+            spec = replace(spec, notify="", encrypted_secrets={})
+        whose = job.owner, cluster.config.distrusts(job.owner), secrets
         self._await(node)
         if spec.nodes > 1:
             (grant,) = award.grants

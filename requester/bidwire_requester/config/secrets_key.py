@@ -36,12 +36,12 @@ class SecretsKey:
         return nonce + AESGCM(self._key).encrypt(nonce, value.encode(), f"{owner}/{name}".encode())
 
     def decrypt(self, owner: str, name: str, data: bytes) -> str | None:
-        """None if another key encrypted it."""
+        """None unless this key encrypted it, for this owner and name."""
         from cryptography.exceptions import InvalidTag
         from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
         nonce, rest = data[:_NONCE_BYTES], data[_NONCE_BYTES:]
         try:
             return AESGCM(self._key).decrypt(nonce, rest, f"{owner}/{name}".encode()).decode()
-        except InvalidTag:
+        except (InvalidTag, ValueError):  # The second is for data that is too short.
             return None

@@ -21,7 +21,7 @@ from bidwire_requester.api.explain_sharing import for_reader
 from bidwire_requester.api.job_search import find_jobs
 from bidwire_requester.api.pools import pool_views
 from bidwire_requester.api.rankings import rankings
-from bidwire_requester.api.secrets import secret_views
+from bidwire_requester.api.secrets import encrypt_secret, secret_views
 from bidwire_requester.api.series import chosen_part, series_view
 from bidwire_requester.api.storage import storage_view
 from bidwire_requester.api.timeline import timeline
@@ -198,6 +198,8 @@ class ApiServer:
                 findings = [await self._store_finding(), *node_findings(cluster)]
                 server = self._context.connection.client.connected_server_version
                 return Health(VERSION, f"{server.major}.{server.minor}.{server.patch}", time.time(), findings)
+            case api.EncryptSecret():
+                return encrypt_secret(cluster, client, request)
             case api.ListSecrets():
                 return secret_views(cluster, client)
             case api.GetAudit():

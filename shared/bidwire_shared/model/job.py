@@ -221,6 +221,8 @@ class JobSpec(Wire):
     requeue_on: Annotated[int, Meta(ge=1, le=255)] | None = None
     # The webhook that the requester posts the job's end to. Whoever has its address can post there too.
     notify: str = ""
+    # Those of its `secrets` that the job itself carries, as `api.EncryptSecret` gave them for its owner.
+    encrypted_secrets: Annotated[dict[Name, bytes], Meta(max_length=MAX_JOB_SECRETS)] = {}
 
     @property
     def takes_input(self) -> bool:
@@ -316,10 +318,11 @@ class JobSpec(Wire):
 
         Inline data goes too, and so do the password and the query of an address, which may be a signature.
         """
-        if not (self.env or self.inputs or self.notify):
+        if not (self.env or self.inputs or self.notify or self.encrypted_secrets):
             return self
         inputs = tuple(replace(item, source=_public(item), data=b"") for item in self.inputs)
-        return replace(self, env=dict.fromkeys(self.env, ""), inputs=inputs, notify="")
+        env, encrypted = dict.fromkeys(self.env, ""), dict.fromkeys(self.encrypted_secrets, b"")
+        return replace(self, env=env, inputs=inputs, notify="", encrypted_secrets=encrypted)
 
 
 def _public(item: Input) -> str:

@@ -126,6 +126,16 @@ class SetSecret(Wire, tag="set_secret"):
         return f"SetSecret({self.name!r})"
 
 
+class EncryptSecret(Wire, tag="encrypt_secret"):
+    """Stores nothing. Answers the `bytes` for the `encrypted_secrets` of a job of the caller's."""
+
+    name: Name
+    value: str
+
+    def __repr__(self) -> str:
+        return f"EncryptSecret({self.name!r})"
+
+
 class RemoveSecret(Wire, tag="remove_secret"):
     """Answers None."""
 
@@ -421,6 +431,7 @@ Request = (
     | CancelAll
     | Share
     | SetSecret
+    | EncryptSecret
     | RemoveSecret
     | ListSecrets
     | GetAudit

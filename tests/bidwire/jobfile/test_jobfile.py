@@ -251,6 +251,7 @@ def test_every_attribute_of_a_job_has_a_field():
         "shell",
         "origin",
         "env_templates",
+        "encrypted_secrets",
         "merge_output",
         "git",
         "terminal",

@@ -1,6 +1,7 @@
 """What a script's #SBATCH lines become. `expected.json` has what the real sbatch made of the same scripts."""
 
 import json
+import random
 import re
 import time
 from datetime import datetime, timedelta
@@ -13,15 +14,14 @@ from hypothesis import strategies as st
 
 from bidwire.cli.commands.submit import submit
 from bidwire.slurm import units
-from bidwire.slurm.bundle import callers_environment
 from bidwire.slurm.detect import is_script
+from bidwire.slurm.exported import as_secret, callers_environment
 from bidwire.slurm.needs import Cluster
 from bidwire.slurm.runtime.arguments import Option
 from bidwire.slurm.runtime.file_names import file_name
 from bidwire.slurm.runtime.lists import array_indices, hosts_in
 from bidwire.slurm.runtime.options import SBATCH
 from bidwire.slurm.runtime.refusal import Refusal
-from bidwire.slurm.runtime.sealing import seal, unseal
 from bidwire.slurm.script import Script
 from bidwire.slurm.script_job import ScriptJob, as_input_errors, from_command
 from bidwire_shared.errors import InputError
@@ -213,13 +213,9 @@ def test_bidwires_credentials_and_the_callers_own_job_stay_behind(monkeypatch):
     assert callers_environment(None).keys() & {*behind, "HF_TOKEN"} == {"HF_TOKEN"}
 
 
-def test_only_the_key_opens_the_environment():
-    sealed = seal("key", b"\0secret")
-    assert b"secret" not in sealed
-    assert sealed != seal("key", b"\0secret")
-    assert unseal("key", sealed) == b"\0secret"
-    with pytest.raises(Refusal):
-        unseal("other", sealed)
+def test_an_environment_above_the_limit_is_refused_with_its_largest_variable():
+    with pytest.raises(InputError, match="unset NOISE"):
+        as_secret({"PATH": "/bin", "NOISE": random.Random(0).randbytes(60_000).hex()})
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,10 @@
 
 import signal
 
+from bidwire.cli.slurm.session import tell, with_client
+from bidwire.cli.slurm.squeue import chosen_rows
 from bidwire.client.async_client import AsyncClient
-from bidwire.slurm.commands.session import tell, with_client
-from bidwire.slurm.commands.squeue import chosen_rows
-from bidwire.slurm.numbering import find_job
+from bidwire.client.slurm_numbers import find_job
 from bidwire.slurm.runtime import layout
 from bidwire.slurm.runtime.arguments import Grammar, Option, by_name
 from bidwire.slurm.runtime.refusal import Refusal

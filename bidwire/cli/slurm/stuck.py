@@ -2,12 +2,9 @@
 
 import asyncio
 import contextlib
-from typing import TYPE_CHECKING
 
+from bidwire.client.async_client import AsyncJob
 from bidwire_shared.errors import ClusterError
-
-if TYPE_CHECKING:
-    from bidwire.client.async_client import AsyncJob
 
 _BIDDING_S = 0.1
 
@@ -19,7 +16,7 @@ def needs_attention(reason: str | None) -> bool:
     )
 
 
-async def why_stuck(job: "AsyncJob") -> str | None:
+async def why_stuck(job: AsyncJob) -> str | None:
     """Why waiting will not start a new job, if the nodes have said so by now."""
     if job.never_fits:
         return job.never_fits

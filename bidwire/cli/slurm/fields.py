@@ -4,12 +4,12 @@ import os
 from collections.abc import Callable
 from datetime import UTC, datetime
 
-from bidwire.slurm.commands.rows import STATES, Row
+from bidwire.cli.slurm.rows import STATES, Row
+from bidwire.cli.slurm.stuck import needs_attention
 from bidwire.slurm.runtime.file_names import file_name
 from bidwire.slurm.runtime.layout import SETTING
 from bidwire.slurm.runtime.lists import write_indices
 from bidwire.slurm.runtime.numbers import number_of
-from bidwire.slurm.stuck import needs_attention
 from bidwire.slurm.timing import HELD_UNTIL_S
 from bidwire.slurm.units import write_duration
 

@@ -1,39 +1,23 @@
-"""Gives a script's job its number, and finds a job by one. `runtime/numbers.py` has the form of the ids."""
+"""Chooses a Slurm script's job number, and finds a job by one. `slurm/runtime/numbers.py` has their form."""
 
 import re
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from bidwire.client.job_queries import JobQueries
 from bidwire.slurm.runtime.layout import SETTING
 from bidwire.slurm.runtime.lists import array_indices
 from bidwire.slurm.runtime.numbers import id_of, is_numbered, number_of
 from bidwire_shared.errors import InputError
-from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.units import quoted
 from bidwire_shared.protocol.views import JobStatus, JobSummary
-
-if TYPE_CHECKING:
-    from bidwire.client.async_client import AsyncClient, AsyncJob
 
 # Where no number can be continued, the seconds since this moment give one that no output file has yet.
 _FIRST_MOMENT_S = 1_600_000_000
 _REFERENCE = re.compile(r"([0-9]{1,10})(?:_([0-9]+|\[[^\]]+\]))?")
 
 
-async def submit_numbered(client: "AsyncClient", spec: JobSpec) -> "AsyncJob":
-    """Two clients that follow the same job choose the same id, and the cluster takes only one of them."""
-    number = 0
-    while True:
-        number = max(number + 1, await _next_number(client))
-        try:
-            return (await client._submit([spec], id_of(number)))[0]
-        except InputError as error:
-            if error.code != "conflict":
-                raise
-
-
-async def _next_number(client: "AsyncClient") -> int:
+async def next_number(client: JobQueries) -> int:
     for limit in 8, 1000:
         if ends := [_end(job) for job in await client.jobs(limit=limit) if is_numbered(job.id)]:
             return max(ends)
@@ -53,7 +37,7 @@ def indices_of(job: JobStatus) -> Sequence[int] | None:
     return range(job.spec.count) if job.spec.count > 1 else None
 
 
-async def find_job(client: "AsyncClient", text: str) -> tuple[JobStatus, list[int] | None]:
+async def find_job(client: JobQueries, text: str) -> tuple[JobStatus, list[int] | None]:
     """The job without its tasks, and those of them that `ID_3`, `ID_[1-4]` or an element's id names."""
     if re.fullmatch("[0-9a-f]{16}", text):
         return await client.status(text, limit=0), None

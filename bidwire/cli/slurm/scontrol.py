@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
+from bidwire.cli.slurm.fields import FIELDS
+from bidwire.cli.slurm.rows import UNFINISHED, Row, listed_rows, named_rows
+from bidwire.cli.slurm.session import show, with_client
+from bidwire.cli.slurm.sinfo import Group, node_features, node_gres, node_state, partitions
+from bidwire.cli.slurm.squeue import MIN_JOB_AGE_S
 from bidwire.client.async_client import AsyncClient
+from bidwire.client.slurm_numbers import find_job
 from bidwire.slurm import units
-from bidwire.slurm.commands.fields import FIELDS
-from bidwire.slurm.commands.rows import UNFINISHED, Row, listed_rows, named_rows
-from bidwire.slurm.commands.session import show, with_client
-from bidwire.slurm.commands.sinfo import Group, node_features, node_gres, node_state, partitions
-from bidwire.slurm.commands.squeue import MIN_JOB_AGE_S
-from bidwire.slurm.numbering import find_job
 from bidwire.slurm.runtime import layout, values
 from bidwire.slurm.runtime.arguments import Grammar, Option, by_name
 from bidwire.slurm.runtime.lists import MAX_ARRAY_SIZE, hosts_in

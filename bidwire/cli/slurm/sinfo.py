@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from bidwire.slurm.commands.columns import Cell, Column, Format, lines, long_format, short_format
-from bidwire.slurm.commands.session import listed, show, with_client
+from bidwire.cli.slurm.columns import Cell, Column, Format, lines, long_format, short_format
+from bidwire.cli.slurm.session import listed, show, with_client
 from bidwire.slurm.node_choice import default_partition
 from bidwire.slurm.runtime.arguments import Grammar, by_name
 from bidwire.slurm.runtime.lists import hosts_in

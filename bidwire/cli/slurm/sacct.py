@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import NamedTuple
 
+from bidwire.cli.slurm.fields import FIELDS
+from bidwire.cli.slurm.rows import Row, listed_rows, named_rows, states_named
+from bidwire.cli.slurm.session import listed, owners, show, with_client
 from bidwire.client.async_client import AsyncClient
-from bidwire.slurm.commands.fields import FIELDS
-from bidwire.slurm.commands.rows import Row, listed_rows, named_rows, states_named
-from bidwire.slurm.commands.session import listed, owners, show, with_client
 from bidwire.slurm.runtime.arguments import Grammar, Option, by_name
 from bidwire.slurm.runtime.refusal import Refusal
 from bidwire.slurm.units import moment

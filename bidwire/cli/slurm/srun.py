@@ -4,8 +4,8 @@ import os
 import shlex
 import stat
 
+from bidwire.cli.slurm.session import tell
 from bidwire.jobfile.fields import Settings
-from bidwire.slurm.commands.session import tell
 from bidwire.slurm.runtime.arguments import by_name
 from bidwire.slurm.runtime.options import SRUN
 from bidwire.slurm.runtime.refusal import Refusal

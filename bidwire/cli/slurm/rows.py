@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from bidwire.client.async_client import AsyncClient
+from bidwire.client.slurm_numbers import find_job, indices_of
 from bidwire.slurm.node_choice import default_partition
-from bidwire.slurm.numbering import find_job, indices_of
 from bidwire.slurm.runtime.refusal import Refusal
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.job import ENDED_STATES, MAX_TASKS, TaskState

@@ -5,11 +5,11 @@ import re
 import time
 from datetime import UTC, datetime
 
+from bidwire.cli.slurm.columns import Column, lines, long_format, short_format
+from bidwire.cli.slurm.fields import FIELDS
+from bidwire.cli.slurm.rows import UNFINISHED, Row, listed_rows, named_rows, states_named
+from bidwire.cli.slurm.session import listed, owners, show, with_client
 from bidwire.client.async_client import AsyncClient
-from bidwire.slurm.commands.columns import Column, lines, long_format, short_format
-from bidwire.slurm.commands.fields import FIELDS
-from bidwire.slurm.commands.rows import UNFINISHED, Row, listed_rows, named_rows, states_named
-from bidwire.slurm.commands.session import listed, owners, show, with_client
 from bidwire.slurm.runtime.arguments import Grammar, Option, by_name
 from bidwire.slurm.runtime.lists import hosts_in
 from bidwire.slurm.runtime.refusal import Refusal

@@ -3,16 +3,16 @@
 import os
 import sys
 
+from bidwire.cli.slurm.session import show, tell, with_client
+from bidwire.cli.slurm.stuck import why_stuck
 from bidwire.client.async_client import AsyncClient
-from bidwire.slurm.commands.session import show, tell, with_client
-from bidwire.slurm.needs import cluster_of
+from bidwire.client.slurm_scripts import cluster_of
 from bidwire.slurm.runtime.arguments import by_name
 from bidwire.slurm.runtime.numbers import number_of
 from bidwire.slurm.runtime.options import SBATCH
 from bidwire.slurm.runtime.refusal import Refusal
 from bidwire.slurm.script import Script, read_script
 from bidwire.slurm.script_job import ScriptJob
-from bidwire.slurm.stuck import why_stuck
 from bidwire_shared.model.job import MAX_TASKS
 
 USAGE = "sbatch [OPTIONS] [SCRIPT [ARG]...]"
@@ -48,7 +48,7 @@ async def _submit(client: AsyncClient, job: ScriptJob, notes: list[str]) -> int:
         for note in [*notes, "the job is valid, and was not submitted"]:
             tell("sbatch", note)
         return 0
-    handle = await job.submit(client)
+    handle = await client._submit_script(job)
     number, is_parsed = number_of(handle.id), "parsable" in job.options
     if is_parsed or "quiet" not in job.options:
         show([str(number) if is_parsed else f"Submitted batch job {number}"])
