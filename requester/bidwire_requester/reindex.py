@@ -130,7 +130,7 @@ class Reindexer:
             queued, node = self._queue.jobs[award.job], cluster.nodes[award.node]
             job = queued.job
             for seq, grant in enumerate(award.grants, award.first_seq):
-                node.add_attempt(seq, job.spec.resources, grant.shares, grant.follow_on)
+                node.add_attempt(seq, job.spec.resources, grant.shares, grant.follow_on, grant.volume_ids)
                 if grant.index in job.again:  # It wants more than one attempt at once.
                     queued.make_due(grant.index)
             self._queue.count_placed(queued, node, len(award.grants))
@@ -214,7 +214,8 @@ class Reindexer:
         held = zip(attempt.gpu_ids, attempt.shares, strict=True)
         shares = tuple((ids.index(gpu), milli) for gpu, (_, milli) in held if gpu in ids)
         need = self._state.jobs[attempt.job].spec.resources
-        node.add_attempt(attempt.seq, need, shares, attempt.follow_on and attempt.started_at is None)
+        is_behind = attempt.follow_on and attempt.started_at is None
+        node.add_attempt(attempt.seq, need, shares, is_behind, attempt.volume_ids)
         self._node_index.moved(node)
 
     def _attempt_over(self, attempt: Attempt) -> None:

@@ -7,6 +7,7 @@ from bidwire_node.events import Launch
 from bidwire_node.keeper.protocol import Exited, Identity, SetTimeout
 from bidwire_shared.model.node_info import NodeInfo, offered_room
 from bidwire_shared.model.resources import Resources, Room, Shares
+from bidwire_shared.model.volumes import Picks
 from bidwire_shared.protocol.messages import Ended, Returned, Started
 
 Phase = Literal["waiting", "preparing", "running", "clearing", "publishing", "shipping", "reported"]
@@ -46,6 +47,7 @@ class Held:
     stalled: bool = False
     rerun: bool = False
     new_timeout: SetTimeout | None = None
+    picks: Picks = ()
 
 
 class AttemptTable:
@@ -61,12 +63,12 @@ class AttemptTable:
         self.room = offered_room(info)
         for held in self.attempts.values():
             if held.phase in TAKING_ROOM:
-                self.room = self.room.take(held.need, held.shares)
+                self.room = self.room.take(held.need, held.shares, held.picks)
 
     def room_without(self, seqs: list[int]) -> Room:
         room = self.room
         for held in filter(None, map(self.attempts.get, set(seqs))):
-            room = room.give(held.need, held.shares) if held.phase in TAKING_ROOM else room
+            room = room.give(held.need, held.shares, held.picks) if held.phase in TAKING_ROOM else room
         return room
 
     def add(self, held: Held) -> None:
@@ -82,7 +84,7 @@ class AttemptTable:
 
     def _count(self, held: Held, change: int) -> None:
         if held.phase in TAKING_ROOM:
-            self.room = self.room.take(held.need, held.shares, change)
+            self.room = self.room.take(held.need, held.shares, held.picks, change)
             self.running[held.need] = self.running.get(held.need, 0) + change
             if not self.running[held.need]:
                 del self.running[held.need]

@@ -45,6 +45,7 @@ from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.node_info import NodeInfo
 from bidwire_shared.model.resources import Resources, shortage, suits, with_unified_memory
 from bidwire_shared.model.sweep import fill
+from bidwire_shared.model.volumes import fit_on
 from bidwire_shared.pricing.mix import Mix
 from bidwire_shared.pricing.pricer import Pricer
 from bidwire_shared.protocol import messages
@@ -287,9 +288,13 @@ class ComputeNode:
                 launch = launch._replace(resume=award.resumes.get(grant.index))
             taken = with_unified_memory(self.info.hardware, need, grant.shares)
             held = Held(seq, identity, taken, grant.shares, "waiting", launch, self._now)
+            if grant.volume_ids:
+                held.picks = self.info.picks_of(grant.volume_ids)
             self.table.add(held)
             if not suits(self.info.hardware, need, grant.shares):
                 self._hand_back(held, "its GPUs have changed")
+            elif need.volumes and not fit_on(self.table.room.volumes, need.volumes, held.picks):
+                self._hand_back(held, "busy: one of its volumes is in use, or no longer on offer")
             elif reason := self._refuse(launch):
                 self._hand_back(held, clip(reason))
             elif not grant.follow_on and not self._start(held):
@@ -297,7 +302,7 @@ class ComputeNode:
 
     def _start(self, held: Held) -> bool:
         launch = held.launch
-        if not (launch and self.table.room.holds(held.need, held.shares)):
+        if not (launch and self.table.room.holds(held.need, held.shares, held.picks)):
             return False
         held.launch = None
         if launch.spec.matrix:
@@ -471,5 +476,7 @@ class ComputeNode:
 
     def _recovered(self, seq: int, identity: Identity) -> Held:
         need = Resources(identity.cpu_milli, identity.memory_bytes, identity.disk_bytes)
+        need = replace(need, volumes=tuple(volume.request for volume in identity.volumes))
         need = with_unified_memory(self.info.hardware, need, identity.shares)
-        return Held(seq, identity, need, identity.shares, "running")
+        picks = self.info.picks_of(tuple(volume.id for volume in identity.volumes))
+        return Held(seq, identity, need, identity.shares, "running", picks=picks)

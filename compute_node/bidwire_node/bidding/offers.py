@@ -1,5 +1,7 @@
 """A node's answer to an ask: its offers, or why it declines."""
 
+from msgspec.structs import replace
+
 from bidwire_node.check_result import CheckResult
 from bidwire_shared.model.node_info import HOW_TO_TRUST, NodeInfo, is_trusted
 from bidwire_shared.model.resources import Room, shortage, with_unified_memory
@@ -33,12 +35,14 @@ def answer(
         taken = with_unified_memory(hardware, need, quote.shares)
         if not room.covers(taken):
             break
-        room = room.take(taken, quote.shares)
+        room = room.take(taken, quote.shares, quote.picks)
         fragmentation = None
         if before is not None:
             fragmentation = Fragmentation(before, pricer.fragmentation(hardware, room))
             before = fragmentation.after
-        offers.append(Offer(quote.price - saving + checked.surcharge, quote.shares, fragmentation))
+        offers.append(
+            Offer(quote.price - saving + checked.surcharge, quote.shares, fragmentation, quote.picks)
+        )
     follow_on = min(ask.follow_on, can_follow)
     if offers or follow_on:
         return Bid(ask.auction, offers, follow_on, pricer.mix.version, ask.stopping)
@@ -54,9 +58,14 @@ def _lacks_confinement(ask: Ask, info: NodeInfo) -> bool:
 def _within(room: Room, other: Room) -> Room:
     if len(room.gpu_milli) != len(other.gpu_milli):
         return room
+    volumes = room.volumes
+    if volumes and len(volumes) == len(other.volumes):
+        pairs = zip(volumes, other.volumes, strict=True)
+        volumes = tuple(replace(own, taken_bytes=max(own.taken_bytes, its.taken_bytes)) for own, its in pairs)
     return Room(
         min(room.cpu_milli, other.cpu_milli),
         min(room.memory_bytes, other.memory_bytes),
         min(room.disk_bytes, other.disk_bytes),
         tuple(map(min, room.gpu_milli, other.gpu_milli)),
+        volumes,
     )

@@ -8,6 +8,7 @@ from typing import Literal
 from bidwire_node.keeper.view import View
 from bidwire_shared.model.job import Terminal
 from bidwire_shared.model.usage import Metrics, Usage
+from bidwire_shared.model.volumes import VolumeRequest
 from bidwire_shared.wire import Wire, encode
 
 # The exit codes that Bidwire gives a task itself.
@@ -61,6 +62,15 @@ class Staged(Wire):
     saves: str = ""
 
 
+class TaskVolume(Wire):
+    """The attempt's own `folder` on the node's volume `id`, which may hold `limit_bytes`."""
+
+    request: VolumeRequest
+    id: str
+    folder: str
+    limit_bytes: int
+
+
 class Identity(Wire):
     """Which attempt a process is. The keeper stores it for the next agent."""
 
@@ -75,6 +85,7 @@ class Identity(Wire):
     staged: Staged | None = None
     rank: int = 0
     idle_timeout_s: float | None = None
+    volumes: tuple[TaskVolume, ...] = ()
 
 
 # From the agent.

@@ -69,7 +69,7 @@ def _map_node(
     live, hardware = cluster.state.live[node.name], info.hardware
     cpus: dict[int, int] = {}
     devices: list[dict[int, int]] = [{} for _ in hardware.gpus]
-    for seq, (need, shares) in node.claims.items():
+    for seq, (need, shares, _) in node.claims.items():
         # The others are of open auctions.
         if attempt := live.get(seq):
             job = place_of(attempt.job)

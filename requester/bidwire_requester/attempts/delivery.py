@@ -75,9 +75,8 @@ class Delivery:
             attempt = live[seq]
             if not awards or awards[-1].job != attempt.job or cluster.state.jobs[attempt.job].spec.nodes > 1:
                 awards.append(Awarded(attempt.job, node.name, seq, []))
-            awards[-1].grants.append(
-                Grant(attempt.index, attempt.number, attempt.shares, attempt.follow_on, rank=attempt.rank)
-            )
+            grant = Grant(attempt.index, attempt.number, attempt.shares, attempt.follow_on, rank=attempt.rank)
+            awards[-1].grants.append(replace(grant, volume_ids=attempt.volume_ids))
         for award in awards:
             self.send_award(award)
         stops: dict[float | None, list[int]] = {}

@@ -54,7 +54,7 @@ class Bidder:
 
     def confirms_plan(self) -> bool:
         return len(self.offers) >= len(self.plan) and all(
-            offer.price <= quote.price and offer.shares == quote.shares
+            offer.price <= quote.price and offer.shares == quote.shares and offer.picks == quote.picks
             for offer, quote in zip(self.offers, self.plan.values(), strict=False)
         )
 
@@ -123,7 +123,7 @@ class Auctions:
         for placement in lot.placements:
             node, key = placement.entry.node, next(self._claim_keys)
             bidders[node].plan[key] = placement.quote
-            node.claim(key, queued.request.need, placement.quote.shares)
+            node.claim(key, queued.request.need, placement.quote.shares, placement.quote.picks)
             cluster.planned[key] = node, queued.job
         for node, bidder in bidders.items():
             if bidder.plan:

@@ -90,11 +90,14 @@ def _granted(cluster: SchedulerState, auction: Auction, bidder: Bidder, indices:
     need, room, grants = job.spec.resources, node.room, []
     offers = bidder.won[: cluster.suspensions.most_tasks(queued, node)] if bidder.won else []
     for offer in offers[: len(indices)]:
-        if not (room.holds(need, offer.shares) and suits(node.info.hardware, need, offer.shares)):
+        if not (
+            room.holds(need, offer.shares, offer.picks) and suits(node.info.hardware, need, offer.shares)
+        ):
             break
-        room = room.take(need, offer.shares)
+        room = room.take(need, offer.shares, offer.picks)
         index = indices.pop(0)
-        grants.append(Grant(index, job.next_number(index), offer.shares))
+        ids = tuple(node.info.volume_ids[at] for at in offer.picks) if offer.picks else ()
+        grants.append(Grant(index, job.next_number(index), offer.shares, volume_ids=ids))
     is_unfit = not grants and bidder.plan and indices and (offers or not bidder.offers)
     if is_unfit and isinstance(bidder.answer, Bid):
         cluster.queue.back_off(

@@ -179,9 +179,10 @@ class Preemptions:
         self.holds += asking.holds
 
     def _would_start(self, hold: _Hold) -> bool:
-        """On the devices that are held for it."""
+        """On the devices and volumes that are held for it."""
         return not hold.auction.queued.closed and all(
-            [offer.shares for offer in bidder.won] == [quote.shares for quote in bidder.plan.values()]
+            [(offer.shares, offer.picks) for offer in bidder.won]
+            == [(quote.shares, quote.picks) for quote in bidder.plan.values()]
             and node in self._cluster.node_index.offered
             for node, bidder in hold.auction.bidders.items()
         )

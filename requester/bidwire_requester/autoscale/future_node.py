@@ -9,6 +9,7 @@ from bidwire_requester.autoscale.backoff import Backoff
 from bidwire_requester.autoscale.packing import how_many, room_after
 from bidwire_requester.nodes.node_index import NodeClass, PlacementRequest
 from bidwire_requester.nodes.node_state import NodeState
+from bidwire_requester.planning.obstacles import not_on_offer
 from bidwire_requester.queue.waiting import QueuedJob
 from bidwire_requester.ranking.chain import cause_in, objections, rank_node
 from bidwire_requester.ranking.ranker import Demand
@@ -68,8 +69,7 @@ class FutureNode:
         if any(self._could_run(node, request) for node in nodes):
             self._refusals.pop(request.demand, None)
         elif node := next(iter(nodes), None):
-            withheld = f"a GPU is not on offer: {next(iter(node.info.withheld_gpus.values()), '')}"
-            cause = rank_node(request.demand, node.info).exclusion or withheld
+            cause = rank_node(request.demand, node.info).exclusion or not_on_offer(node.info, request.need)
             self._refuse(request.demand, f"{node.name} is not as its `node` table says: {cause}")
         return not self._refusal(request.demand)
 

@@ -1,6 +1,9 @@
 """Packs tasks onto equal, empty nodes, first fit. Nodes with equal room are one entry, however many."""
 
+from msgspec.structs import replace
+
 from bidwire_shared.model.resources import Hardware, Resources, Room, usable_devices
+from bidwire_shared.model.volumes import Volumes, after_taking, pick_volumes
 
 # An agent runs no more than this, however little each task asks for.
 _MOST_TASKS = 4096
@@ -54,7 +57,15 @@ def how_many(hardware: Hardware, room: Room, need: Resources) -> int:
     if need.gpu_count:
         shares = sum(room.gpu_milli[i] // share for i, share in usable_devices(hardware, room, need))
         limits.append(shares // need.gpu_count)
-    return min(limits)
+    return _with_volumes(room.volumes, need, min(limits))[0] if need.volumes else min(limits)
+
+
+def _with_volumes(volumes: Volumes, need: Resources, most: int) -> tuple[int, Volumes]:
+    """How many tasks, up to `most`, find their volumes, and what they leave."""
+    tasks = 0
+    while tasks < most and (picks := pick_volumes(volumes, need.volumes)):
+        volumes, tasks = after_taking(volumes, need.volumes, picks), tasks + 1
+    return tasks, volumes
 
 
 def room_after(hardware: Hardware, room: Room, need: Resources, tasks: int) -> Room:
@@ -66,4 +77,5 @@ def room_after(hardware: Hardware, room: Room, need: Resources, tasks: int) -> R
         times = min(room.gpu_milli[index] // share, left)
         taken.append((index, times * share))
         left -= times
-    return room.take(need, (), tasks).take(Resources(cpu_milli=0), tuple(taken))
+    room = room.take(need, (), times=tasks).take(Resources(cpu_milli=0), tuple(taken))
+    return replace(room, volumes=_with_volumes(room.volumes, need, tasks)[1]) if need.volumes else room

@@ -148,6 +148,8 @@ class NodeIndex:
         labels = {key: value for key, value in sorted(info.labels.items()) if key != "name"}
         gpu_ids = ("",) * len(info.gpu_ids)
         nameless = replace(info, name="-", labels=labels, gpu_ids=gpu_ids, withheld_gpus={}, holds=())
+        if info.volume_ids:
+            nameless = replace(nameless, volume_ids=("",) * len(info.volume_ids), withheld_volumes={})
         node_class = self._known_classes.setdefault(encode(nameless), NodeClass(nameless))
         node_class.members[node] = self.node_classes[node_class] = None
         self._members[node] = (node_class, NodeClass(info))
@@ -324,9 +326,10 @@ class NodeIndex:
     def _lazy_listing(self, request: PlacementRequest, groups: list[NodeGroup]) -> "list[Candidate] | None":
         """A listing that prices groups only as they are reached, where that saves much.
 
-        On nodes of one kind without GPUs, the price follows the free amount of the lead resource.
+        On nodes of one kind without GPUs, the price follows the free amount of the lead resource, unless
+        the task has volumes.
         """
-        if len(groups) < _LAZY_GROUPS:
+        if len(groups) < _LAZY_GROUPS or request.need.volumes:
             return None
         by_class: defaultdict[NodeClass, list[NodeGroup]] = defaultdict(list)
         for group in groups:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from bidwire_shared.model.node_info import NodeInfo, offered_room
 from bidwire_shared.model.resources import Resources, Room, Shares
 from bidwire_shared.model.usage import GpuUse
+from bidwire_shared.model.volumes import Picks, VolumeIds
 from bidwire_shared.protocol.messages import Measured, SelfCheck
 from bidwire_shared.protocol.subjects import subject_id
 
@@ -46,7 +47,7 @@ class NodeState:
         self.empty_through = -1
         # Other agents that want this name, by node id: their incarnation, and when they first asked.
         self.rivals: dict[str, tuple[int, float]] = {}
-        self.claims: dict[int, tuple[Resources, Shares]] = {}
+        self.claims: dict[int, tuple[Resources, Shares, Picks]] = {}
         self.prefetch_queues: dict[Resources, PrefetchQueue] = {}
         self.describe(info)
 
@@ -61,32 +62,34 @@ class NodeState:
 
     def counted_room(self) -> Room:
         room = offered_room(self.info)
-        for need, shares in self.claims.values():
-            room = room.take(need, shares)
+        for claim in self.claims.values():
+            room = room.take(*claim)
         return room
 
     def unused_room(self) -> Room:
         """What an open auction holds is not in use yet."""
         room = self.room
-        for key, (need, shares) in self.claims.items():
+        for key, claim in self.claims.items():
             if key < 0:
-                room = room.give(need, shares)
+                room = room.give(*claim)
         return room
 
-    def claim(self, key: int, need: Resources, shares: Shares) -> None:
-        self.claims[key] = (need, shares)
-        self.room = self.room.take(need, shares)
+    def claim(self, key: int, need: Resources, shares: Shares, picks: Picks = ()) -> None:
+        self.claims[key] = (need, shares, picks)
+        self.room = self.room.take(need, shares, picks)
 
     def release(self, key: int) -> None:
         self.room = self.room.give(*self.claims.pop(key))
 
-    def add_attempt(self, seq: int, need: Resources, shares: Shares, follow_on: bool) -> None:
+    def add_attempt(
+        self, seq: int, need: Resources, shares: Shares, follow_on: bool, volume_ids: VolumeIds = ()
+    ) -> None:
         prefetch_queue = self.prefetch_queues.setdefault(need, PrefetchQueue())
         if follow_on and prefetch_queue.slots and not self.room.covers(need):
             prefetch_queue.behind[seq] = None
         else:
             prefetch_queue.slots += 1
-            self.claim(seq, need, shares)
+            self.claim(seq, need, shares, self.info.picks_of(volume_ids) if volume_ids else ())
 
     def note_running(self, seq: int, need: Resources) -> None:
         """A follow-on attempt that found room of its own no longer waits for another's."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from bidwire_requester.queue.lines import SortKey
 from bidwire_shared.model.resources import Hardware, Resources, Room, Shares, fits
+from bidwire_shared.model.volumes import Picks, Volume, pick_volumes
 
 MAX_RESERVATIONS = 8
 
@@ -17,6 +18,7 @@ class Occupant(NamedTuple):
     ends_by: float
     need: Resources
     shares: Shares
+    picks: Picks = ()
 
 
 class Forecast(NamedTuple):
@@ -52,13 +54,13 @@ def _awaited(
     for occupant in sorted(occupants, key=lambda occupant: occupant.ends_by):
         if fits(hardware, room, need):
             break
-        room = room.give(occupant.need, occupant.shares)
+        room = room.give(occupant.need, occupant.shares, occupant.picks)
         ended.append(occupant)
     if not fits(hardware, room, need):
         return None
     awaited = []
     for occupant in ended:
-        if fits(hardware, without := room.take(occupant.need, occupant.shares), need):
+        if fits(hardware, without := room.take(occupant.need, occupant.shares, occupant.picks), need):
             room = without
         else:
             awaited.append(occupant)
@@ -67,7 +69,7 @@ def _awaited(
 
 def fits_after(hardware: Hardware, need: Resources, awaited: list[Occupant], room: Room) -> bool:
     for occupant in awaited:
-        room = room.give(occupant.need, occupant.shares)
+        room = room.give(occupant.need, occupant.shares, occupant.picks)
     return fits(hardware, room, need)
 
 
@@ -79,7 +81,12 @@ def outgrows(need: Resources, other: Resources) -> bool:
         or need.disk_bytes > other.disk_bytes
         or need.gpu_milli > other.gpu_milli
         or need.gpu_memory_bytes > other.gpu_memory_bytes
+        or (bool(need.volumes) and pick_volumes(_left_by(other), need.volumes) is None)
     )
+
+
+def _left_by(need: Resources) -> tuple[Volume, ...]:
+    return tuple(Volume(request.kind, request.size_bytes) for request in need.volumes)
 
 
 def yields_to(sort_key: SortKey, holder: SortKey, is_smaller: bool) -> bool:

@@ -84,7 +84,8 @@ def _with_places(
     for _, node, _, room in chosen:
         if not (quote := cluster.node_index.quote(queued.request, node, room, 0)):
             return None
-        what_if.rooms[node], devices[node] = room.take(queued.request.need, quote.shares), quote.shares
+        what_if.rooms[node] = room.take(queued.request.need, quote.shares, quote.picks)
+        devices[node] = quote.shares, quote.picks
     # A place on a reserved node would only be taken away again.
     reserved = dict.fromkeys(other for other in cluster.reserved if other not in devices)
     moves = []
@@ -96,12 +97,12 @@ def _with_places(
         closed = {other: test for other, test in obstacles.closed.items() if other not in cluster.reserved}
         if not (place := Shortlist(cluster.node_index, request, None, {}, barred, closed, what_if).take()):
             return None
-        room = what_if.room(place.entry.node).give(request.need, place.quote.shares)
+        room = what_if.room(place.entry.node).give(request.need, place.quote.shares, place.quote.picks)
         moves.append(Move(attempt, Lot(attempt.index, [place], [], request.lead), room))
         cost += fragmentation_cost(place.price, request.need)
     found = displacement(cluster, queued, chosen)
     # The job's own tasks there may change its choice of devices, on which the moves count.
-    is_as_assumed = found and {it.entry.node: it.quote.shares for it in found.lot.placements} == devices
-    if not (found and is_as_assumed and len(found.stops) == len(moves)):
+    given = found and {it.entry.node: (it.quote.shares, it.quote.picks) for it in found.lot.placements}
+    if not (found and given == devices and len(found.stops) == len(moves)):
         return None
     return cost, found._replace(moves=moves)

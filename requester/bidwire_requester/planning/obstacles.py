@@ -7,7 +7,8 @@ from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.planning.reservations import reserved_against
 from bidwire_requester.queue.waiting import QueuedJob
 from bidwire_requester.scheduler_state import SchedulerState
-from bidwire_shared.model.resources import Room, fits, shortage
+from bidwire_shared.model.node_info import NodeInfo
+from bidwire_shared.model.resources import Resources, Room, fits, shortage
 
 HAS_ROOM = "has room"
 LOST = "lost: start its agent again"
@@ -35,7 +36,7 @@ class Obstacles:
             return "suspended: tasks keep failing there"
         if holder and node in self._reserved:
             quote = cluster.node_index.quote(queued.request, node, node.room, 0)
-            if not (quote and self._reserved[node](node.room.take(need, quote.shares))):
+            if not (quote and self._reserved[node](node.room.take(need, quote.shares, quote.picks))):
                 if queued.shape.key.is_preemptible:
                     return f"reserved for job {holder.job.id}, which needs only this room to start"
                 return (
@@ -46,12 +47,20 @@ class Obstacles:
             busy = f"busy: {shortage(hardware, node.room, need)}"
             if holder and holder.shape is queued.shape:
                 return f"{busy}, but reserved for it as its tasks end"
-            withheld = next(iter(node.info.withheld_gpus.values()), None) if need.gpu_count else None
-            return f"{busy}, and a GPU is not on offer: {withheld}" if withheld else busy
+            return f"{busy}, and {withheld}" if (withheld := not_on_offer(node.info, need)) else busy
         declined = queued.declines.get(node)
         if declined and declined.until < math.inf:
             return f"declined: {declined.reason}"
         return "declining every job" if node.resting else HAS_ROOM
+
+
+def not_on_offer(info: NodeInfo, need: Resources) -> str | None:
+    """Something that the task could use, and that the node withholds."""
+    if need.gpu_count and info.withheld_gpus:
+        return f"a GPU is not on offer: {next(iter(info.withheld_gpus.values()))}"
+    kinds, volumes = {request.kind for request in need.volumes}, info.hardware.volumes
+    reasons = (why for index, why in info.withheld_volumes.items() if volumes[index].kind in kinds)
+    return next((f"a volume is not on offer: {why}" for why in reasons), None)
 
 
 def absence(cluster: SchedulerState, node: NodeState) -> str | None:

@@ -137,7 +137,7 @@ class _Planner:
             shortlist.for_task({} if index is None else histories(cluster, queued, index))
             if found := choose_members(iter(shortlist.pop, None), count, spare):
                 for member in found[:count]:
-                    self.what_if.start(member.entry.node, need, member.quote.shares)
+                    self.what_if.start(member.entry.node, need, member.quote.shares, member.quote.picks)
                 terms = queued.request.lead, shortlist.wanted, count
                 self.lots.append(Lot(index, found[:count], found[count:], *terms))
                 self._wanted -= 1

@@ -3,6 +3,8 @@
 import heapq
 from collections.abc import Callable, Collection, Iterator, Mapping
 
+from msgspec.structs import replace
+
 from bidwire_requester.nodes.node_index import (
     Candidate,
     GroupEntry,
@@ -89,10 +91,10 @@ class Shortlist:
             return
         if (rank := node_index.rank(self.request, node)) < 0 or (quote := self._quote(node, room)) is None:
             return
-        if node in self._closed and not self._closed[node](room.take(need, quote.shares)):
+        if node in self._closed and not self._closed[node](room.take(need, quote.shares, quote.picks)):
             return
         if self.wanted:
-            quote = Quote(quote.price - self._discount * len(held(node.info, self.wanted)), quote.shares)
+            quote = replace(quote, price=quote.price - self._discount * len(held(node.info, self.wanted)))
         if node in self._barred:
             self._barred_one = True
         else:
@@ -115,7 +117,7 @@ class Shortlist:
         self._taken = best.entry.node if best else None
         if best:
             self._set_aside.pop(best.entry.node, None)
-            self._what_if.start(best.entry.node, self.request.need, best.quote.shares)
+            self._what_if.start(best.entry.node, self.request.need, best.quote.shares, best.quote.picks)
         return best
 
     def peek(self, most: int, other_than: Collection[NodeState]) -> list[Candidate]:

@@ -23,7 +23,8 @@ class Openings:
         return self._nodes
 
     def could_take(self, need: Resources) -> bool:
-        if (ceiling := self._ceiling) and (
+        ceiling = None if need.volumes else self._ceiling
+        if ceiling and (
             not ceiling.covers(need) or (need.gpu_count and ceiling.gpu_milli[0] < max(need.gpu_milli, 1))
         ):
             return False

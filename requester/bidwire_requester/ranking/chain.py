@@ -13,6 +13,7 @@ from bidwire_requester.ranking.max_usage import rank_max_usage
 from bidwire_requester.ranking.min_version import rank_min_version
 from bidwire_requester.ranking.previous_executions import rank_previous_executions
 from bidwire_requester.ranking.ranker import EXCLUDED, Demand, History, RankerResult
+from bidwire_requester.ranking.volumes import rank_volumes
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.job_check import parse_version
 from bidwire_shared.model.node_info import Features, NodeInfo
@@ -21,6 +22,7 @@ from bidwire_shared.wire import clip
 RANKERS: dict[str, Callable[[Demand, NodeInfo, History], RankerResult]] = {
     "labels": rank_labels,
     "max_usage": rank_max_usage,
+    "volumes": rank_volumes,
     "min_version": rank_min_version,
     "engines": partial(rank_feature, "engines"),
     "storages": partial(rank_feature, "storages"),

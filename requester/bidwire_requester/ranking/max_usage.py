@@ -7,19 +7,16 @@ from bidwire_shared.model.node_info import JobLimits, NodeInfo
 from bidwire_shared.model.resources import (
     Hardware,
     Resources,
-    fits,
     is_slice,
     model_matches,
     share_of,
-    whole_room,
 )
 from bidwire_shared.model.units import describe_milli, exact_size, format_milli, format_size, plural
 
 
 def rank_max_usage(demand: Demand, info: NodeInfo, history: History) -> RankerResult:
     need, hardware = demand.resources, info.hardware
-    if not fits(hardware, whole_room(hardware), need):
-        lacks = " and ".join(_hardware_lacks(need, hardware))
+    if lacks := " and ".join(_hardware_lacks(need, hardware)):
         return RankerResult(EXCLUDED, lacks, "ask for less, or add a node that has it")
     if info.job_limits is None:
         return RankerResult(NEUTRAL, "the node states no per-job maximum")

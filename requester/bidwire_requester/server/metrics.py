@@ -144,7 +144,7 @@ def _read(cluster: SchedulerState) -> _Reading:
         nodes[state] += 1
         if state != "lost" and node.info.hardware.gpus:
             gpu_nodes.append((node.info.hardware, node.unused_room()))
-            in_use = (shares for key, (_, shares) in node.claims.items() if key >= 0)
+            in_use = (shares for key, (_, shares, _) in node.claims.items() if key >= 0)
             allocated += sum(milli for shares in in_use for _, milli in shares)
     mix, owners = cluster.node_index.pricer.mix, read_owners(cluster, time.time())
     return _Reading(

@@ -381,7 +381,7 @@ class State:
         attempt = self.live[name][seq] = Attempt(
             job.id, grant.index, grant.number, name, seq, "running", shares, gpu_ids, grant.follow_on
         )
-        attempt.rank, node.last_seq = grant.rank, seq
+        attempt.rank, attempt.volume_ids, node.last_seq = grant.rank, grant.volume_ids, seq
         return attempt
 
     def _placed(self, record: records.Placed) -> None:

@@ -83,6 +83,8 @@ class Attempt(Struct, omit_defaults=True, gc=False):
     yields_to_owner: str = ""
     # If it was lost and then adopted: up to when its owner has been charged for it.
     charged_until: float = 0.0
+    # The node's volume for each of the job's requests.
+    volume_ids: tuple[str, ...] = ()
     rank: int = 0
     members: "tuple[Attempt, ...]" = ()
     # Once it has ended. The whole of an attempt across nodes has neither.

@@ -233,7 +233,7 @@ class JobSpec(Wire):
     def oldest_node(self) -> str:
         """An older node would pass over some of the job's fields, and run it all the same."""
         is_new = self.env_templates or self.mounts or self.secrets or self.checkpoint or self.requirements
-        if self.takes_input or self.idle_timeout_s:
+        if self.takes_input or self.idle_timeout_s or self.resources.volumes:
             return "0.2.0"
         new_input = any(item.in_parts or item.job for item in self.inputs)
         return "0.2.0" if is_new or new_input or self.stop_signal != "TERM" or self.nodes > 1 else ""
@@ -263,7 +263,9 @@ class JobSpec(Wire):
     def is_staged(self) -> bool:
         """Whether its tasks need work of the agent's before or after they run. A plain task needs none."""
         has_files = bool(self.inputs or self.outputs or self.verify or self.checkpoint or self.requirements)
-        return has_files or self.engine != "process" or self.has_own_interpreter or self.nodes > 1
+        if has_files or self.resources.volumes:
+            return True
+        return self.engine != "process" or self.has_own_interpreter or self.nodes > 1
 
     @property
     def is_preemptible(self) -> bool:

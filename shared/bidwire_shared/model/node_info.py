@@ -3,8 +3,10 @@
 from typing import Annotated
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from bidwire_shared.model.resources import MAX_GPUS, WHOLE_GPU, Hardware, Resources, Room, whole_room
+from bidwire_shared.model.volumes import Picks, VolumeIds, VolumeIndex
 from bidwire_shared.wire import Amount, Name, Reason, Wire, encode
 
 # It goes into the journal as one record.
@@ -73,14 +75,26 @@ class NodeInfo(Wire):
     holds: Annotated[tuple[Name, ...], Meta(max_length=MAX_HOLDS)] = ()
     # Whether its agent serves streams into its tasks.
     streams: bool = False
+    # As for GPUs: the ids of `hardware.volumes`, and why some are not on offer.
+    volume_ids: VolumeIds = ()
+    withheld_volumes: dict[VolumeIndex, Reason] = {}
 
     def __post_init__(self) -> None:
         if len(self.gpu_ids) != len(self.hardware.gpus):
             raise ValueError("each GPU needs one id")
         if any(index >= len(self.gpu_ids) for index in self.withheld_gpus):
             raise ValueError("a withheld GPU is not among the node's GPUs")
+        if len(self.volume_ids) != len(self.hardware.volumes):
+            raise ValueError("each volume needs one id")
+        if any(index >= len(self.volume_ids) for index in self.withheld_volumes):
+            raise ValueError("a withheld volume is not among the node's volumes")
         if len(encode(self)) > MAX_INFO_BYTES:
             raise ValueError(f"a node's info is over the limit of {MAX_INFO_BYTES} bytes")
+
+    def picks_of(self, ids: VolumeIds) -> Picks:
+        """A volume that the node no longer has gets an index past the end."""
+        own = self.volume_ids
+        return tuple(own.index(each) if each in own else len(own) for each in ids)
 
 
 def is_trusted(client: str, trusts: tuple[str, ...]) -> bool:
@@ -90,4 +104,8 @@ def is_trusted(client: str, trusts: tuple[str, ...]) -> bool:
 def offered_room(info: NodeInfo) -> Room:
     """The node's room with no task on it."""
     withheld = tuple((device, WHOLE_GPU) for device in info.withheld_gpus)
-    return whole_room(info.hardware).take(Resources(cpu_milli=0), withheld)
+    volumes = tuple(
+        replace(volume, taken_bytes=volume.size_bytes) if index in info.withheld_volumes else volume
+        for index, volume in enumerate(info.hardware.volumes)
+    )
+    return replace(whole_room(info.hardware).take(Resources(cpu_milli=0), withheld), volumes=volumes)

@@ -9,6 +9,15 @@ from typing import Annotated
 from msgspec import Meta
 from msgspec.structs import replace
 
+from bidwire_shared.model.volumes import (
+    Picks,
+    Requests,
+    Volumes,
+    after_taking,
+    fit_on,
+    lacking_kinds,
+    pick_volumes,
+)
 from bidwire_shared.wire import MAX_AMOUNT, Amount, Name, Wire
 
 WHOLE_GPU = 1000
@@ -35,6 +44,7 @@ class Resources(Wire, cache_hash=True):
     gpu_milli: Annotated[int, Meta(ge=0, le=MAX_GPUS * WHOLE_GPU)] = 0
     gpu_memory_bytes: Amount = 0
     gpu_models: Annotated[tuple[Name, ...], Meta(max_length=64)] = ()
+    volumes: Requests = ()
 
     @property
     def gpu_count(self) -> int:
@@ -62,6 +72,7 @@ class Hardware(Wire, cache_hash=True):
     memory_bytes: Amount
     disk_bytes: Amount
     gpus: Annotated[tuple[Device, ...], Meta(max_length=MAX_GPUS)] = ()
+    volumes: Volumes = ()
 
 
 class Room(Wire, cache_hash=True):
@@ -74,8 +85,9 @@ class Room(Wire, cache_hash=True):
     memory_bytes: Balance
     disk_bytes: Balance
     gpu_milli: Annotated[tuple[Balance, ...], Meta(max_length=MAX_GPUS)] = ()
+    volumes: Volumes = ()
 
-    def take(self, need: Resources, shares: Shares, times: int = 1) -> "Room":
+    def take(self, need: Resources, shares: Shares, picks: Picks = (), times: int = 1) -> "Room":
         gpus = self.gpu_milli
         if shares:
             left = list(gpus)
@@ -88,29 +100,32 @@ class Room(Wire, cache_hash=True):
             self.memory_bytes - times * need.memory_bytes,
             self.disk_bytes - times * need.disk_bytes,
             gpus,
+            after_taking(self.volumes, need.volumes, picks, times) if picks else self.volumes,
         )
 
-    def give(self, need: Resources, shares: Shares) -> "Room":
-        return self.take(need, shares, -1)
+    def give(self, need: Resources, shares: Shares, picks: Picks = ()) -> "Room":
+        return self.take(need, shares, picks, -1)
 
     def covers(self, need: Resources) -> bool:
-        """Whether CPU, memory and disk suffice. GPUs are not looked at."""
+        """Whether CPU, memory, disk and volumes suffice. GPUs are not looked at."""
         return (
             need.cpu_milli <= self.cpu_milli
             and need.memory_bytes <= self.memory_bytes
             and need.disk_bytes <= self.disk_bytes
+            and not (need.volumes and pick_volumes(self.volumes, need.volumes) is None)
         )
 
-    def holds(self, need: Resources, shares: Shares) -> bool:
-        """Whether the task fits on exactly these devices."""
+    def holds(self, need: Resources, shares: Shares, picks: Picks = ()) -> bool:
+        """Whether the task fits on exactly these devices and volumes."""
+        if (picks or need.volumes) and not fit_on(self.volumes, need.volumes, picks):
+            return False
         gpus = self.gpu_milli
         return self.covers(need) and all(i < len(gpus) and milli <= gpus[i] for i, milli in shares)
 
 
 def whole_room(hardware: Hardware) -> Room:
-    return Room(
-        hardware.cpu_milli, hardware.memory_bytes, hardware.disk_bytes, (WHOLE_GPU,) * len(hardware.gpus)
-    )
+    gpus = (WHOLE_GPU,) * len(hardware.gpus)
+    return Room(hardware.cpu_milli, hardware.memory_bytes, hardware.disk_bytes, gpus, hardware.volumes)
 
 
 def _spaced(text: str) -> str:
@@ -206,4 +221,5 @@ def shortage(hardware: Hardware, room: Room, need: Resources) -> str:
         "disk": need.disk_bytes > room.disk_bytes,
         "GPU": 0 < need.gpu_count > len(usable_devices(hardware, room, need)),
     }
+    short |= {f"{kind} volume": True for kind in lacking_kinds(room.volumes, need.volumes)}
     return f"too little {' and '.join(name for name, lacking in short.items() if lacking)} free"

@@ -6,6 +6,7 @@ from decimal import Decimal
 
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.resources import MAX_GPUS, WHOLE_GPU, Resources
+from bidwire_shared.model.volumes import VolumeRequest
 from bidwire_shared.wire import MAX_AMOUNT, MAX_SECONDS
 
 _BINARY = {f"{letter}iB": 1024**power for power, letter in enumerate("KMGTP", 1)}
@@ -201,7 +202,12 @@ def describe_need(need: Resources) -> str:
     if need.gpu_memory_bytes:
         parts.append(f"{format_size(need.gpu_memory_bytes)} of GPU memory")
     models = f" ({' or '.join(need.gpu_models)})" if need.gpu_models else ""
-    return ", ".join(parts) + models
+    return ", ".join([", ".join(parts) + models, *map(describe_volume, need.volumes)])
+
+
+def describe_volume(request: VolumeRequest) -> str:
+    size = format_size(request.size_bytes)
+    return f"{size} of a shared volume" if request.kind == "shared" else f"a whole {request.kind} of {size}"
 
 
 def plural(n: int, word: str) -> str:

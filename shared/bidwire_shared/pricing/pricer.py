@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from bidwire_shared.model.job import Placement
 from bidwire_shared.model.resources import WHOLE_GPU, Hardware, Resources, Room
 from bidwire_shared.pricing.fragmentation import Classifier
 from bidwire_shared.pricing.mix import Mix
 from bidwire_shared.pricing.placement import Lead, placement_price
 from bidwire_shared.pricing.quote import Quote, State, each_choice
+from bidwire_shared.pricing.volume_fit import with_volumes
 
 if TYPE_CHECKING:
     from bidwire_shared.pricing.auto import Auto
@@ -35,6 +38,10 @@ class Pricer:
         siblings: int = 0,
     ) -> list[Quote | None]:
         """A quote for one task in each state, or None where it does not fit."""
+        if need.volumes:
+            plain = self.quotes(replace(need, volumes=()), states, placement, lead, siblings)
+            pairs = zip(plain, states, strict=True)
+            return [with_volumes(quote, need, state, placement) for quote, state in pairs]
         if placement != "auto":
             return _by_idleness(placement, lead, states, need, siblings)
         with_gpus = [state for state in states if state[0].gpus]

@@ -5,16 +5,18 @@ from functools import lru_cache
 from itertools import groupby
 
 from bidwire_shared.model.resources import Hardware, Resources, Room, Shares, share_of
+from bidwire_shared.model.volumes import Picks
 from bidwire_shared.wire import Wire
 
 State = tuple[Hardware, Room]
 
 
 class Quote(Wire):
-    """The lowest price wins. `shares` are the devices that the task would get."""
+    """The lowest price wins. `shares` are the devices that the task would get, and `picks` the volumes."""
 
     price: float
     shares: Shares = ()
+    picks: Picks = ()
 
 
 @lru_cache(maxsize=1 << 12)

@@ -13,6 +13,7 @@ from bidwire_shared.model.job import Index, JobSpec, Rank
 from bidwire_shared.model.node_info import NodeInfo
 from bidwire_shared.model.resources import MAX_GPUS, Room, Shares
 from bidwire_shared.model.usage import GpuUse, History, Metrics, Sample, Usage
+from bidwire_shared.model.volumes import Picks, VolumeIds
 from bidwire_shared.pricing.mix import Mix
 from bidwire_shared.pricing.placement import Lead
 from bidwire_shared.wire import MAX_MESSAGE_BYTES, Amount, Id, Name, Price, Reason, Seconds, Wire, encode
@@ -59,6 +60,7 @@ class Offer(Wire):
     price: Price
     shares: Shares = ()
     fragmentation: Fragmentation | None = None
+    picks: Picks = ()
 
 
 class Bid(Wire, tag="bid"):
@@ -224,6 +226,7 @@ class Grant(Wire, array_like=True):
     values: tuple[str, ...] = ()
     rank: Rank = 0
     members: tuple[Name, ...] = ()
+    volume_ids: VolumeIds = ()
 
 
 class Resume(Wire):
