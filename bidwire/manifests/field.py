@@ -122,6 +122,15 @@ class Field:
             raise self.error("expected one value")
         return self._file.fill(self._node.value) if self else ""
 
+    def embedded(self) -> "Field":
+        """The JSON or YAML that an annotation has as its text, whose keys are found in any letter case."""
+        if self.is_map() or self.is_empty():
+            return Field(self._file._replace(any_case=True), self._node, self.name, self.is_map())
+        place = f"{self._file.name}, line {self._node.start_mark.line + 1}, within {self.name}"
+        return next(
+            documents(File(place, any_case=True), self.text()), Field(self._file, self._node, "", False)
+        )
+
     def flag(self) -> bool:
         return self.text().lower() in ("true", "yes", "on")
 

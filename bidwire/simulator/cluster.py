@@ -68,6 +68,7 @@ class Place(NamedTuple):
     node: str
     shares: Shares
     others: "tuple[Place, ...]" = ()
+    volume_ids: tuple[str, ...] = ()
 
     @property
     def gpu_milli(self) -> int:
@@ -153,9 +154,9 @@ class Cluster:
         for name, node in self._nodes.items():
             labels = {self._selectors[names]: "yes" for names in sets if node.name in names} | {"name": name}
             self._selectors[frozenset({node.name})] = f"name={name}"
-            info = NodeInfo(
-                name, node.hardware, tuple(map(str, range(len(node.hardware.gpus)))), labels=labels
-            )
+            gpu_ids = tuple(map(str, range(len(node.hardware.gpus))))
+            volume_ids = node.volume_ids or tuple(map(str, range(len(node.hardware.volumes))))
+            info = NodeInfo(name, node.hardware, gpu_ids, labels=labels, volume_ids=volume_ids)
             joins.append(self._from(name, [Heartbeat(1, [], info=info)]))
         self._settle(joins)
         if policy in RIVALS:
@@ -293,7 +294,9 @@ class Cluster:
             self.allocated += gpu_milli
             if not grant.rank:
                 parts = self._state.state.jobs[award.job].tasks[grant.index].attempts[-1].parts
-                first, *others = (Place(self._nodes[part.node].name, part.shares) for part in parts)
+                first, *others = (
+                    Place(self._nodes[part.node].name, part.shares, (), part.volume_ids) for part in parts
+                )
                 self.places[number] = first._replace(others=tuple(others))
             if self._timing:
                 self.waits.setdefault(number, self._now - (job.arrives_s or 0))

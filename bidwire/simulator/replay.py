@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from bidwire.simulator.cluster import Cluster, Place, Timing
 from bidwire.simulator.trace import TraceJob, TraceNode, gpu_capacity
+from bidwire_shared.model.volumes import KINDS
 from bidwire_shared.pricing.fragmentation import CLASSES, Classifier
 from bidwire_shared.pricing.mix import mix_of
 
@@ -22,6 +23,14 @@ class Waits(Struct, frozen=True):
     p50_s: float
     p95_s: float
     max_s: float
+
+
+class VolumeUse(Struct, frozen=True):
+    """Of all volumes of one kind, just after the last arrival. A whole disk is allocated whole."""
+
+    count: int
+    total_bytes: int
+    allocated_bytes: int
 
 
 class Summary(Struct, frozen=True, omit_defaults=True):
@@ -46,6 +55,7 @@ class Summary(Struct, frozen=True, omit_defaults=True):
     preemptions: int | None = None
     lost_percent: float | None = None
     waits_across_nodes: Waits | None = None
+    volumes: dict[str, VolumeUse] = {}
 
 
 class Run(Struct, frozen=True):
@@ -89,13 +99,19 @@ def replay(
             if demand <= capacity:
                 at_100 = curve[-1][1]
             arrived(len(curve))
-    fragmentation = _classes(cluster, jobs)
+    fragmentation, volumes = _classes(cluster, jobs), _volume_use(cluster)
     span_s = (jobs[-1].arrives_s or 0) - (jobs[0].arrives_s or 0)
     held, reserved = (cluster.allocated_s / span_s, cluster.reserved_s / span_s) if span_s else (allocated, 0)
     cluster.run_until(math.inf)
     placed = len(cluster.places)
     summary = Summary(
-        policy, round(at_100, 4), round(curve[-1][1], 4), placed, len(jobs) - placed, fragmentation
+        policy,
+        round(at_100, 4),
+        round(curve[-1][1], 4),
+        placed,
+        len(jobs) - placed,
+        fragmentation,
+        volumes=volumes,
     )
     if timing:
         most = max((jobs[number].gpu_demand for number in cluster.waits), default=0)
@@ -128,6 +144,15 @@ def _classes(cluster: Cluster, jobs: Sequence[TraceJob]) -> dict[str, float]:
     classifier = Classifier(mix_of(Counter(job.need for job in jobs), {}).shapes)
     found = [classifier.classes(node.info.hardware, node.room) for node in cluster.node_index.offered]
     return {name: round(sum(classes[name] for classes in found), 3) for name in CLASSES}
+
+
+def _volume_use(cluster: Cluster) -> dict[str, VolumeUse]:
+    volumes = [volume for node in cluster.node_index.offered for volume in node.unused_room().volumes]
+    return {
+        kind: VolumeUse(len(its), sum(v.size_bytes for v in its), sum(v.taken_bytes for v in its))
+        for kind in KINDS
+        if (its := [volume for volume in volumes if volume.kind == kind])
+    }
 
 
 def _waits(waits: Iterable[float]) -> Waits:

@@ -29,6 +29,8 @@ class TraceNode(Struct, frozen=True):
     hardware: Hardware
     labels: dict[str, str] = {}
     taints: tuple[Taint, ...] = ()
+    # The names of `hardware.volumes`. Without them, they are numbered.
+    volume_ids: tuple[str, ...] = ()
 
 
 class TraceJob(Struct, frozen=True, gc=False):

@@ -14,7 +14,7 @@ esac
 """
 RANKERS = {
     *("labels", "max_usage", "min_version", "engines", "storages", "publishers", "verifiers"),
-    *("confinement", "previous_executions", "random"),
+    *("volumes", "confinement", "previous_executions", "random"),
 }
 
 

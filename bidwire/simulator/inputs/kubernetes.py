@@ -10,6 +10,7 @@ from bidwire.manifests.field import Field, File
 from bidwire.manifests.gpus import MODEL_LABELS, devices_of
 from bidwire.manifests.kubernetes import need_of, objects
 from bidwire.simulator.inputs.affinity import UNSCHEDULABLE, Affinity, affinity_of
+from bidwire.simulator.inputs.local_storage import node_volumes, pod_volumes
 from bidwire.simulator.trace import MAX_JOBS, MAX_NODES, Taint, TraceJob, TraceNode, read_text
 from bidwire_shared.model.resources import WHOLE_GPU, Hardware, Resources, share_of
 from bidwire_shared.model.units import quoted
@@ -22,10 +23,10 @@ WORKLOADS = ("Pod", "Job", "CronJob", *REPLICATED, "DaemonSet")
 
 def read_nodes(path: Path) -> list[TraceNode]:
     nodes: dict[str, TraceNode] = {}
-    for kind, item in _read_objects(path):
+    for kind, item, file in _read_objects(path):
         if kind != "Node":
             continue
-        node = _node(item)
+        node = _node(item, file.parent)
         if node.name in nodes:
             raise item["metadata"]["name"].error(f"there is already a node {quoted(node.name)}")
         if len(nodes) == MAX_NODES:
@@ -41,7 +42,7 @@ def _name(item: Field) -> str:
     return name
 
 
-def _node(item: Field) -> TraceNode:
+def _node(item: Field, folder: Path) -> TraceNode:
     room = item["status"]["allocatable"] or item["status"]["capacity"]
     for resource in ("cpu", "memory"):
         if not room[resource]:
@@ -49,18 +50,19 @@ def _node(item: Field) -> TraceNode:
     labels = item["metadata"]["labels"].texts()
     model = next((labels[label] for label in MODEL_LABELS if label in labels), "")
     disk = room["ephemeral-storage"]
+    volumes = node_volumes(item, _name(item), folder)
     hardware = Hardware(
         int(room["cpu"].quantity(MAX_AMOUNT // 1000) * 1000),
         int(room["memory"].quantity(MAX_AMOUNT)),
         int(disk.quantity(MAX_AMOUNT)) if disk else MAX_AMOUNT,
         devices_of(room, item["metadata"]["labels"], model),
+        tuple(volumes.values()),
     )
     taints = [Taint(t["key"].text(), t["value"].text(), t["effect"].text()) for t in item["spec"]["taints"]]
     if item["spec"]["unschedulable"].flag():
         taints.append(UNSCHEDULABLE)
-    return TraceNode(
-        _name(item), hardware, labels, tuple(t for t in taints if t.effect != "PreferNoSchedule")
-    )
+    firm = tuple(taint for taint in taints if taint.effect != "PreferNoSchedule")
+    return TraceNode(_name(item), hardware, labels, firm, volume_ids=tuple(volumes))
 
 
 def read_jobs(path: Path, nodes: Sequence[TraceNode]) -> list[TraceJob]:
@@ -85,7 +87,7 @@ def read_jobs(path: Path, nodes: Sequence[TraceNode]) -> list[TraceJob]:
         spec = item["spec"]["jobTemplate"]["spec"] if kind == "CronJob" else item["spec"]
         pod = item if kind == "Pod" else spec["template"]
         name = "/".join(filter(None, (item["metadata"]["namespace"].text(), _name(item))))
-        need = need_of(pod)
+        need = replace(need_of(pod), volumes=pod_volumes(pod, spec["volumeClaimTemplates"]))
         suited = allowed(affinity_of(pod["spec"], daemon=kind == "DaemonSet"))
         if kind == "DaemonSet":
             bound += [
@@ -117,7 +119,7 @@ def read_jobs(path: Path, nodes: Sequence[TraceNode]) -> list[TraceJob]:
 
 def _workloads(path: Path) -> Iterator[tuple[str, Field]]:
     """Those that run now. One whose owner is there too is counted through its owner."""
-    found = [(kind, item) for kind, item in _read_objects(path) if kind in WORKLOADS]
+    found = [(kind, item) for kind, item, _ in _read_objects(path) if kind in WORKLOADS]
     present = {(kind, item["metadata"]["namespace"].text(), _name(item)) for kind, item in found}
     for kind, item in found:
         metadata, status = item["metadata"], item["status"]
@@ -137,8 +139,8 @@ def _pods(kind: str, spec: Field) -> int:
     return min(at_once, spec["completions"].count(MAX_AMOUNT, default=at_once))
 
 
-def _read_objects(path: Path) -> Iterator[tuple[str, Field]]:
-    """Each object, with its kind, of a file or of all manifests in a folder and below it."""
+def _read_objects(path: Path) -> Iterator[tuple[str, Field, Path]]:
+    """Each object, with its kind and its file, of a file or of all manifests in a folder and below it."""
     files = [path]
     if path.is_dir():
         files = sorted(
@@ -149,4 +151,4 @@ def _read_objects(path: Path) -> Iterator[tuple[str, Field]]:
             and not any(part.startswith(".") for part in file.relative_to(path).parts)
         )
     for file in files:
-        yield from objects(File(str(file)), read_text(file))
+        yield from ((kind, item, file) for kind, item in objects(File(str(file)), read_text(file)))

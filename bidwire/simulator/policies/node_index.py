@@ -14,6 +14,7 @@ from bidwire_shared.pricing.mix import Mix
 from bidwire_shared.pricing.placement import Lead
 from bidwire_shared.pricing.pricer import Pricer
 from bidwire_shared.pricing.quote import Quote, State, device_choices, gpu_part
+from bidwire_shared.pricing.volume_fit import with_volumes
 
 
 class RivalPricer(Pricer):
@@ -29,7 +30,12 @@ class RivalPricer(Pricer):
         lead: Lead = "cpu",
         siblings: int = 0,
     ) -> list[Quote | None]:
-        return list(self._rival.quotes(need, states))
+        quotes = list(self._rival.quotes(need, states))
+        if need.volumes:
+            # A rival has no price for volumes, so for it their fit only breaks ties.
+            pairs = zip(quotes, states, strict=True)
+            return [with_volumes(quote, need, state, "binpack") for quote, state in pairs]
+        return quotes
 
     def counts_siblings(self, placement: Placement, hardware: Hardware) -> bool:
         return False

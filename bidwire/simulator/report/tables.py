@@ -10,7 +10,7 @@ from bidwire.simulator.cluster import Place
 from bidwire.simulator.replay import Run, Summary
 from bidwire.simulator.trace import TraceNode
 from bidwire_shared.model.resources import WHOLE_GPU, fits, whole_room
-from bidwire_shared.model.units import format_duration, plural, quoted
+from bidwire_shared.model.units import format_duration, format_size, plural, quoted
 from bidwire_shared.pricing.fragmentation import CLASSES
 
 
@@ -47,6 +47,9 @@ def _column(summary: Summary) -> dict[str, str]:
         column["mean wait across nodes"] = format_duration(across.mean_s)
     if summary.preemptions is not None:
         column |= {"preemptions": f"{summary.preemptions:,}", "work lost": f"{summary.lost_percent:.2f}%"}
+    for kind, use in summary.volumes.items():
+        part = use.allocated_bytes / use.total_bytes
+        column[f"{kind} volumes allocated"] = f"{part:.2%} of {format_size(use.total_bytes)}"
     column["idle GPUs"] = f"{sum(summary.fragmentation.values()) / WHOLE_GPU:,.1f}"
     return column | {f"  {name}": f"{summary.fragmentation[name] / WHOLE_GPU:,.1f}" for name in CLASSES}
 
@@ -63,17 +66,20 @@ def misfits(nodes: Sequence[TraceNode], run: Run) -> str | None:
         if suited(jobs[0].need)
         else "no node is large enough, or has"
     )
-    return f"{lack} the GPU model, for {plural(len(jobs), 'job')}, such as {quoted(jobs[0].name)}"
+    what = "the volumes" if jobs[0].need.volumes else "the GPU model"
+    return f"{lack} {what}, for {plural(len(jobs), 'job')}, such as {quoted(jobs[0].name)}"
 
 
 def write_placements(path: Path, run: Run) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(("name", "node", "gpus"))
+        columns = 4 if any(job.need.volumes for job, _ in run.placements) else 3
+        writer.writerow(("name", "node", "gpus", "volumes")[:columns])
         for job, place in run.placements:
-            for node, shares, _ in (place, *place.others) if place else [Place("", ())]:
+            for node, shares, _, volume_ids in (place, *place.others) if place else [Place("", ())]:
                 gpus = "|".join(str(index) for index, _ in shares)
-                writer.writerow((_as_text(job.name), _as_text(node), gpus))
+                row = job.name, node, gpus, "|".join(volume_ids)
+                writer.writerow(map(_as_text, row[:columns]))
 
 
 def _as_text(name: str) -> str:

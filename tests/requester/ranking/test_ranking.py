@@ -38,6 +38,7 @@ def test_the_chain_adds_every_rank_and_merit_leaves_out_luck():
     tens = ("labels", "max_usage", "min_version", "engines", "storages", "publishers", "verifiers")
     assert ranking.ranks == dict.fromkeys(tens, 10) | {
         "confinement": 0,
+        "volumes": 0,
         "previous_executions": 30,
         "random": 3,
     }
