@@ -31,7 +31,6 @@ from bidwire_shared.runtime.daemon import run_daemon
 from bidwire_shared.runtime.stepper import Stepper
 from bidwire_shared.transport.address import Address
 from bidwire_shared.transport.connection import Connection
-from bidwire_shared.transport.sender import Sender
 from bidwire_shared.version import VERSION
 
 _JOINING_AT_ONCE = 200
@@ -85,7 +84,6 @@ class _Host:
 
     def __init__(self, address: Address, task_s: float, started: c_long) -> None:
         self.connection = Connection(address, on_trouble=note)
-        self.sender = Sender(self.connection)
         self.subjects = Subjects(address.prefix)
         self._task_s, self._started = task_s, started
         self._held: list[Callable[[], None]] | None = []
@@ -134,7 +132,7 @@ class _Node:
         for seq in output.kills:
             self.stepper.put(Exited(seq, time.time(), "stopped", 143))
         for data in encode_in_parts(output.up) if output.up else ():
-            self._host.sender.send(self._host.subjects.up(self._id), data)
+            self._host.connection.send(self._host.subjects.up(self._id), data)
         return self.machine.wake_at()
 
     def _end(self, seq: int, started_at: float) -> None:
@@ -176,7 +174,6 @@ def _serve(
         await host.connection.open()
         await host.connection.subscribe(host.subjects.leader_announcement, on_announcement)
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(host.sender.run)
             while parent and parent.is_alive():
                 if joined.value < len(wanted):
                     joined.value = sum(node.machine.welcomed for node in nodes)

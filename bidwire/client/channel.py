@@ -17,6 +17,7 @@ from bidwire_shared.protocol.subjects import Subjects, subject_id
 from bidwire_shared.runtime.host_id import user_name
 from bidwire_shared.transport.address import Address
 from bidwire_shared.transport.connection import Connection
+from bidwire_shared.transport.nats_client import has_no_responders
 from bidwire_shared.wire import MALFORMED, MAX_MESSAGE_BYTES, encode
 
 Answer = TypeVar("Answer")
@@ -180,11 +181,11 @@ class Channel:
             )
         return f"the requester at {self.address} does not answer"
 
-    async def _on_reply(self, message: Msg) -> None:
+    def _on_reply(self, message: Msg) -> None:
         call = self._calls.get(message.subject)
         if call is None:
             return
-        if message.headers and message.headers.get("Status") == "503":
+        if has_no_responders(message):
             call.unheard = True
             call.wake()
             return
@@ -203,7 +204,7 @@ class Channel:
             return  # It counts as silence.
         call.wake()
 
-    async def _on_new_leader(self, _: Msg) -> None:
+    def _on_new_leader(self, _: Msg) -> None:
         self._send_all_again()
 
     def _on_trouble(self, _: str) -> None:

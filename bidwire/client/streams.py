@@ -32,7 +32,6 @@ from bidwire_shared.protocol.streams import (
     Target,
 )
 from bidwire_shared.protocol.subjects import Subjects
-from bidwire_shared.transport.sender import Sender
 from bidwire_shared.transport.stream_link import StreamLink
 
 OUTAGES = ("unreachable", "no_answer")
@@ -72,8 +71,9 @@ class AsyncStream:
         self._channel, self._on_close = channel, on_close
         subjects, self._id = Subjects(channel.address.prefix), os.urandom(16).hex()
         self._inbox = subjects.client_stream(channel.client_id, self._id)
-        self._sender = Sender(channel.connection, self._inbox)
-        self._link = StreamLink(partial(self._sender.send, subjects.client_files(channel.client_id)))
+        self._link = StreamLink(
+            partial(channel.connection.send, subjects.client_files(channel.client_id), reply=self._inbox)
+        )
         self._tasks: list[asyncio.Task[None]] = []
         self._end: End | None = None
         self._unread = b""
@@ -142,9 +142,6 @@ class AsyncStream:
             task.cancel()
         self._on_close(self)
         await self._channel.connection.unsubscribe(self._inbox)
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(BEAT_S):
-                await self._sender.flush()
 
     async def _open(self, job: str, task: int | None, rank: int, target: Target, wait_s: float) -> None:
         """Get a route, and wait up to `wait_s` for the task to start. The node acts only at `_begin`."""
@@ -164,7 +161,7 @@ class AsyncStream:
     async def _begin(self) -> None:
         await self._channel.connection.subscribe(self._inbox, self._hear)
         self._link.beat()
-        self._tasks = [asyncio.create_task(run()) for run in (self._sender.run, self._beat, self._keep_route)]
+        self._tasks = [asyncio.create_task(run()) for run in (self._beat, self._keep_route)]
         if isinstance(first := await self._receive(), Opened):
             self.offset = first.offset
         elif self._end and self._end.code:

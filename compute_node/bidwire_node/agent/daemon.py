@@ -57,7 +57,6 @@ from bidwire_shared.runtime.stepper import Stepper
 from bidwire_shared.transport.address import Address
 from bidwire_shared.transport.connection import Connection
 from bidwire_shared.transport.incoming import decoded
-from bidwire_shared.transport.sender import Sender
 from bidwire_shared.wire import clip
 
 if TYPE_CHECKING:
@@ -116,7 +115,7 @@ class _Agent:
         self._connection = Connection(
             address, self._subjects.node_inbox(self._subject_id), self._on_connect, log.warning
         )
-        self._sender, self._stager.ports.ends = Sender(self._connection), self._connection.ends
+        self._stager.ports.ends = self._connection.ends
         self._streams = StreamService(
             address, settings, self._machine.table.running_identity, self._abilities.obstacle_to_streams
         )
@@ -170,7 +169,6 @@ class _Agent:
             self._started = True
             self._stepper.step_now([])
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._sender.run)
                 tasks.start_soon(self._shipper.run)
                 tasks.start_soon(self._streams.run)
                 tasks.start_soon(self._idle.run)
@@ -188,8 +186,6 @@ class _Agent:
         self._stepper.stop()
         if self._started and not self._machine.refusal:
             self._carry_out(self._machine.step([Leaving()], time.monotonic()))
-            with anyio.move_on_after(1):
-                await self._sender.flush()
         self._meters.save()
         await self._streams.close()
         await self._stager.leave()
@@ -273,7 +269,7 @@ class _Agent:
                 disk, gpus = self._local_checks.measure_disk() or "", clip(self._hardware.gpu_trouble)
                 up = replace(up, self_check=SelfCheck(time.time(), disk, gpus))
             for data in encode_in_parts(up):
-                self._sender.send(self._up_subject, data)
+                self._connection.send(self._up_subject, data)
         for growth in commands.growths:
             self._shipper.grew(*growth)
         for ask in commands.consult:
@@ -334,6 +330,6 @@ class _Agent:
         if self._started:
             self._stepper.put(Reconnected())
 
-    async def _receive(self, decode: Callable[[bytes], Event], message: Msg) -> None:
+    def _receive(self, decode: Callable[[bytes], Event], message: Msg) -> None:
         if event := decoded(message, decode):
             self._stepper.put(event)

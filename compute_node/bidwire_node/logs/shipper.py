@@ -107,7 +107,7 @@ class LogShipper:
         if not self._connection.client.is_connected:
             return False
         try:
-            reply = await self._connection.client.request(self._subject, encode(LogBatch([], use)), REPLY_S)
+            reply = await self._connection.client.ask(self._subject, encode(LogBatch([], use)), REPLY_S)
         except (NatsError, OSError):
             return False
         return not reply.data

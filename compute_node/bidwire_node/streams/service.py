@@ -36,7 +36,6 @@ from bidwire_shared.runtime.daemon_log import log
 from bidwire_shared.transport.address import Address
 from bidwire_shared.transport.connection import Connection
 from bidwire_shared.transport.incoming import decoded
-from bidwire_shared.transport.sender import Sender
 from bidwire_shared.transport.stream_link import StreamLink, is_reset
 from bidwire_shared.wire import clip
 
@@ -70,7 +69,6 @@ class StreamService:
         self._settings, self._running, self._obstacle = settings, running, obstacle
         self._subjects, self._node = Subjects(address.prefix), subject_id(settings.name)
         self._connection = Connection(address, self._subjects.node_inbox(self._node))
-        self._sender = Sender(self._connection)
         self._streams: dict[str, _Stream] = {}
         self._containers: dict[int, Inside] = {}
         self._visited: set[int] = set()
@@ -81,24 +79,19 @@ class StreamService:
         await self._connection.open()
 
     async def run(self) -> NoReturn:
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._sender.run)
-            while True:
-                await anyio.sleep(BEAT_S)
-                self._containers = {seq: its for seq, its in self._containers.items() if self._running(seq)}
-                for stream in self._streams.values():
-                    stream.link.beat()
-                    if stream.link.silence > NODE_PATIENCE:
-                        stream.scope.cancel()
-                    elif not stream.task_ended.done() and not self._running(stream.ticket.seq):
-                        stream.task_ended.set_result(None)
-        raise AssertionError("it runs until it is cancelled")
+        while True:
+            await anyio.sleep(BEAT_S)
+            self._containers = {seq: its for seq, its in self._containers.items() if self._running(seq)}
+            for stream in self._streams.values():
+                stream.link.beat()
+                if stream.link.silence > NODE_PATIENCE:
+                    stream.scope.cancel()
+                elif not stream.task_ended.done() and not self._running(stream.ticket.seq):
+                    stream.task_ended.set_result(None)
 
     async def close(self) -> None:
         for stream in self._streams.values():
             stream.link.reset(self._lost())
-        with anyio.move_on_after(1):
-            await self._sender.flush()
         await self._connection.close()
 
     def take_visited(self) -> set[int]:
@@ -111,7 +104,7 @@ class StreamService:
         return End(None, STREAM_LOST, f"the node {self._settings.name} has dropped the stream: {why}")
 
     def _link(self, key: str) -> StreamLink:
-        return StreamLink(partial(self._sender.send, self._subjects.up_stream(self._node, key)))
+        return StreamLink(partial(self._connection.send, self._subjects.up_stream(self._node, key)))
 
     async def _receive(self, tasks: TaskGroup, message: Msg) -> None:
         stream = self._streams.get(key := stream_key_of(message.subject))

@@ -39,7 +39,6 @@ from bidwire_shared.runtime.stepper import Stepper
 from bidwire_shared.transport.address import Address
 from bidwire_shared.transport.connection import Connection
 from bidwire_shared.transport.incoming import decoded, drop, replies_to
-from bidwire_shared.transport.sender import Sender
 from bidwire_shared.wire import encode
 
 if TYPE_CHECKING:
@@ -72,7 +71,6 @@ class Leadership:
         self._control = Connection(address, on_connect=self._announce, on_trouble=log.warning)
         self._bulk = Connection(address)
         self._archive = Connection(address.for_store())
-        self._sender = Sender(self._control)
         self._stepper = Stepper(self._step)
         self._outbox: Outbox[Output] = Outbox()
         self._unwritten = asyncio.Event()
@@ -108,7 +106,7 @@ class Leadership:
             self._metrics.watch(self._machine.cluster)
         try:
             async with anyio.create_task_group() as self._tasks:
-                for loop in (self._term.keep, self._stepper.run, self._write, self._sender.run):
+                for loop in (self._term.keep, self._stepper.run, self._write):
                     self._tasks.start_soon(loop)
                 if self._issuer:
                     self._tasks.start_soon(
@@ -226,20 +224,20 @@ class Leadership:
 
     def _send_answer(self, subject: str, answer: object) -> None:
         for data in self._api_server.parts(answer):
-            self._sender.send(subject, data)
+            self._control.send(subject, data)
 
     def _send_down(self, downs: list[tuple[str, Down]]) -> None:
         for node, down in downs:
             for data in encode_in_parts(down):
-                self._sender.send(self._subjects.down(node), data)
+                self._control.send(self._subjects.down(node), data)
 
     def _announce(self) -> None:
-        self._sender.send(self._subjects.leader_announcement, encode(self._term.leader))
+        self._control.send(self._subjects.leader_announcement, encode(self._term.leader))
 
     async def _echo(self) -> NoReturn:
         while True:
             await anyio.sleep(self._machine.registry.echo_s)
-            self._sender.send(self._echo_subject, b"")
+            self._control.send(self._echo_subject, b"")
             if self._term.wants_snapshot:
                 self._unwritten.set()
 
@@ -255,14 +253,14 @@ class Leadership:
             with contextlib.suppress(ClusterError):
                 await self._transfers.retention.forget(jobs)
 
-    async def _on_echo(self, _: Msg) -> None:
+    def _on_echo(self, _: Msg) -> None:
         self._stepper.put(Echo())
 
-    async def _on_up(self, message: Msg) -> None:
+    def _on_up(self, message: Msg) -> None:
         if up := decoded(message, _decode_up):
             self._stepper.put(FromNode(sender_of(message.subject), up))
 
-    async def _on_request(self, admin: bool, message: Msg) -> None:
+    def _on_request(self, admin: bool, message: Msg) -> None:
         client = sender_of(message.subject)
         if not replies_to(message, self._subjects.client_inbox(client)):
             return

@@ -95,9 +95,7 @@ async def request(
     timeout_s: float = _REQUEST_S,
 ) -> Reply:
     try:
-        reply = _decode_reply(
-            (await connection.client.request(subject, data, timeout_s, headers=headers)).data
-        )
+        reply = _decode_reply((await connection.client.ask(subject, data, timeout_s, headers)).data)
     except NoRespondersError:
         raise JetStreamError(f"nothing at {connection.address} serves {subject}", NO_RESPONDERS) from None
     except (NatsError, OSError, msgspec.DecodeError) as error:
@@ -184,7 +182,7 @@ class Stream:
         """
         query = {"last_by_subj": subject} if after is None else {"seq": after + 1, "next_by_subj": subject}
         try:
-            found = await self.connection.client.request(
+            found = await self.connection.client.ask(
                 f"$JS.API.DIRECT.GET.{self.name}", msgspec.json.encode(query), _REQUEST_S
             )
         except (NatsError, OSError):

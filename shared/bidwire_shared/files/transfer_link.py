@@ -166,9 +166,7 @@ class TransferLink:
                 await self._connect()
                 address = self._connection.address
                 try:
-                    answer = _decode(
-                        (await self._connection.client.request(self._subject, data, silence_s)).data
-                    )
+                    answer = _decode((await self._connection.client.ask(self._subject, data, silence_s)).data)
                 except TimeoutError:
                     trouble = f"the requester at {address} does not answer"
                     silence_s = min(silence_s * 2, _LONGEST_SILENCE_S)

@@ -5,11 +5,9 @@ import contextlib
 import logging
 import ssl
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from pathlib import Path
 
-from nats.aio.client import Client
-from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 from nats.errors import Error as NatsError
 from nats.errors import MaxPayloadError, SecureConnWantedError
@@ -17,9 +15,8 @@ from nats.errors import MaxPayloadError, SecureConnWantedError
 from bidwire_shared.errors import BidwireError, ClusterError
 from bidwire_shared.transport.address import Address
 from bidwire_shared.transport.credentials import Credentials, connect_options
+from bidwire_shared.transport.nats_client import Handler, NatsClient
 from bidwire_shared.transport.server_proof import holder_of, still_listens, vouched_authority
-
-Handler = Callable[[Msg], Awaitable[None]]
 
 _CONNECT_S = 3.0
 _RETRY_S = 0.25
@@ -39,30 +36,6 @@ logging.getLogger("asyncio").addFilter(lambda record: "eof_received() has no eff
 
 class _Unproved(NatsError):
     """Something answers at the address, but has not shown that it is the cluster's server."""
-
-
-class _Client(Client):
-    # For a server that proves itself as this user's own process, and so needs no TLS.
-    is_own_server: Callable[[], bool] | None = None
-    ends = "", ""
-
-    async def _process_connect_init(self) -> None:
-        """The socket is connected by now, and nothing has been sent on it."""
-        if writer := getattr(self._transport, "_io_writer", None):
-            own, server = (writer.get_extra_info(end) or [""] for end in ("sockname", "peername"))
-            self.ends = own[0], server[0]
-        if self.is_own_server:
-            if not self.is_own_server():
-                raise ConnectionRefusedError
-            self._tls_required = False  # The server may still insist.
-        await super()._process_connect_init()
-
-    async def _process_msg(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:
-        """The server passes on any bytes as a reply subject or as headers, and nats-py would stop reading."""
-        try:
-            await super()._process_msg(sid, subject, reply, data, headers)
-        except (UnicodeDecodeError, IndexError):
-            await self._error_cb(NatsError(f"dropped a malformed message on {subject!r}"))
 
 
 class Connection:
@@ -86,7 +59,7 @@ class Connection:
     ) -> None:
         address.check()
         self.address = address
-        self.client: Client = _Client()
+        self.client = NatsClient()
         self.refusal: ClusterError | None = None
         self._inbox = inbox
         self._insists = insists
@@ -106,7 +79,6 @@ class Connection:
 
     def ends(self) -> tuple[str, str]:
         """This machine's address and the server's, on the last connection. Empty before the first."""
-        assert isinstance(self.client, _Client)
         return self.client.ends
 
     async def open(self, patient: bool = False) -> None:
@@ -128,7 +100,7 @@ class Connection:
         await self.unsubscribe(subject)
         self._handlers[subject] = handler
         if self.client.is_connected:
-            self._subscriptions[subject] = await self.client.subscribe(subject, cb=handler)
+            self._subscriptions[subject] = await self.client.listen(subject, handler)
 
     async def unsubscribe(self, subject: str) -> None:
         """It never waits, so it is safe in a cancelled task."""
@@ -138,12 +110,16 @@ class Connection:
                 await subscription.unsubscribe()
 
     async def publish(self, subject: str, data: bytes, reply: str = "") -> None:
-        """Send if connected, else drop. It waits while the server is slow to take what was sent."""
+        """Like `send`, but it waits while the server is slow to take what was sent."""
         # The client's own wait for this swallows cancellation, and it offers no event to wait on.
-        while self.client.pending_data_size > _BACKLOG_BYTES and self.client.is_connected:  # noqa: ASYNC110
+        while self.client.is_connected and self.client.unsent_bytes > _BACKLOG_BYTES:  # noqa: ASYNC110
             await asyncio.sleep(_BACKLOG_POLL_S)
+        self.send(subject, data, reply)
+
+    def send(self, subject: str, data: bytes, reply: str = "") -> None:
+        """Send if connected, else drop."""
         try:
-            await self.client.publish(subject, data, reply)
+            self.client.send(subject, data, reply)
         except MaxPayloadError:
             self._on_trouble(f"dropped a message of {len(data)} bytes, which is over the server's limit")
         except (NatsError, OSError):
@@ -196,7 +172,7 @@ class Connection:
             await asyncio.sleep(pause_s)
         return await self._connect_to(server)
 
-    async def _credentials_for(self, server: str, client: _Client) -> Credentials:
+    async def _credentials_for(self, server: str, client: NatsClient) -> Credentials:
         """Raises unless the server is bound to prove itself before `client` sends anything."""
         credentials = self.address.credentials_for(server)
         if self.address.server_folder is None:
@@ -211,7 +187,7 @@ class Connection:
         raise _Unproved
 
     async def _connect_to(self, server: str) -> None:
-        client, closed = _Client(), asyncio.Event()
+        client, closed = NatsClient(), asyncio.Event()
         credentials = await self._credentials_for(server, client)
         first_error: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
 
@@ -253,10 +229,10 @@ class Connection:
             raise
         self.client, self._closed, self.refusal = client, closed, None
         for subject, handler in list(self._handlers.items()):
-            self._subscriptions[subject] = await client.subscribe(subject, cb=handler)
+            self._subscriptions[subject] = await client.listen(subject, handler)
         self._on_connect()
 
-    def _discard(self, client: Client) -> None:
+    def _discard(self, client: NatsClient) -> None:
         """Close a client in a task of its own, which a caller's cancellation does not reach."""
 
         async def close() -> None:

@@ -103,8 +103,8 @@ async def test_subscriptions_outlive_any_number_of_failed_attempts_and_nothing_i
     monkeypatch.setattr(module, "_RETRY_S", 0)
     server, clients = serve(), []
     async with Probe(server.url) as probe:
-        real = module._Client
-        monkeypatch.setattr(module, "_Client", lambda: clients.append(1) or real())
+        real = module.NatsClient
+        monkeypatch.setattr(module, "NatsClient", lambda: clients.append(1) or real())
         server.kill()
         await until(lambda: len(clients) > 70)
         await probe.connection.publish("topic", b"stale")
@@ -208,3 +208,20 @@ async def test_closing_sends_the_last_message_even_when_cancelled(serve):
             await leaving.connection.publish("topic", b"goodbye")
             await leaving.connection.close()
         await until(lambda: b"goodbye" in listener.heard and leaving.connection.client.is_closed)
+
+
+async def test_a_plain_handler_that_fails_costs_only_its_own_message(serve):
+    async with Probe(serve().url) as probe:
+        await probe.connection.subscribe("topic", lambda message: probe.heard.append(1 // int(message.data)))
+        for data in b"0", b"1":
+            probe.connection.send("topic", data)
+        await until(lambda: probe.heard == [1])
+        assert probe.troubles == ["NATS: integer division or modulo by zero"]
+
+
+@pytest.mark.parametrize("subject", ["topic 0\r\n\r\nPUB topic", " topic", "topic\n"])
+async def test_a_subject_cannot_carry_a_command(serve, subject):
+    async with Probe(serve().url) as probe:
+        probe.connection.send(subject, b"")
+        await probe.echo(b"next")
+        assert (probe.heard, probe.connects) == ([b"next"], [1])

@@ -113,7 +113,7 @@ async def _catch_up(replay: Replay, tuning: Tuning, doubt_s: float) -> bool:
 async def _nobody_listens(connection: Connection, subjects: Subjects) -> bool:
     """True only on the server's word. A leader that is slow to answer is still there."""
     try:
-        await connection.client.request(subjects.leader_ping, timeout=_PING_S)
+        await connection.client.ask(subjects.leader_ping, b"", _PING_S)
     except (NatsError, OSError) as error:
         return isinstance(error, NoRespondersError)
     return False
