@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
+from bidwire.cli.help import note_brevity, unknown_flag, write_groups
 from bidwire_shared.errors import BidwireError, InputError
 from bidwire_shared.version import VERSION
 
@@ -19,60 +20,79 @@ BAD_INPUT = 2
 COULD_NOT = 125
 
 # Each is the click command NAME in commands/NAME.py. The summaries spare `--help` importing them all.
-COMMANDS = {
-    "run": "Run a job, stream its output and exit with its code.",
-    "submit": "Queue a job and print its id.",
-    "shell": "Open a shell on a node.",
-    "attach": "Return to a shell, or to a job's terminal.",
-    "exec": "Run a command inside a running task.",
-    "forward": "Serve a running task's port on this machine.",
-    "cp": "Copy a file or a folder from a running task.",
-    "jobs": "List the newest jobs.",
-    "status": "Show a job, its tasks and their attempts.",
-    "wait": "Wait until jobs have ended.",
-    "logs": "Print a job's output.",
-    "get": "Fetch a job's result files.",
-    "cancel": "Stop jobs, or some of their tasks.",
-    "retry": "Run a job's failed and cancelled tasks again.",
-    "update": "Give a job more time, or change it while it waits.",
-    "rerun": "Submit a past job again, with the changes that you name.",
-    "scale": "Change how many tasks a service keeps running.",
-    "rm": "Delete ended jobs, with their logs and files.",
-    "share": "Let every client read a job.",
-    "secret": "Store, list or remove your secrets.",
-    "storage": "Show who and what holds the store.",
-    "why": "Explain why a job waits, or runs where it does.",
-    "bids": "Show asks, bids, declines and awards.",
-    "top": "Watch the nodes, the queue and the bids, live.",
-    "web": "Open the dashboard in a browser.",
-    "nodes": "List the nodes and the use of their GPUs.",
-    "pools": "List the pools, their weights and their autoscaling.",
-    "users": "List each owner's share, holdings and queue.",
-    "usage": "Report the hours of each owner, or of autoscaled pools.",
-    "drain": "Stop giving a node new tasks.",
-    "resume": "Give a drained node tasks again.",
-    "label": "Set or remove a node's labels.",
-    "forget": "Remove a dead node from the cluster.",
-    "audit": "Show who changed what.",
-    "doctor": "Check the cluster, and name each fix.",
-    "up": "Start a cluster on this machine.",
-    "down": "Stop the cluster that `up` started.",
-    "restart": "Restart this machine's daemons, under running tasks.",
-    "install-service": "Make `up` or `node` survive a reboot.",
-    "backup": "Write a running cluster to one file.",
-    "restore": "Bring a cluster back from a backup.",
-    "requester": "Run a requester in the foreground.",
-    "node": "Run a compute node in the foreground.",
-    "invite": "Print a token that lets a node or a client join.",
-    "join": "Use the cluster that a token invites you to.",
-    "renew": "Replace a token, or your own credentials.",
-    "revoke": "Cut off a node or a client.",
-    "slurm-commands": "Write sbatch, squeue and the rest into a folder.",
-    "schema": "Print the JSON Schema of job files.",
-    "completion": "Print a shell's completion script.",
-    "simulate": "Compare placement policies on a trace.",
-    "demo": "Take a short, live tour on a temporary cluster.",
+GROUPS = {
+    "Start with these": {
+        "run": "Run a job, stream its output and exit with its code.",
+        "submit": "Queue a job and print its id.",
+        "jobs": "List the newest jobs.",
+        "logs": "Print a job's output.",
+        "cancel": "Stop jobs, or some of their tasks.",
+    },
+    "Follow a job": {
+        "status": "Show a job, its tasks and their attempts.",
+        "why": "Explain why a job waits, or runs where it does.",
+        "wait": "Wait until jobs have ended.",
+        "get": "Fetch a job's result files.",
+    },
+    "Change a job": {
+        "update": "Give a job more time, or change it while it waits.",
+        "retry": "Run a job's failed and cancelled tasks again.",
+        "rerun": "Submit a past job again, with the changes that you name.",
+        "scale": "Change how many tasks a service keeps running.",
+        "share": "Let every client read a job.",
+        "rm": "Delete ended jobs, with their logs and files.",
+    },
+    "Work inside a task": {
+        "shell": "Open a shell on a node.",
+        "attach": "Return to a shell, or to a job's terminal.",
+        "exec": "Run a command inside a running task.",
+        "forward": "Serve a running task's port on this machine.",
+        "cp": "Copy a file or a folder from a running task.",
+    },
+    "See the cluster": {
+        "web": "Open the dashboard in a browser.",
+        "top": "Watch the nodes, the queue and the bids, live.",
+        "nodes": "List the nodes and the use of their GPUs.",
+        "users": "List each owner's share, holdings and queue.",
+        "usage": "Report the hours of each owner, or of autoscaled pools.",
+        "storage": "Show who and what holds the store.",
+        "pools": "List the pools, their weights and their autoscaling.",
+        "bids": "Show asks, bids, declines and awards.",
+    },
+    "Set up your own side": {
+        "join": "Use the cluster that a token invites you to.",
+        "secret": "Store, list or remove your secrets.",
+        "slurm-commands": "Write sbatch, squeue and the rest into a folder.",
+        "completion": "Print a shell's completion script.",
+        "schema": "Print the JSON Schema of job files.",
+    },
+    "Set up a cluster": {
+        "up": "Start a cluster on this machine.",
+        "down": "Stop the cluster that `up` started.",
+        "invite": "Print a token that lets a node or a client join.",
+        "node": "Run a node on this machine, in the foreground.",
+        "install-service": "Make `up` or `node` survive a reboot.",
+        "requester": "Run only the scheduler, on a NATS server of your own.",
+    },
+    "Look after a cluster": {
+        "doctor": "Check the cluster, and name each fix.",
+        "drain": "Stop giving a node new tasks.",
+        "resume": "Give a drained node tasks again.",
+        "label": "Set or remove a node's labels.",
+        "forget": "Remove a dead node from the cluster.",
+        "renew": "Replace a token, or your own credentials.",
+        "revoke": "Cut off a node or a client.",
+        "audit": "Show who changed what.",
+        "restart": "Restart this machine's daemons, under running tasks.",
+        "backup": "Write a running cluster to one file.",
+        "restore": "Bring a cluster back from a backup.",
+    },
+    "Try things out": {
+        "demo": "Take a short, live tour on a temporary cluster.",
+        "simulate": "Compare placement policies on a trace.",
+    },
 }
+COMMANDS = {name: summary for group in GROUPS.values() for name, summary in group.items()}
 # What people type who know other tools.
 _SYNONYMS = {
     **dict.fromkeys(("ls", "list", "ps", "queue", "squeue"), "jobs"),
@@ -88,6 +108,8 @@ _SYNONYMS = {
     "port-forward": "forward",
     **dict.fromkeys(("dashboard", "ui"), "web"),
     "start": "up",
+    "sacct": "usage",
+    "login": "join",
     "help": "--help",
     "version": "--version",
 }
@@ -125,9 +147,15 @@ class LazyGroup(click.Group):
             ctx.fail(f"No such command {args[0]!r}.{likely}")
         return super().resolve_command(ctx, args)
 
-    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        with formatter.section("Commands"):
-            formatter.write_dl(list(COMMANDS.items()))
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        note_brevity(ctx, args)
+        return super().parse_args(ctx, args)
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        rows = {heading: {row[0]: row for row in group.items()} for heading, group in GROUPS.items()}
+        write_groups(ctx, formatter, rows)
+        formatter.write_paragraph()
+        formatter.write_text("`bidwire COMMAND -h` has examples, and `bidwire --version` the version.")
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -142,11 +170,13 @@ class LazyGroup(click.Group):
 @click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(VERSION, prog_name="bidwire", message="%(prog)s %(version)s")
 def cli() -> None:
-    """Run jobs on machines that bid for them.
+    """Run jobs on your lab's machines, and share them fairly.
 
     \b
-    Example:
-      bidwire run -- echo hello
+    Examples:
+      bidwire run -- echo hello     # needs no cluster
+      bidwire up --detach           # start one, or: bidwire join TOKEN
+      bidwire submit --gpu 1 --upload . -- python train.py
     """
 
 
@@ -163,9 +193,10 @@ def main() -> NoReturn:
     except click.ClickException as error:
         ctx = error.ctx if isinstance(error, click.UsageError) else None
         hint = f" (see `{ctx.command_path} --help`)" if ctx else ""
-        if isinstance(error, click.NoSuchOption) and ctx and ctx.parent is None:
-            hint = f" Flags go after the command.{hint}"
-        _fail(InputError(error.format_message() + hint, "usage"))
+        message = error.format_message()
+        if isinstance(error, click.NoSuchOption) and ctx:
+            message = unknown_flag(ctx, error.option_name)
+        _fail(InputError(message + hint, "usage"))
     except BidwireError as error:
         _fail(error)
     except OSError as error:

@@ -35,8 +35,6 @@ task_flag = click.option(
 rank_flag = click.option(
     "--rank", type=int, default=0, metavar="R", help="Which node of a task across nodes."
 )
-stdin_flag = click.option("-i", "pass_stdin", is_flag=True, help="Pass this standard input on.")
-tty_flag = click.option("-t", "give_tty", is_flag=True, help="Give it a terminal, and pass the keys on.")
 
 
 class Left(Exception):

@@ -64,7 +64,7 @@ def test_each_rank_is_told_of_the_others_and_its_output_is_told_apart(cluster, c
     # Not even a closed connection of the check still has the port.
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", int(port)))
-    labelled = cluster.cli("logs", job.id, "--label", "--tail=1").stdout
+    labelled = cluster.cli("logs", job.id, "--tag-lines", "--tail=1").stdout
     assert labelled == "".join(f"[rank {each.rank}] last {each.node}\n" for each in members)
     line = json.loads(cluster.cli("logs", job.id, "--json", "--rank=1", "--tail=1").stdout)
     assert (line["rank"], line["text"]) == (1, f"last {members[1].node}\n")

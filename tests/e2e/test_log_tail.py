@@ -1,4 +1,4 @@
-"""`logs --tail`, and `--label`."""
+"""`logs --tail`, and `--tag-lines`."""
 
 import os
 from unittest import mock
@@ -86,11 +86,11 @@ def test_following_goes_on_from_the_last_lines(client, tmp_path, count):
 
 def test_every_task_has_its_own_last_lines_and_its_label_in_a_pipe(shared, client):
     job = ended(client, 'echo first; printf "last of $BIDWIRE_TASK_INDEX"', count=260)
-    lines = shared.cli("logs", job.id, "--tail", "1", "--label").stdout.splitlines()
+    lines = shared.cli("logs", job.id, "--tail", "1", "--tag-lines").stdout.splitlines()
     assert lines == [f"[{index}] last of {index}" for index in range(260)]
     assert printed(job, task=257, tail=1) == b"last of 257"
 
 
 def test_run_labels_even_one_task_when_asked(shared):
-    ran = shared.cli("run", "--label", "--shell", "echo a; echo b; echo c >&2")
+    ran = shared.cli("run", "--tag-lines", "--shell", "echo a; echo b; echo c >&2")
     assert ran.stdout == "[0] a\n[0] b\n" and "[0] c\n" in ran.stderr

@@ -14,6 +14,7 @@ from bidwire_shared.protocol.bid_line import bid_line
 @click.option("--node", metavar="NODE", help="Only this node's events.")
 @click.option(
     "--last",
+    "--limit",
     metavar="N",
     type=click.IntRange(0, 100_000),
     default=BID_HISTORY,

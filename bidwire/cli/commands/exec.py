@@ -11,9 +11,7 @@ from bidwire.cli.streaming import (
     join,
     join_terminal,
     rank_flag,
-    stdin_flag,
     task_flag,
-    tty_flag,
     until_signal,
     warn_of_unread_input,
 )
@@ -26,8 +24,8 @@ from bidwire_shared.errors import InputError
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND [ARG]...")
 @task_flag
 @rank_flag
-@stdin_flag
-@tty_flag
+@click.option("-i", "--stdin", "pass_stdin", is_flag=True, help="Pass this standard input on.")
+@click.option("-t", "--tty", "give_tty", is_flag=True, help="Give it a terminal, and pass the keys on.")
 @cluster_flags
 def exec(
     job: str,

@@ -12,7 +12,7 @@ from bidwire.cli.display.task_output import (
     WholeLines,
     has_several_ranks,
     has_several_tasks,
-    label_flag,
+    tag_lines_flag,
 )
 from bidwire.cli.session import client_command
 from bidwire.client.async_client import AsyncClient
@@ -49,7 +49,7 @@ def _attempt(_context: click.Context, _flag: click.Parameter, text: str | None) 
     type=click.IntRange(0),
     help="Start at the last N lines of each task's stdout, and of its stderr.",
 )
-@label_flag
+@tag_lines_flag
 @client_command
 async def logs(
     client: AsyncClient,
@@ -59,7 +59,7 @@ async def logs(
     attempt: Attempt,
     follow: bool,
     tail: int | None,
-    label: bool,
+    tag_lines: bool,
     as_json: bool,
 ) -> None:
     """Print a job's output: its stdout on stdout, and its stderr on stderr.
@@ -69,7 +69,7 @@ async def logs(
     \b
     Examples:
       bidwire logs sweep --task 3 -f
-      bidwire logs sweep --tail 1 --label | sort
+      bidwire logs sweep --tail 1 --tag-lines | sort
     """
     status = await client.status(job, tasks=task, limit=0)
     if status.state == "queued" and status.reason:
@@ -81,7 +81,7 @@ async def logs(
         await _print_json(outputs, gaps, status.spec.nodes > 1)
     else:
         several = task is None and has_several_tasks(status.spec)
-        printer = TaskPrinter(several, label, rank is None and has_several_ranks(status.spec))
+        printer = TaskPrinter(several, tag_lines, rank is None and has_several_ranks(status.spec))
         with printer.live(lambda tasks: client.status(status.id, tasks=tasks)):
             await _print_bytes(outputs, printer, gaps, several)
     if chosen:

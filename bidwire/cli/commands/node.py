@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from bidwire.cli.flags.cluster import cluster_flags
 from bidwire.cli.flags.daemon import log_format_flag
-from bidwire.cli.flags.node import node_flags, node_parameters
+from bidwire.cli.flags.node import NodeCommand, node_flags, node_parameters
 from bidwire.cli.flags.remembered import MergedFlags, reset_flags
 from bidwire.home import tokens
 from bidwire.home.discovery import given_credentials, keep_token, token_path
@@ -41,7 +41,7 @@ _JOIN_VARIABLE = "BIDWIRE_NODE_JOIN"
 _CLUSTER_FLAGS = ("--url", "--credentials", "--prefix")
 
 
-@click.command()
+@click.command(cls=NodeCommand)
 @click.option(
     "--join",
     metavar="TOKEN",
@@ -55,16 +55,16 @@ _CLUSTER_FLAGS = ("--url", "--credentials", "--prefix")
 # Whatever started this node gives it all its flags, each time.
 @click.option("--managed", is_flag=True, hidden=True)
 def node(join: str | None, reset: bool, managed: bool, **typed: Any) -> None:
-    """Run a compute node in the foreground.
+    """Run a node on this machine, in the foreground.
 
     Each flag that describes the node also has a variable: --max-job-cpu is BIDWIRE_NODE_MAX_JOB_CPU.
     SIGTERM stops the node's agent and leaves its tasks running.
     Flags are remembered for each name, and a plain `bidwire node` starts the same node again.
 
     \b
-    Example:
+    Examples:
+      bidwire node --join gpu-1.token --shared-path /projects
       bidwire node --name b --label zone=eu --cpu 8 --memory 32GiB
-      bidwire node --join TOKEN --run-as nobody
     """
     token = tokens.given_token(join) if join else None
     running = RunningNode(keeps_token=token is not None)

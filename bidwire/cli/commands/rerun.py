@@ -5,12 +5,12 @@ from typing import Any
 import click
 
 from bidwire.cli.display.new_job import dry_run_flag, print_job_file, submit_and_print
-from bidwire.cli.flags.job import rerun_flags, settings_from_flags, warn
+from bidwire.cli.flags.job import JobCommand, rerun_flags, settings_from_flags, warn
 from bidwire.cli.session import client_command, tasks_flag
 from bidwire.client.async_client import AsyncClient
 
 
-class _CommandAfterDashes(click.Command):
+class _CommandAfterDashes(JobCommand):
     """Without the dashes, a second job's name would be taken for the first one's new command."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:

@@ -5,14 +5,14 @@ from typing import Any
 import click
 
 from bidwire.cli.display.output import print_result, say
-from bidwire.cli.flags.job import fields_to_update, flag_names, update_flags
+from bidwire.cli.flags.job import ChangeCommand, fields_to_update, flag_names, update_flags
 from bidwire.cli.session import client_command, tasks_flag
 from bidwire.client.async_client import AsyncClient
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.units import plural
 
 
-@click.command()
+@click.command(cls=ChangeCommand)
 @click.argument("job")
 @tasks_flag
 @update_flags

@@ -28,12 +28,12 @@ from bidwire.cli.display.task_output import (
     goes_to_one_place,
     has_several_ranks,
     has_several_tasks,
-    label_flag,
+    tag_lines_flag,
 )
 from bidwire.cli.flags.cluster import cluster_flags
-from bidwire.cli.flags.job import job_flags, job_from_flags, script_from_flags
+from bidwire.cli.flags.job import JobCommand, job_flags, job_from_flags, script_from_flags
 from bidwire.cli.session import say_outage
-from bidwire.cli.streaming import Left, give_input, stdin_flag, tty_flag, use_terminal, warn_of_unread_input
+from bidwire.cli.streaming import Left, give_input, use_terminal, warn_of_unread_input
 from bidwire.client.async_client import AsyncClient, AsyncJob
 from bidwire.home.discovery import find_cluster, require_cluster
 from bidwire.jobfile.terminals import callers_terminal
@@ -56,27 +56,23 @@ _SAME_SIGNAL_S = 0.5
 class Manner(NamedTuple):
     """How a command stays with its job. Any signal that it is not `cancelled_by` leaves the job running."""
 
-    label: bool = False
+    tag_lines: bool = False
     cancelled_by: tuple[int, ...] = (signal.SIGINT, signal.SIGTERM)
     is_first_client: bool = True
 
 
-@click.command()
+@click.command(cls=JobCommand)
 @job_flags
-@stdin_flag
-@tty_flag
 @click.option(
     "--local/--no-local",
     default=None,
     help="Force, or forbid, a temporary cluster on this machine. Default: only if no cluster is known.",
 )
-@label_flag
+@tag_lines_flag
 @cluster_flags
 def run(
     local: bool | None,
-    label: bool,
-    pass_stdin: bool,
-    give_tty: bool,
+    tag_lines: bool,
     url: str | None,
     credentials: str | None,
     prefix: str | None,
@@ -89,16 +85,17 @@ def run(
     \b
     Examples:
       bidwire run -- echo hello
-      bidwire run --gpu 0.5 --memory 8GiB -- python train.py
+      bidwire run --gpu 1 --upload . --output model.pt -- python train.py
       bidwire run -f job.yaml
       bidwire run -i -- wc -l < data.csv
     """
     if local and url:
         raise InputError("--local and --url name different clusters: give one of them")
-    job["stdin"], job["tty"] = pass_stdin or job["stdin"], give_tty or job["tty"]
     if (job["stdin"] or job["tty"]) and STDIN in (job["file"], job["each_line"]):
         raise InputError("standard input cannot give both the job and its input: put the job in a file")
-    run_job(script_from_flags(job) or job_from_flags(job), local, (url, credentials, prefix), Manner(label))
+    run_job(
+        script_from_flags(job) or job_from_flags(job), local, (url, credentials, prefix), Manner(tag_lines)
+    )
 
 
 def run_job(
@@ -274,7 +271,7 @@ async def _follow(job: AsyncJob, spec: JobSpec, manner: Manner, temporary: bool)
             # On a thread, so that a stalled reader such as `less` cannot hold up a cancel.
             await asyncio.to_thread(printer.print, output)
 
-    printer, gaps = TaskPrinter(several, manner.label, has_several_ranks(spec)), Gaps()
+    printer, gaps = TaskPrinter(several, manner.tag_lines, has_several_ranks(spec)), Gaps()
     with progress_bar, printer.live(lambda tasks: job.status(tasks=tasks)):
         watching = asyncio.create_task(watch())
         try:

@@ -7,11 +7,11 @@ import click
 
 from bidwire.cli.commands.run import Manner, run_job
 from bidwire.cli.flags.cluster import cluster_flags
-from bidwire.cli.flags.job import job_flags, job_from_flags
+from bidwire.cli.flags.job import ShellCommand, job_flags, job_from_flags
 from bidwire.jobfile.terminals import as_shell
 
 
-@click.command()
+@click.command(cls=ShellCommand)
 @job_flags
 @cluster_flags
 def shell(url: str | None, credentials: str | None, prefix: str | None, **job: Any) -> None:

@@ -7,11 +7,11 @@ import click
 from bidwire.cli.display.new_job import dry_run_flag, print_job_file, submit_and_print
 from bidwire.cli.display.output import json_flag
 from bidwire.cli.flags.cluster import cluster_flags
-from bidwire.cli.flags.job import job_flags, job_from_flags, script_from_flags
+from bidwire.cli.flags.job import JobCommand, job_flags, job_from_flags, script_from_flags
 from bidwire.cli.session import with_client
 
 
-@click.command()
+@click.command(cls=JobCommand)
 @job_flags
 @dry_run_flag
 @json_flag
@@ -21,7 +21,7 @@ def submit(dry_run: bool, as_json: bool, **flags: Any) -> None:
 
     \b
     Examples:
-      bidwire submit --name sweep --count 100 -- python train.py
+      bidwire submit --gpu 1 --upload . --checkpoint ckpt -- python train.py
       bidwire submit --each-line files.txt --max-running 4 -- gzip {{item}}
       bidwire submit -f job.yaml --dry-run
       bidwire submit slurm-job.sh data.csv

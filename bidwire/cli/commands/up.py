@@ -7,7 +7,7 @@ import click
 
 from bidwire.cli.display.output import say
 from bidwire.cli.flags.daemon import requester_flags
-from bidwire.cli.flags.node import NODE_FLAGS, node_arguments, node_flags, node_parameters
+from bidwire.cli.flags.node import NODE_FLAGS, UpCommand, node_arguments, node_flags, node_parameters
 from bidwire.cli.flags.remembered import MergedFlags, reset_flags
 from bidwire.up.daemons import UP
 from bidwire.up.detach import fork_to_background
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from bidwire.up.start import Started
 
 
-@click.command()
+@click.command(cls=UpCommand)
 @click.option("--detach", "-d", is_flag=True, help="Return once the cluster is ready, and leave it running.")
 @click.option("--no-node", is_flag=True, help="Start only NATS and the requester.")
 @click.option(
@@ -63,7 +63,7 @@ def up(detach: bool, reset: bool, lasting: str | None, **_: Any) -> None:
     merged = MergedFlags(click.get_current_context(), NO_FLAGS if reset else last_up_flags())
     given, log_format = merged.parameters, merged.parameters["log_format"]
     if given["no_node"] and (flag := next((one for one in merged.typed if one in NODE_FLAGS), None)):
-        advice = ". It is remembered: add --forget no-node" if "--no-node" in merged.remembered else ""
+        advice = ". It is remembered: add --unset no-node" if "--no-node" in merged.remembered else ""
         raise InputError(f"{flag} describes the node, and --no-node starts none{advice}")
     fill_standard_streams()
     if detach and _start_as_service(merged):

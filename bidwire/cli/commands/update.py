@@ -5,13 +5,13 @@ from typing import Any
 import click
 
 from bidwire.cli.display.output import print_result, say
-from bidwire.cli.flags.job import fields_to_update, flag_names, update_flags
+from bidwire.cli.flags.job import ChangeCommand, fields_to_update, flag_names, update_flags
 from bidwire.cli.session import client_command
 from bidwire.client.async_client import AsyncClient
 from bidwire_shared.errors import InputError
 
 
-@click.command()
+@click.command(cls=ChangeCommand)
 @click.argument("job")
 @update_flags
 @client_command

@@ -29,8 +29,8 @@ _TASKS_ASKED = 1000
 # A task's index, an attempt's number, the stream's name and the rank.
 _Writer = tuple[int, int, str, int]
 
-label_flag = click.option(
-    "--label", is_flag=True, help="Start each line with [TASK] or [rank R], in a pipe or a file too."
+tag_lines_flag = click.option(
+    "--tag-lines", is_flag=True, help="Start each line with [TASK] or [rank R], in a pipe or a file too."
 )
 
 

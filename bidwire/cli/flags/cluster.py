@@ -4,6 +4,7 @@ import click
 
 from bidwire.cli.flags import combined
 
+CLUSTER_GROUP = {"Which cluster": "--local --url --credentials --prefix"}
 # The parameters `url`, `credentials` and `prefix`, each None unless given.
 cluster_flags = combined(
     click.option(

@@ -9,6 +9,8 @@ import click
 
 from bidwire.cli.display.output import say
 from bidwire.cli.flags import Decorator, combined
+from bidwire.cli.flags.cluster import CLUSTER_GROUP
+from bidwire.cli.help import GroupedCommand
 from bidwire.jobfile.changes import UPDATABLE
 from bidwire.jobfile.fields import FIELDS, RESOURCES, Field, Section, Settings, add_field
 from bidwire.jobfile.formats import PARSERS
@@ -30,6 +32,36 @@ _FLAT_FIELDS = {
     for key, field in (each.fields.items() if isinstance(each, Section) else [(name, each)])
     if isinstance(field, Field)
 }
+_SHORT_FLAGS = {"stdin": ["-i"], "tty": ["-t"]}
+_JOB_GROUPS = {
+    "What it runs": "--file --shell --requirements --env --secret --workdir --image --entrypoint --module"
+    " --engine",
+    "What it needs": "--cpu --memory --gpu --gpu-memory --gpu-model --disk --volume --nodes --only-rank-0",
+    "Files": "--input --mount --publish --checkpoint-every",
+    "Many tasks": "--count --matrix --each-line --max-running --type --verify",
+    "When": "--priority --after --after-any --at --cron --queue-timeout",
+    "Where": "--select --pools --placement --min-version",
+    "How it ends": "--timeout --retries --notify --preemptible --kill-grace --stop-signal --requeue-on"
+    " --on-lost --idle-timeout",
+    "Terminal": "--stdin --tty --tag-lines",
+    **CLUSTER_GROUP,
+}
+
+
+class JobCommand(GroupedCommand):
+    groups = {"Start with these": "--gpu --upload --output --checkpoint --name", **_JOB_GROUPS}
+
+
+class ShellCommand(GroupedCommand):
+    groups = {
+        "Start with these": "--gpu --upload --image --idle-timeout --name",
+        **_JOB_GROUPS,
+        "Files": f"--output --checkpoint {_JOB_GROUPS['Files']}",
+    }
+
+
+class ChangeCommand(GroupedCommand):
+    groups = {"Start with these": "--timeout --priority --gpu --memory --select", **_JOB_GROUPS}
 
 
 class _TrailingCommand(click.Argument):
@@ -135,7 +167,8 @@ def _field_flags(is_change: bool, is_shown: Callable[[str], bool] = lambda _: Tr
         about = field.help.partition(" Default: ")[0] if is_change else field.help
         if field.shape == {"type": "boolean"}:
             both = f"{_flag_name(key, field)}/{_negated(key)}"
-            yield click.option(both, key, default=None, help=about, hidden=not is_shown(key))
+            names = *_SHORT_FLAGS.get(key, ()), both, key
+            yield click.option(*names, default=None, help=about, hidden=not is_shown(key))
         elif key != "command":
             yield click.option(
                 _flag_name(key, field),

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import click
 
 from bidwire.cli.flags import Decorator, combined
+from bidwire.cli.flags.cluster import CLUSTER_GROUP
+from bidwire.cli.help import GroupedCommand
 
 
 class _Unsplit(click.types.StringParamType):
@@ -91,6 +93,31 @@ _FLAGS = {
     "max_log": _Flag("--max-log", "SIZE", "The most output kept for each stream of a task. Default: all."),
 }
 NODE_FLAGS = {flag.flag for flag in _FLAGS.values()}
+_NODE_GROUPS = {
+    "What the node offers": "--cpu --memory --disk --gpus --volume --allow-outside-gpu-use --max-job-cpu"
+    " --max-job-memory --max-job-disk --max-job-gpu --bid-hook",
+    "How jobs find it": "--name --label --pool --address",
+    "What tasks may use": "--allow-path --allow-url --run-as --trust --engine --container-runtime"
+    " --container-flag",
+    "What it keeps": "--state-dir --cache-size --env-cache-size --max-log",
+    "Remembered flags": "--reset --unset",
+}
+
+
+class NodeCommand(GroupedCommand):
+    groups = {
+        "Start with these": "--join --shared-path --allow-path --cpu --memory",
+        **_NODE_GROUPS,
+        **CLUSTER_GROUP,
+    }
+
+
+class UpCommand(GroupedCommand):
+    groups = {
+        "Start with these": "--detach --listen --no-node --shared-path --reset",
+        "The head": "--port --config --metrics-port --metrics-host --log-format",
+        **_NODE_GROUPS,
+    }
 
 
 def _option(name: str, flag: _Flag) -> Decorator:

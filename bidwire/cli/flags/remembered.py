@@ -15,7 +15,7 @@ from bidwire_shared.runtime.daemon_log import configure_logging, flush_logs, log
 from bidwire_shared.transport.address import Address
 
 # These are about one start. The token of --join is kept in a file of its own.
-_NOT_REMEMBERED = {"--detach", "--join", "--reset", "--forget", "--managed", "--lasting"}
+_NOT_REMEMBERED = {"--detach", "--join", "--reset", "--unset", "--managed", "--lasting"}
 _PATHS = {"--config", "--credentials", "--state-dir", "--shared-path", "--allow-path"}
 # The variables that click does not read for their flags.
 _VARIABLES = {"--url": "BIDWIRE_URL", "--credentials": "BIDWIRE_CREDENTIALS", "--prefix": "BIDWIRE_PREFIX"}
@@ -25,7 +25,7 @@ _COMMAND_PART = re.compile(r"""'[^']*'|"[^"]*"|(?<!\S)[\w.][\w./+-]*(?!\S)""")
 reset_flags = combined(
     click.option("--reset", is_flag=True, help="Forget the flags of last time."),
     click.option(
-        "--forget", metavar="FLAG", multiple=True, help="Forget one of them: --forget label. Repeatable."
+        "--unset", metavar="FLAG", multiple=True, help="Forget one of them: --unset label. Repeatable."
     ),
 )
 
@@ -42,13 +42,13 @@ class MergedFlags:
             if flag in _options(context) and (value := os.environ.get(name))
         }
         changed = {flag for flag, values in self._variables.items() if last.variables.get(flag) != values}
-        dropped = {*self.typed, *changed, *map(self._flag_named, context.params["forget"])}
+        dropped = {*self.typed, *changed, *map(self._flag_named, context.params["unset"])}
         self.remembered = {flag: values for flag, values in last.flags.items() if flag not in dropped}
         for flag, values in self.remembered.items():
             if flag in _PATHS and not all(one.startswith(("/", "~")) for one in values if one.strip()):
                 raise InputError(
                     f"last time had {shlex.join(_as_arguments({flag: values}))}, and its folder was not"
-                    f" recorded: give {flag} again, or use --forget {flag[2:]}"
+                    f" recorded: give {flag} again, or use --unset {flag[2:]}"
                 )
         self.flags = {
             flag: [_absolute(flag, value) for value in values]
@@ -79,7 +79,7 @@ class MergedFlags:
         flag = f"--{typed.strip().lstrip('-').lower().replace('_', '-')}"
         if flag not in (known := _options(self._context)):
             raise InputError(
-                f"--forget {typed!r} names no flag: choose from {', '.join(one[2:] for one in known)}"
+                f"--unset {typed!r} names no flag: choose from {', '.join(one[2:] for one in known)}"
             )
         return flag
 

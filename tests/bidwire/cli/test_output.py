@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import socket
 import sys
 from datetime import UTC, datetime, timedelta
 
 import click
 import pytest
+from click.testing import CliRunner
 
 from bidwire import LogPiece, __version__
 from bidwire.cli import COMMANDS, cli
@@ -43,6 +45,19 @@ def test_help_lists_the_commands_without_importing_them(cluster):
     assert cluster.cli("--version").stdout == f"bidwire {__version__}\n"
 
 
+@pytest.mark.parametrize("name", ["", "run", "submit", "shell", "rerun", "retry", "up", "node"])
+def test_brief_help_explains_five_and_names_the_rest(name):
+    brief, full = (CliRunner().invoke(cli, [*name.split(), flag]).output for flag in ("-h", "--help"))
+    first, rest = brief.split("Start with these:\n")[1].split("\n\n", 1)
+    assert len(re.findall(r"^  \S", first, re.M)) == 5
+    explained = re.findall(r"^  (?:-\w, )?([a-z0-9-]+)", full.split(first)[1], re.M)
+    assert len(explained) > 10
+    assert set(explained) <= set(rest.split())
+    # A new flag needs a place in a group.
+    others = re.findall(r"--[a-z-]+", rest.partition("Other flags")[2])
+    assert set(others) <= {"--help", "--json", "--dry-run", "--log-format", "--task"}
+
+
 @pytest.mark.parametrize(
     ("args", "cause"),
     [
@@ -52,6 +67,9 @@ def test_help_lists_the_commands_without_importing_them(cluster):
         (["run", "--memory", "8", "--", "true"], "no unit"),
         (["run", "--local", "--url", "nats://127.0.0.1:1", "--", "true"], "--local and --url"),
         (["submit", "--cuont", "2", "--", "true"], "--count"),
+        (["submit", "--time", "1h", "--", "true"], "Did you mean '--timeout'?"),
+        (["run", "--label", "zone=eu", "--", "true"], "Did you mean '--select'?"),
+        (["run", "--detach", "--", "true"], "`bidwire submit`"),
         (["wait", "x", "--timeout", "soon"], "--timeout"),
         (["usage", "--since", "1/3/2026"], "2026-03-01"),
         (["logs", "x", "--attempt", "0"], "'accepted'"),

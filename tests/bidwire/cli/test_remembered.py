@@ -72,10 +72,10 @@ def test_up_overrides_and_forgets_flag_by_flag_and_reset_forgets_all(cluster):
         return cluster.cli("up", "-d", *flags).stderr
 
     restart("--port=0", "--listen=127.0.0.1", "--no-node")
-    assert "--forget no-node" in cluster.cli("up", "-d", "--cpu=2", code=2).stderr
-    assert "names no flag" in cluster.cli("up", "-d", "--forget=lissen", code=2).stderr
-    assert "up at tls://" in restart("--forget", "no-node", "--name=a", "--label=x=1", "--label=y=1")
-    assert "up at nats://" in restart("--forget", "--listen", "--label=x=2")
+    assert "--unset no-node" in cluster.cli("up", "-d", "--cpu=2", code=2).stderr
+    assert "names no flag" in cluster.cli("up", "-d", "--unset=lissen", code=2).stderr
+    assert "up at tls://" in restart("--unset", "no-node", "--name=a", "--label=x=1", "--label=y=1")
+    assert "up at nats://" in restart("--unset", "--listen", "--label=x=2")
     assert (labels(cluster)["a"]["x"], labels(cluster)["a"].get("y")) == ("2", None)
     assert "remembered" not in restart("--reset")
     assert list(labels(cluster)) == [os.uname().nodename]
