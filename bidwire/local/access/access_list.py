@@ -59,6 +59,11 @@ class AccessList(Versioned, frozen=True):
             one.name for one in self.members if one.role == "node" and (one.invited or one.launched)
         )
 
+    @property
+    def due(self) -> list[Member]:
+        """Those whose tokens have expired, and whom the server still lets in."""
+        return [one for one in self.members if one.has_expired and not one.expired]
+
     def member(self, role: str, name: str) -> Member | None:
         return next((one for one in self.members if (one.role, one.name) == (role, name)), None)
 

@@ -167,9 +167,9 @@ class LocalIssuer:
 
     def expire(self) -> None:
         """Cut off those whose tokens have expired."""
-        if _due(self.access_list()):
+        if self.access_list().due:
             with self._locked():
-                if due := _due(access := self.access_list()):
+                if due := (access := self.access_list()).due:
                     self._write_config(access := _with_expiries(access))
                     self._enforce(access.address(due[0].credentials), welcome=False, changed=True)
                     self._store(access)
@@ -243,12 +243,8 @@ def _check_repeat(known: Member, admin: bool, lifetime_s: float | None) -> None:
         raise InputError(f"{who} has credentials already: {renew} --expires DURATION` replaces them")
 
 
-def _due(access: AccessList) -> list[Member]:
-    return [one for one in access.members if one.has_expired and not one.expired]
-
-
 def _with_expiries(access: AccessList) -> AccessList:
-    for member in _due(access):
+    for member in access.due:
         access = access.having(replace(member, expired=True)).noting("expire", member)
     return access
 

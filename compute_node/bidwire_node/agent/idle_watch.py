@@ -6,16 +6,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-import anyio
-
 from bidwire_node.agent.attempt_table import AttemptTable
 from bidwire_node.events import ExitOverride
 from bidwire_node.keeper.call_link import call_keeper
 from bidwire_node.keeper.protocol import TIMED_OUT
 from bidwire_node.keeper.streams.calls import Say
 from bidwire_shared.model.units import format_duration
+from bidwire_shared.runtime.ticks import next_tick
 
-_LOOK_S = 0.5
+_LOOK_S = 1.0
 # Before the end, unless that is more than half of the timeout.
 _WARNING_S = 600.0
 
@@ -39,7 +38,7 @@ class IdleWatch:
 
     async def run(self) -> NoReturn:
         while True:
-            await anyio.sleep(_LOOK_S)
+            await next_tick(_LOOK_S)
             for warning in self.look(time.monotonic()):
                 with contextlib.suppress(OSError):
                     async with call_keeper(self._state_dir, warning) as call:

@@ -25,6 +25,7 @@ from bidwire_shared.files import safe_paths
 from bidwire_shared.files.safe_paths import Listing
 from bidwire_shared.runtime.disk import reserve_bytes
 from bidwire_shared.runtime.threads import in_thread
+from bidwire_shared.runtime.ticks import next_tick
 
 # For each owner, so that nobody's small input waits for another's large ones. Each holds a few megabytes.
 MAX_FETCHES = 8
@@ -117,7 +118,7 @@ class InputCache:
         while True:
             if self._disk_shortage() and self._entries:
                 await self._trim()
-            await anyio.sleep(_LOOK_EVERY_S)
+            await next_tick(_LOOK_EVERY_S)
 
     def _disk_shortage(self) -> int:
         try:

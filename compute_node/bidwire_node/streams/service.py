@@ -33,6 +33,7 @@ from bidwire_shared.protocol.streams import (
 )
 from bidwire_shared.protocol.subjects import TICKET, Subjects, stream_key_of, subject_id
 from bidwire_shared.runtime.daemon_log import log
+from bidwire_shared.runtime.ticks import next_tick
 from bidwire_shared.transport.address import Address
 from bidwire_shared.transport.connection import Connection
 from bidwire_shared.transport.incoming import decoded
@@ -80,7 +81,7 @@ class StreamService:
 
     async def run(self) -> NoReturn:
         while True:
-            await anyio.sleep(BEAT_S)
+            await next_tick(BEAT_S)
             self._containers = {seq: its for seq, its in self._containers.items() if self._running(seq)}
             for stream in self._streams.values():
                 stream.link.beat()

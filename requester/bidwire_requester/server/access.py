@@ -1,10 +1,8 @@
 """Keeps the leader in step with the access list of `bidwire up`, which also changes while none leads."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import NoReturn, Protocol
-
-import anyio
 
 from bidwire_requester.autoscale.driver import CredentialIssuer
 from bidwire_requester.registry import Registry
@@ -14,6 +12,7 @@ from bidwire_shared.protocol.api import AccessChanged
 from bidwire_shared.protocol.subjects import subject_id
 from bidwire_shared.runtime.daemon_log import log
 from bidwire_shared.runtime.threads import in_thread
+from bidwire_shared.runtime.ticks import next_tick
 
 _REVIEW_S = 1.0
 
@@ -22,6 +21,10 @@ class AccessList(Protocol):
     @property
     def pending(self) -> list[AccessChanged]:
         """The changes that the journal may not have yet, oldest first."""
+
+    @property
+    def due(self) -> Sized:
+        """Those whom `expire` would cut off."""
 
     @property
     def token_nodes(self) -> frozenset[str]:
@@ -58,16 +61,14 @@ class AccessWatch:
                         if isinstance(error := answer.result(), BidwireError):
                             raise error
                     await in_thread(self._issuer.mark_delivered, list(sent))
-                await in_thread(self._issuer.expire)
+                self._take(access := self._issuer.access_list())
+                if access.due:
+                    await in_thread(self._issuer.expire)
                 said = ""
             except BidwireError as error:
                 if error.message != said:
                     log.warning("cannot keep up with the access list", cause=(said := error.message))
-            await anyio.sleep(_REVIEW_S)
-            try:
-                self._take(self._issuer.access_list())
-            except BidwireError:
-                continue  # `expire` reads it too, and its error is logged.
+            await next_tick(_REVIEW_S)
 
     def _take(self, access: AccessList) -> None:
         self._registry.token_nodes = access.token_nodes

@@ -36,6 +36,7 @@ from bidwire_shared.protocol.messages import Down, Up, encode_in_parts
 from bidwire_shared.protocol.subjects import Subjects, sender_of, subject_id
 from bidwire_shared.runtime.daemon_log import log, log_bid
 from bidwire_shared.runtime.stepper import Stepper
+from bidwire_shared.runtime.ticks import next_tick
 from bidwire_shared.transport.address import Address
 from bidwire_shared.transport.connection import Connection
 from bidwire_shared.transport.incoming import decoded, drop, replies_to
@@ -44,6 +45,8 @@ from bidwire_shared.wire import encode
 if TYPE_CHECKING:
     from bidwire_requester.server.metrics import Metrics
 
+# The longest that a lone job's submission waits for its award, so that they share one write.
+_SHARE_WRITE_S = 0.005
 _decode_up = msgspec.msgpack.Decoder(Up).decode
 
 
@@ -74,6 +77,7 @@ class Leadership:
         self._stepper = Stepper(self._step)
         self._outbox: Outbox[Output] = Outbox()
         self._unwritten = asyncio.Event()
+        self._asked_at = 0.0
         self._watchers, self._space = Watchers(), Space(self._archive, subjects, config)
         context = StoreContext(
             self._archive, subjects, config, state, self._space, term.confirm, self._journal
@@ -140,8 +144,11 @@ class Leadership:
         for reply in [r for r in output.replies if isinstance(r[1], InputError) and isinstance(r[0], str)]:
             output.replies.remove(reply)
             self._tasks.start_soon(self._refuse, *reply)
-        self._send_down(output.take_asks())
-        self._hold(output)
+        asks, now = output.take_asks(), self._machine.cluster.clock.mono
+        self._send_down(asks)
+        # In a stream of jobs, each award shares the next submission's write.
+        self._hold(output, bool(asks and output.replies) and now - self._asked_at > _SHARE_WRITE_S)
+        self._asked_at = now if asks else self._asked_at
         return self._machine.wake_at()
 
     async def _refuse(self, subject: object, error: object) -> None:
@@ -172,9 +179,11 @@ class Leadership:
         self._hold(Output(replies=[(stored, None)]))
         await stored
 
-    def _hold(self, output: Output) -> None:
+    def _hold(self, output: Output, awaits_award: bool = False) -> None:
         self._outbox.add(output.records, output)
-        if output.records:
+        if output.records and awaits_award:
+            asyncio.get_running_loop().call_later(_SHARE_WRITE_S, self._unwritten.set)
+        elif output.records:
             self._unwritten.set()
         else:
             self._release()
@@ -236,7 +245,7 @@ class Leadership:
 
     async def _echo(self) -> NoReturn:
         while True:
-            await anyio.sleep(self._machine.registry.echo_s)
+            await next_tick(self._machine.registry.echo_s)
             self._control.send(self._echo_subject, b"")
             if self._term.wants_snapshot:
                 self._unwritten.set()

@@ -31,6 +31,7 @@ _to_json = json.JSONEncoder(separators=(",", ":"), default=str).encode
 
 _structlog: Any = None
 _writer: LogWriter | None = None
+_bid_line: Callable[[BidEvent], str] = str
 
 
 class Logger:
@@ -60,8 +61,9 @@ log = Logger()
 
 
 def log_bid(event: BidEvent) -> None:
-    if _structlog:
-        _structlog.info(event.event, _bid=event)
+    """There are several for each task, so they go past structlog."""
+    if _writer:
+        _writer.write(_bid_line(event))
 
 
 def fill_standard_streams() -> None:
@@ -75,12 +77,14 @@ def fill_standard_streams() -> None:
 
 
 def configure_logging(log_format: LogFormat) -> None:
-    global _structlog, _writer  # noqa: PLW0603
+    global _structlog, _writer, _bid_line  # noqa: PLW0603
     fill_standard_streams()
     structlog = _import_structlog()
     render: Callable[[str, Entry], str] = _json_line
+    _bid_line = _json_bid_line
     if log_format == "text":
-        render = partial(_text_line, os.isatty(_STDERR) and not os.environ.get("NO_COLOR"))
+        colour = os.isatty(_STDERR) and not os.environ.get("NO_COLOR")
+        render, _bid_line = partial(_text_line, colour), partial(_text_bid_line, colour)
     flush_logs()
     _writer = LogWriter(_STDERR, lambda n: render("warning", {"event": "log lines dropped", "count": n}))
     atexit.register(_writer.close)
@@ -122,19 +126,26 @@ def _import_structlog() -> Any:
 
 
 def _json_line(level: str, entry: Entry) -> str:
-    if bid := entry.pop("_bid", None):
-        return _to_json({"level": level, **msgspec.to_builtins(bid)})
     return _to_json({"level": level, "time": msgspec.to_builtins(datetime.now(UTC)), **entry})
 
 
+def _json_bid_line(bid: BidEvent) -> str:
+    return _to_json({"level": "info", **msgspec.to_builtins(bid)})
+
+
 def _text_line(colour: bool, level: str, entry: Entry) -> str:
-    if bid := entry.pop("_bid", None):
-        time, kind, rest = bid.time.astimezone(), bid.event, bid_details(bid)
-    else:
-        traceback = entry.pop("exception", "")
-        time, kind, rest = datetime.now(), level, _words(entry.pop("event"), entry)
-        if traceback:
-            rest += "".join(f"\n    {printable(line)}" for line in str(traceback).split("\n"))
+    traceback = entry.pop("exception", "")
+    rest = _words(entry.pop("event"), entry)
+    if traceback:
+        rest += "".join(f"\n    {printable(line)}" for line in str(traceback).split("\n"))
+    return _line(colour, datetime.now(), level, rest)
+
+
+def _text_bid_line(colour: bool, bid: BidEvent) -> str:
+    return _line(colour, bid.time.astimezone(), bid.event, bid_details(bid))
+
+
+def _line(colour: bool, time: datetime, kind: str, rest: str) -> str:
     label = f"\x1b[{_COLOURS[kind]}m{kind:<8}\x1b[0m" if colour and kind in _COLOURS else f"{kind:<8}"
     return f"{time.isoformat(' ', 'milliseconds')[:23]} {label} {rest}"
 

@@ -13,6 +13,7 @@ from nats.errors import Error as NatsError
 from nats.errors import MaxPayloadError, SecureConnWantedError
 
 from bidwire_shared.errors import BidwireError, ClusterError
+from bidwire_shared.runtime.ticks import to_next_tick_s
 from bidwire_shared.transport.address import Address
 from bidwire_shared.transport.credentials import Credentials, connect_options
 from bidwire_shared.transport.nats_client import Handler, NatsClient
@@ -130,7 +131,7 @@ class Connection:
             # A client that closes with data still unsent can hang or fail before it tells anyone.
             while self.client.is_connected:
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_WATCH_S):
+                    async with asyncio.timeout(to_next_tick_s(_WATCH_S)):
                         await self._closed.wait()
             self._on_trouble(f"lost the connection to {self.address}")
             await self._connect_patiently()

@@ -4,6 +4,7 @@ An attempt that ends before its first look, and wrote no metrics, passes through
 Looks and reports get rarer as an attempt ages, so that their cost and their error stay a small part of it.
 """
 
+import asyncio
 import contextlib
 import os
 import time
@@ -27,6 +28,7 @@ from bidwire_node.keeper.protocol import Exited, Identity, Inventory, Kept, Noti
 from bidwire_shared.model.usage import GpuUse
 from bidwire_shared.protocol.messages import UseReport
 from bidwire_shared.runtime.threads import in_thread
+from bidwire_shared.runtime.ticks import next_tick
 
 _T = TypeVar("_T")
 
@@ -66,7 +68,7 @@ class Meters:
         self._finishing: set[int] = set()
         self._devices: list[GpuUse] = []
         self._report_at = self._look_at = 0.0
-        self._resumed = anyio.Event()
+        self._resumed, self._has_work = anyio.Event(), asyncio.Event()
 
     def resume(self, inventory: Inventory) -> Inventory:
         """Returns it without the exits that have yet to be completed."""
@@ -107,6 +109,7 @@ class Meters:
                     continue
             elif isinstance(notice, Running):
                 self._young[notice.seq] = notice
+                self._has_work.set()
             passed.append(notice)
         return passed
 
@@ -135,7 +138,10 @@ class Meters:
 
     async def _keep_looking(self) -> NoReturn:
         while True:
-            await anyio.sleep(_TICK_S)
+            if not (self._young or self._meters):
+                self._has_work.clear()
+                await self._has_work.wait()
+            await next_tick(_TICK_S)
             for running in [each for each in self._young.values() if abs(time.time() - each.at) >= _TICK_S]:
                 del self._young[running.seq]
                 if running.seq not in self._meters and (
@@ -156,6 +162,7 @@ class Meters:
         if seq in self._saved:
             meter.load()
         self._meters[seq] = meter
+        self._has_work.set()
         self._report_at = min(self._report_at, now + _REPORTS_S[0])
         return meter
 

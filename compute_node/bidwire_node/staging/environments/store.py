@@ -35,6 +35,7 @@ from bidwire_shared.runtime.daemon_log import log
 from bidwire_shared.runtime.disk import reserve_bytes
 from bidwire_shared.runtime.durable import write_whole
 from bidwire_shared.runtime.threads import in_thread
+from bidwire_shared.runtime.ticks import next_tick
 from bidwire_shared.wire import encode
 
 _LOOK_EVERY_S = 1.0
@@ -232,7 +233,7 @@ class Environments:
                     entry.size = (await in_thread(measure, entry.path)).size
             if folders.entries:
                 await self._trim()
-            await anyio.sleep(_LOOK_EVERY_S)
+            await next_tick(_LOOK_EVERY_S)
 
     async def _trim(self) -> None:
         folders, excess = self._folders, self._folders.size - self._settings.env_cache_bytes

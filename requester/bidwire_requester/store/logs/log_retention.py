@@ -16,6 +16,7 @@ from bidwire_requester.store.logs.log_store import JobLogs, LogStore
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.model.units import format_duration, format_size
 from bidwire_shared.protocol.subjects import subject_id
+from bidwire_shared.runtime.ticks import next_tick
 
 # By default output may take one part in this many of the disk.
 _DISK_SHARE = 8
@@ -70,8 +71,8 @@ class LogRetention:
                 pause_s = min(_CHECK_S, self._config.keep_logs_s / 4)
             deadline = time.monotonic() + pause_s
             await anyio.sleep(min(pause_s, _RETRY_S))
-            while self.takes_more and time.monotonic() < deadline:  # noqa: ASYNC110
-                await anyio.sleep(_RETRY_S)
+            while self.takes_more and time.monotonic() < deadline:
+                await next_tick(_RETRY_S)
 
     async def check(self) -> None:
         await self._store.measure()
