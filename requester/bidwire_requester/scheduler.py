@@ -1,7 +1,7 @@
 """The scheduling pass: order, plan, auction, commit."""
 
 from bidwire_requester.attempts.delivery import Delivery
-from bidwire_requester.auction.auctions import Auctions
+from bidwire_requester.auction.auctions import Auction, Auctions
 from bidwire_requester.auction.commit import commit
 from bidwire_requester.auction.preemptions import Preemptions
 from bidwire_requester.auction.prefetch import offer_prefetch
@@ -41,14 +41,17 @@ class Scheduler:
             offer_prefetch(cluster, auctions)
 
     def answered(self, node: NodeState, answer: Bid | Decline) -> None:
-        # 4. Commit: once no missing answer could change the result, one record has all of its awards.
-        if (auction := self._auctions.answered(node, answer)) and auction.stopping is None:
-            commit(self._cluster, self._delivery, auction)
+        if auction := self._auctions.answered(node, answer):
+            self._closed(auction)
 
     def expire_auctions(self) -> None:
         for auction in self._auctions.expire():
-            if auction.stopping is None:
-                commit(self._cluster, self._delivery, auction)
+            self._closed(auction)
+
+    def _closed(self, auction: Auction) -> None:
+        # 4. Commit: one record has all of its awards. A preemption commits its own, once the room is free.
+        if auction.stopping is None:
+            commit(self._cluster, self._delivery, auction)
 
     @property
     def has_work(self) -> bool:

@@ -330,6 +330,11 @@ class Job(Struct, omit_defaults=True, gc=False):
         else:
             self.again.discard(index)
 
+    def take_unstarted(self, indices: list[int]) -> None:
+        taken, self.unstarted = ranges.split(self.unstarted, ranges.of(indices))
+        if ranges.size(taken) != len(indices):
+            raise IllegalTransition(f"the tasks {indices} of {self.id} are not all queued")
+
     def recount(self, old: TaskState, new: TaskState, count: int) -> None:
         self.counts[old] -= count
         self.counts[new] += count

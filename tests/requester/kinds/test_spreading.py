@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from bidwire_requester.api.pools import pool_views
-from bidwire_requester.state.durable import KEPT_SERVICE_ATTEMPTS
+from bidwire_requester.state.effects.attempts import KEPT_SERVICE_ATTEMPTS
 from bidwire_shared.model.job import PoolShare
 from bidwire_shared.model.resources import Resources
 from bidwire_shared.protocol import api

@@ -1,0 +1,31 @@
+"""What the records about secrets, the audit and the fleet do."""
+
+from typing import get_args
+
+from bidwire_requester.state import records
+from bidwire_requester.state.contents import Contents, Effects
+from bidwire_requester.state.fleet_records import FleetRecord
+
+
+def _secret_set(state: Contents, record: records.SecretSet) -> None:
+    state.secrets.setdefault(record.owner, {})[record.name] = record
+
+
+def _secret_removed(state: Contents, record: records.SecretRemoved) -> None:
+    del state.secrets[record.owner][record.name]
+
+
+def _audited(state: Contents, record: records.Audited) -> None:
+    state.audit.add(record)
+
+
+def _fleet_changed(state: Contents, record: FleetRecord) -> None:
+    state.fleet.apply(record)
+
+
+EFFECTS: Effects = {
+    records.SecretSet: _secret_set,
+    records.SecretRemoved: _secret_removed,
+    records.Audited: _audited,
+    **dict.fromkeys(get_args(FleetRecord), _fleet_changed),
+}
