@@ -11,3 +11,9 @@ def test_a_job_that_every_node_refuses_says_so(cluster, tmp_path):
     job = head.cli("submit", "--input", closed, "--", "true").stdout.strip()
     until(lambda: "does not cover" in (look(head, "status", job)["reason"] or ""))
     assert look(head, "status", job)["reason"].startswith("no node will take it as it is: the node refused")
+
+
+def test_run_fails_when_the_node_of_its_temporary_cluster_declines(cluster):
+    said = cluster.cli("run", "--local", "--workdir", "/no/such/folder", "--", "true", code=1).stderr
+    assert "no node will take it as it is" in said
+    assert "/no/such/folder" in said

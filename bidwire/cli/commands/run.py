@@ -32,6 +32,7 @@ from bidwire.cli.display.task_output import (
 )
 from bidwire.cli.flags.cluster import cluster_flags
 from bidwire.cli.flags.job import JobCommand, job_flags, job_from_flags, script_from_flags
+from bidwire.cli.giving_up import Patience
 from bidwire.cli.session import say_outage
 from bidwire.cli.streaming import Left, give_input, use_terminal, warn_of_unread_input
 from bidwire.client.async_client import AsyncClient, AsyncJob
@@ -234,7 +235,7 @@ async def _next_signal_of_user(signals: asyncio.Queue[int]) -> None:
 
 async def _follow(job: AsyncJob, spec: JobSpec, manner: Manner, temporary: bool) -> int:
     reporter, started = JobReporter(job.never_fits), time.monotonic()
-    several = has_several_tasks(spec)
+    several, patience = has_several_tasks(spec), Patience(temporary)
     with_bar = several and not spec.keeps_running and not _is_piped()
 
     def report(status: JobStatus, printing: int = 0) -> None:
@@ -245,6 +246,9 @@ async def _follow(job: AsyncJob, spec: JobSpec, manner: Manner, temporary: bool)
         # The output's reader meets the same trouble, and reports it.
         with contextlib.suppress(ClusterError, InputError):
             async for status in job.watch(limit=_WATCHED_TASKS):
+                if manner.is_first_client and patience.is_spent(status, time.monotonic()):
+                    await _give_up(job, status, temporary)
+                    return
                 report(status)
                 if with_bar:
                     progress_bar.show(*task_progress([status], started))
@@ -290,6 +294,12 @@ async def _follow(job: AsyncJob, spec: JobSpec, manner: Manner, temporary: bool)
     if status.state == "succeeded":
         gaps.check()
     return exit_code(status)
+
+
+async def _give_up(job: AsyncJob, status: JobStatus, temporary: bool) -> None:
+    hint = "" if temporary else ". With --queue-timeout, or from `bidwire submit`, it waits for one that will"
+    say(f"giving up on job {job.id}, since {status.reason}{hint}")
+    await job.cancel()
 
 
 async def _beside_input(job: AsyncJob, printing: Coroutine[Any, Any, None], manner: Manner) -> None:

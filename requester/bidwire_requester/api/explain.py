@@ -2,13 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from datetime import UTC, datetime
 from functools import partial
 from itertools import islice
+from typing import Literal
 
 from bidwire_requester.api import explain_gang as gang
 from bidwire_requester.api import explain_sharing as sharing
+from bidwire_requester.api.explain_nodes import by_kind, commonest
 from bidwire_requester.api.explain_start import why_deferred
 from bidwire_requester.auction.preemptions import Preemptions
 from bidwire_requester.autoscale.scaler import Autoscaler
@@ -20,9 +22,10 @@ from bidwire_requester.planning.obstacles import DRAINING, HAS_ROOM, LOST, Obsta
 from bidwire_requester.planning.plan import plan_job
 from bidwire_requester.planning.pools import full_pools
 from bidwire_requester.planning.reservations import forecast_on, soonest, willing_nodes
-from bidwire_requester.queue.waiting import QueuedJob, Shape
+from bidwire_requester.queue.waiting import Declined, QueuedJob, Shape
 from bidwire_requester.ranking.chain import cause_in, objections, rank_node
-from bidwire_requester.ranking.ranker import History
+from bidwire_requester.ranking.labels import rank_labels
+from bidwire_requester.ranking.ranker import EXCLUDED, History
 from bidwire_requester.scheduler_state import SchedulerState
 from bidwire_requester.state.entities import Job
 from bidwire_shared.model.resources import fits, shortage
@@ -34,6 +37,10 @@ from bidwire_shared.wire import MAX_SECONDS
 _MAX_LISTED_NODES = 200
 _MAX_CAUSES = 3
 _MAX_COUNTED_AHEAD = 1000
+# A decline still stands for this long after its node may be asked again.
+_NEXT_ANSWER_S = 5.0
+# The causes of a decline that do not pass by themselves.
+_LASTING_CAUSES = ("workdir", "input", "engine", "confinement")
 
 
 class Explainer:
@@ -59,6 +66,16 @@ class Explainer:
         return _kept(
             queued.shape, "misfit", node_index.membership, partial(_misfit, node_index, request, unlaunchable)
         )
+
+    def declined(self, job: Job) -> Literal["for_now", "for_good"] | None:
+        """None while some node has not declined it, or a pool may launch one."""
+        queued = self._cluster.queue.jobs.get(job.id)
+        if not queued or not (declines := _declines_of_all(self._cluster, queued)):
+            return None
+        if not queued.kind.is_bound and self._autoscaler.could_launch(queued.request):
+            return None
+        lasts = all(its.until == math.inf or its.cause in _LASTING_CAUSES for its in declines)
+        return "for_good" if lasts else "for_now"
 
     def reason(self, job: Job) -> str | None:
         """None for a job that is simply running, or has succeeded."""
@@ -125,7 +142,7 @@ class Explainer:
             return cause
         if queued in cluster.queue.arriving:
             return "just submitted: it enters the queue in a moment, with other short jobs"
-        if _all_refused(cluster, queued):
+        if _declines_of_all(cluster, queued):
             waiting = f"no node will take it as it is: {_standings(cluster, queued)}"
             return "; ".join(filter(None, [self._autoscaler.waiting_reason(queued), waiting]))
         ahead = sum(1 for _ in islice(self._ahead_of(queued), _MAX_COUNTED_AHEAD))
@@ -172,26 +189,24 @@ def _kept(shape: Shape, name: str, stamp: int, make: Callable[[], str]) -> str:
     return shape.explained[name][1]
 
 
-def _commonest(reasons: Iterable[tuple[str, int]]) -> str:
-    counts: Counter[str] = Counter()
-    for reason, nodes in reasons:
-        counts[reason] += nodes
-    parts = [f"{reason} ({plural(nodes, 'node')})" for reason, nodes in counts.most_common(_MAX_CAUSES)]
-    return "; ".join(parts) + ("; and others" if len(counts) > _MAX_CAUSES else "")
-
-
 def _misfit(node_index: NodeIndex, request: PlacementRequest, unlaunchable: str | None) -> str:
     """Why each node is excluded, and what would change that. It costs a ranking of every class of node."""
     if request.by_name:
         nodes = [(node.info, 1) for node_class in node_index.node_classes for node in node_class.members]
     else:
         nodes = [(node_class.info, len(node_class.members)) for node_class in node_index.node_classes]
-    found = [(objections(request.demand, info), count) for info, count in nodes]
+    # What is wrong with the nodes that the job does not select is beside the point, if it selects any.
+    selected = [its for its in nodes if rank_labels(request.demand, its[0], History()).rank != EXCLUDED]
+    found = [(objections(request.demand, info), count) for info, count in selected or nodes]
     advised = Counter(result.advice for results, _ in found for result in results if result.advice)
-    causes = _commonest((cause_in(results), count) for results, count in found)
+    counts: Counter[str] = Counter()
+    for results, count in found:
+        counts[cause_in(results)] += count
+    causes = commonest(counts)
     causes += f"; {unlaunchable}" if unlaunchable else ""
     advice = "; ".join(text for text, _ in advised.most_common(_MAX_CAUSES)) or "add one that can"
-    return f"no node could ever take it: {causes}. {advice[:1].upper()}{advice[1:]}"
+    which = "node that it selects" if 0 < len(selected) < len(nodes) else "node"
+    return f"no {which} could ever take it: {causes}. {advice[:1].upper()}{advice[1:]}"
 
 
 def _failure(job: Job) -> str:
@@ -246,11 +261,15 @@ def _between_attempts(cluster: SchedulerState, queued: QueuedJob) -> str:
     return (index is not None and queued.kind.why_again(job.tasks[index])) or "nodes are bidding for it"
 
 
-def _all_refused(cluster: SchedulerState, queued: QueuedJob) -> bool:
-    """Whether each node that suits the job has declined it for good, so that free room would not help."""
-    refused = histories(cluster, queued, None)
-    suitable = filter(queued.wants, cluster.node_index.suitable(queued.request))
-    return bool(refused) and next(suitable, None) in refused and all(node in refused for node in suitable)
+def _declines_of_all(cluster: SchedulerState, queued: QueuedJob) -> list[Declined]:
+    """Empty unless each node that suits the job has lately declined it, and free room would not help."""
+    found = []
+    for node in filter(queued.wants, cluster.node_index.suitable(queued.request)) if queued.declines else ():
+        declined = queued.declines.get(node)
+        if not declined or declined.busy or declined.until + _NEXT_ANSWER_S < cluster.clock.mono:
+            return []
+        found.append(declined)
+    return found
 
 
 def _standings(cluster: SchedulerState, queued: QueuedJob) -> str:
@@ -264,7 +283,7 @@ def _standings(cluster: SchedulerState, queued: QueuedJob) -> str:
             or standing(node)
             for node in filter(queued.wants, cluster.node_index.suitable(request))
         )
-        return _commonest(found.items())
+        return by_kind(found)
 
     its_own = history or queued.declines or queued.kind.is_bound or queued.job.spec.pools
     if len(cluster.nodes) <= _MAX_LISTED_NODES or its_own or cluster.suspensions.barred(queued):

@@ -36,6 +36,7 @@ class Declined(NamedTuple):
     until: float
     times: int
     busy: bool
+    cause: str
 
 
 class ShapeKey(NamedTuple):
@@ -356,7 +357,9 @@ class Queue:
         times = queued.declines[node].times + 1 if node in queued.declines else 1
         most_s = max(_MAX_DECLINE_BACKOFF_S, node.declined_jobs / _REPEATED_ASKS_PER_S)
         wait_s = math.inf if decline.for_good else backoff_s(times, most_s)
-        queued.declines[node] = Declined(decline.reason, self._clock.mono + wait_s, times, decline.busy)
+        queued.declines[node] = Declined(
+            decline.reason, self._clock.mono + wait_s, times, decline.busy, decline.cause
+        )
         if decline.busy:
             self._found_busy.setdefault(node, set()).add(queued)
         if not decline.for_good:

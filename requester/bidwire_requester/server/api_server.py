@@ -182,6 +182,7 @@ class ApiServer:
                 status = replace(
                     status,
                     held_up=self._held_up(job),
+                    declined=self._machine.explainer.declined(job),
                     advice=self._advisor.advice(cluster.state, job),
                     notification=self._notifier.view(job),
                 )

@@ -226,6 +226,8 @@ class JobStatus(JobSummary, kw_only=True):
     tasks: list[TaskView]
     logs_removed: str | None = None
     held_up: str | None = None
+    # Every node that suits it declines it: for what may pass, such as a bid hook, or for what must be mended.
+    declined: Literal["for_now", "for_good"] | None = None
     readable: bool = True
     # An admin has put it ahead of every owner's jobs.
     urgent: bool = False
