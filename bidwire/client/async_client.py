@@ -281,7 +281,7 @@ class AsyncClient(StreamCalls, ClusterCalls):
 
         spec, number = await self._upload_script(script), 0
         while True:
-            number = max(number + 1, await next_number(self))
+            number = await next_number(self, spec.count, number)
             try:
                 return (await self._submit([spec], id_of(number)))[0]
             except InputError as error:

@@ -1,10 +1,12 @@
 """Chooses a Slurm script's job number, and finds a job by one. `slurm/runtime/numbers.py` has their form."""
 
+import fcntl
 import re
 import time
 from collections.abc import Sequence
 
 from bidwire.client.job_queries import JobQueries
+from bidwire.home.folder import home, private_folder
 from bidwire.slurm.runtime.layout import SETTING
 from bidwire.slurm.runtime.lists import array_indices
 from bidwire.slurm.runtime.numbers import id_of, is_numbered, number_of
@@ -17,11 +19,26 @@ _FIRST_MOMENT_S = 1_600_000_000
 _REFERENCE = re.compile(r"([0-9]{1,10})(?:_([0-9]+|\[[^\]]+\]))?")
 
 
-async def next_number(client: JobQueries) -> int:
+async def next_number(client: JobQueries, count: int, taken: int) -> int:
+    """For a job of `count` tasks, each of which has a number. The cluster has refused the `taken` one."""
     for limit in 8, 1000:
         if ends := [_end(job) for job in await client.jobs(limit=limit) if is_numbered(job.id)]:
-            return max(ends)
-    return int(time.time()) - _FIRST_MOMENT_S
+            if max(ends) > taken:
+                return max(ends)
+            break  # A removed job had it, and that job's files may have any of the next ones.
+    return _fresh_number(count, taken + 1)
+
+
+def _fresh_number(count: int, least: int) -> int:
+    """Temporary clusters know nothing of each other, and their jobs write to the same folders."""
+    with open(private_folder(home() / "slurm") / "next-number", "a+") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        file.seek(0)
+        unused = int(text) if re.fullmatch("[0-9]{9}", text := file.read()) else 0
+        number = max(unused, least, int(time.time()) - _FIRST_MOMENT_S)
+        file.truncate(0)
+        file.write(str(number + count))
+    return number
 
 
 def _end(job: JobSummary) -> int:
@@ -53,7 +70,7 @@ async def find_job(client: JobQueries, text: str) -> tuple[JobStatus, list[int] 
         around = (job for job in await client.jobs() if number_of(job.id) < number < _end(job))
         if found[2] or not (array := next(around, None)):
             raise unknown from None
-        return await client.status(array.id, limit=0), [number - number_of(array.id)]
+        return await client.status(array.id, limit=0), [number - number_of(array.id) - 1]
     if not found[2]:
         return job, None
     wanted = set(array_indices(re.sub("%[0-9]+", "", found[2])))

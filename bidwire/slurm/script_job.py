@@ -102,6 +102,7 @@ class ScriptJob:
             env = slurm_variables(options, self.name, shape, cluster.nodes) | self._runtime_settings(settings)
         env = {name: Verbatim(value) for name, value in env.items()}
         env["SLURM_SUBMIT_DIR"] = "$BIDWIRE_INPUTS" if flags.get("uploads") else Verbatim(os.getcwd())
+        shown_as = self._script.name if self._writes_files else "srun"
         packed = TypedInput("", layout.BUNDLE, "", bundle(self._script.text))
         spec = job_from_settings(
             {
@@ -111,7 +112,7 @@ class ScriptJob:
             | settings
             | flags
             | {
-                "command": tuple(layout.command("batch", *self._arguments, name=self.name)),
+                "command": tuple(layout.command("batch", *self._arguments, name=shown_as)),
                 "resources": settings["resources"],
                 "nodes": shape.nodes,
                 "min_version": flags.get("min_version") or _OLDEST_NODE,

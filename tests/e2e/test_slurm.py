@@ -1,7 +1,9 @@
 """Slurm's scripts and commands on real nodes."""
 
+import itertools
 import os
 import pty
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -139,7 +141,7 @@ def test_the_daily_commands(site):
     site.sh(f"scancel {number}_[2-4] {number}_1")
     ended(site, later)
     assert site.sh(
-        f"sacct -nP -o JobID,State,ExitCode -j {int(number) + 1},{number}_1,{later}"
+        f"sacct -nP -o JobID,State,ExitCode -j {int(number) + 2},{number}_1,{later}"
     ).stdout.split() == [
         f"{number}_1|CANCELLED|0:15",
         f"{number}_2|CANCELLED|0:0",
@@ -149,6 +151,24 @@ def test_the_daily_commands(site):
     assert site.text("held.sh.out").endswith("saved\n")
     assert site.sh("sinfo -o '%P %D %G'").stdout == "PARTITION NODES GRES\ndefault* 2 gpu:T4:2\n"
     assert "--steps is not an option" in site.sh("squeue --steps", code=1).stderr
+
+
+def test_an_element_that_cancels_itself_leaves_the_others(site):
+    body = "echo $SLURM_JOB_ID; [ $SLURM_ARRAY_TASK_ID = 2 ] || { scancel $SLURM_JOB_ID; sleep 600; }"
+    job = site.submit(site.script("quit.sh", "-a 1-2%1", body), "an argument")
+    ended(site, job)
+    status = look(site.cluster, "status", job)
+    assert [task["state"] for task in status["tasks"]] == ["cancelled", "succeeded"]
+    assert site.text("quit.sh.out") == f"{job[:9]}\n"
+    assert re.search("command +quit.sh 'an argument'", site.cluster.cli("status", job).stdout)
+
+
+def test_signals_pass_input_that_no_task_reads(site):
+    task = "trap 'echo poked; exit' USR1; echo began; sleep 600 & wait"
+    job = site.submit(site.script("deaf.sh", "-N2", f'yes | srun bash -c "{task}"'))
+    site.see("deaf.sh.out", "began\nbegan\n")
+    site.sh(f"scancel --signal=TERM --state=PENDING {job[:9]}; scancel --signal=USR1 {job[:9]}")
+    assert (ended(site, job), site.text("deaf.sh.out")) == ("succeeded", "began\nbegan\npoked\npoked\n")
 
 
 def test_a_colleagues_script_is_confined_and_told_when_no_node_sees_its_folder(site):
@@ -180,7 +200,7 @@ def test_scripts_submitted_at_once_get_numbers_that_do_not_overlap(site):
         for job in jobs:
             job.cancel()
     numbers = sorted(int(job.id[:9]) for job in jobs)
-    assert numbers == list(range(numbers[0], numbers[0] + 48, 3))
+    assert all(later - earlier >= 3 for earlier, later in itertools.pairwise(numbers))
 
 
 @pytest.mark.slow

@@ -21,6 +21,7 @@ from bidwire.cli.display.use import usage_cells
 from bidwire.cli.session import client_command, tasks_flag
 from bidwire.client.async_client import AsyncClient
 from bidwire.client.git_state import describe_git
+from bidwire.slurm.runtime.layout import as_typed
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.job import MAX_TASKS
 from bidwire_shared.model.units import describe_need, format_duration, format_size, plural
@@ -102,7 +103,7 @@ def print_status(job: JobStatus, first_metric: str = "") -> None:
             "shared": job.shared and "with every client",
             "image": spec.image,
             "module": spec.module,
-            "command": spec.command[0] if spec.shell else shlex.join(spec.command),
+            "command": spec.command[0] if spec.shell else shlex.join(as_typed(spec.command)),
             "commit": spec.git and describe_git(spec.git),
             "requirements": spec.requirements and spec.requirements.path,
             "secrets": _some(spec.secrets),

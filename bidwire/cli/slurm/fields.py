@@ -9,7 +9,7 @@ from bidwire.cli.slurm.stuck import needs_attention
 from bidwire.slurm.runtime.file_names import file_name
 from bidwire.slurm.runtime.layout import SETTING
 from bidwire.slurm.runtime.lists import write_indices
-from bidwire.slurm.runtime.numbers import number_of
+from bidwire.slurm.runtime.numbers import element_number, number_of
 from bidwire.slurm.timing import HELD_UNTIL_S
 from bidwire.slurm.units import write_duration
 
@@ -29,7 +29,7 @@ def _job_id(row: Row) -> str:
 
 
 def _raw_id(row: Row) -> str:
-    return str(number_of(row.job.id) + row.task.index)
+    return str(element_number(row.job.id, row.task.index, row.job.spec.count))
 
 
 def _reason(row: Row) -> str:

@@ -2,7 +2,8 @@
 
 import signal
 
-from bidwire.cli.slurm.session import tell, with_client
+from bidwire.cli.slurm.rows import states_named
+from bidwire.cli.slurm.session import listed, tell, with_client
 from bidwire.cli.slurm.squeue import chosen_rows
 from bidwire.client.async_client import AsyncClient
 from bidwire.client.slurm_numbers import find_job
@@ -47,6 +48,10 @@ async def _cancel(
     # Without ids, another's jobs are touched only if --user names them, even for an admin.
     if not ids and "user" not in options:
         filters = [*filters, Option("me", "")]
+    if number != signal.SIGKILL:  # Only what runs can get a signal.
+        if "RUNNING" not in states_named(listed(filters, "states") or ["R"]):
+            return 0
+        filters = [*(option for option in filters if option.name != "states"), Option("states", "R")]
     failed = False
     for text in ids or [""]:
         try:
@@ -54,9 +59,7 @@ async def _cancel(
                 for job, tasks in (await _tasks(client, text, filters)).items():
                     await client.cancel(job, tasks=tasks)
             else:
-                await _signal(
-                    client, await _tasks(client, text, [*filters, Option("states", "R")]), number, options
-                )
+                await _signal(client, await _tasks(client, text, filters), number, options)
         except InputError as error:
             # As in Slurm, a job that is gone counts as cancelled.
             failed |= error.code != "not_found"

@@ -16,7 +16,7 @@ import zlib
 from . import layout
 from .layout import own_file, setting
 from .lists import array_indices, read_counts, write_counts
-from .numbers import number_of
+from .numbers import element_number, number_of
 
 # The node sets these for a launcher that is started once on each node. A Slurm script arranges that itself.
 _FOR_LAUNCHERS = re.compile(r"PET_\w+|NODE_RANK|JAX_COORDINATOR_ADDRESS")
@@ -112,9 +112,10 @@ def write_program(path: str, data: bytes) -> None:
 def _slurm_variables() -> dict[str, str]:
     own, hosts = os.environ, _hosts()
     number, at = number_of(own["BIDWIRE_JOB_ID"]), int(own["BIDWIRE_TASK_INDEX"])
+    element = element_number(own["BIDWIRE_JOB_ID"], at, int(own["BIDWIRE_TASK_COUNT"]))
     found: dict[str, object] = {
-        "JOB_ID": number + at,
-        "JOBID": number + at,
+        "JOB_ID": element,
+        "JOBID": element,
         "JOB_NODELIST": ",".join(hosts),
         "NODELIST": ",".join(hosts),
         "JOB_NUM_NODES": len(hosts),

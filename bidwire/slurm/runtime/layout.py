@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from typing import Sequence
 
 # The job's two inputs: this package, as a zip file that runs, and a zip file with the members below.
 RUNTIME, BUNDLE = ".slurm-runtime", ".slurm-job.zip"
@@ -27,6 +28,11 @@ COMMANDS = ("sbatch", "srun", "squeue", "sacct", "scancel", "sinfo", "scontrol")
 def command(program: str, *arguments: str, name: str = "sh") -> list[str]:
     """Runs one of `programs.py` in a task of the job. The `name` is for people who read the command."""
     return ["sh", "-c", f'exec sh "$BIDWIRE_INPUTS/{RUNTIME}" {program} "$@"', name, *arguments]
+
+
+def as_typed(words: Sequence[str]) -> Sequence[str]:
+    """A job's command, without the start of the runtime if it is a script's."""
+    return words[3:] if list(words[:3]) == command("batch")[:3] else words
 
 
 def setting(name: str) -> str:

@@ -1,7 +1,7 @@
 """The integer by which Slurm's users and tools know a job.
 
 A script's job gets an id that starts with its nine digits, so `bidwire status` takes the number too. Its
-array's elements have the numbers that follow. Any other job's number has ten digits, and comes from its id.
+array's elements have that and those that follow. Any other job's has ten digits, and comes from its id.
 """
 
 from __future__ import annotations
@@ -22,3 +22,8 @@ def is_numbered(job_id: str) -> bool:
 
 def number_of(job_id: str) -> int:
     return int(job_id[:_DIGITS]) if is_numbered(job_id) else _OTHER_JOBS + int(job_id[:8], 16)
+
+
+def element_number(job_id: str, task: int, count: int) -> int:
+    """As in Slurm, the last has the array's own, with which `scancel $SLURM_JOB_ID` would cancel them all."""
+    return number_of(job_id) + (task + 1) % count

@@ -31,6 +31,7 @@ _OWN = {
     "srun": "srun.main",
     "tasks": "tasks.main",
     "tasks-here": "tasks.main_here",
+    "step-signal": "step.note_signal",
     "signal": "batch.pass_signal",
     "requeue": "scontrol.requeue",
 }

@@ -23,7 +23,7 @@ from .lists import write_counts
 from .options import SRUN, honoured
 from .placement import Placement, Share, job_gpus
 from .refusal import Refusal
-from .step import Order, Task, digest
+from .step import Order, Task, digest, note_signal
 
 _PASSED_ON = "TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "ALRM", "CONT", "URG", "XCPU", "WINCH"
 
@@ -32,24 +32,31 @@ class _Node:
     """The process that runs one node's tasks. It kills them if this one goes away."""
 
     def __init__(self, node: int, order: Order) -> None:
-        first = json.dumps(order)
-        if node == int(os.environ.get("BIDWIRE_NODE_RANK", "0")):
-            argv = [sys.executable, "-I", "-S", layout.runtime_path(), "tasks-here", digest(first)]
+        self._node, self._digest = node, digest(json.dumps(order))
+        self._is_here = node == int(os.environ.get("BIDWIRE_NODE_RANK", "0"))
+        if self._is_here:
+            argv = [sys.executable, "-I", "-S", layout.runtime_path(), "tasks-here", self._digest]
         else:
             # The command is signed on its way and the input is not, so the digest vouches for the order.
-            start = shlex.join(["exec", *layout.command("tasks", digest(first))])
-            argv = ["sh", os.environ["BIDWIRE_RSH"], "--stdin", str(node), start]
+            argv = self._over_there("tasks", self._digest)
         self.process = processes.start(argv, os.environ, subprocess.PIPE, subprocess.PIPE, subprocess.PIPE)
-        self._turn = threading.Lock()
-        self._send(first)
+        self.tell(order)
 
-    def tell(self, kind: str, value: object = None) -> None:
-        self._send(json.dumps([kind, value]))
-
-    def _send(self, line: str) -> None:
+    def tell(self, value: Order | str | None) -> None:
         assert self.process.stdin
-        with self._turn:
-            processes.write_all(self.process.stdin.fileno(), f"{line}\n".encode())
+        processes.write_all(self.process.stdin.fileno(), f"{json.dumps(value)}\n".encode())
+
+    def signal(self, number: int) -> None:
+        arguments = [self._digest, str(int(number))]
+        if self._is_here:
+            note_signal(arguments)
+        elif self.process.poll() is None:
+            argv, nothing = self._over_there("step-signal", *arguments), subprocess.DEVNULL
+            subprocess.Popen(argv, stdin=nothing, stdout=nothing, stderr=nothing, start_new_session=True)
+
+    def _over_there(self, *program: str) -> list[str]:
+        start = shlex.join(["exec", *layout.command(*program)])
+        return ["sh", os.environ["BIDWIRE_RSH"], "--stdin", str(self._node), start]
 
 
 def main(arguments: list[str]) -> int:
@@ -189,9 +196,9 @@ def _pass_input(nodes: list[_Node]) -> None:
     with contextlib.suppress(OSError):
         while data := os.read(0, 65536):
             for node in nodes:
-                node.tell("input", data.decode("latin-1"))
+                node.tell(data.decode("latin-1"))
     for node in nodes:
-        node.tell("end")
+        node.tell(None)
 
 
 def _follow(nodes: list[_Node], order: Order, woken: int, caught: list[int], limit_s: float) -> int:
@@ -212,8 +219,7 @@ def _follow(nodes: list[_Node], order: Order, woken: int, caught: list[int], lim
         while caught:
             number = caught.pop(0)
             for node in nodes:
-                # On a thread, since the input may have filled the pipe.
-                threading.Thread(target=node.tell, args=("signal", number), daemon=True).start()
+                node.signal(number)
         for file in processes.readable([woken, *outputs.sources], 1.0):
             os.read(woken, 1024) if file == woken else outputs.copy(file)
     codes = [processes.exit_code(node.process.wait()) for node in nodes]

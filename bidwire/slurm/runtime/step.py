@@ -1,6 +1,7 @@
 """What srun tells each node of a step. It is the first line of that node's standard input.
 
-Later lines are `["signal", NUMBER]`, `["input", TEXT]` and `["end", null]`, for the end of the input.
+Each later line is a piece of the tasks' input, or `null` for its end. Signals would wait behind input that
+nobody reads, so srun adds their numbers to a file of the step's on the node.
 """
 
 from __future__ import annotations
@@ -8,6 +9,8 @@ from __future__ import annotations
 import hashlib
 import os
 from typing import Mapping, NamedTuple
+
+from .layout import own_file
 
 
 class Task(NamedTuple):
@@ -35,6 +38,18 @@ class Order(NamedTuple):
 
 def digest(text: str) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()
+
+
+def signals_file(order_digest: str) -> str:
+    return own_file(f"signals-{order_digest}")
+
+
+def note_signal(arguments: list[str]) -> int:
+    order_digest, number = arguments
+    os.makedirs(own_file(), exist_ok=True)
+    with open(signals_file(order_digest), "ab") as file:
+        file.write(bytes([int(number)]))
+    return 0
 
 
 def digests(env: Mapping[str, str]) -> dict[str, str]:

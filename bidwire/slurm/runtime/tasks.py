@@ -13,19 +13,21 @@ from . import layout, processes
 from .environment import job_environment
 from .file_names import file_name, open_input, open_output
 from .refusal import Refusal
-from .step import Order, Task, digest
+from .step import Order, Task, digest, signals_file
+
+_LOOK_S = 0.1
 
 
 def main_here(arguments: list[str]) -> int:
     """On srun's own node, whose environment this process has already."""
-    return _Tasks(_order(arguments[0]), dict(os.environ)).run()
+    return _Tasks(_order(arguments[0]), dict(os.environ)).run(signals_file(arguments[0]))
 
 
 def main(arguments: list[str]) -> int:
     order, env = _order(arguments[0]), job_environment()
     if path := order.changes.get("PATH"):
         order.changes["PATH"] = f"{layout.own_file('bin')}:{path}:{layout.own_file('last')}"
-    return _Tasks(order, env).run()
+    return _Tasks(order, env).run(signals_file(arguments[0]))
 
 
 def _order(vouched: str) -> Order:
@@ -89,14 +91,14 @@ class _Tasks:
             self._files[path] = open_output(path, truncate=self._order.truncates)
         return self._files[path]
 
-    def run(self) -> int:
-        threading.Thread(target=self._obey, daemon=True).start()
+    def run(self, signals_path: str) -> int:
+        signals = os.open(signals_path, os.O_RDONLY | os.O_CREAT, 0o600)
+        threading.Thread(target=self._pass_input, daemon=True).start()
         worst, is_killing = 0, False
         while self._running:
-            for file in processes.readable([self._woken, *self._outputs.sources]):
+            for file in processes.readable([self._woken, *self._outputs.sources], _LOOK_S):
                 os.read(file, 1024) if file == self._woken else self._outputs.copy(file)
-            if self._caught:
-                self._send(self._caught.pop())
+            self._obey(signals)
             for rank, process in list(self._running.items()):
                 if process.poll() is not None:
                     del self._running[rank]
@@ -104,7 +106,8 @@ class _Tasks:
                         worst = max(worst, self._report(rank, process.returncode))
                         if is_killing := self._order.stops_on_failure:
                             self._send(signal.SIGKILL)
-        self._clear()
+        self._clear(signals)
+        os.unlink(signals_path)
         return worst
 
     def _report(self, rank: int, returned: int) -> int:
@@ -112,15 +115,16 @@ class _Tasks:
         processes.write_all(2, os.fsencode(f"srun: error: {self._node}: task {rank}: {how}\n"))
         return processes.exit_code(returned)
 
-    def _clear(self) -> None:
+    def _clear(self, signals: int) -> None:
         """What a task leaves behind ends with its step, though not while it saves after a SIGTERM."""
         families = (
             [processes.Family(process.pid) for process in self._everyone] if self._is_terminated else []
         )
         while any(family.is_alive() for family in families):
-            self._copy_for(0.1)
+            self._copy_for(_LOOK_S)
+            self._obey(signals)
         self._send(signal.SIGKILL)
-        while self._outputs.sources and self._copy_for(0.1):
+        while self._outputs.sources and self._copy_for(_LOOK_S):
             pass
         for source in list(self._outputs.sources):
             self._outputs.finish(source)
@@ -138,16 +142,17 @@ class _Tasks:
             for process in self._everyone:
                 processes.send(-process.pid, number)
 
-    def _obey(self) -> None:
+    def _obey(self, signals: int) -> None:
+        self._caught += os.read(signals, 1024)
+        while self._caught:
+            self._send(self._caught.pop(0))
+
+    def _pass_input(self) -> None:
         pipes = [process.stdin for process in self._everyone if process.stdin]
-        for line in sys.stdin.buffer:
-            kind, value = json.loads(line)
-            if kind == "signal":
-                self._send(value)
-            for pipe in pipes if kind == "input" else ():
-                processes.write_all(pipe.fileno(), value.encode("latin-1"))
-            for pipe in pipes if kind == "end" else ():
-                pipe.close()
+        for text in map(json.loads, sys.stdin.buffer):
+            for pipe in pipes:
+                pipe.close() if text is None else processes.write_all(pipe.fileno(), text.encode("latin-1"))
+        # srun has gone.
         if not self._is_terminated:
             self._send(signal.SIGKILL)
 
