@@ -1,30 +1,26 @@
-"""Starts workers as the backlog grows, gives them its calls, and lets them go. It runs in one event loop."""
+"""Starts workers as the backlog grows, and lets them go. It runs in one event loop."""
 
 import asyncio
 import contextlib
 import logging
-import math
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal
 
 from bidwire.client.async_client import AsyncClient, AsyncJob
 from bidwire.client.requirements_upload import upload_requirements
 from bidwire.client.streams import OUTAGES
 from bidwire.executor.backlog import Backlog, Call
-from bidwire.executor.batching import Batching
 from bidwire.executor.delivery import Delivery
+from bidwire.executor.dispatch import Dispatch
 from bidwire.executor.errors import BrokenExecutorError
 from bidwire.executor.making_way import LEAST_USE, watch_others
 from bidwire.executor.pickling import last_words, remote_traceback
-from bidwire.executor.remote.calls import Answer, Batch
+from bidwire.executor.slot import Slot
 from bidwire.executor.worker import Worker, WorkerGone
 from bidwire.executor.worker_job import PYTHON, WorkerJob
-from bidwire_shared.errors import BidwireError, ClusterError
+from bidwire_shared.errors import BidwireError
 from bidwire_shared.model.job import JobSpec
-from bidwire_shared.model.units import plural
 
 _log = logging.getLogger("bidwire")
 # So many workers may be queued, or as many as have started if that is more.
@@ -39,21 +35,6 @@ _AFTER_FAILURE_S = 60.0
 _FAILED = BrokenExecutorError("the executor has failed", "system")
 
 
-@dataclass(eq=False)
-class _Slot:
-    """One worker, from before its job is submitted until that has ended.
-
-    `wake` is set while it is idle. From `may_go_at` it can be asked to make way, and then `is_going`.
-    """
-
-    phase: Literal["queued", "starting", "ready", "leaving"] = "queued"
-    task: asyncio.Task[None] | None = None
-    job: AsyncJob | None = None
-    wake: asyncio.Future[None] | None = None
-    may_go_at: float = math.inf
-    is_going: bool = False
-
-
 class Pool:
     """`opening` is what each worker is sent first."""
 
@@ -62,7 +43,10 @@ class Pool:
     ) -> None:
         self._job, self._max_workers, self._opening = job, max_workers, opening
         self._backlog, self._delivery = backlog, delivery
-        self._slots: list[_Slot] = []
+        self._slots: list[Slot] = []
+        self._dispatch = Dispatch(
+            job, backlog, delivery, lambda: len(self._in("starting", "ready")), self.wake
+        )
         self._changed = asyncio.Event()
         self._uploaded: JobSpec | None = None
         self._uploading = asyncio.Lock()
@@ -114,7 +98,7 @@ class Pool:
             self._stop(self._in("queued"))
         return bool(self._slots or waiting or not is_closed)
 
-    def _in(self, *phases: str) -> list[_Slot]:
+    def _in(self, *phases: str) -> list[Slot]:
         return [slot for slot in self._slots if slot.phase in phases]
 
     def _grow(self, unserved: int, now: float) -> None:
@@ -123,7 +107,7 @@ class Pool:
         queued, starting, ready = (len(self._in(phase)) for phase in ("queued", "starting", "ready"))
         room = min(self._max_workers - len(self._slots), max(_MOST_QUEUED, starting + ready) - queued)
         for _ in range(min(unserved - queued - starting, room)):
-            self._slots.append(slot := _Slot())
+            self._slots.append(slot := Slot())
             slot.task = self._tasks.create_task(self._keep(slot))
             slot.task.add_done_callback(lambda _, slot=slot: self._forget(slot))  # type: ignore[misc]
 
@@ -134,14 +118,14 @@ class Pool:
             slot.is_going = True
         return bool(going)
 
-    def _stop(self, slots: list[_Slot]) -> None:
+    def _stop(self, slots: list[Slot]) -> None:
         for slot in slots:
             slot.phase = "leaving"
             # One whose job is on its way must first learn the id, to cancel it.
             if slot.task and slot.job:
                 slot.task.cancel()
 
-    def _forget(self, slot: _Slot) -> None:
+    def _forget(self, slot: Slot) -> None:
         self._slots.remove(slot)
         if not self._slots and not self._backlog:
             self._uploaded = None  # The cluster keeps an upload only for a while after its last job.
@@ -157,7 +141,7 @@ class Pool:
                 self._uploaded = await client.upload(spec)
             return self._uploaded
 
-    async def _keep(self, slot: _Slot) -> None:
+    async def _keep(self, slot: Slot) -> None:
         """One worker's life."""
         try:
             slot.job = await self._client.submit(await self._spec())
@@ -167,11 +151,14 @@ class Pool:
         worker, calls = Worker(slot.job, self._delivery.show), deque[Call]()
         try:
             if slot.phase == "queued" and await self._start(slot, worker):
-                await self._serve(slot, worker, calls)
+                await self._dispatch.serve(slot, worker, calls)
+                slot.phase, self._failure, self._grows_at = "leaving", None, 0
+                self.wake()
+                await worker.retire(self._job.spec.kill_grace_s)
         except BidwireError as error:
             gone = await worker.why_gone(error)
             if slot.phase == "ready":
-                self._lose(list(calls), gone)
+                self._dispatch.lose(list(calls), gone)
                 calls.clear()
             else:
                 self._could_not_start(slot, gone)
@@ -183,7 +170,7 @@ class Pool:
             self.wake()
             await worker.close()
 
-    async def _start(self, slot: _Slot, worker: Worker) -> bool:
+    async def _start(self, slot: Slot, worker: Worker) -> bool:
         if (why := worker.job.never_fits) and self._temporary:
             self._could_not_start(slot, WorkerGone(f"this machine cannot run it: {why}", mishap=False))
             return False
@@ -204,7 +191,7 @@ class Pool:
         slot.phase, slot.may_go_at = "ready", connected_at + LEAST_USE * (time.monotonic() - connected_at)
         return True
 
-    async def _explain(self, slot: _Slot, job: AsyncJob) -> None:
+    async def _explain(self, slot: Slot, job: AsyncJob) -> None:
         """Why nothing happens, if nothing does."""
         await asyncio.sleep(0 if job.never_fits else _EXPLAIN_S)
         if slot is self._slots[0] and not self._in("starting", "ready"):
@@ -212,7 +199,7 @@ class Pool:
                 if why := job.never_fits or (await job.status(limit=0)).reason:
                     _log.warning("bidwire: the calls wait for a worker, job %s: %s", job.id, why)
 
-    def _could_not_start(self, slot: _Slot, gone: WorkerGone) -> None:
+    def _could_not_start(self, slot: Slot, gone: WorkerGone) -> None:
         if slot.phase == "leaving":
             return
         slot.phase, now = "leaving", time.monotonic()
@@ -225,69 +212,3 @@ class Pool:
             self._said.add(str(gone))
             _log.warning("bidwire: a worker could not start, and another will be tried: %s", gone)
         self.wake()
-
-    async def _serve(self, slot: _Slot, worker: Worker, calls: deque[Call]) -> None:
-        """Until it is to go. `calls` are those that it has not answered."""
-        batching, function = Batching(), b""
-        answer = asyncio.create_task(worker.receive())
-        try:
-            while await self._take(slot, batching, calls, answer):
-                batch, count, sent_at = Batch([], batching.hand_back_s), 0, time.monotonic()
-                for call in calls:
-                    batch.calls.append((b"" if call.function == function else call.function, call.arguments))
-                    function = call.function
-                await worker.send(batch)
-                while calls:
-                    outcomes, handed_back, busy_s = await answer
-                    answer = asyncio.create_task(worker.receive())
-                    self._delivery.finish([calls.popleft() for _ in outcomes], outcomes, worker.name)
-                    if handed_back:
-                        self._put_back([calls.pop() for _ in range(handed_back)][::-1])
-                    count += len(outcomes)
-                    del outcomes
-                batching.ran(count, busy_s, time.monotonic() - sent_at)
-        finally:
-            slot.wake = None
-            if not answer.cancel() and not answer.cancelled():
-                answer.exception()
-        slot.phase, self._failure, self._grows_at = "leaving", None, 0
-        self.wake()
-        await worker.retire(self._job.spec.kill_grace_s)
-
-    async def _take(
-        self, slot: _Slot, batching: Batching, calls: deque[Call], answer: asyncio.Task[Answer]
-    ) -> bool:
-        """Waits for calls. An idle worker says nothing, so an `answer` is the error with which it went."""
-        idle_since = time.monotonic()
-        while not answer.done():
-            if slot.is_going:
-                return False
-            is_closed, idle_s = self._backlog.closed, time.monotonic() - idle_since
-            batching.waited(idle_s)
-            share = math.ceil(len(self._backlog) / len(self._in("starting", "ready")))
-            calls += self._backlog.take(min(batching.size, share))
-            if calls or (is_closed and not self._backlog) or idle_s >= self._job.idle_s:
-                return bool(calls)
-            slot.wake = asyncio.Future()
-            if self._backlog:
-                self.wake()
-            timeout = min(self._job.idle_s - idle_s, 3600)
-            either: list[asyncio.Future[Any]] = [slot.wake, answer]
-            await asyncio.wait(either, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
-            slot.wake = None
-        raise answer.exception() or ClusterError("it has answered a call that it did not get", "bad_answer")
-
-    def _put_back(self, calls: list[Call]) -> None:
-        self._delivery.cancel(self._backlog.put_back(calls))
-        self.wake()
-
-    def _lose(self, calls: list[Call], gone: WorkerGone) -> None:
-        retries = self._job.retries
-        for call in calls:
-            call.losses += 1
-        if again := [call for call in calls if call.losses <= retries]:
-            _log.warning("bidwire: %s will run again: %s", plural(len(again), "call"), gone)
-            self._put_back(again)
-        how_often = f"{retries + 1} times, and last" if retries else "and retries is 0"
-        error = ClusterError(f"the call lost its worker {how_often}: {gone}", "worker_lost")
-        self._delivery.fail([call for call in calls if call.losses > retries], error)

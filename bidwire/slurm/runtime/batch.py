@@ -14,9 +14,9 @@ import time
 
 from . import layout, processes
 from .arguments import Option
-from .environment import job_environment, write_program
+from .environment import job_environment
 from .file_names import file_name, open_input, open_output
-from .layout import own_file, setting
+from .layout import own_file, setting, write_own_file
 from .refusal import Refusal
 from .step import digests
 from .values import KILL_WAIT_S, EarlySignal, early_signal
@@ -52,13 +52,13 @@ class _Batch:
         self._copies: list[_Copy] = []
         self._stops: list[int] = []
         self._woken = processes.catch([signal.Signals[f"SIG{name}"] for name in _STOP_SIGNALS], self._stops)
-        write_program(own_file("started"), json.dumps(digests(self._env)).encode())
-        write_program(own_file("slurm_script"), layout.bundled(layout.SCRIPT))
+        write_own_file("started", json.dumps(digests(self._env)).encode())
+        write_own_file("slurm_script", layout.bundled(layout.SCRIPT))
         output, self._error = self._open_outputs()
         given = open_input(file_name(setting("INPUT"), self._env)) if setting("INPUT") else None
         self._script = self._start(arguments, given, output)
-        write_program(own_file("script-pid"), b"%d" % self._script.pid)
-        write_program(own_file("pid"), b"%d" % os.getpid())
+        write_own_file("script-pid", b"%d" % self._script.pid)
+        write_own_file("pid", b"%d" % os.getpid())
 
     def _open_outputs(self) -> tuple[int, int]:
         if not setting("OUTPUT"):
@@ -121,7 +121,7 @@ class _Batch:
 
     def _stop(self, number: int, cause: str | None, kill_at: float) -> None:
         """As in Slurm, every process gets the signal, and may outlive the script to save its work."""
-        write_program(own_file("stopping"), b"")
+        write_own_file("stopping", b"")
         if cause is not None:
             job = f"JOB {self._env['SLURM_JOB_ID']} ON {self._env['SLURMD_NODENAME']}"
             self._say(f"*** {job} CANCELLED AT {time.strftime('%Y-%m-%dT%H:%M:%S')}{cause} ***")
@@ -170,7 +170,7 @@ def pass_signal(arguments: list[str]) -> int:
 def _in_the_foreground(command: list[str]) -> int:
     """For `srun --pty`: the command takes this process's place, and so has the terminal."""
     env = job_environment()
-    write_program(own_file("started"), json.dumps(digests(env)).encode())
+    write_own_file("started", json.dumps(digests(env)).encode())
     for number in signal.SIGPIPE, signal.SIGXFSZ:
         signal.signal(number, signal.SIG_DFL)
     sys.stdout.flush()

@@ -57,3 +57,14 @@ def task_folder() -> str:
 def own_file(*names: str) -> str:
     """In the runtime's folder on this node, which goes when the attempt ends."""
     return os.path.join(task_folder(), ".slurm", *names)
+
+
+def write_own_file(name: str, data: bytes) -> None:
+    """Whole or not at all, since steps may start side by side."""
+    path = own_file(name)
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    draft = f"{path}.{os.getpid()}"
+    with open(draft, "wb") as file:
+        file.write(data)
+    os.chmod(draft, 0o700)
+    os.replace(draft, path)

@@ -6,7 +6,6 @@ import contextlib
 import json
 import math
 import os
-import re
 import shlex
 import signal
 import subprocess
@@ -17,13 +16,12 @@ from typing import Mapping
 
 from . import layout, processes, values
 from .arguments import Option, by_name
-from .file_names import file_name, open_output
-from .layout import own_file
-from .lists import write_counts
 from .options import SRUN, honoured
-from .placement import Placement, Share, job_gpus
+from .orders import orders_for
+from .outputs import Outputs
+from .placement import Placement
 from .refusal import Refusal
-from .step import Order, Task, digest, note_signal
+from .step import Order, digest, note_signal
 
 _PASSED_ON = "TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "ALRM", "CONT", "URG", "XCPU", "WINCH"
 
@@ -70,7 +68,7 @@ def main(arguments: list[str]) -> int:
     shares = placement.claim()
     caught: list[int] = []
     woken = processes.catch([signal.Signals[f"SIG{name}"] for name in _PASSED_ON], caught)
-    orders = _orders(options, command, placement, shares, processes.enter_step())
+    orders = orders_for(options, command, placement, shares, processes.enter_step())
     processes.allow_files(3 * len(shares))
     nodes = [_Node(share.node, order) for share, order in zip(shares, orders)]
     if "input" not in options:
@@ -91,107 +89,6 @@ def _check(options: Mapping[str, Option], command: list[str]) -> None:
         raise Refusal("a step has one command: start each part with an srun of its own")
 
 
-def _orders(
-    options: Mapping[str, Option], command: list[str], placement: Placement, shares: list[Share], step: int
-) -> list[Order]:
-    def text(name: str) -> str:
-        return options[name].value if name in options else ""
-
-    counts = [share.tasks for share in shares]
-    shared = {**_changes(options), **_step_variables(placement, shares, step)}
-    output, error = text("output"), text("error") or text("output")
-    truncates = (
-        not values.appends(options["open-mode"])
-        if text("open-mode")
-        else layout.setting("OPEN_MODE") != "append"
-    )
-    if truncates and len(shares) > 1:
-        # A file that the nodes share is emptied once, before any of them writes.
-        for pattern in {output, error} - {""}:
-            if not re.search("%[0-9]*[tnN]", pattern):
-                os.close(
-                    open_output(file_name(pattern, {**os.environ, "SLURM_STEP_ID": str(step)}), truncate=True)
-                )
-                truncates = False
-    bound = values.bound_gpus(
-        options.get("gpu-bind") or Option("gpu-bind", os.environ.get("SLURM_GPU_BIND", ""))
-    )
-    each = placement.gpus_per_task if bound is None else bound
-    distribution = options.get("distribution") or Option(
-        "distribution", os.environ.get("SLURM_DISTRIBUTION", "")
-    )
-    ranks = _ranks(counts, values.is_cyclic(distribution))
-    return [
-        Order(
-            command=command,
-            folder=_folder(text("chdir")),
-            changes={**shared, "SLURM_NODEID": str(at), "SLURM_GTIDS": ",".join(map(str, ranks[at]))},
-            tasks=[Task(rank, _gpus_of(share, local, each)) for local, rank in enumerate(ranks[at])],
-            cpus_per_task=placement.cpus_per_task,
-            output=output,
-            error=error,
-            input=text("input"),
-            truncates=truncates,
-            labels="label" in options,
-            by_line="label" in options or (sum(counts) > 1 and "unbuffered" not in options),
-            stops_on_failure="kill-on-bad-exit" in options and text("kill-on-bad-exit") != "0",
-        )
-        for at, share in enumerate(shares)
-    ]
-
-
-def _ranks(counts: list[int], cyclic: bool) -> list[list[int]]:
-    places = [(node, local) for node, count in enumerate(counts) for local in range(count)]
-    ranks: list[list[int]] = [[] for _ in counts]
-    for rank, (node, _) in enumerate(sorted(places, key=lambda place: place[::-1]) if cyclic else places):
-        ranks[node].append(rank)
-    return ranks
-
-
-def _gpus_of(share: Share, local: int, each: int) -> list[int] | None:
-    pool = share.gpus or list(range(len(job_gpus())))
-    return (
-        [pool[at % len(pool)] for at in range(local * each, (local + 1) * each)]
-        if each and pool
-        else share.gpus
-    )
-
-
-def _folder(chosen: str) -> str:
-    """Relative within the task's own folder, which has another name on each node."""
-    folder = os.path.realpath(chosen or ".")
-    relative = os.path.relpath(folder, os.path.realpath(layout.task_folder()))
-    return folder if relative.split("/")[0] == ".." else relative
-
-
-def _changes(options: Mapping[str, Option]) -> dict[str, str | None]:
-    """What the script has set or unset. The rest, such as a node's GPUs, is each node's own."""
-    started: dict[str, str] = {}
-    with contextlib.suppress(FileNotFoundError), open(own_file("started")) as file:
-        started = json.load(file)
-    changes: dict[str, str | None] = {name: None for name in started if name not in os.environ}
-    if started:
-        changes.update(
-            (name, value) for name, value in os.environ.items() if started.get(name) != digest(value)
-        )
-    return {**changes, **values.exported(options.get("export"), os.environ)[1]}
-
-
-def _step_variables(placement: Placement, shares: list[Share], step: int) -> dict[str, str]:
-    counts = [share.tasks for share in shares]
-    found: dict[str, object] = {
-        **dict.fromkeys(("STEP_ID", "STEPID"), step),
-        **dict.fromkeys(("NTASKS", "NPROCS", "STEP_NUM_TASKS"), sum(counts)),
-        **dict.fromkeys(("NNODES", "STEP_NUM_NODES"), len(shares)),
-        **dict.fromkeys(("TASKS_PER_NODE", "STEP_TASKS_PER_NODE"), write_counts(counts)),
-        "STEP_NODELIST": ",".join(placement.hosts[share.node] for share in shares),
-        "LAUNCH_NODE_IPADDR": placement.hosts[0].replace("localhost", "127.0.0.1"),
-    }
-    if placement.given_cpus:
-        found["CPUS_PER_TASK"] = placement.given_cpus
-    return {f"SLURM_{name}": str(value) for name, value in found.items()}
-
-
 def _pass_input(nodes: list[_Node]) -> None:
     with contextlib.suppress(OSError):
         while data := os.read(0, 65536):
@@ -202,7 +99,7 @@ def _pass_input(nodes: list[_Node]) -> None:
 
 
 def _follow(nodes: list[_Node], order: Order, woken: int, caught: list[int], limit_s: float) -> int:
-    outputs = processes.Outputs(whole_lines=order.by_line)
+    outputs = Outputs(whole_lines=order.by_line)
     for node in nodes:
         assert node.process.stdout and node.process.stderr
         outputs.add(node.process.stdout.fileno(), 1)

@@ -12,6 +12,7 @@ import threading
 from . import layout, processes
 from .environment import job_environment
 from .file_names import file_name, open_input, open_output
+from .outputs import Outputs
 from .refusal import Refusal
 from .step import Order, Task, digest, signals_file
 
@@ -41,7 +42,7 @@ def _order(vouched: str) -> Order:
 class _Tasks:
     def __init__(self, order: Order, env: dict[str, str]) -> None:
         self._order, self._node = order, env["SLURMD_NODENAME"]
-        self._outputs = processes.Outputs(order.by_line)
+        self._outputs = Outputs(order.by_line)
         self._files: dict[str, int] = {}
         self._caught: list[int] = []
         self._woken = processes.catch([signal.SIGTERM], self._caught)
