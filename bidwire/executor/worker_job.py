@@ -46,6 +46,8 @@ _REFUSED = {
     **dict.fromkeys(("type", "cron", "verify"), "its workers come and go with its calls"),
     **dict.fromkeys(("nodes", "only_rank_0"), "a call runs on one node"),
     **dict.fromkeys(("checkpoint", "checkpoint_every", "stop_signal"), "a call that is stopped starts anew"),
+    "mp_context": "its workers are jobs, so leave that out",
+    "max_tasks_per_child": "a worker stays until it is idle, so start a subprocess in a call that leaks",
     "requeue_on": "a call has no exit code",
     "on_lost": "use retries=0 for calls that must not run twice",
 }

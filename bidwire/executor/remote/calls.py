@@ -122,6 +122,7 @@ class _Runner:
         sys.path[:0] = (os.path.abspath(path) for path in setup.paths if not os.path.isabs(path))
         sys.path += (path for path in setup.paths if os.path.isabs(path) and path not in sys.path)
         sys.modules.update({name: ModuleType(name) for name in setup.namespaces})
+        self._globals = [vars(sys.modules[name]) for name in setup.namespaces]
         # Its memo keeps the initializer's classes alive, which are not sent again.
         self._initializer = pickle.Unpickler(io.BytesIO(setup.initializer))
         self._pid = os.getpid()
@@ -171,10 +172,7 @@ class _Runner:
 
     def _call(self, function: bytes, arguments: bytes) -> Outcome:
         try:
-            # Any other callable has a state, of which each call gets its own copy.
-            if function is not self._loaded_from or type(self._loaded) is not FunctionType:
-                self._loaded_from = b""
-                self._loaded, self._loaded_from = pickle.loads(function), function
+            self._load(function)
             args, kwargs = pickle.loads(arguments)
             result = self._dumps(self._loaded(*args, **kwargs))
             if len(result) > MAX_PICKLE_BYTES:
@@ -182,6 +180,17 @@ class _Runner:
         except BaseException as error:
             return self._failure(error)
         return result
+
+    def _load(self, function: bytes) -> None:
+        if function is not self._loaded_from:
+            self._loaded_from = b""
+            self._loaded, self._loaded_from = pickle.loads(function), function
+        elif _has_state(self._loaded):
+            # That would also reset the globals, in which an earlier call may have kept a model.
+            before = [dict(names) for names in self._globals]
+            self._loaded = pickle.loads(function)
+            for names, kept in zip(self._globals, before, strict=True):
+                names.update(kept)
 
     def _failure(self, error: BaseException) -> Outcome:
         if isinstance(error, ModuleNotFoundError):
@@ -210,6 +219,13 @@ class _WithoutInit:
     def __reduce__(self) -> tuple[Any, ...]:
         kind = type(self._error)
         return kind.__new__, (kind, *self._error.args), vars(self._error)
+
+
+def _has_state(function: object) -> bool:
+    """Each call gets its own copy of such a one, or its result would depend on which worker it came to."""
+    return type(function) is not FunctionType or bool(
+        function.__closure__ and "<locals>" in function.__qualname__
+    )
 
 
 def _is_same(data: bytes, error: BaseException) -> bool:

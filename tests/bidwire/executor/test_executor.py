@@ -14,6 +14,7 @@ import threading
 import time
 import traceback
 from functools import partial
+from unittest import mock
 
 import psutil
 import pytest
@@ -176,6 +177,13 @@ def test_a_call_has_its_function_and_arguments_as_they_were_at_submit(ours):
         given.append(number)
         calls.append(ours.submit(lambda items: (number, len(items)), given))  # noqa: B023
     assert list(map(result, calls)) == [(number, number + 1) for number in range(50)]
+
+
+def test_each_call_has_its_own_closure_and_finds_what_the_last_one_kept_in_a_global(ours):
+    source = "def make(seen): return lambda x: (seen.append(x) or seen, kept.append(x) or len(kept))"
+    with mock.patch.dict(main := vars(sys.modules["__main__"]), kept=[]):
+        exec(source, main)
+        assert list(ours.map(main["make"]([]), range(3))) == [([0], 1), ([1], 2), ([2], 3)]
 
 
 def test_an_instance_comes_back_as_one_of_its_class_which_stays_as_it_is(ours):
@@ -378,6 +386,7 @@ def test_a_colleagues_worker_is_confined_and_has_the_upload(executor, site, tmp_
     [
         ({"max_workers": 0}, "max_workers must be"),
         ({"count": 2}, "use max_workers"),
+        ({"mp_context": None}, "leave that out"),
         ({"gpus": 1}, "gpu"),
         ({"initializer": 3}, "must be a function"),
         ({"client": 4}, "as in max_workers=4"),
