@@ -3,6 +3,7 @@
 import contextlib
 import os
 import posixpath
+import stat
 import tarfile
 import tempfile
 from collections.abc import AsyncIterator, Callable
@@ -19,6 +20,7 @@ from bidwire_shared.runtime.threads import in_thread
 from bidwire_shared.wire import MAX_REASON, clip
 
 _NEW = "new"
+_CONTENT_AT = len("f-rw-r--r--")
 # GNU tar exits with 1 for these, which are usual in a task that runs.
 _MERE_CHANGES = ("file changed as we read it", "File removed before we read it", "socket ignored")
 
@@ -48,11 +50,23 @@ async def receive_copy(stream: AsyncStream, path: str, place: Path, warn: Callab
         if is_folder:
             await _unpack(first[1:], chunks, Path(temporary), warn)
         else:
-            with open(Path(temporary, _NEW), "wb") as file:
-                file.write(first[1:])
+            mode = _mode_of(first[1:_CONTENT_AT])
+            with safe_paths.create_file(Path(temporary), _NEW, bool(mode & stat.S_IXUSR)) as file:
+                _narrow(file.fileno(), mode)
+                file.write(first[_CONTENT_AT:])
                 async for chunk in chunks:
                     await in_thread(file.write, chunk)
         await in_thread(safe_paths.move_tree, root, f"{Path(temporary).name}/{_NEW}", name)
+
+
+def _mode_of(listed: bytes) -> int:
+    letters = listed.strip()[1:] or b"rw-rw-rw-"
+    return sum(0o400 >> at for at, letter in enumerate(letters) if letter not in b"-ST")
+
+
+def _narrow(fd: int, mode: int) -> None:
+    """Nobody gets a right to the copy that they lacked in the task. Its owner keeps all."""
+    os.fchmod(fd, stat.S_IMODE(os.fstat(fd).st_mode) & (mode | stat.S_IRWXU | stat.S_ISGID))
 
 
 async def _chunks(stream: AsyncStream, path: str, warn: Callable[[str], None]) -> AsyncIterator[bytes]:
@@ -111,6 +125,8 @@ def _extract_one(archive: tarfile.TarFile, member: tarfile.TarInfo, root: Path) 
     name, is_program = safe_paths.plain_name(member.name), bool(member.mode & 0o100)
     if member.isdir():
         safe_paths.make_folder(root, name)
+        with safe_paths.open_folder(root, name) as folder:
+            _narrow(folder, member.mode)
     elif member.issym():
         try:
             safe_paths.create_link(root, name, member.linkname)
@@ -122,6 +138,8 @@ def _extract_one(archive: tarfile.TarFile, member: tarfile.TarInfo, root: Path) 
         with source or safe_paths.open_file(root, safe_paths.plain_name(member.linkname)) as content:
             blocks = iter(partial(content.read, safe_paths.BLOCK_BYTES), b"")
             safe_paths.write_file(root, name, blocks, is_program)
+        with safe_paths.open_file(root, name) as written:
+            _narrow(written.fileno(), member.mode)
     else:
         return False
     return True

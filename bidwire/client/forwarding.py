@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import socket
-import struct
 from collections.abc import Awaitable, Callable
 from typing import Self
 
@@ -11,6 +10,7 @@ from bidwire.client.streams import AsyncStream
 from bidwire_shared.errors import BidwireError, InputError
 from bidwire_shared.protocol.streams import CHUNK_BYTES, Route
 from bidwire_shared.protocol.views import JobStatus
+from bidwire_shared.runtime.descriptors import reset_on_close
 
 LOOPBACK = "127.0.0.1"
 # After the task's end, for what is still on its way.
@@ -98,14 +98,8 @@ class AsyncForward:
             if complete:
                 writer.close()
             else:
-                _reset(peer, writer)
-
-
-def _reset(peer: socket.socket, writer: asyncio.StreamWriter) -> None:
-    """So that a reply which was cut short cannot pass for a whole one."""
-    with contextlib.suppress(OSError):
-        peer.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-    writer.transport.abort()
+                reset_on_close(peer, True)
+                writer.transport.abort()
 
 
 async def _send(reader: asyncio.StreamReader, stream: AsyncStream) -> None:

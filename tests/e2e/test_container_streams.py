@@ -49,6 +49,10 @@ def test_commands_and_copies_are_inside_it(site, tmp_path):
     with job.exec("echo ready; exec sleep 777") as left:
         left.read()
     until(lambda: b"777" not in job.exec(["ps"]).communicate().stdout, "the hang-up")
+    with job.exec("echo ready; cat; touch whole; : 778", stdin=True) as cut:
+        cut.read()
+    until(lambda: b"778" not in job.exec(["ps"]).communicate().stdout, "the hang-up")
+    assert job.exec("test -e whole").communicate().exit_code == 1
     job.cancel()
 
 

@@ -1,5 +1,6 @@
 """Input, terminals, commands, ports and files of running tasks."""
 
+import contextlib
 import hashlib
 import os
 import random
@@ -7,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import psutil
@@ -54,6 +56,14 @@ def output(stream, data=b""):
     result = stream.communicate(data)
     assert (result.exit_code, result.stderr) == (0, b"")
     return result.stdout.decode()
+
+
+def open_files(process):
+    found = set()
+    for link in Path(f"/proc/{process.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            found.add(os.readlink(link))
+    return found
 
 
 def test_run_passes_its_input_on_with_i_and_else_says_that_it_does_not(site):
@@ -152,6 +162,25 @@ def test_a_command_ends_with_its_client_or_with_its_task(site):
     assert is_gone(behind)
 
 
+def test_a_commands_input_that_is_cut_short_never_passes_for_the_whole(site):
+    job = site.client.submit(["sleep", "600"])
+    # The keeper is what hangs up, so the command must not see an end while that is slow.
+    keeper = psutil.Process(int((site.state("a") / "keeper/lock").read_text()))
+    agent, mark = keeper.parent(), site.cluster.work / "whole"
+    with job.exec(f"echo $$; cat; : > {mark}", stdin=True) as stream:
+        pid = int(stream.read().data)
+        pipe = os.readlink(f"/proc/{pid}/fd/0")
+
+        keeper.suspend()
+    try:
+        until(lambda: pipe not in open_files(agent), "the agent to let go")
+    finally:
+        keeper.resume()
+    until(lambda: is_gone(pid), "the hang-up")
+    assert not mark.exists()
+    job.cancel()
+
+
 def test_a_command_counts_against_the_tasks_memory(site):
     job = site.client.submit(["sleep", "600"], memory="50MiB")
     with job.exec([sys.executable, "-c", "import time; big = b'x' * 200_000_000; time.sleep(600)"]):
@@ -176,6 +205,18 @@ def test_a_port_is_served_on_loopback_alone_and_each_direction_ends_by_itself(si
     assert [e.detail for e in site.client.audit() if e.target == job.id] == [f"task 0 on a: port {port}"]
     proxy = site.cluster.popen("forward", job.id, port, "--stdio", stdin=subprocess.PIPE)
     assert (*proxy.communicate("hello"), proxy.returncode) == ("hello", "", 0)
+
+
+def test_a_connection_that_is_cut_short_is_reset_at_the_tasks_end_too(server):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        stream = server[0].connect(listener.getsockname()[1])
+        with listener.accept()[0] as peer:
+            peer.settimeout(PATIENCE_S)
+            stream.write(b"half")
+            assert peer.recv(4) == b"half"
+            stream.close()
+            with pytest.raises(ConnectionResetError):
+                peer.recv(1)
 
 
 def test_a_forward_names_a_closed_port_and_ends_with_its_task(site):
@@ -213,6 +254,16 @@ def test_files_and_folders_are_copied_whole_or_not_at_all(site, server, tmp_path
     assert old.read_text() == "old"
     site.cluster.cli("cp", f"{job.id}:-odd name/latest", old)
     assert (old.read_bytes() == DATA, len(os.listdir(tmp_path))) == (True, 2)
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o700, 0o644, 0o755], ids=oct)
+def test_a_copy_stays_private_and_a_program_stays_one(site, server, tmp_path, mode):
+    (folder := site.cluster.work / f"mode-{mode}").mkdir()
+    (folder / "file").touch()
+    (folder / "file").chmod(mode)
+    copies = server[0].cp(f"{folder.name}/file", tmp_path), server[0].cp(folder.name, tmp_path) / "file"
+    (usual := tmp_path / "usual").touch(mode)
+    assert [copy.stat().st_mode for copy in copies] == [usual.stat().st_mode] * 2
 
 
 def test_only_the_owner_and_admins_get_in_and_it_is_audited(people):

@@ -36,6 +36,10 @@ class Guests:
     def __init__(self, starter: Starter) -> None:
         self.by_pid: dict[int, Guest] = {}
         self._starter = starter
+        # Each guest's input stays open until its client has sent all, so that no cut passes for the end.
+        self._inputs: dict[int, int] = {}
+        # The guest for which a `hang_up` command runs, by that command's pid.
+        self._hanging_up: dict[int, int] = {}
 
     def start(self, host: Attempt, caller: Caller, call: Exec) -> None:
         """Raises StartError or OSError."""
@@ -44,21 +48,26 @@ class Guests:
         self.by_pid[pid] = Guest(host, caller, _hang_up_command(host.order, token))
         caller.on_gone = partial(self._hang_up, pid)
         caller.accept(Accepted((1, 2, 0)[: len(ours.fds)], bool(call.terminal)), ours.fds)
-        for fd in ours.fds:
+        if ours.stdin is not None and not call.terminal:
+            self._inputs[pid] = ours.stdin
+            caller.on_call = lambda *_: self._close_input(pid)
+        for fd in set(ours.fds) - {self._inputs.get(pid, -1)}:
             os.close(fd)
 
     def pids_in(self, host: Attempt) -> list[int]:
         return [pid for pid, guest in self.by_pid.items() if guest.host is host]
 
     def reaped(self, pid: int, status: int, used: Used) -> None:
-        """Does nothing for a process that is no guest."""
-        if guest := self.by_pid.pop(pid, None):
+        """Takes any process that is no task."""
+        if (left := self._hanging_up.pop(pid, 0)) in self.by_pid:
+            tree.ask_to_end(set(), left, signal.SIGHUP)
+        elif guest := self.by_pid.get(pid):
             code, host = os.waitstatus_to_exitcode(status), guest.host
             if not host.sandbox:
                 host.used = host.used.plus(used)
             # Its end may have come with its task's.
             cut = code != 0 and (host.returncode is not None or host.end_reason)
-            guest.caller.finish(_ENDED_FIRST if cut else Finished(128 - code if code < 0 else code))
+            self._finish(pid, _ENDED_FIRST if cut else Finished(128 - code if code < 0 else code))
 
     def host_ended(self, host: Attempt) -> None:
         for pid in self.pids_in(host):
@@ -66,13 +75,25 @@ class Guests:
 
     def sandbox_ended(self, sandbox: Sandbox) -> None:
         for pid in [pid for pid, guest in self.by_pid.items() if guest.host.sandbox is sandbox]:
-            self.by_pid.pop(pid).caller.finish(_ENDED_FIRST)
+            self._finish(pid, _ENDED_FIRST)
+
+    def _finish(self, pid: int, finished: Finished) -> None:
+        self._close_input(pid)
+        self.by_pid.pop(pid).caller.finish(finished)
+
+    def _close_input(self, pid: int) -> None:
+        if pid in self._inputs:
+            os.close(self._inputs.pop(pid))
 
     def _hang_up(self, pid: int) -> None:
-        if guest := self.by_pid.get(pid):
+        """In a container the command comes first, since the end of the runtime's client ends its input."""
+        if not (guest := self.by_pid.get(pid)):
+            return
+        inside = guest.hang_up and guest.host.returncode is None
+        if inside and (helper := self._starter.start_for(guest.host, guest.hang_up)):
+            self._hanging_up[helper] = pid
+        else:
             tree.ask_to_end(set(), pid, signal.SIGHUP)
-            if guest.hang_up and guest.host.returncode is None:
-                self._starter.start_for(guest.host, guest.hang_up)
 
 
 def _guest_order(task: Spawn, call: Exec, token: str) -> Spawn:

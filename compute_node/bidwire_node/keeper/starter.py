@@ -72,7 +72,7 @@ class Starter:
             self._ledger.intend(intent, running)
             if refusal:
                 raise refusal
-            self._allow_enough_files(4 * running + guests)
+            self._allow_enough_files(4 * running + 2 * guests)
             if sandbox:
                 step = "make the task's sandbox"
                 _check_visible(order.cwd, sandbox)
@@ -138,13 +138,16 @@ class Starter:
             os.close(held)
         return pid, ours
 
-    def start_for(self, attempt: Attempt, argv: tuple[str, ...]) -> None:
+    def start_for(self, attempt: Attempt, argv: tuple[str, ...]) -> int | None:
         """It is one of the attempt's processes, so the exit waits for it, and SIGKILL ends it if it hangs."""
         self._subreaper.set_mark(attempt.intent.mark)
-        with contextlib.suppress(OSError):
+        try:
             env = attempt.order.env | {end_marks.VARIABLE: attempt.saves}
-            os.posix_spawn(argv[0], argv, env, file_actions=[(os.POSIX_SPAWN_DUP2, 1, 2)])
-        self._subreaper.set_mark(None)
+            return os.posix_spawn(argv[0], argv, env, file_actions=[(os.POSIX_SPAWN_DUP2, 1, 2)])
+        except OSError:
+            return None
+        finally:
+            self._subreaper.set_mark(None)
 
     def _spawn(
         self,

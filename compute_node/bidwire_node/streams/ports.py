@@ -12,7 +12,7 @@ from bidwire_node.streams.containers import Inside, sockets_inside
 from bidwire_node.streams.output import send_output
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.protocol.streams import TASK_ENDED, Data, End, Eof, Opened
-from bidwire_shared.runtime.descriptors import write
+from bidwire_shared.runtime.descriptors import reset_on_close, write
 from bidwire_shared.transport.stream_link import StreamLink
 
 _CONNECT_S = 10.0
@@ -24,6 +24,7 @@ async def serve_port(
 ) -> End:
     """`ended` is done once the task is. The port may be another program's, which would stay."""
     with await _connect(task, port, inside) as peer:
+        reset_on_close(peer, True)
         await link.send(Opened())
         fed: asyncio.Future[None] = asyncio.Future()
 
@@ -32,6 +33,7 @@ async def serve_port(
                 while not isinstance(item := await link.receive(), Eof):
                     if isinstance(item, Data):
                         await write(peer.fileno(), item.data)
+                reset_on_close(peer, False)
                 peer.shutdown(socket.SHUT_WR)
             fed.set_result(None)
 

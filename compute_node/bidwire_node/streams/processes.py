@@ -33,7 +33,7 @@ _EOF_AGAIN_S = 0.25
 # It runs as the task does, so it has just the task's rights. A pipe or a device might never end.
 _COPY = """PATH=$PATH:/usr/bin:/bin; export LC_ALL=C COPYFILE_DISABLE=1
 if [ -d "$0" ]; then cd "$0" && printf d && exec tar -cf - .
-elif [ -f "$0" ]; then printf f && exec cat "$0"
+elif [ -f "$0" ]; then printf f%-10.10s "$(ls -lLd "$0" 2>/dev/null)" && exec cat "$0"
 elif [ -e "$0" ]; then echo "it is neither a file nor a folder" >&2
 else echo "there is no such file or folder, or it is hidden from the task" >&2; fi
 exit 2"""
@@ -45,7 +45,7 @@ async def serve_process(
     async with call_keeper(state_dir, _call_for(ticket, target)) as call:
         if isinstance(answer := await call.answer(), Accepted):
             await link.send(Opened(answer.offset))
-            answer = await _pump(link, call, answer.is_terminal, isinstance(target, Console))
+            answer = await _pump(link, call, answer.is_terminal)
     message = f"{ticket.task} {answer.message}" if answer.code else answer.message
     return End(answer.exit_code, answer.code, clip(message))
 
@@ -59,13 +59,13 @@ def _call_for(ticket: Ticket, target: Command | Copy | Console) -> Exec | Attach
     return Exec(ticket.seq, target.argv, target.stdin, target.terminal, ticket.by_owner)
 
 
-async def _pump(link: StreamLink, call: KeeperCall, is_terminal: bool, is_tasks_own: bool) -> Finished:
+async def _pump(link: StreamLink, call: KeeperCall, is_terminal: bool) -> Finished:
     over: asyncio.Future[Finished] = asyncio.Future()
     size = _TERMINAL_CHUNK_BYTES if is_terminal else CHUNK_BYTES
 
     async def feed() -> None:
         await _feed(link, call.fds.get(0), is_terminal)
-        if is_tasks_own and not is_terminal:
+        if not is_terminal:
             call.send(InputEnded())
         if 0 in call.fds:
             call.close_stream(0)

@@ -37,7 +37,10 @@ class Command(Wire, tag="exec"):
 
 
 class Copy(Wire, tag="cp"):
-    """The output is `f` and a file's content, or `d` and a folder as a tar archive."""
+    """The output is `d` and a folder as a tar archive, or `f`, a mode and a file's content.
+
+    The mode has the ten letters of `ls -l`, or ten spaces where the task has no `ls`.
+    """
 
     path: Annotated[str, Meta(min_length=1, max_length=4096)]
 

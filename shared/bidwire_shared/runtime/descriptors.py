@@ -1,9 +1,11 @@
 """Reads and writes pipes, terminals and sockets alike, without blocking the event loop."""
 
 import asyncio
+import contextlib
 import errno
 import fcntl
 import os
+import socket
 import struct
 import termios
 from collections.abc import Callable
@@ -42,6 +44,12 @@ def waiting_bytes(fd: int) -> int:
     """How much a pipe, a socket or a file has to be read."""
     count: int = struct.unpack("i", fcntl.ioctl(fd, termios.FIONREAD, bytes(4)))[0]
     return count
+
+
+def reset_on_close(peer: socket.socket, resets: bool) -> None:
+    """A reset tells the other end that what it has read was cut short. It drops what is not yet sent."""
+    with contextlib.suppress(OSError):
+        peer.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", resets, 0))
 
 
 async def _ready(

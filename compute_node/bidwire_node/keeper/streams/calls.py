@@ -11,7 +11,10 @@ from bidwire_shared.wire import Wire
 
 
 class Exec(Wire, tag="exec"):
-    """Start a further process of the attempt. It gets SIGHUP if the connection closes first."""
+    """Start a further process of the attempt. It gets SIGHUP if the connection closes first.
+
+    Its input ends only with `InputEnded`.
+    """
 
     seq: int
     argv: tuple[str, ...]
