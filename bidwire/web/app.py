@@ -41,7 +41,5 @@ async def _no_route(assets: Assets, request: Request, error: Exception) -> Respo
     return failure(status, "not_found", "there is no such route: /api/openapi.json lists them")
 
 
-async def _fault(_: Request, error: Exception) -> Response:
-    if isinstance(error, OSError):
-        return failure(503, "system", str(error))
+async def _fault(*_: object) -> Response:
     return failure(500, "internal", "the dashboard failed to answer: its terminal has the cause")

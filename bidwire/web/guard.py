@@ -45,7 +45,7 @@ class Token:
 
     def admits(self, request: Request) -> bool:
         query = request.query_params
-        given = request.headers.get("authorization", "").partition(" ")[2] or query.get("token", "")
+        given = request.headers.get("authorization", "").partition(" ")[2]
         if hmac.compare_digest(given.encode(), self.text.encode()):
             return True
         signed = self._sign(request.scope["path"], [it for it in query.multi_items() if it[0] != "signature"])

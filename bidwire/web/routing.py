@@ -1,6 +1,7 @@
 """Turns typed functions into routes. The same types check a request and describe it in OpenAPI."""
 
 import inspect
+import logging
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -9,6 +10,7 @@ from urllib.parse import quote
 import msgspec
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
+from starlette.types import Send
 
 from bidwire_shared.errors import BidwireError, InputError, bare_errors
 from bidwire_shared.protocol.views import View
@@ -62,13 +64,15 @@ class Endpoint:
         except BidwireError as error:
             status = _STATUS.get(error.code, 400 if isinstance(error, InputError) else 503)
             return failure(status, error.code, error.message)
+        except OSError as error:
+            return failure(503, "system", str(error))
         return _attachment(answer) if isinstance(answer, Download) else _json(200, answer)
 
     async def _read(self, request: Request) -> msgspec.Struct:
         try:
             if self.method == "GET":
                 # The others are the guard's.
-                names = request.query_params.keys() - {"token", "expires", "signature"}
+                names = request.query_params.keys() - {"expires", "signature"}
                 query = {name: request.query_params[name] for name in names}
                 return msgspec.convert(query, self.given, strict=False)
             body = bytearray()
@@ -107,6 +111,16 @@ def _json(status: int, answer: object, headers: Mapping[str, str] | None = None)
     return Response(msgspec.json.encode(answer), status, headers, "application/json")
 
 
+class _Attachment(StreamingResponse):
+    async def stream_response(self, send: Send) -> None:
+        """After a failure the answer stays unfinished, so the browser does not take it for the whole."""
+        try:
+            with bare_errors():
+                await super().stream_response(send)
+        except (BidwireError, OSError) as error:
+            logging.getLogger(__name__).error("bidwire: a download broke off: %s", error)
+
+
 def _attachment(download: Download) -> Response:
     headers = {
         "Content-Disposition": f"attachment; filename*=UTF-8''{quote(download.name, '', errors='replace')}",
@@ -114,4 +128,4 @@ def _attachment(download: Download) -> Response:
     }
     if download.size is not None:
         headers["Content-Length"] = str(download.size)
-    return StreamingResponse(download.blocks, headers=headers, media_type="application/octet-stream")
+    return _Attachment(download.blocks, headers=headers, media_type="application/octet-stream")

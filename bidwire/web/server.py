@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import logging
 import os
 import socket
 import sys
@@ -53,8 +54,11 @@ async def dashboard(client: DashboardClient, port: int | None, folder: Path) -> 
         try:
             yield f"http://{LOOPBACK}:{listener.getsockname()[1]}/?token={site.token.text}"
         finally:
+            # It cancels the requests that are still open, and would log each as a fault.
+            logging.getLogger("uvicorn.error").setLevel(logging.CRITICAL)
             server.should_exit = True
             await serving
+            await asyncio.gather(*server.server_state.tasks, return_exceptions=True)
 
 
 def _listen(port: int | None) -> socket.socket:

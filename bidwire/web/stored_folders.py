@@ -15,10 +15,9 @@ from bidwire.client.channel import Channel
 from bidwire.client.results import download_published
 from bidwire.client.uploads import transfer_link
 from bidwire_shared.files import safe_paths
-from bidwire_shared.files.archive import Place
+from bidwire_shared.files.archive import LargeEntry, Place
 from bidwire_shared.files.checkpoint_manifest import MANIFEST
 from bidwire_shared.files.folder_transfer import receive_small_files
-from bidwire_shared.files.index import Part
 from bidwire_shared.files.s3 import S3
 from bidwire_shared.protocol.transfer import GetPart, Result
 from bidwire_shared.protocol.views import JobStatus
@@ -34,9 +33,10 @@ class StoredFolder:
     def __init__(self, channel: Channel, result: Result, root: Path) -> None:
         self._channel, self._result, self.root = channel, result, root
         self.sizes: dict[str, int] = {}
+        self.programs: set[str] = set()
         self.readers = 0
         self._small: dict[str, safe_paths.Entry] = {}
-        self._large: dict[str, Part] = {}
+        self._large: dict[str, LargeEntry] = {}
         self._loading = asyncio.Lock()
         self._is_loaded = False
 
@@ -50,12 +50,16 @@ class StoredFolder:
             if job.spec.publisher == "cluster":
                 async with contextlib.aclosing(transfer_link(self._channel)) as link:
                     large = await receive_small_files(link, self._result, Place.at(content))
-                self._large = {_shown(each.name.removeprefix(f"{_CONTENT}/")): each.part for each in large}
+                self._large = {_shown(each.name.removeprefix(f"{_CONTENT}/")): each for each in large}
             else:
                 await download_published(S3(), job, self._result, node, content)
             listing = await in_thread(safe_paths.list_tree, content, {"": ""})
             self._small = {_shown(e.name): e for e in listing.entries if e.kind in ("file", "program")}
-            self.sizes = {name: each.size for name, each in sorted((self._small | self._large).items())}
+            sizes = {name: each.size for name, each in self._small.items()}
+            sizes |= {name: each.part.size for name, each in self._large.items()}
+            self.sizes = dict(sorted(sizes.items()))
+            self.programs = {name for name, each in self._small.items() if each.kind == "program"}
+            self.programs |= {name for name, each in self._large.items() if each.program}
             if self._result.save:
                 self.sizes.pop(MANIFEST, None)
             self._is_loaded = True
@@ -66,7 +70,8 @@ class StoredFolder:
         else:
             file = tempfile.TemporaryFile(dir=self.root)  # noqa: SIM115
         with file:
-            if part := self._large.get(name):
+            if large := self._large.get(name):
+                part = large.part
                 async with contextlib.aclosing(transfer_link(self._channel)) as link:
                     await link.get(
                         GetPart(self._result, sha256=part.sha256, size=part.size), part.sha256, file.write

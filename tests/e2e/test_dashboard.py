@@ -1,5 +1,6 @@
 """`bidwire web` on a real cluster: every page and action in Chromium, and the API as a script uses it."""
 
+import base64
 import io
 import re
 import signal
@@ -164,10 +165,12 @@ def test_the_form_checks_a_job_as_the_command_line_does_and_submits_it(lab, page
     page.get_by_label("Command").fill('echo "$GREETING {{who}}"')
     page.get_by_label("Memory", exact=True).fill("lots")
     said = lab.cli("submit", "--memory", "lots", "true", code=2).stderr.partition("--memory: ")[2].strip()
-    expect(page.get_by_role("alert")).to_contain_text(said)
+    expect(page.get_by_role("alert")).to_have_text(f"Memory: {said}")
     expect(page.get_by_label("Memory", exact=True)).to_have_attribute("aria-invalid", "true")
 
     page.get_by_label("Memory", exact=True).fill("1GiB")
+    page.get_by_label("Variables").fill("not_set_here")
+    expect(page.get_by_role("alert")).to_contain_text("Variables: not_set_here")
     page.get_by_label("Variables").fill("GREETING=a=b")
     page.get_by_label("Sweep").fill("who=ada,bo")
     expect(page.locator(".command")).to_contain_text("--matrix who=ada,bo")
@@ -207,6 +210,34 @@ def test_a_waiting_job_leads_with_why_and_is_updated_cancelled_retried_and_rerun
     press(page, "Rerun")
     expect(page).not_to_have_url(re.compile(job.id))
     assert ended(lab.client.job(page.url.rpartition("/")[2])).stdout() == b"second\n"
+
+
+def test_no_view_of_a_job_shows_what_may_be_secret(page, submit):
+    inputs = ["a=https://me:hunter2@127.0.0.1:1/a?key=hunter2", {"data": "hunter2", "target": "b"}]
+    job = submit("true", at="+9h", inputs=inputs, env={"KEY": "hunter2"})
+    page.open(f"/jobs/{job.id}")
+    press(page, "Rerun")
+    expect(page.locator("#field-inputs")).to_have_attribute("placeholder", "https://127.0.0.1:1/a, b")
+    expect(page.locator(".facts")).to_contain_text("KEY")
+    assert "hunter2" not in page.content()
+
+
+def test_a_progress_bar_stays_at_the_end_of_a_log_and_loses_nothing_that_follows(page):
+    page.open("/jobs")
+    read = """async (chunks) => {
+        const { LogText } = await import(document.querySelector("link[href$='log_text.js']").href);
+        const log = new LogText(30), ends = { stdout: 0, stderr: 0 };
+        for (const [stream, text] of chunks) {
+            log.add({ stream, offset: ends[stream], data: btoa(text) });
+            ends[stream] += text.length;
+        }
+        return log.blocks().map((block) => block.text).join("");
+    }"""
+    bar = [("stderr", "1%"), ("stdout", "step\n"), ("stderr", "\r2%")]
+    assert page.evaluate(read, bar) == "step\n2%\n"
+    assert page.evaluate(read, [*bar, ("stdout", "step\n" * 9), ("stderr", " Killed\n")]).endswith(
+        "2% Killed\n"
+    )
 
 
 def test_markup_in_a_name_a_parameter_and_output_stays_text(lab, page, submit):
@@ -273,13 +304,15 @@ def test_files_download_as_attachments_and_stay_unfetched(lab, page, submit):
     script = (
         "mkdir out; cd out; echo '<script>alert(1)</script>' >a.html; ln -s a.html link; seq 3000000 >big"
     )
-    job = ended(submit(script, name="maker", outputs="out", workdir=str(lab.work)))
+    job = ended(submit(f"{script}; chmod +x big", name="maker", outputs="out", workdir=str(lab.work)))
     page.open(f"/jobs/{job.id}/files")
     expect(page.locator("td code")).to_have_text(["out/a.html", "out/big"])
     assert downloaded(page, "Download out/a.html") == ("a.html", b"<script>alert(1)</script>\n")
     name, data = downloaded(page, "Download all")
     assert name == "maker-0.zip"
     assert zipfile.ZipFile(io.BytesIO(data)).read("out/big") == (lab.work / "out/big").read_bytes()
+    modes = [entry.external_attr >> 16 & 0o777 for entry in zipfile.ZipFile(io.BytesIO(data)).infolist()]
+    assert modes == [0o644, 0o755]
     assert not job.status().tasks[0].attempts[0].fetched
 
     headers = lab.web.request(f"/api/jobs/{job.id}/files/download?path=out/a.html").headers
@@ -316,17 +349,20 @@ def test_an_auction_appears_live_and_says_why_its_winner_won(lab, page, submit):
 
 
 def test_people_have_their_shares_holdings_hours_and_storage(lab, page, submit):
-    job = running(submit("echo some output; sleep 600", gpu=2, cpu=3))
-    until(job.stdout)
+    job = submit("echo some output; sleep 600", name="half", gpu=2, cpu=3, count=2)
+    until(lambda: job.stdout(0))
     page.open("/people")
     shares, hours, storage = (
         page.locator(".card", has_text=title) for title in ("Shares", "Hours", "Storage")
     )
     cells = shares.locator("tr", has_text="you").locator("td")
+    expect(cells.nth(2)).to_have_text("67%")
     expect(cells.nth(3)).to_have_text("2")
     expect(cells.nth(5)).to_have_text("3")
     expect(hours).to_contain_text(lab.client.identity)
     expect(storage).to_contain_text(lab.client.identity)
+    shares.locator("a[href*=queued]").click()
+    expect(page.locator(".job-title bdi")).to_have_text(["half"])
 
 
 def test_a_client_sees_nothing_private_of_anothers_job_until_it_is_shared(lab, page, submit):
@@ -382,12 +418,11 @@ def test_the_api_needs_the_token_and_refuses_other_hosts_and_origins(lab):
     def status(path="/api/session", body=None, **headers):
         return web.request(path, body, {name.replace("_", "-"): its for name, its in headers.items()}).status
 
-    assert (
-        status(**own) == status(f"/api/session?token={web.token}") == status(**own, Origin=web.origin) == 200
-    )
+    assert status(**own) == status(**own, Origin=web.origin) == 200
     assert status(**own, Host="localhost:9000") == 200
-    assert status() == status("/api/openapi.json") == status("/api/session?token=%C3%A9") == 401
+    assert status() == status("/api/openapi.json") == status(f"/api/session?token={web.token}") == 401
     assert status(Authorization=f"Bearer {lab.bo.token}") == status("/api/jobs", {"job": {}}) == 401
+    assert status(Authorization="Bearer é") == status("/api/session?signature=%C3%A9") == 401
     assert status(**own, Host="localhost.example") == status("/", Host="lab.example") == 403
     assert status(**own, Origin=lab.bo.origin) == status(**own, Origin="null") == 403
     assert status(**own, Sec_Fetch_Site="same-site") == 403
@@ -401,8 +436,15 @@ def test_the_api_needs_the_token_and_refuses_other_hosts_and_origins(lab):
     assert status(link.replace("/jobs", "/users")) == 401
 
 
+def test_a_log_that_the_requester_gives_in_several_pages_opens_whole(lab, submit):
+    job = ended(submit("seq 500000"))
+    found = lab.web.json(f"/jobs/{job.id}/logs?last_bytes={2**22}")
+    assert not found["more"]
+    assert b"".join(base64.b64decode(chunk["data"]) for chunk in found["chunks"]) == job.stdout()
+
+
 def test_a_checkpoint_downloads_apart_from_the_outputs(lab, submit):
-    job = ended(submit("mkdir -p state; echo 7 > state/step", checkpoint="state"))
+    job = ended(submit("mkdir -p state; echo 7 > state/step", checkpoint="state", workdir=str(lab.work)))
     assert lab.web.json(f"/jobs/{job.id}/files?checkpoint=true")["files"] == [
         {"path": "step", "size_bytes": 2}
     ]
@@ -458,8 +500,13 @@ def test_it_opens_a_browser_without_showing_the_token_and_leaves_nothing(lab, tm
     file = Path(opened.removeprefix("file://"))
     assert web.token not in opened and web.address in file.read_text()
     assert file.parent.stat().st_mode & 0o077 == 0
-    web.process.send_signal(signal.SIGINT)
-    assert web.process.wait(PATIENCE_S) == 130
+    with socket.create_connection(("127.0.0.1", web.origin.rpartition(":")[2])) as unfinished:
+        head = f"Host: localhost\r\nAuthorization: Bearer {web.token}\r\nContent-Length: 9"
+        unfinished.sendall(f"POST /api/jobs HTTP/1.1\r\n{head}\r\n\r\n".encode())
+        web.json("/session")
+        web.process.send_signal(signal.SIGINT)
+        said = web.process.communicate(timeout=PATIENCE_S)[1]
+    assert (web.process.returncode, len(said.splitlines())) == (130, 1)
     assert not file.parent.exists()
 
 

@@ -4,7 +4,7 @@ from bidwire.web.routing import Routes
 from bidwire.web.site import Site
 from bidwire_shared.protocol import api
 from bidwire_shared.protocol.dashboard_views import ClusterMap, NodeDetail, Timeline
-from bidwire_shared.protocol.node_views import NodeView
+from bidwire_shared.protocol.node_views import NodeView, PoolView
 
 routes = Routes()
 
@@ -25,6 +25,12 @@ async def timeline(site: Site, span: api.Span = "1h") -> Timeline:
 async def nodes(site: Site) -> list[NodeView]:
     """As `bidwire nodes`."""
     return await site.client.nodes()
+
+
+@routes.get("/pools")
+async def pools(site: Site) -> list[PoolView]:
+    """As `bidwire pools`."""
+    return await site.client.pools()
 
 
 @routes.post("/nodes/{node:path}/drain")

@@ -1,6 +1,8 @@
 """A task's outputs and checkpoint: their list, one file, or all as a zip."""
 
 import io
+import stat
+import time
 import zipfile
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
@@ -120,7 +122,9 @@ async def _zipped(folder: StoredFolder) -> AsyncIterator[bytes]:
     pipe = _Pipe()
     with zipfile.ZipFile(pipe, "w") as archive:
         for name in folder.sizes:
-            with archive.open(name, "w", force_zip64=True) as member:
+            entry = zipfile.ZipInfo(name, time.localtime()[:6])
+            entry.external_attr = (stat.S_IFREG | (0o755 if name in folder.programs else 0o644)) << 16
+            with archive.open(entry, "w", force_zip64=True) as member:
                 async for block in folder.read(name):
                     member.write(block)
                     yield pipe.take()

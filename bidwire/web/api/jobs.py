@@ -78,7 +78,8 @@ async def find_jobs(
 ) -> JobRows:
     """Jobs, newest first.
 
-    Each word of `q` must be in the name, the owner or the command, or start the id.
+    Each word of `q` must be in the name, the owner or the command, or start the id. The `state` queued
+    also finds the running jobs of which some task waits.
     """
     after = epoch_seconds("`since`", since) or 0
     return await site.client.find_jobs(api.FindJobs(q, state, checked_client(owner), after, before, limit))

@@ -19,6 +19,8 @@ from bidwire_shared.wire import Amount
 routes = Routes()
 Number = Annotated[int, Meta(ge=1, le=2**31)]
 _STREAMS: tuple[Stream, ...] = ("stdout", "stderr")
+# An answer ends with `more` once it has this many times `last_bytes`.
+_MOST_BEHIND = 4
 
 
 @routes.get("/jobs/{job}/logs")
@@ -46,8 +48,12 @@ async def logs(
             until = await channel.ask(api.SeekLogs(status.id), int)
             found = await _ends(channel, status.id, dict(zip(streams, starts, strict=True)), until)
             return LogPage(found, until, False, False, status.logs_removed)
-    page = await channel.ask(api.ReadLogs(status.id, task, cursor or 0), LogPage)
-    chunks = [chunk for chunk in page.chunks if (chunk.number, chunk.rank) == (number, rank)]
+    # A page may hold little of this task: it ends after so many messages, its neighbours' too.
+    chunks, page, room = [], LogPage([], cursor or 0, True, False), _MOST_BEHIND * last_bytes
+    while page.more and room > 0:
+        page = await channel.ask(api.ReadLogs(status.id, task, page.cursor), LogPage)
+        chunks += [chunk for chunk in page.chunks if (chunk.number, chunk.rank) == (number, rank)]
+        room -= sum(len(chunk.data) for chunk in page.chunks)
     return LogPage(chunks, page.cursor, page.more, page.ended, page.removed)
 
 

@@ -1,6 +1,7 @@
 // Draws the frame, and in it the page that the address names.
 
 import { drawWith, h, patch, redraw } from "./lib/dom.js";
+import { capital } from "./lib/format.js";
 import { forgetUnshown, live, noteSize, refresh } from "./lib/live.js";
 import { query } from "./lib/router.js";
 import { auctionsPage } from "./pages/auctions.js";
@@ -88,7 +89,7 @@ function outage(error, session) {
     ".outage",
     { role: "alert" },
     h("strong", error.code === "no_server" ? "The dashboard has stopped." : "The cluster does not answer."),
-    h("span", prose(`${error.message}. ${advice}${session ? " Below is what was last known." : ""}`)),
+    h("span", prose(`${capital(error.message)}. ${advice}`), session && " Below is what was last known."),
   );
 }
 

@@ -28,7 +28,9 @@ def find_jobs(state: State, caller: Caller, request: api.FindJobs) -> JobRows:
         jobs = (job for job in jobs if job.submitted_at >= request.since)
     if owner:
         jobs = (job for job in jobs if job.owner == owner)
-    if request.state:
+    if request.state == "queued":
+        jobs = (job for job in jobs if job.counts["queued"])
+    elif request.state:
         jobs = (job for job in jobs if job.counts[request.state] and job.state == request.state)
 
     def matches(job: Job) -> bool:

@@ -8,6 +8,9 @@ const MOST_MS = 60_000;
 // From so many nodes and jobs on, an answer can be dear to the requester.
 const LARGE = 2000;
 
+/** The options for an answer that the requester makes once for all who ask. */
+export const SHARED = { pace: 20 };
+
 const sources = new Map();
 export let isLarge = false;
 

@@ -22,7 +22,7 @@ export class LogText {
     const stream = (this.#streams[name] ??= { end: offset, decoder: new TextDecoder(), open: null });
     if (offset + bytes.length <= stream.end) return;
     if (offset > stream.end) {
-      this.lines.push({ stream: "gap", text: `${offset - stream.end} bytes of ${name} are no longer kept` });
+      this.#append({}, "gap", `${offset - stream.end} bytes of ${name} are no longer kept`);
       stream.open = null;
     }
     let text = stream.decoder.decode(bytes.subarray(Math.max(stream.end - offset, 0)), { stream: true });
@@ -42,10 +42,12 @@ export class LogText {
   }
 
   #append(stream, name, part) {
-    if (!stream.open) {
-      this.lines.push((stream.open = { stream: name, text: "" }));
-      this.letters += 1;
-    }
+    // A line that goes on moves to the end, or a progress bar would be left behind by the other stream.
+    const at = stream.open ? this.lines.lastIndexOf(stream.open) : -1;
+    stream.open ??= { stream: name, text: "" };
+    if (at >= 0) this.lines.splice(at, 1);
+    else this.letters += stream.open.text.length + 1;
+    this.lines.push(stream.open);
     const text = stream.open.text + part;
     // A progress bar draws itself anew after each carriage return.
     const kept = text.slice(text.replace(/\r{1,8}$/, "").lastIndexOf("\r") + 1);

@@ -65,7 +65,7 @@ function nothing(job, gaps) {
         "No auction of this job is on record",
         "Nodes are asked only once one has room. ",
         h("a", { href: jobUrl(encodeURIComponent(job)) }, "The job's page"),
-        " says why it waits.",
+        " says more.",
         missing,
       )
     : empty(

@@ -1,9 +1,9 @@
-// The cluster: its totals, allocation and the queue over time, and a map of who holds each node and GPU.
+// The cluster: its totals, and a map of who holds each node and GPU.
 
 import { colourOf } from "../lib/colours.js";
 import { h, once } from "../lib/dom.js";
-import { clock, day, jobName, milli, number, percent, plural, sum } from "../lib/format.js";
-import { isLarge, live } from "../lib/live.js";
+import { jobName, milli, number, percent, plural, sum } from "../lib/format.js";
+import { live, SHARED } from "../lib/live.js";
 import { here, jobUrl } from "../lib/router.js";
 import {
   callout,
@@ -14,19 +14,16 @@ import {
   pager,
   prose,
   search,
-  segments,
   shown,
   stat,
 } from "../parts/basics.js";
-import { chart, legend } from "../parts/chart.js";
+import { legend } from "../parts/chart.js";
 import { denseMap, held, nodeCard } from "../parts/node_map.js";
+import { overTime } from "./cluster/over_time.js";
 
-const SPANS = { "10m": "10 min", "1h": "Hour", "6h": "6 h", "24h": "Day", "7d": "Week" };
 const CARDS = 48;
-const NAMED_OWNERS = 7;
+const NAMED_OWNERS = 8;
 const NAMED_IDLE = 5;
-// The requester makes each of these answers once for all who ask.
-const SHARED = { pace: 20 };
 const byName = new Intl.Collator("en", { numeric: true }).compare;
 
 export function clusterPage({ query }) {
@@ -37,30 +34,9 @@ export function clusterPage({ query }) {
       stats(cluster),
       idleGpus(cluster),
       nodeMap(cluster, query),
-      overTime(cluster, query),
+      overTime(totalsOf(cluster), query),
     ]),
   ];
-}
-
-function overTime(cluster, query) {
-  const span = SPANS[query.span] ? query.span : isLarge ? "1h" : usualSpan();
-  const timeline = live(`/cluster/timeline?span=${span}`, { ...SHARED, every: 3000, series: "timeline" });
-  return card(
-    "Over time",
-    segments("Period", "span", SPANS, span),
-    shown(timeline, (data) => charts(data, totalsOf(cluster))),
-  );
-}
-
-/** An hour, unless nothing happened before its last ten minutes. */
-function usualSpan() {
-  const hour = live("/cluster/timeline?span=1h", { ...SHARED, every: 3000 }).data;
-  const isYoung =
-    hour &&
-    [hour.queued_tasks, ...Object.values(hour.cpus)].every(
-      (means) => !sum(means.slice(0, (means.length * 5) / 6)),
-    );
-  return isYoung ? "10m" : "1h";
 }
 
 const totalsOf = once(({ nodes: all, jobs }) => {
@@ -89,7 +65,7 @@ const totalsOf = once(({ nodes: all, jobs }) => {
     running: sum(nodes, (node) => node.running),
     idle: nodes.flatMap((node) => node.gpus.flatMap((gpu, at) => (gpu.idle ? [{ node, gpu, at }] : []))),
     owners: owners
-      .slice(0, NAMED_OWNERS + 1)
+      .slice(0, NAMED_OWNERS)
       .map(([name]) => name)
       .sort(),
   };
@@ -207,35 +183,5 @@ function nodeMap(cluster, query) {
         first > 0 && ["Previous", here({ from: Math.max(first - CARDS, 0) })],
         last < nodes.length && ["Next", here({ from: last })],
       ),
-  );
-}
-
-function charts({ start, step_s, gpus, cpus, queued_tasks }, totals) {
-  const points = (values) => values.map((value, at) => [Date.parse(start) + (at + 1) * step_s * 1000, value]);
-  const x = (time) => (step_s > 1000 ? `${day(time)} ${clock(time, false)}` : clock(time, false));
-  const y = (value) => number(value, value < 100 ? 1 : 0);
-  const allocation = (title, byOwner, value) => {
-    const owners = Object.keys(byOwner).sort((a, b) => sum(byOwner[b]) - sum(byOwner[a]));
-    const others = owners.splice(NAMED_OWNERS);
-    const series = owners
-      .sort()
-      .map((name) => ({ name, colour: colourOf(name), points: points(byOwner[name]) }));
-    if (others.length || !owners.length) {
-      const rest = queued_tasks.map((_, at) => sum(others, (name) => byOwner[name][at]));
-      series.push({ name: others.length ? "others" : "held", colour: "var(--faint)", points: points(rest) });
-    }
-    return chart({ title, series, x, y, stacked: true, limit: value && { name: "capacity now", value } });
-  };
-  return h(
-    ".charts",
-    totals.gpus > 0 && allocation("GPUs held", gpus, totals.gpus),
-    allocation("CPUs held", cpus, totals.cpu / 1000),
-    chart({
-      title: "Tasks waiting",
-      series: [{ name: "tasks", colour: "var(--warn)", points: points(queued_tasks) }],
-      x,
-      y,
-      least: 4,
-    }),
   );
 }

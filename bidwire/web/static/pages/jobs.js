@@ -26,7 +26,7 @@ import { progress } from "../parts/progress.js";
 const STATES = {
   "": "All",
   running: "Running",
-  queued: "Queued",
+  queued: "Waiting",
   failed: "Failed",
   succeeded: "Succeeded",
   cancelled: "Cancelled",
@@ -98,7 +98,7 @@ function list({ jobs, next }, before) {
       [
         ["Job", title, "fills"],
         ["State", (job) => state(job.state)],
-        ["Tasks", (job) => progress(job.counts), "wide"],
+        ["Tasks done", (job) => progress(job.counts), "wide"],
         ["Owner", (job) => owner(job.owner), "wide"],
         ["Each task needs", (job) => h("span.soft", job.needs), "wider"],
         ["Submitted", (job) => when(job.submitted_at), "number"],

@@ -57,7 +57,10 @@ export function nodePage({ session, path: [name] }) {
             "",
             facts([
               ["Version", node.version],
-              ["Disk", `${size(node.free.disk_bytes)} free of ${size(node.total.disk_bytes)}`],
+              [
+                "Disk",
+                `${size(node.total.disk_bytes - node.free.disk_bytes)} held of ${size(node.total.disk_bytes)}`,
+              ],
               ["Stranded", map.gpus.length > 0 && `${milli(map.stranded_gpu_milli)} GPU`],
               ["Cannot confine", node.cannot_confine && prose(node.cannot_confine)],
               [

@@ -50,8 +50,13 @@ export function peoplePage({ session, query }) {
 }
 
 function shares(users, person) {
-  const resource = users.some((user) => user.held.gpu_milli) ? "gpu_milli" : "cpu_milli";
-  const all = sum(users, (user) => user.held[resource]) || 1;
+  const pools = live("/pools", { every: 10_000 }).data ?? [];
+  const capacity = (key) => sum(pools, (pool) => pool.total[key]);
+  const resource = capacity("gpu_milli") ? "gpu_milli" : "cpu_milli";
+  // A share is a part of the whole cluster, so the bar that it marks must be too.
+  const all = capacity(resource) || Infinity;
+  const share = ({ share, running, queued }) =>
+    running + queued ? percent(share) : h("span.faint", `${percent(share)} if active`);
   const against = (user) =>
     h(
       "span.measured",
@@ -67,8 +72,8 @@ function shares(users, person) {
   return table(
     [
       ["Owner", (user) => person(user.owner)],
-      ["Share", (user) => percent(user.share), "number"],
-      [`Part of the ${resource === "gpu_milli" ? "GPUs" : "CPUs"} held`, against, "fills wide"],
+      ["Share", share, "number"],
+      [`Part of all ${resource === "gpu_milli" ? "GPUs" : "CPUs"}`, against, "fills wide"],
       [
         "GPUs",
         (user) => [

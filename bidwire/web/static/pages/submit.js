@@ -5,7 +5,7 @@ import { h, redraw } from "../lib/dom.js";
 import { capital, plural } from "../lib/format.js";
 import { go, jobUrl } from "../lib/router.js";
 import { callout, card, heading, prose, shown } from "../parts/basics.js";
-import { fieldAtFault, JobForm, jobFields } from "../parts/job_form.js";
+import { describeError, fieldAtFault, JobForm, jobFields } from "../parts/job_form.js";
 import { tell } from "../parts/overlays.js";
 
 const CHECK_AFTER_MS = 500;
@@ -40,7 +40,7 @@ async function send(dry_run) {
   outcome = dry_run && fieldAtFault(found.error) === "command" && !form.typed.command ? {} : found;
   if (found.id) {
     [form, outcome] = [new JobForm(checkSoon), {}];
-    tell("The job is queued", found.warnings);
+    tell("The job is submitted", found.warnings);
     go(jobUrl(found.id));
   } else if (!dry_run) document.getElementById(`field-${fieldAtFault(found.error)}`)?.focus();
   redraw();
@@ -50,7 +50,7 @@ export function submitPage({ session }) {
   return [
     heading(
       "New job",
-      h("span", "It runs as ", h("bdi", session.identity), ". Paths start in ", h("code", session.folder)),
+      h("span", "Its owner is ", h("bdi", session.identity), ". Paths start in ", h("code", session.folder)),
     ),
     shown(jobFields(), (all) => {
       fields = all;
@@ -87,7 +87,7 @@ export function submitPage({ session }) {
 
 function verdict() {
   const { error, job, warnings } = outcome;
-  if (error) return callout("bad", "", h("p", { role: "alert" }, prose(error.message)));
+  if (error) return callout("bad", "", h("p", { role: "alert" }, prose(describeError(error))));
   if (warnings?.length)
     return callout(
       "warn",

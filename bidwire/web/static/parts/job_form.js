@@ -17,10 +17,27 @@ const LABELS = {
   at: "Start at",
 };
 
+const EXAMPLES = { command: "python train.py --lr 0.01", at: "" };
+const EXAMPLES_BY_METAVAR = { SIZE: "such as 16GiB", TIME: "such as 90s or 2h" };
+
+const labelOf = (key) => LABELS[key] ?? capital(key.replaceAll("_", " "));
+
+/** A metavar such as NAME=A,B shows a syntax. One such as N says nothing that the label does not. */
+const example = (key, metavar) =>
+  EXAMPLES[key] ?? EXAMPLES_BY_METAVAR[metavar] ?? (/^\w+$/.test(metavar) ? "" : metavar);
+
 export const jobFields = () => live("/fields", { every: false });
 
 /** The field that an error is about: its message starts with that key. */
 export const fieldAtFault = (error) => error?.message.match(/^(?:resources\.)?(\w+):/)?.[1];
+
+const withoutKey = (error) => error.message.replace(/^\S+ /, "");
+
+/** An error's message, with the field's label in place of its key. */
+export function describeError(error) {
+  const key = fieldAtFault(error);
+  return key ? `${labelOf(key)}: ${withoutKey(error)}` : capital(error.message);
+}
 
 const lines = (text) =>
   text
@@ -35,13 +52,12 @@ export class JobForm {
     this.onChange = onChange;
   }
 
-  /** `current` is a job in job-file form, whose values stand in the inputs that are empty. */
+  /** `current` has a job's values by key, which stand in the inputs that are empty. */
   inputs(fields, { current, error } = {}) {
-    const known = current && { ...current, ...current.resources, env: undefined, notify: undefined };
     const shown = fields.filter((field) => !LEFT_OUT.has(field.key));
     return h(
       ".fields",
-      shown.map((field) => this.#input(field, known, fieldAtFault(error) === field.key && error)),
+      shown.map((field) => this.#input(field, current, fieldAtFault(error) === field.key && error)),
     );
   }
 
@@ -51,7 +67,7 @@ export class JobForm {
     const props = {
       id: `field-${key}`,
       value,
-      placeholder: known ? asText(known[key], isCommand) : isCommand ? "python train.py --lr 0.01" : metavar,
+      placeholder: known ? asText(known[key], isCommand) : example(key, metavar),
       spellcheck: "false",
       autocapitalize: "off",
       autocomplete: "off",
@@ -79,11 +95,11 @@ export class JobForm {
     return h(
       ".field",
       { key, class: isCommand && "whole" },
-      h("label", { for: props.id }, LABELS[key] ?? capital(key.replaceAll("_", " "))),
+      h("label", { for: props.id }, labelOf(key)),
       input,
       error
-        ? h("small.wrong", { id: `help-${key}` }, prose(capital(error.message.replace(/^\S+ /, ""))))
-        : h("small", { id: `help-${key}` }, about, repeatable && " One on each line."),
+        ? h("small.wrong", { id: `help-${key}` }, prose(capital(withoutKey(error))))
+        : h("small", { id: `help-${key}` }, about, repeatable && " More go on further lines."),
     );
   }
 
@@ -93,7 +109,7 @@ export class JobForm {
 
   /** What has been typed, as the keys of a job file. */
   document(fields) {
-    const variable = (line) => (line.includes("=") ? line.split(/=(.*)/s, 2) : [line, `$${line}`]);
+    const variable = (line) => (line.includes("=") ? line.split(/=(.*)/s, 2) : [line, `\${${line}}`]);
     const read = ({ key, repeatable, choices }, text) => {
       if (key === "env") return Object.fromEntries(lines(text).map(variable));
       return repeatable ? lines(text) : choices[0] === true ? text === "true" : text;

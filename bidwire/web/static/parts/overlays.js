@@ -5,6 +5,7 @@ import { h, redraw } from "../lib/dom.js";
 import { capital } from "../lib/format.js";
 import { refresh } from "../lib/live.js";
 import { callout, icon, prose } from "./basics.js";
+import { describeError } from "./job_form.js";
 
 const NOTE_MS = 6000;
 let dialog = null;
@@ -79,7 +80,7 @@ function dialogView({ title, body, verb, danger, error, isBusy }) {
       { onsubmit: confirm },
       h("h2", title),
       body(error),
-      error && callout("bad", "", h("p", { role: "alert" }, prose(capital(error.message)))),
+      error && callout("bad", "", h("p", { role: "alert" }, prose(describeError(error)))),
       h(
         ".actions",
         h("button", { type: "button", onclick: (event) => event.target.closest("dialog").close() }, "Back"),

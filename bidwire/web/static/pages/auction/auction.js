@@ -73,7 +73,7 @@ function rules(decider) {
       { class: at === deciding ? "decided" : at < deciding && "level" },
       at === deciding && icon("check"),
       title,
-      at < deciding && ": level",
+      at < deciding && ": tied",
     );
   return (
     deciding >= 0 &&

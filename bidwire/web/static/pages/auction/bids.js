@@ -30,7 +30,7 @@ export function bids({ bidders: all, decided_by }) {
       h(
         ".rank",
         h("b", { class: decided_by === "rank" && "decisive" }, bidder.rank),
-        h("small", { class: decided_by === "tiebreak" && "decisive" }, `draw ${bidder.tiebreak}`),
+        h("small", { class: decided_by === "tiebreak" && "decisive" }, `tie-break ${bidder.tiebreak}`),
       ),
       bidder.answer === "bid"
         ? [

@@ -3,11 +3,11 @@
 import { post } from "../../lib/api.js";
 import { h } from "../../lib/dom.js";
 import { jobName, plural } from "../../lib/format.js";
-import { live } from "../../lib/live.js";
 import { go, jobUrl } from "../../lib/router.js";
 import { shown } from "../../parts/basics.js";
 import { JobForm, jobFields } from "../../parts/job_form.js";
 import { ask, tell, tick } from "../../parts/overlays.js";
+import { jobDocument, presentable } from "./definition.js";
 
 const USUAL_CHANGES = ["timeout", "priority", "gpu", "cpu", "memory", "select"];
 const USUAL_FOR_RERUN = ["command", "name", "env", "gpu", "cpu", "memory", "timeout"];
@@ -29,7 +29,7 @@ function cancel(job) {
     body: () => [
       h(
         "p",
-        `This ends ${plural(job.counts.running + job.counts.queued, "task")}. Retry can queue them again.`,
+        `This ends ${plural(job.counts.running + job.counts.queued, "task")}. You can retry it later.`,
       ),
       job.counts.running > 0 && tick("force", "Kill them at once, with no time to save their work"),
     ],
@@ -47,7 +47,7 @@ function askForChanges(job, { verb, about, usual, mayChange, send }) {
   const form = new JobForm();
   let fields = [];
   const body = (error) => {
-    const options = { error, current: live(`/jobs/${job.id}/document`, { every: false }).data ?? {} };
+    const options = { error, current: presentable(jobDocument(job).data ?? {}) };
     return shown(jobFields(), (all) => {
       fields = all.filter(mayChange);
       return [
@@ -103,7 +103,7 @@ const rerun = (job) =>
     mayChange: () => true,
     send: async (body) => {
       const { id, warnings } = await post(`/jobs/${job.id}/rerun`, body);
-      tell("The new job is queued", warnings);
+      tell("The new job is submitted", warnings);
       go(jobUrl(id));
     },
   });

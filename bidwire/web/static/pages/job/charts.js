@@ -10,7 +10,7 @@ import { card, empty, prose, shown } from "../../parts/basics.js";
 import { chart } from "../../parts/chart.js";
 import { asText } from "../../parts/job_form.js";
 import { taskCount } from "../../parts/progress.js";
-import { picked, picker } from "./picker.js";
+import { notRun, picked, picker } from "./picker.js";
 
 const COMPARED = 8;
 
@@ -18,12 +18,7 @@ export function chartsTab({ job, task, query }) {
   const { attempt, place } = picked(task, query);
   const seriesOf = (where, hasEnded) =>
     live(url(`/jobs/${job.id}/series`, where), { every: hasEnded ? 30_000 : 2000 });
-  if (!attempt)
-    return card(
-      "Charts",
-      picker(job, task, query),
-      empty("It has not run", "Its use and its metrics show here once it starts."),
-    );
+  if (!attempt) return card("Charts", picker(job, task, query), notRun(task));
   const own = seriesOf(place, attempt.ended_at);
   const count = taskCount(job.counts);
   let runs = [{ name: `task ${task.index}`, data: own.data }];
@@ -81,7 +76,7 @@ function metrics(runs) {
     return chart({
       title,
       series,
-      x: byStep ? (step) => `step ${number(step, 0)}` : duration,
+      x: byStep ? (step) => `step ${number(step, step < 100 ? 1 : 0)}` : duration,
       y: measure,
       fromZero: false,
     });

@@ -4,25 +4,27 @@ import { url } from "../../lib/api.js";
 import { h } from "../../lib/dom.js";
 import { ago, capital, number, plural, size } from "../../lib/format.js";
 import { live } from "../../lib/live.js";
-import { card, empty, prose, shown, table } from "../../parts/basics.js";
+import { callout, card, empty, prose, shown, table } from "../../parts/basics.js";
 import { downloadButton } from "../../parts/overlays.js";
-import { picked, picker } from "./picker.js";
+import { notRun, picked, picker } from "./picker.js";
 
 export function filesTab({ job, task, query }) {
-  const { attempt, rank, place } = picked(task, { attempt: task?.accepted?.toString(), ...query });
+  const chosen = { attempt: task?.accepted?.toString(), ...query };
+  const { attempt, rank, place } = picked(task, chosen);
   const part = attempt?.members[rank] ?? attempt;
   const save = task?.checkpoint;
   let outputs;
   if (part?.result_removed) outputs = empty("Its outputs are gone", prose(capital(part.result_removed)));
   else if (part?.result) outputs = folder(job, place, part.result);
-  else if (job.spec.outputs?.length)
-    outputs = empty(
-      "No outputs",
-      part?.ended_at ? "This attempt left none." : "They show here once the attempt has ended.",
-    );
-  else outputs = empty("This job keeps no outputs", prose("Name the files to keep with `--output PATH`."));
+  else if (!job.spec.outputs?.length)
+    outputs = empty("This job keeps no outputs", prose("Name the files to keep with `--output PATH`."));
+  else if (!attempt) outputs = notRun(task);
+  else if (attempt.ended_at) outputs = empty("No outputs", "This attempt left none.");
+  else outputs = empty("No outputs yet", "They show here once the attempt has ended.");
+  const isDoubtful = job.spec.verify && part?.result && attempt.number !== task.accepted;
   return [
-    card("Outputs", picker(job, task, query), outputs),
+    isDoubtful && callout("warn", "Not verified", h("p", "This attempt is not the one that was accepted.")),
+    card("Outputs", picker(job, task, chosen), outputs),
     save &&
       card(
         "Checkpoint",

@@ -8,7 +8,7 @@ import { LogText } from "../../lib/log_text.js";
 import { here } from "../../lib/router.js";
 import { card, empty, prose, shown } from "../../parts/basics.js";
 import { downloadButton } from "../../parts/overlays.js";
-import { picked, picker } from "./picker.js";
+import { notRun, picked, picker } from "./picker.js";
 
 const FIRST_BYTES = 2 ** 16;
 const MOST_BYTES = 2 ** 22;
@@ -20,8 +20,7 @@ export function logsTab({ job, task, query }) {
     picker(job, task, query),
     attempt && downloadButton(url(`/jobs/${job.id}/logs/download`, place), "Download"),
   ];
-  if (!attempt)
-    return card("Output", controls, empty("It has not run", "Output shows here as soon as the task starts."));
+  if (!attempt) return card("Output", controls, notRun(task));
   const last_bytes = Math.min(Math.max(parseInt(query.bytes) || 0, FIRST_BYTES), MOST_BYTES);
   const path = url(`/jobs/${job.id}/logs`, { ...place, last_bytes });
   const source = live(path, {

@@ -1,25 +1,14 @@
-// A job's tasks, which for a sweep are a table of parameters and metrics; one task's attempts; and its fields.
+// A job's tasks, which for a sweep are a table of parameters and metrics, and one task's attempts.
 
 import { url } from "../../lib/api.js";
 import { h } from "../../lib/dom.js";
 import { between, capital, duration, measure, milli, number, size, sum } from "../../lib/format.js";
 import { live } from "../../lib/live.js";
 import { here, jobUrl } from "../../lib/router.js";
-import {
-  card,
-  empty,
-  facts,
-  nodeLink,
-  none,
-  pager,
-  prose,
-  shown,
-  state,
-  table,
-  when,
-} from "../../parts/basics.js";
-import { asText } from "../../parts/job_form.js";
+import { card, nodeLink, none, pager, prose, shown, state, table, when } from "../../parts/basics.js";
 import { describeCounts, taskCount } from "../../parts/progress.js";
+import { definition } from "./definition.js";
+import { notRun } from "./picker.js";
 
 const PAGE = 100;
 const MOST_SORTED = 10_000;
@@ -102,12 +91,7 @@ function attempts(job, task, isOneOfMany) {
           ],
           rows,
         )
-      : empty(
-          "It has not run",
-          task.state === "queued"
-            ? "Its first attempt shows here once a node has won it."
-            : "It ended before any node took it.",
-        ),
+      : notRun(task),
   );
 }
 
@@ -187,29 +171,4 @@ function tasks(job, all, { sort, down, from }) {
         last < count && ["Next", here({ from: last })],
       ),
   );
-}
-
-const withoutSecrets = (address) =>
-  String(address)
-    .replace(/\/\/[^/]*@/, "//")
-    .split("?")[0];
-
-/** Values that may be secret stay off the screen. */
-function definition(job) {
-  const draw = ({ resources, env, notify, inputs, ...rest }) => {
-    const fields = {
-      ...rest,
-      name: null,
-      cpu: 1,
-      ...resources,
-      inputs: inputs?.map((each) => withoutSecrets(each.source || each.target || each)),
-      env: env && Object.keys(env),
-      notify: notify && "a webhook",
-    };
-    const text = (key, value) => asText(value, key === "command").slice(0, 4000);
-    return facts(
-      Object.entries(fields).map(([key, value]) => value != null && [key, h("code", text(key, value))]),
-    );
-  };
-  return card("Definition", "", shown(live(`/jobs/${job.id}/document`, { every: 60_000 }), draw));
 }

@@ -3,7 +3,7 @@
 import { h } from "../../lib/dom.js";
 import { number } from "../../lib/format.js";
 import { go, here } from "../../lib/router.js";
-import { choice } from "../../parts/basics.js";
+import { choice, empty } from "../../parts/basics.js";
 import { taskCount } from "../../parts/progress.js";
 
 export function picked(task, query) {
@@ -13,7 +13,14 @@ export function picked(task, query) {
   return { attempt, rank, place: { task: task?.index, attempt: attempt?.number, rank } };
 }
 
-export function taskPicker(job, task) {
+/** What a tab shows of a task that has no attempt. */
+export const notRun = (task) =>
+  empty(
+    "It has not run",
+    task?.state === "queued" ? "This fills in once a node has won it." : "It ended before any node took it.",
+  );
+
+function taskPicker(job, task) {
   const last = taskCount(job.counts) - 1;
   const onchange = ({ target }) => target.reportValidity() && go(here({ task: target.value, attempt: null }));
   const input = h("input", { type: "number", min: 0, max: last, value: String(task?.index), onchange });
