@@ -9,20 +9,19 @@ import signal
 import stat
 import time
 from collections.abc import Awaitable, Callable
-from typing import NoReturn, TypeVar
+from typing import NoReturn
 
 import click
 
 from bidwire.cli.display.output import say
 from bidwire.cli.display.raw_terminal import Modes, raw_terminal
+from bidwire.cli.interruption import Left
 from bidwire.client.async_client import AsyncJob
 from bidwire.client.streams import OUTAGES, AsyncStream
 from bidwire.jobfile.terminals import callers_terminal
 from bidwire_shared.errors import BidwireError, ClusterError
 from bidwire_shared.protocol.streams import CHUNK_BYTES, STREAM_LOST, TASK_ENDED, Console
 from bidwire_shared.runtime.descriptors import readable, waiting_bytes
-
-Result = TypeVar("Result")
 
 # Ctrl-\, which leaves `run` too. A program such as vim may have the terminal report it in another way.
 _LEAVING_KEYS = (b"\x1c", b"\x1b[27;5;92~", b"\x1b[92;5u")
@@ -35,27 +34,6 @@ task_flag = click.option(
 rank_flag = click.option(
     "--rank", type=int, default=0, metavar="R", help="Which node of a task across nodes."
 )
-
-
-class Left(Exception):
-    """The user pressed Ctrl-\\, or the terminal has hung up."""
-
-
-async def until_signal(work: Awaitable[Result]) -> Result:
-    """A signal cancels it, so that it hangs up and restores the terminal, and then ends this process."""
-    loop, task, caught = asyncio.get_running_loop(), asyncio.ensure_future(work), [signal.SIGQUIT]
-
-    def stop(number: signal.Signals) -> None:
-        caught.append(number)
-        task.cancel()
-
-    for number in signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, signal.SIGHUP:
-        if signal.getsignal(number) != signal.SIG_IGN:
-            loop.add_signal_handler(number, stop, number)
-    try:
-        return await task
-    except (asyncio.CancelledError, Left):
-        raise click.exceptions.Exit(128 + caught[-1]) from None
 
 
 async def join(stream: AsyncStream, with_input: bool = True) -> None:

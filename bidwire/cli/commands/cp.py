@@ -7,8 +7,9 @@ import click
 
 from bidwire.cli.display.output import print_result
 from bidwire.cli.flags.job import warn
+from bidwire.cli.interruption import until_signal
 from bidwire.cli.session import client_command
-from bidwire.cli.streaming import rank_flag, task_flag, until_signal
+from bidwire.cli.streaming import rank_flag, task_flag
 from bidwire.client.async_client import AsyncClient
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.units import quoted

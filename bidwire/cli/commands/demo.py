@@ -11,7 +11,7 @@ import click
 from bidwire.cli.busy_lab import busy_lab
 from bidwire.cli.commands.web import serve_dashboard, serving_flags
 from bidwire.cli.display.output import print_lines, print_table
-from bidwire.cli.streaming import until_signal
+from bidwire.cli.interruption import until_signal
 from bidwire.client.async_client import AsyncClient, AsyncJob
 from bidwire.local.temporary.cluster import temporary_cluster
 from bidwire_shared.errors import ClusterError, InputError, bare_errors

@@ -6,15 +6,9 @@ from typing import Any
 import click
 
 from bidwire.cli.flags.cluster import cluster_flags
+from bidwire.cli.interruption import until_signal
 from bidwire.cli.session import with_client
-from bidwire.cli.streaming import (
-    join,
-    join_terminal,
-    rank_flag,
-    task_flag,
-    until_signal,
-    warn_of_unread_input,
-)
+from bidwire.cli.streaming import join, join_terminal, rank_flag, task_flag, warn_of_unread_input
 from bidwire.client.async_client import AsyncClient
 from bidwire_shared.errors import InputError
 

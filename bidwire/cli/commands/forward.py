@@ -6,8 +6,9 @@ import re
 import click
 
 from bidwire.cli.display.output import print_json_line, print_lines, say
+from bidwire.cli.interruption import until_signal
 from bidwire.cli.session import client_command
-from bidwire.cli.streaming import join, rank_flag, task_flag, until_signal
+from bidwire.cli.streaming import join, rank_flag, task_flag
 from bidwire.client.async_client import AsyncClient
 from bidwire.client.forwarding import LOOPBACK
 from bidwire_shared.errors import ClusterError, InputError

@@ -33,8 +33,9 @@ from bidwire.cli.display.task_output import (
 from bidwire.cli.flags.cluster import cluster_flags
 from bidwire.cli.flags.job import JobCommand, job_flags, job_from_flags, script_from_flags
 from bidwire.cli.giving_up import Patience
+from bidwire.cli.interruption import Left
 from bidwire.cli.session import say_outage
-from bidwire.cli.streaming import Left, give_input, use_terminal, warn_of_unread_input
+from bidwire.cli.streaming import give_input, use_terminal, warn_of_unread_input
 from bidwire.client.async_client import AsyncClient, AsyncJob
 from bidwire.home.discovery import find_cluster, require_cluster
 from bidwire.jobfile.terminals import callers_terminal

@@ -15,7 +15,7 @@ import psutil
 from bidwire.cli.display.output import json_flag, print_json_line, print_lines, say
 from bidwire.cli.flags import combined
 from bidwire.cli.flags.cluster import cluster_flags
-from bidwire.cli.streaming import until_signal
+from bidwire.cli.interruption import until_signal
 from bidwire.client.dashboard_client import DashboardClient
 from bidwire.home.folder import home, private_folder
 from bidwire_shared.files.safe_paths import remove_tree
