@@ -10,6 +10,7 @@ from pathlib import Path
 
 import jsonschema
 import pytest
+import urllib3
 from playwright.sync_api import expect
 
 import bidwire
@@ -450,6 +451,22 @@ def test_a_checkpoint_downloads_apart_from_the_outputs(lab, submit):
     ]
     assert lab.web.request(f"/api/jobs/{job.id}/files/download?checkpoint=true&path=step").data == b"7\n"
     lab.web.json(f"/jobs/{job.id}/files", status=404)
+
+
+@pytest.mark.slow
+def test_a_download_that_breaks_off_fails_and_its_cause_is_said_plainly(lab, submit):
+    script = "for name in a b; do head -c 40000000 /dev/urandom > $name; done"
+    job = ended(submit(script, outputs=["a", "b"], workdir=str(lab.work)))
+    web = Dashboard(lab.popen("web", "--port", 0, "--no-open"))
+    link = web.json("/links", {"url": f"/api/jobs/{job.id}/files/download"})["url"]
+    response = urllib3.request("GET", web.origin + link, preload_content=False, timeout=PATIENCE_S)
+    response.read(1000)
+    lab.cli("rm", job.id)
+    with pytest.raises(urllib3.exceptions.ProtocolError):
+        response.read()
+    web.process.send_signal(signal.SIGINT)
+    said = web.process.communicate(timeout=PATIENCE_S)[1]
+    assert "a download broke off" in said and "Traceback" not in said
 
 
 def test_answers_match_the_openapi_description(lab, submit):

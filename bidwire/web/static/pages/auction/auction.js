@@ -92,7 +92,7 @@ function funnel(auction, rankings) {
     [nodes, "in the cluster", "now"],
     [
       suited,
-      "suit the job",
+      suited === 1 ? "suits the job" : "suit the job",
       rankings && (nodes > suited ? `${number(nodes - suited)} excluded` : "none excluded"),
     ],
     [asked, "asked", "the best with room"],

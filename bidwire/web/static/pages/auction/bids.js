@@ -30,7 +30,11 @@ export function bids({ bidders: all, decided_by }) {
       h(
         ".rank",
         h("b", { class: decided_by === "rank" && "decisive" }, bidder.rank),
-        h("small", { class: decided_by === "tiebreak" && "decisive" }, `tie-break ${bidder.tiebreak}`),
+        h(
+          "small",
+          { class: decided_by === "tiebreak" && "decisive", title: "A random number that breaks ties" },
+          `draw ${bidder.tiebreak}`,
+        ),
       ),
       bidder.answer === "bid"
         ? [
