@@ -298,6 +298,15 @@ class AsyncClient(StreamCalls, ClusterCalls):
         """Running tasks get their stop signal, and SIGKILL after their `kill_grace`, or now with `force`."""
         return await self._channel.ask(api.Cancel(name_of(job), task_ranges(tasks), bool(force)), Change)
 
+    async def cancel_many(
+        self, jobs: Iterable[JobRef], *, tasks: Tasks = None, force: bool = False
+    ) -> list[Change]:
+        """Cancel each of them once, in as few requests as possible. One unknown name cancels nothing."""
+        ranges, changes = task_ranges(tasks), []
+        for ids in batches(await self._find(several(jobs, "cancel"))):
+            changes += await self._channel.ask(api.CancelMany(ids, ranges, bool(force)), list[Change])
+        return changes
+
     async def cancel_all(self, *, owner: str | None = None, force: bool = False) -> list[Change]:
         """Cancel all of the caller's unfinished jobs, or of this `owner`."""
         request, changes = api.CancelAll(checked_client(owner), bool(force)), []
@@ -389,9 +398,14 @@ class AsyncClient(StreamCalls, ClusterCalls):
 
     async def rm(self, *jobs: JobRef) -> list[JobSummary]:
         """Delete ended jobs for good, with their logs and files. One unknown name deletes nothing."""
+        found = await self._find(jobs)
+        for ids in batches(found):
+            await self._channel.ask(api.Remove(ids), type(None))
+        return list(found.values())
+
+    async def _find(self, jobs: Iterable[JobRef]) -> dict[str, JobSummary]:
+        """By id."""
         found: dict[str, JobSummary] = {}
         for names in batches([name_of(job) for job in jobs]):
             found |= {job.id: job for job in await self._channel.ask(api.Wait(names), list[JobSummary])}
-        for ids in batches(list(found)):
-            await self._channel.ask(api.Remove(ids), type(None))
-        return list(found.values())
+        return found

@@ -63,7 +63,10 @@ class LogReader:
         self._cursor = 0
         self._removed: str | None = None
 
-    async def pieces(self, tail: int | None = None) -> AsyncGenerator[LogPiece, None]:
+    async def pieces(
+        self, tail: int | None = None, status: JobStatus | None = None
+    ) -> AsyncGenerator[LogPiece, None]:
+        """A `status` in which the wanted attempts have all ended saves asking for one."""
         if tail is not None:
             async for piece in self._last_lines(tail):
                 yield piece
@@ -72,7 +75,7 @@ class LogReader:
                 yield piece
         short: dict[_Place, int] = {}
         ended = None
-        async for place, size in self._ended_streams():
+        async for place, size in self._ended_streams(status):
             ended = ended or place
             if size > self._offsets.get(place, 0):
                 short[place] = size
@@ -104,7 +107,7 @@ class LogReader:
         """Of what is stored now, task by task. `_stored` then goes on from there."""
         self._cursor = await self._channel.ask(api.SeekLogs(self._job), int, patient=self._follow)
         tail = LogTail(self._channel, self._job, self._cursor, self._follow, lines)
-        async for status in status_pages(self._channel, self._job, self._tasks, MAX_TASKS, self._follow):
+        async for status in self._statuses():
             self._removed = status.logs_removed
             for task in (task for task in status.tasks if task.attempts):
                 await self._learn_accepted(task.index, self._follow)
@@ -135,9 +138,16 @@ class LogReader:
             return False
         return self._attempt is None or number == self._accepted.get(index, self._attempt)
 
-    async def _ended_streams(self) -> AsyncGenerator[tuple[_Place, int], None]:
-        """Each with its size."""
+    async def _statuses(self, known: JobStatus | None = None) -> AsyncGenerator[JobStatus, None]:
+        if known:
+            yield known
+            return
         async for status in status_pages(self._channel, self._job, self._tasks, MAX_TASKS, self._follow):
+            yield status
+
+    async def _ended_streams(self, known: JobStatus | None) -> AsyncGenerator[tuple[_Place, int], None]:
+        """Each with its size."""
+        async for status in self._statuses(known):
             for task in status.tasks:
                 if self._attempt == "accepted" and task.accepted:
                     self._accepted.setdefault(task.index, task.accepted)
@@ -170,7 +180,8 @@ async def read_stdout(channel: Channel, status: JobStatus) -> bytes:
         )
     number = view.accepted or max((attempt.number for attempt in view.attempts), default=1)
     reader = LogReader(channel, status.id, view.index, number, follow=False, rank=0)
-    pieces = [piece async for piece in reader.pieces() if piece.stream == "stdout"]
+    known = status if view.state in ENDED_STATES else None
+    pieces = [piece async for piece in reader.pieces(status=known) if piece.stream == "stdout"]
     if gap := next((piece for piece in pieces if piece.gone), None):
         raise ClusterError(f"in job {status.id}, {describe_gap(gap)}. `logs` gives what is left", "expired")
     return b"".join(piece.data for piece in pieces)

@@ -224,6 +224,7 @@ class Client:
     wait = _blocking(AsyncClient.wait)
     watch = _iterating(AsyncClient.watch)
     cancel = _blocking(AsyncClient.cancel)
+    cancel_many = _blocking(AsyncClient.cancel_many)
     cancel_all = _blocking(AsyncClient.cancel_all)
     share = _blocking(AsyncClient.share)
     retry = _blocking(AsyncClient.retry)

@@ -36,6 +36,7 @@ def requests(number):
         api.EncryptSecret("ODD", "value"),
         api.ListSecrets(),
         api.RemoveSecret("ODD"),
+        api.CancelMany([job], ((1, 2),), True),
         api.CancelAll("odd", True),
         api.GetAudit(5, 1, "odd"),
         api.GetHealth(),

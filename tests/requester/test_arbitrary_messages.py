@@ -205,6 +205,7 @@ class Disorder:
         name, change = choice(["me", self.name()]), self.state.audit.access_seen.get("l", 0) + 1
         return choice(
             [
+                api.CancelMany([self.job(), self.job()], None, choice([False, True])),
                 api.CancelAll(choice([None, "other"]), choice([False, True])),
                 api.Share(self.job(), choice([False, True])),
                 api.Remove([self.job()]),

@@ -38,18 +38,16 @@ async def cancel(
     everything |= owner is not None
     if everything == bool(jobs) or (everything and tasks):
         raise click.UsageError("name the jobs to cancel, or else give --all or --owner NAME")
-    changes = await client.cancel_all(owner=owner, force=force) if everything else []
-    if not as_json:
-        print_lines(*map(_describe, changes))
-    if everything and not changes:
+    if everything:
+        changes = await client.cancel_all(owner=owner, force=force)
+    else:
+        changes = await client.cancel_many(jobs, tasks=tasks, force=force)
+    if not changes:
         say(f"{owner or client.identity} has no job to cancel")
-    # Find them all first, so that a mistyped name cancels nothing.
-    for handle in dict.fromkeys([await client.job(job) for job in jobs]):
-        changes.append(change := await handle.cancel(tasks=tasks, force=force))
-        if not as_json:
-            print_lines(_describe(change))
     if as_json:
         print_json(changes)
+    else:
+        print_lines(*map(_describe, changes))
 
 
 def _describe(change: Change) -> str:

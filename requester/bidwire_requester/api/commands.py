@@ -15,6 +15,7 @@ from bidwire_shared.protocol import api
 Command = (
     api.Submit
     | api.Cancel
+    | api.CancelMany
     | api.CancelAll
     | api.Retry
     | api.Update
@@ -40,6 +41,7 @@ def handlers(
     return {
         api.Submit: submission.submit,
         api.Cancel: jobs.cancel,
+        api.CancelMany: jobs.cancel_many,
         api.CancelAll: jobs.cancel_all,
         api.Retry: jobs.retry,
         api.Update: jobs.update,

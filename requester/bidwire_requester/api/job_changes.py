@@ -40,6 +40,13 @@ class JobChanges:
         changed = self._cancel(caller, job, chosen_tasks(job, command.tasks), command.force)
         return Change(job_summary(job), changed)
 
+    def cancel_many(self, caller: Caller, command: api.CancelMany) -> list[Change]:
+        jobs = [caller.own_job(self._cluster, job) for job in command.jobs]
+        for job in jobs:
+            chosen_tasks(job, command.tasks)
+        changed = [self._cancel(caller, job, chosen_tasks(job, command.tasks), command.force) for job in jobs]
+        return list(map(Change, map(job_summary, jobs), changed))
+
     def cancel_all(
         self, caller: Caller, command: api.CancelAll, most: int | None = api.MAX_JOBS_PER_REQUEST
     ) -> list[Change]:

@@ -16,7 +16,7 @@ from bidwire_requester.state_machine import Requester
 from bidwire_requester.store.context import StoreContext
 from bidwire_requester.store.journal.term import Deposed
 from bidwire_requester.store.logs.log_retention import LogRetention
-from bidwire_requester.store.logs.log_store import LogStore
+from bidwire_requester.store.logs.log_store import HEAD_BYTES, LogStore
 from bidwire_requester.store.logs.log_subject import size_of
 from bidwire_requester.store.series import SeriesStore
 from bidwire_shared.errors import ClusterError
@@ -55,7 +55,10 @@ class LogService:
             with self._watchers.watching([job], deadline) as changed:
                 # Output is stored before its task ends, so what has ended by now is all there.
                 ended = views.has_ended(self._machine.cluster, job, tasks)
-                chunks, cursor, more = await self.store.read(job.id, request.task, cursor)
+                if ended and not cursor and request.task is not None and (sizes := _short(job, request.task)):
+                    chunks, cursor, more = await self.store.read_short(job.id, request.task, sizes)
+                else:
+                    chunks, cursor, more = await self.store.read(job.id, request.task, cursor)
                 if chunks or more or ended or time.monotonic() >= deadline:
                     return LogPage(chunks, cursor, more, ended and not more, job.logs_removed or None)
                 await changed.wait()
@@ -118,3 +121,12 @@ class LogService:
         except ClusterError:
             return False
         return True
+
+
+def _short(job: Job, index: int) -> dict[str, int] | None:
+    """The sizes of an ended task's streams, if it ran once, on one node, and printed a little."""
+    attempts = job.tasks[index].attempts if index in job.tasks else []
+    if len(attempts) != 1 or job.spec.nodes > 1:
+        return None
+    sizes = {"stdout": attempts[0].stdout_bytes, "stderr": attempts[0].stderr_bytes}
+    return sizes if 0 < max(sizes.values()) <= HEAD_BYTES else None

@@ -102,6 +102,14 @@ class Cancel(Wire, tag="cancel"):
     force: bool = False
 
 
+class CancelMany(Wire, tag="cancel_many"):
+    """As a `Cancel` for each, all or none. Answers `list[Change]`."""
+
+    jobs: Annotated[list[Id], Meta(min_length=1, max_length=MAX_JOBS_PER_REQUEST)]
+    tasks: TaskRanges = None
+    force: bool = False
+
+
 class CancelAll(Wire, tag="cancel_all"):
     """Answers `list[Change]`, for up to `MAX_JOBS_PER_REQUEST` jobs of the caller's, or of this `owner`."""
 
@@ -428,6 +436,7 @@ Request = (
     | GetStatus
     | Wait
     | Cancel
+    | CancelMany
     | CancelAll
     | Share
     | SetSecret

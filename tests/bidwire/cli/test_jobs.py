@@ -132,6 +132,13 @@ def test_a_mistyped_name_cancels_nothing(live):
     assert [change["changed"] for change in live.json("cancel", job)] == [1001]
 
 
+def test_many_jobs_are_cancelled_once_each_or_not_at_all(live):
+    long, short = (live.submit(*NOWHERE, "--count", count, "--", "true") for count in "31")
+    assert "no task 2" in live.cli("cancel", long, short, "--task", "2", code=2).stderr
+    changes = live.json("cancel", long, short, long[:10])
+    assert [(change["job"]["id"], change["changed"]) for change in changes] == [(long, 3), (short, 1)]
+
+
 def test_jobs_lists_the_newest_and_says_when_there_are_more(live):
     older, newer = (live.submit(*NOWHERE, "--", "true") for _ in range(2))
     listed = live.cli("jobs", "--limit", "1")

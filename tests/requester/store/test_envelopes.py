@@ -11,7 +11,7 @@ from bidwire_requester.config.settings import Config
 from bidwire_requester.store.bids.bid_store import BidStream
 from bidwire_requester.store.envelopes import Entry, SnapshotChunk, StoredBids, unpack
 from bidwire_requester.store.logs.log_store import LogStore
-from bidwire_requester.store.logs.log_subject import StoredLogs
+from bidwire_requester.store.logs.remembering import StoredLogs
 from bidwire_requester.store.provision import provide
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.protocol import api

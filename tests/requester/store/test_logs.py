@@ -40,7 +40,7 @@ async def test_tasks_share_messages_and_one_is_read_without_the_others(logs, con
     sent = connection.client.stats["out_msgs"]
     assert (await logs.read("big", 5000, 0))[0] == [chunk("big", 5000)]
     assert await logs.read("quiet", None, 0) == ([], 0, False)
-    assert connection.client.stats["out_msgs"] - sent == 5
+    assert connection.client.stats["out_msgs"] - sent == 4
 
 
 async def test_much_output_is_split_and_paged_in_order(logs):
@@ -79,3 +79,21 @@ async def test_output_of_a_newer_format_is_refused_untouched(logs, connection):
     with pytest.raises(ClusterError, match="Upgrade Bidwire"):
         await logs.read("a", None, 0)
     assert await everything(connection) == before
+
+
+async def test_reading_each_task_asks_the_server_for_each_message_once(logs, connection):
+    for index in range(20):
+        await logs.append([chunk("a", index)])
+    sent = connection.client.stats["out_msgs"]
+    for index in range(20):
+        assert (await logs.read_short("a", index, {"stdout": 6, "stderr": 0}))[0] == [chunk("a", index)]
+    assert connection.client.stats["out_msgs"] - sent == 20
+
+
+async def test_a_read_that_is_repeated_gives_what_has_come_since_and_not_what_has_gone(logs):
+    written = [chunk("a", 0, bytes(HEAD_BYTES)), chunk("a", 0, offset=HEAD_BYTES)]
+    for count, one in enumerate(written, 1):
+        await logs.append([one])
+        assert (await logs.read("a", 0, 0))[0] == written[:count]
+    await logs.jobs["a"].heads["0"].clear()
+    assert (await logs.read("a", 0, 0))[0] == written[1:]

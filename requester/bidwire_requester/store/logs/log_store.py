@@ -6,15 +6,16 @@ few messages. The *rest* of a stream has a subject of its own. Format 1 has all 
 
 import math
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from bidwire_requester.config.settings import Config
 from bidwire_requester.store.envelopes import unpack
-from bidwire_requester.store.jetstream import Stored, Stream, concurrently
-from bidwire_requester.store.logs.log_subject import LogSubject, StoredLogs, size_of
+from bidwire_requester.store.jetstream import concurrently
+from bidwire_requester.store.logs.log_subject import LogSubject, size_of
+from bidwire_requester.store.logs.remembering import LogMessage, RememberingStream, StoredLogs
 from bidwire_requester.store.provision import patiently, provide_unbounded
 from bidwire_shared.protocol.api import LogStream
 from bidwire_shared.protocol.messages import LogChunk
@@ -61,7 +62,7 @@ class LogStore:
     def __init__(self, connection: Connection, subjects: Subjects, config: Config) -> None:
         self.jobs: defaultdict[str, JobLogs] = defaultdict(JobLogs)
         self._root = subjects.store("logs")
-        self._stream = Stream(connection, subjects.stream("logs"), f"{self._root}.>")
+        self._stream = RememberingStream(connection, subjects.stream("logs"), f"{self._root}.>")
         self._replicas = config.replicas
 
     async def open(self) -> None:
@@ -111,6 +112,20 @@ class LogStore:
         filters = [f"{root}.{task // BLOCK_TASKS}", f"{root}.task.{task}.*"]
         return await self._page(filters, range(task, task + 1), cursor)
 
+    async def read_short(
+        self, job: str, task: int, sizes: dict[str, int]
+    ) -> tuple[list[LogChunk], int, bool]:
+        """As `read` from the start, for an ended attempt whose streams are all head. It stops at their ends."""
+        unread = {stream: size for stream, size in sizes.items() if size}
+
+        def is_last(chunk: LogChunk) -> bool:
+            if chunk.offset + len(chunk.data) == unread.get(chunk.stream):
+                del unread[chunk.stream]
+            return not unread
+
+        heads = f"{self._root}.{subject_id(job)}.{task // BLOCK_TASKS}"
+        return await self._page([heads], range(task, task + 1), 0, is_last=is_last)
+
     async def read_heads(
         self, job: str, tasks: range, cursor: int, until: int
     ) -> tuple[list[LogChunk], int, bool]:
@@ -137,29 +152,48 @@ class LogStore:
         return await subject.cursor_before_last(size) if subject else 0
 
     async def _page(
-        self, filters: list[str], tasks: range | None, cursor: int, until: float = math.inf
+        self,
+        filters: list[str],
+        tasks: range | None,
+        cursor: int,
+        until: float = math.inf,
+        is_last: Callable[[LogChunk], bool] = lambda _: False,
     ) -> tuple[list[LogChunk], int, bool]:
         found: list[LogChunk] = []
         found_bytes = scanned_bytes = scanned = 0
-        async for stored in self._in_order(filters, cursor):
-            if stored.seq > until:
-                break
-            cursor = stored.seq
-            for chunk in unpack(StoredLogs, stored.data, self._stream.name, cursor).chunks:
-                if tasks is None or chunk.index in tasks:
-                    found.append(chunk)
-                    found_bytes += size_of(chunk)
-            scanned, scanned_bytes = scanned + 1, scanned_bytes + len(stored.data)
-            if found_bytes >= PAGE_BYTES or scanned_bytes >= _SCAN_BYTES or scanned >= _SCAN_MESSAGES:
-                return found, cursor, True
-        return found, cursor, False
+        # For each filter, its next message. Or else a sequence up to which it is known to have none.
+        ahead: dict[str, LogMessage] = {}
+        empty_through = dict.fromkeys(filters, -1)
+        while found_bytes < PAGE_BYTES and scanned_bytes < _SCAN_BYTES and scanned < _SCAN_MESSAGES:
+            first = min(ahead, key=lambda one: ahead[one].seq, default=None)
+            needed = ahead[first].seq if first else 0
+            if unasked := [one for one, seq in empty_through.items() if seq < needed]:
+                asked, seen = unasked[0], self._stream.seen
+                if message := await self._stream.next_message(asked, cursor):
+                    ahead[asked] = message
+                    del empty_through[asked]
+                else:
+                    empty_through[asked] = seen
+            elif first is None or needed > until:
+                return found, cursor, False
+            else:
+                cursor, chunks, size = ahead.pop(first)
+                empty_through[first] = -1
+                for chunk in chunks:
+                    if tasks is None or chunk.index in tasks:
+                        found.append(chunk)
+                        found_bytes += size_of(chunk)
+                        if is_last(chunk):
+                            return found, cursor, False
+                scanned, scanned_bytes = scanned + 1, scanned_bytes + size
+        return found, cursor, True
 
     async def forget(self, keys: list[str]) -> None:
         """Remove all of the jobs that have these subject ids."""
         # One at a time, since a purge holds the stream's lock and appends must get their turn.
         for key in keys:
             if key in self.jobs:
-                await self._stream.purge(f"{self._root}.{key}.>")
+                await self._stream.remove(f"{self._root}.{key}.>")
                 self.jobs.pop(key, None)
 
     async def _open(self) -> None:
@@ -186,23 +220,6 @@ class LogStore:
         name, chunks = item
         for part in _messages(chunks):
             await self._subject(name, measured=True).append(part)
-
-    async def _in_order(self, filters: list[str], cursor: int) -> AsyncIterator[Stored]:
-        """The messages that match any of the filters."""
-        ahead: dict[str, Stored] = {}
-        while True:
-            unasked = [one for one in filters if one not in ahead]
-            while unasked:
-                asked = unasked.pop(0)
-                if stored := await self._stream.next_on(asked, cursor):
-                    ahead[asked] = stored
-                    # A filter that had nothing may have got an earlier message than this one since.
-                    unasked = [one for one in filters if one not in ahead]
-            if not ahead:
-                return
-            stored = ahead.pop(min(ahead, key=lambda one: ahead[one].seq))
-            cursor = stored.seq
-            yield stored
 
 
 def _rest_name(of: LogStream) -> str:

@@ -8,23 +8,15 @@ from typing import NamedTuple
 
 import anyio
 
-from bidwire_requester.store.envelopes import FORMAT, Envelope, unpack
-from bidwire_requester.store.jetstream import Stored, Stream
+from bidwire_requester.store.envelopes import FORMAT, unpack
+from bidwire_requester.store.jetstream import Stored
+from bidwire_requester.store.logs.remembering import RememberingStream, StoredLogs
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.protocol.messages import LogChunk
 from bidwire_shared.wire import encode
 
 # The most that a chunk's other fields take.
 _CHUNK_FIELDS_BYTES = 160
-_PURGE_S = 30.0
-
-
-class StoredLogs(Envelope):
-    """`total` is the size of all that was ever stored on its subject, with this. Format 1 has only chunks."""
-
-    chunks: list[LogChunk]
-    total: int | None = None
-    at: float = 0.0
 
 
 class Mark(NamedTuple):
@@ -45,7 +37,7 @@ class LogSubject:
 
     __slots__ = ("_first", "_last_seq", "_measuring", "_name", "_stream", "_total", "measured")
 
-    def __init__(self, stream: Stream, name: str, measured: bool) -> None:
+    def __init__(self, stream: RememberingStream, name: str, measured: bool) -> None:
         self._stream, self._name, self.measured = stream, name, measured
         self._first: Mark | None = None
         self._last_seq = self._total = 0
@@ -141,7 +133,7 @@ class LogSubject:
                 gone = mark
             else:
                 high, kept_from, kept_seq = middle, mark.before, mark.seq
-        await self._stream.call("PURGE", {"filter": self._name, "seq": kept_seq}, _PURGE_S)
+        await self._stream.remove(self._name, kept_seq)
         # An append during the look-up sets it, if the look-up finds nothing.
         self._first = None
         try:
