@@ -78,10 +78,16 @@ async def _collect(pipe: ByteReceiveStream | None, into: bytearray) -> None:
         del into[:-_KEPT_BYTES]
 
 
-async def remove_path(path: Path) -> None:
-    for place in dict.fromkeys([path.resolve(), path]):
-        if os.path.lexists(place) and (
-            complaint := (await ask(["/bin/sh", "-c", REMOVE_SCRIPT, "sh", str(place)])).complaint
-        ):
-            log.warning("cannot remove a task's folder", folder=str(place), error=complaint)
-            break
+async def remove_path(*paths: Path) -> None:
+    """A link goes only after the folder that it leads to."""
+    links = list(filter(os.path.islink, paths))
+    await _remove([path.resolve() if path in links else path for path in paths])
+    await _remove([link for link in links if not os.path.exists(link)])
+
+
+async def _remove(paths: list[Path]) -> None:
+    if not (there := list(filter(os.path.lexists, paths))):
+        return
+    complaint = (await ask(["/bin/sh", "-c", REMOVE_SCRIPT, "sh", *map(str, there)])).complaint
+    for path in filter(os.path.lexists, there) if complaint else ():
+        log.warning("cannot remove a task's folder", folder=str(path), error=complaint)

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from bidwire_node.check_result import CheckResult
-from bidwire_shared.model.job import JobSpec, PoolShare, Verify
+from bidwire_shared.model.job import Input, JobSpec, PoolShare, Verify
 from bidwire_shared.model.node_info import NodeInfo
 from bidwire_shared.model.resources import Device, Hardware, Resources
 from bidwire_shared.protocol import api
@@ -42,7 +42,7 @@ def _random_job(rng, gpus):
     seconds, count = rng.choice(
         [("0.002", 25), ("0.002,0.002,0.002,0.002,0.002,2", 12), (0.3, 3), (4, 2), (15, 1)]
     )
-    return job(
+    spec = job(
         seconds,
         *rng.choice([[0], [0], [0], [1, 0], [3]]),
         count=count,
@@ -53,6 +53,9 @@ def _random_job(rng, gpus):
         outputs=("out",) if count < 5 and rng.random() < 0.5 else (),
         placement=rng.choice(["auto", "auto", "spread", "binpack"]),
     )
+    # With a small input, short tasks that have outputs are sent ahead too.
+    has_files = count >= 5 and spec.priority
+    return replace(spec, inputs=(Input(target="in"),), outputs=("out",)) if has_files else spec
 
 
 def _elaborate(rng, spec, number, infos):

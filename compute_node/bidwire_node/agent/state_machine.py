@@ -267,7 +267,7 @@ class ComputeNode:
         if ask.tasks > (spare := MAX_RUNNING - sum(table.running.values())):
             ask = replace(ask, tasks=max(spare, 0))
         follows = not need.gpu_count and (need in table.running or table.room.covers(need))
-        can_follow = _MAX_WAITING - len(table.waiting) if follows and not ask.spec.is_staged else 0
+        can_follow = _MAX_WAITING - len(table.waiting) if follows and ask.spec.starts_quickly else 0
         room = table.room_without(ask.stopping)
         answer = offers.answer(ask, checked, self.info, room, self._pricer, max(can_follow, 0))
         self._commands.answers.append((ask, answer))
@@ -418,9 +418,10 @@ class ComputeNode:
         if held.identity.staged is None:
             self._end(held, exited)
             return
-        # Publishing may take long, and neither the start nor the last output should wait for it.
+        # Publishing may take long, and neither the start nor the last output should wait for that.
         if exited.started_at is not None:
-            self._handle(Running(held.seq, exited.started_at))
+            held.report = Started(held.seq, exited.started_at, held.identity.fresh_folder)
+            self._resend_at = min(self._resend_at, self._now + _BRIEF_PUBLISHING_S)
         self._handle(protocol.LogGrew(held.seq, exited.stdout_bytes, exited.stderr_bytes))
         self.table.move(held, "clearing")
         held.exited = exited

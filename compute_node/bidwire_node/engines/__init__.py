@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from msgspec.structs import replace
 
 from bidwire_node.check_result import ACCEPTED, CheckResult
-from bidwire_node.keeper.disk.usage import folder_bytes
+from bidwire_node.keeper.disk.usage import allocated, walk
 from bidwire_node.keeper.protocol import Exited, Spawn, Staged
 from bidwire_shared.model.job import JobSpec
-from bidwire_shared.runtime.threads import in_thread
+from bidwire_shared.runtime.threads import briefly, checkpoint
 
 if TYPE_CHECKING:
     from bidwire_node.settings import NodeSettings
@@ -58,5 +58,13 @@ class Engine:
 
 async def with_task_folder(spec: JobSpec, order: Spawn, site: Site) -> Spawn:
     """Tell the keeper which folder to measure, and how much of it is not the task's doing."""
-    input_bytes = await in_thread(folder_bytes, str(site.folder)) if spec.inputs else 0
+    input_bytes = await briefly(_folder_bytes, site.folder) if spec.inputs else 0
     return replace(order, task_folder=str(site.folder), input_bytes=input_bytes)
+
+
+def _folder_bytes(folder: Path) -> int:
+    total = 0
+    for _, info in walk(str(folder)):
+        checkpoint()
+        total += allocated(info)
+    return total

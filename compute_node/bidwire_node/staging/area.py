@@ -7,10 +7,14 @@ leaves there for its age or its size.
 """
 
 import contextlib
+import math
 import os
 import pwd
 import shutil
+import stat
 from pathlib import Path
+
+import anyio
 
 from bidwire_node.keeper.disk.folders import closed_folder, outside_name
 from bidwire_node.programs import remove_path
@@ -20,11 +24,18 @@ from bidwire_node.staging.output_locks import drop_claim
 from bidwire_shared.errors import InputError
 from bidwire_shared.runtime.threads import checkpoint
 
+# Each removal starts a program, so the folders of short tasks gather for this long and share one.
+_GATHER_S = 0.2
+_MAX_GATHERED = 500
+_ROOT_MODE = 0o711
+
 
 class StagingArea:
     def __init__(self, state_dir: Path) -> None:
         self._root = state_dir.resolve() / "staged"
         self.unpublished = self._root.with_name("unpublished")
+        self._gathered: list[Path] = []
+        self._removed_at = -math.inf
 
     def folder(self, seq: int) -> AttemptFolder:
         return AttemptFolder(self._root / str(seq))
@@ -52,8 +63,11 @@ class StagingArea:
     def _make_roots(self) -> None:
         """`unpublished` ahead of need, while the disk has room. The tasks' user passes through both."""
         for root in self._root, self.unpublished:
+            with contextlib.suppress(FileNotFoundError):
+                if stat.S_IMODE(os.stat(root).st_mode) == _ROOT_MODE:
+                    continue
             root.mkdir(exist_ok=True)
-            root.chmod(0o711)
+            root.chmod(_ROOT_MODE)
 
     def keep(self, folder: AttemptFolder, name: str) -> AttemptFolder:
         """Move it to `unpublished`."""
@@ -71,12 +85,26 @@ class StagingArea:
                 os.lchown(os.path.join(parent, name), user.pw_uid, user.pw_gid)
 
     async def remove(self, folder: AttemptFolder) -> None:
-        """It is taken out of use in one step. What cannot be removed now is swept by the next agent."""
+        """It is taken out of use in one step, and may go with others in an earlier caller's turn.
+
+        What cannot be removed now is swept by the next agent.
+        """
         path = folder.path
         # It had none, or the disk is so full that even this fails.
         with contextlib.suppress(OSError):
             path = path.rename(self._root / f"gone-{os.urandom(8).hex()}")
-        await remove_path(path)
+        gathered = self._gathered
+        gathered.append(path)
+        if len(gathered) >= _MAX_GATHERED:
+            self._gathered = []
+        if len(gathered) > 1:
+            return
+        try:
+            await anyio.sleep_until(self._removed_at + _GATHER_S)
+        finally:
+            self._gathered = [] if self._gathered is gathered else self._gathered
+        self._removed_at = anyio.current_time()
+        await remove_path(*gathered)
 
 
 def _folders_in(root: Path) -> list[AttemptFolder]:

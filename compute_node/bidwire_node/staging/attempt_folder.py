@@ -36,29 +36,36 @@ class Receipt(Wire, tag="receipt-1"):
 
 
 class AttemptFolder:
-    """`path` may be a link to a folder elsewhere."""
+    """`path` lies in a folder whose path is real. It may itself be a link to a folder elsewhere."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.private = path / "private"
-        # The stamps of what lay at the outputs before the task started.
-        self.before = self.private / "before-1"
-        # A copy of unpublished outputs, from a folder that is not the node's own.
-        self.saved = path / "outputs"
         # There until a task with outputs may start.
-        self._disposable = self.private / "disposable-1"
+        self._disposable = f"{self.private}/disposable-1"
         # There for as long as the outputs are to be published.
-        self._identity = self.private / "identity-1"
+        self._identity = f"{self.private}/identity-1"
+        self._receipt = f"{self.private}/receipt"
         # Earlier releases marked a folder to keep with this link to its name, and not in the receipt.
-        self._keep = self.private / "keep-1"
+        self._keep = f"{self.private}/keep-1"
+
+    @property
+    def before(self) -> Path:
+        """The stamps of what lay at the outputs before the task started."""
+        return self.private / "before-1"
+
+    @property
+    def saved(self) -> Path:
+        """A copy of unpublished outputs, from a folder that is not the node's own."""
+        return self.path / "outputs"
 
     @property
     def task(self) -> Path:
-        return self.path.resolve() / "task"
+        return (self.path.resolve() if os.path.islink(self.path) else self.path) / "task"
 
     def make(self) -> None:
         self.private.mkdir(0o700)
-        self._disposable.touch()
+        _write(self._disposable, b"")
         self.task.mkdir(0o700)
 
     def let_in(self, user: str) -> None:
@@ -67,23 +74,26 @@ class AttemptFolder:
 
     def expect_outputs(self, identity: Identity) -> None:
         """From here on the folder stays until its outputs are published. Raises `OSError`."""
-        if self.identity() is None:
-            self._identity.write_bytes(encode(identity))
-        self._disposable.unlink(missing_ok=True)
+        if os.path.exists(self._disposable):
+            # It is empty. Truncating it all the same would have ext4 write it out at once.
+            _write(self._disposable, encode(identity), "r+b")
+            os.rename(self._disposable, self._identity)
+        elif self.identity() is None:
+            _write(self._identity, encode(identity))
 
     def stop_publishing(self) -> None:
         """What is left is for a person to look at."""
-        self._identity.unlink(missing_ok=True)
+        Path(self._identity).unlink(missing_ok=True)
 
     def identity(self) -> Identity | None:
         return _read(self._identity, Identity)
 
     def receipt(self) -> Receipt | None:
-        return _read(self.private / "receipt", Receipt)
+        return _read(self._receipt, Receipt)
 
     def write_receipt(self, receipt: Receipt) -> None:
         with contextlib.suppress(OSError, UnicodeError):
-            (self.private / "receipt").write_bytes(encode(receipt))
+            _write(self._receipt, encode(receipt))
 
     def stamps(self) -> bytes:
         try:
@@ -101,7 +111,8 @@ class AttemptFolder:
     def unpublished_name(self) -> str:
         if identity := self.identity():
             return name_of(identity)
-        return self._keep.readlink().name if os.path.islink(self._keep) else f"unknown-{self.path.name}"
+        is_named = os.path.islink(self._keep)
+        return Path(self._keep).readlink().name if is_named else f"unknown-{self.path.name}"
 
 
 def name_of(identity: Identity) -> str:
@@ -112,8 +123,14 @@ def result_of(identity: Identity) -> Result:
     return Result(identity.job, identity.index, identity.number, rank=identity.rank)
 
 
-def _read(path: Path, kind: type[_Record]) -> _Record | None:
+def _write(path: str, data: bytes, mode: str = "wb") -> None:
+    with open(path, mode) as file:
+        file.write(data)
+
+
+def _read(path: str, kind: type[_Record]) -> _Record | None:
     try:
-        return msgspec.msgpack.decode(path.read_bytes(), type=kind)
+        with open(path, "rb") as file:
+            return msgspec.msgpack.decode(file.read(), type=kind)
     except (OSError, *MALFORMED):
         return None

@@ -3,6 +3,7 @@
 An entry is `cache-1/SOURCE.VERSION.SIZE.CRC.RANDOM/content`. It gets that name in one step, once it is whole.
 """
 
+import asyncio
 import contextlib
 import hashlib
 import os
@@ -57,7 +58,7 @@ class InputCache:
 
     def __init__(self, state_dir: Path, limit_bytes: int) -> None:
         self._root, self._limit_bytes = state_dir.resolve() / CACHE, limit_bytes
-        self._locks: dict[str, anyio.Lock] = {}
+        self._locks: dict[str, asyncio.Lock] = {}
         self._wanted: Counter[str] = Counter()
         self._fetches = defaultdict[str, anyio.Semaphore](lambda: anyio.Semaphore(MAX_FETCHES))
         self._doomed: list[_Entry] = []
@@ -75,27 +76,31 @@ class InputCache:
         copy: Callable[[Listing], None],
         fixed: bool = False,
         of_bytes: int = 0,
+        sha256: str = "",
     ) -> None:
         """Call `copy`, in a thread, with the input's files. Tasks that want one source share its fetch.
 
         A `fixed` source has only one version, so a cached one needs no `fetch`. A part of an input of
         `of_bytes` is kept only if all of that would fit, since its last parts would push out its first.
+        A file that `fetch` checks against a `sha256` needs no other checksum, which saves reading it again.
         """
-        async with self.held(owner, source, fetch, fixed, of_bytes) as content:
+        async with self.held(owner, source, fetch, fixed, of_bytes, sha256) as content:
             await in_thread(lambda: copy(_listing(content.parent)))
 
     @contextlib.asynccontextmanager
     async def held(
-        self, owner: str, source: str, fetch: Fetch, fixed: bool = False, of_bytes: int = 0
+        self, owner: str, source: str, fetch: Fetch, fixed: bool = False, of_bytes: int = 0, sha256: str = ""
     ) -> AsyncIterator[Path]:
         """As `use`, but it gives the path of the content, which stays there meanwhile."""
         key = _key(source)
         self._wanted[key] += 1
         try:
-            async with self._locks.setdefault(key, anyio.Lock()):
-                cached = await self._sound(key)
+            async with self._locks.setdefault(key, asyncio.Lock()):
+                cached = await self._sound(key, sha256)
                 entry = (
-                    cached if cached and fixed else await self._current(owner, key, cached, fetch, of_bytes)
+                    cached
+                    if cached and fixed
+                    else await self._current(owner, key, cached, fetch, of_bytes, sha256)
                 )
                 self._entries[key] = self._entries.pop(key)
                 os.utime(entry.path)
@@ -140,14 +145,14 @@ class InputCache:
                     self._doomed.append(_Entry(path, "", 0, 0, trusted=False, kept=False))
         return entries
 
-    async def _sound(self, key: str) -> _Entry | None:
+    async def _sound(self, key: str, sha256: str) -> _Entry | None:
         if not (entry := self._entries.get(key)):
             return None
         # Someone may have cleared out the folder, too.
         with contextlib.suppress(OSError, InputError):
-            listing = await in_thread(_listing, entry.path)
+            listing = await _list(entry.path)
             if _size(listing) == entry.size and (
-                entry.trusted or await in_thread(_crc, listing) == entry.crc
+                entry.trusted or await in_thread(_is_intact, listing, entry.crc, sha256)
             ):
                 entry.trusted = True
                 return entry
@@ -155,7 +160,7 @@ class InputCache:
         return None
 
     async def _current(
-        self, owner: str, key: str, cached: _Entry | None, fetch: Fetch, of_bytes: int
+        self, owner: str, key: str, cached: _Entry | None, fetch: Fetch, of_bytes: int, sha256: str
     ) -> _Entry:
         def is_cached(version: str) -> bool:
             return cached is not None and cached.version == _key(version)
@@ -170,11 +175,11 @@ class InputCache:
             if cached and version is not None and is_cached(version):
                 fresh.path.rmdir()
                 return cached
-            listing = await in_thread(_listing, fresh.path)
+            listing = await _list(fresh.path)
             fresh.size = _size(listing)
             fresh.version = _key(token if version is None else version)
             if version is not None and max(fresh.size, of_bytes) <= self._limit_bytes:
-                fresh.crc, fresh.kept = await in_thread(_crc, listing), True
+                fresh.crc, fresh.kept = 0 if sha256 else await in_thread(_crc, listing), True
                 name = f"{key}.{fresh.version}.{fresh.size}.{fresh.crc}.{token}"
                 fresh.path = fresh.path.rename(self._root / name)
         except BaseException:
@@ -217,9 +222,24 @@ def _listing(path: Path) -> Listing:
     return safe_paths.list_tree(path, {"": _CONTENT})
 
 
+async def _list(path: Path) -> Listing:
+    """One file is not worth a thread."""
+    return _listing(path) if os.path.isfile(f"{path}/{_CONTENT}") else await in_thread(_listing, path)
+
+
 def _size(listing: Listing) -> int:
     """With a block for each name, so that tiny files cannot fill the disk."""
     return sum(entry.size + _BLOCK_BYTES for entry in listing.entries)
+
+
+def _is_intact(listing: Listing, crc: int, sha256: str) -> bool:
+    if not sha256:
+        return _crc(listing) == crc
+    digest = hashlib.sha256()
+    for entry in listing.entries:
+        for block in safe_paths.blocks(listing.root, entry):
+            digest.update(block)
+    return digest.hexdigest() == sha256
 
 
 def _crc(listing: Listing) -> int:

@@ -257,7 +257,8 @@ def _is_gone(path: bytes) -> bool:
 
 def _files_of(private: Path) -> list[Path]:
     try:
-        return [Path(os.fsdecode(path)) for path in (private / _INDEX).read_bytes().split(b"\0") if path]
+        with open(f"{private}/{_INDEX}", "rb") as index:
+            return [Path(os.fsdecode(path)) for path in index.read().split(b"\0") if path]
     except OSError:
         return []
 

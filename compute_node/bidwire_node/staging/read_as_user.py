@@ -17,6 +17,7 @@ from bidwire_node.staging.attempt_folder import AttemptFolder, result_of
 from bidwire_node.staging.find_outputs import without_missing
 from bidwire_node.staging.transfers import Files, Published, TaskFailure, cause_of
 from bidwire_shared.errors import BidwireError
+from bidwire_shared.files.safe_paths import plain_name
 
 
 async def stamp(
@@ -28,6 +29,8 @@ async def stamp(
     borrowed: frozenset[bytes] = frozenset(),
 ) -> None:
     """Note what lies at the outputs, just before the task starts. Raises `TaskFailure` or `OSError`."""
+    if fresh and not any(os.path.lexists(f"{staged.folder}/{plain_name(it)}") for it in staged.outputs):
+        return
     # No task has been in a fresh folder yet.
     rights = AGENTS if fresh else files.rights.of_attempt(staged)
     try:

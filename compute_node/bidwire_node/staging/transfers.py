@@ -1,5 +1,6 @@
 """Brings a task's inputs into its folder and publishes its outputs, by the storages and publishers."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -40,6 +41,9 @@ FIRST_PAUSE_S = 1.0
 LONGEST_PAUSE_S = 30.0
 # Each holds a few megabytes of memory.
 _MAX_PUBLISHING = 4
+# Small results have turns of their own, so that they wait for no large one.
+_SMALL_BYTES = 64 * 1024
+_MAX_PUBLISHING_SMALL = 16
 # A cache must not undo a placement that the job chose, nor gather a service on one node.
 _TIE_BREAK = 1e-5
 
@@ -81,7 +85,8 @@ class Files:
         self.close, self.watch_disk = rules.link.aclose, rules.cache.watch_disk
         self.has_cached = rules.cache.has
         self.rights = NodeRights(settings)
-        self._publishing = anyio.Semaphore(_MAX_PUBLISHING)
+        self._publishing = asyncio.Semaphore(_MAX_PUBLISHING)
+        self._publishing_small = asyncio.Semaphore(_MAX_PUBLISHING_SMALL)
         self.storages = tuple(filter(rules.offers, STORAGES))
         self.publishers = tuple(filter(rules.offers, PUBLISHERS))
 
@@ -154,12 +159,13 @@ class Files:
             return Published(None, digest, fault)
         name, address = JobSpec(publish=publish).publisher, location(publish, result)
         rules = self._rules.for_task("", rights)
+        is_small = sum(entry.size + len(entry.name) for entry in listing.entries) <= _SMALL_BYTES
         began, pause_s = anyio.current_time(), FIRST_PAUSE_S
         while True:
             try:
                 _require("publisher", name, self.publishers)
                 PUBLISHERS[name].check(rules, address)
-                async with self._publishing:
+                async with self._publishing_small if is_small else self._publishing:
                     await PUBLISHERS[name].publish(rules, listing, result, address)
                 return Published(address, digest, fault, note)
             except (BidwireError, OSError) as error:

@@ -44,10 +44,13 @@ def _is_next_on(cluster: SchedulerState, node: NodeState, shape: Shape) -> bool:
 
 
 def _may_prefetch(queued: QueuedJob) -> bool:
-    """Only plain tasks: none that has to be counted, compared or prepared before it starts."""
+    """No task that has to be counted, compared or long prepared before it starts."""
     spec = queued.job.spec
     return (
-        queued.kind.may_prefetch and spec.pools is None and not (spec.is_staged or queued.limit or queued.due)
+        queued.kind.may_prefetch
+        and spec.pools is None
+        and spec.starts_quickly
+        and not (queued.limit or queued.due)
     )
 
 

@@ -1,6 +1,7 @@
 """Serves the nodes' and clients' requests to store and read files."""
 
 import math
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -41,6 +42,7 @@ from bidwire_shared.protocol.transfer import (
     chunk_count,
     chunk_size,
 )
+from bidwire_shared.runtime.buffers import reuse_buffers
 from bidwire_shared.runtime.daemon_log import log
 from bidwire_shared.transport.connection import Connection
 from bidwire_shared.transport.incoming import decoded, drop, replies_to
@@ -51,6 +53,8 @@ from bidwire_shared.wire import clip, encode
 _SHARED_REQUESTS = 96
 _MAX_REQUESTS = 192
 _MAX_REQUESTS_EACH = 32
+# Results that come in quick succession wait up to this long, to share a write of the journal.
+_GATHER_S = 0.008
 _BUSY = encode(Answer(code="busy", message="the requester is busy with other files"))
 _decode = msgspec.msgpack.Decoder(FileRequest).decode
 
@@ -74,10 +78,12 @@ class Transfers:
         self.retention = self._intake.retention
         self._checkpoints = Checkpoints(context, self._store, self.retention)
         self._in_hand: Counter[str] = Counter()
+        self._published_at = -math.inf
         # For each job, its results that wait on their nodes for room, and why.
         self._held: dict[str, dict[Result, str]] = {}
 
     async def run(self) -> None:
+        reuse_buffers()
         age_s = min(self._config.keep_files_s, self._config.keep_unfetched_s)
         async with anyio.create_task_group() as tasks:
             await self._public.subscribe(self._subjects.up_files("*"), partial(self._receive, tasks, True))
@@ -205,6 +211,9 @@ class Transfers:
 
     async def _note_published(self, result: Result) -> None:
         """The node may remove its copy on our answer, or die before it reports the attempt's end."""
+        earlier, self._published_at = self._published_at, time.monotonic()
+        if self._published_at < earlier + _GATHER_S:
+            await anyio.sleep(-self._published_at % _GATHER_S)
         await self._context.journal(ResultPublished(result.job, result.index, result.number, result.rank))
         if result.job not in self._state.jobs:
             raise self.access.not_its_own(result)
@@ -221,7 +230,7 @@ class Transfers:
             self._checkpoints.note_read(file)
         if isinstance(request, GetPart):
             key = part_key(self._state.jobs[file.job].owner, Part(request.sha256, request.size))
-            filed = await self._part_reader.find(file, key)
+            filed = await self._part_reader.find(file, key, request.chunk)
         else:
             filed = await self._find(file)
         if filed:

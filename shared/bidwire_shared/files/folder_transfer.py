@@ -44,7 +44,10 @@ class Cache(Protocol):
         read: Callable[[Listing], None],
         of_bytes: int,
     ) -> None:
-        """Have a file written unless it is cached, and then read in a thread. Its folder is `of_bytes`."""
+        """Have the file with the hash `name` written unless it is cached, and then read in a thread.
+
+        Its folder is `of_bytes`.
+        """
 
 
 async def send_folder(

@@ -22,6 +22,8 @@ from bidwire_shared.protocol.transfer import CHUNK_BYTES
 # Other values would give other parts, and so store everything once more.
 LARGE_BYTES = 256 * 1024
 _USUAL_PACK_BYTES = 393_209
+# An archive up to this size is read once, and held until it is sent.
+_HELD_BYTES = 32 * 1024
 
 
 class Content(Protocol):
@@ -61,7 +63,7 @@ class _LargeFile(NamedTuple):
         return digest.hexdigest()
 
 
-class _Bytes(NamedTuple):
+class InMemory(NamedTuple):
     data: bytes
 
     @property
@@ -73,10 +75,13 @@ class _Bytes(NamedTuple):
 
 
 def pack_folder(listing: Listing, cache: HashCache | None = None) -> Packed:
-    """Hashes what `cache` does not know, and keeps no content in memory. Blocks."""
+    """Hashes what `cache` does not know, and keeps next to no content in memory. Blocks."""
     may_fit = sum(entry.size for entry in listing.entries) <= CHUNK_BYTES
     if may_fit and (whole := Archive(listing)).size <= CHUNK_BYTES:
-        return Packed(whole, whole.sha256(), [])
+        if whole.size > _HELD_BYTES:
+            return Packed(whole, whole.sha256(), [])
+        data = whole.read(0, whole.size)
+        return Packed(InMemory(data), hashlib.sha256(data).hexdigest(), [])
     packs: dict[Part, Content] = {}
     files: dict[Part, Content] = {}
     for entries in _groups(sorted(listing.entries, key=lambda entry: pack_order(entry.name))):
@@ -93,7 +98,7 @@ def pack_folder(listing: Listing, cache: HashCache | None = None) -> Packed:
         sha256 = cache.of_entries(entries, pack.sha256, form) if cache else pack.sha256()
         packs[Part(sha256, pack.size)] = pack
     index = Index(list(packs), list(files)).encode()
-    return Packed(_Bytes(index), hashlib.sha256(index).hexdigest(), [*packs.items(), *files.items()])
+    return Packed(InMemory(index), hashlib.sha256(index).hexdigest(), [*packs.items(), *files.items()])
 
 
 def _groups(entries: list[Entry]) -> Iterator[list[Entry]]:

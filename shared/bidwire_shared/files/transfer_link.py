@@ -16,7 +16,7 @@ from nats.errors import Error as NatsError
 from nats.errors import NoRespondersError
 
 from bidwire_shared.errors import ClusterError
-from bidwire_shared.files.packing import Content
+from bidwire_shared.files.packing import Content, InMemory
 from bidwire_shared.protocol.transfer import (
     CHUNK_BYTES,
     PASSING,
@@ -36,6 +36,7 @@ from bidwire_shared.protocol.transfer import (
     Upload,
     chunk_count,
 )
+from bidwire_shared.runtime.buffers import reuse_buffers
 from bidwire_shared.runtime.threads import in_thread
 from bidwire_shared.transport.address import Address
 from bidwire_shared.transport.connection import Connection
@@ -100,13 +101,20 @@ class TransferLink:
             return [replace(put, chunk=n, data=content.read(n * CHUNK_BYTES, CHUNK_BYTES)) for n in numbers]
 
         answers, window, done = [await self._ask(put) if chunks > 1 else Answer()], 1, 0
+        ahead: list[Put] = []
         while not (missing := max(answer.missing for answer in answers)):
             stored = max(answer.stored for answer in answers)
             advance(min(stored * CHUNK_BYTES, put.size) - done)
             if (done := stored * CHUNK_BYTES) >= put.size:
                 break
-            puts = await in_thread(read, range(stored, min(stored + window, chunks)))
-            answers, window = await self._round(puts, window)
+            if not (ahead and ahead[0].chunk == stored):
+                numbers = range(stored, min(stored + window, chunks))
+                ahead = read(numbers) if isinstance(content, InMemory) else await in_thread(read, numbers)
+            puts, ahead = ahead[:window], []
+            if later := range(after := stored + len(puts), min(after + 2 * window, after + _WINDOW, chunks)):
+                (answers, window), ahead = await together([self._round(puts, window), in_thread(read, later)])
+            else:
+                answers, window = await self._round(puts, window)
         return missing
 
     async def check_stored(self, file: Upload | Result) -> None:
@@ -154,7 +162,7 @@ class TransferLink:
     async def _round(self, requests: Sequence[FileRequest], window: int) -> tuple[list[Answer], int]:
         """The answers, and the next window."""
         began = time.monotonic()
-        answers = await together(map(self._ask, requests))
+        answers = await together(map(self._ask, requests)) if requests[1:] else [await self._ask(requests[0])]
         quick = time.monotonic() - began < _QUICK_S
         return answers, min(window * 2, _WINDOW) if quick else max(window // 2, 1)
 
@@ -195,3 +203,4 @@ class TransferLink:
             if not self._open:
                 await self._connection.open(patient=self._patience_s == math.inf)
                 self._open = True
+                reuse_buffers()

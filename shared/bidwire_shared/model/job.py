@@ -268,6 +268,17 @@ class JobSpec(Wire):
         return self.engine != "process" or self.has_own_interpreter or self.nodes > 1
 
     @property
+    def starts_quickly(self) -> bool:
+        """Whether its tasks are plain, or have only small inputs to copy into a folder of their own."""
+        if not self.is_staged:
+            return True
+        small = all(
+            it.storage == "inline" or (it.storage == "upload" and not it.in_parts) for it in self.inputs
+        )
+        more = self.workdir or self.verify or self.checkpoint or self.requirements or self.nodes > 1
+        return bool(self.inputs) and small and self.engine == "process" and not more
+
+    @property
     def is_preemptible(self) -> bool:
         """A task that is bound to its node has no other to go to, so its checkpoint is no consent."""
         return (

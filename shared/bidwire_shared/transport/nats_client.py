@@ -13,6 +13,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import nats.aio.client
 from nats import errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg
@@ -22,6 +23,8 @@ from nats.aio.subscription import Subscription
 Handler = Callable[[Msg], Awaitable[None] | None]
 
 _NO_RESPONDERS = "503"
+# nats-py has no setting for it. At its 32 KiB, one chunk of a file stops and starts the reading many times.
+nats.aio.client.DEFAULT_BUFFER_SIZE = 2**19
 
 
 def has_no_responders(message: Msg) -> bool:

@@ -77,8 +77,11 @@ def test_a_staged_attempt_holds_its_room_until_cleared_and_ends_once_published()
     assert (len(output.prepares), output.launches, node.is_free, node.last(Started)) == (1, [], False, None)
     assert node.step(Prepared(1, ORDER)).spawns == [ORDER]
     assert node.step(EXITED).finishes == [Finish(IDENTITY, EXITED)]
-    assert (node.is_free, node.last(Started).at) == (False, 10.0)
+    assert (node.is_free, node.last(Started)) == (False, None)
     node.step(Cleared(1))
+    node.now += 0.5
+    node.step()
+    assert node.last(Started).at == 10.0
     node.now += 3600
     node.step()
     assert (node.is_free, node.last(Ended)) == (True, None)
@@ -192,12 +195,15 @@ def test_a_missing_output_fails_the_task_and_hides_no_earlier_cause(code, error,
     [
         ({}, 5),
         ({"outputs": ("out",)}, 0),
-        ({"inputs": (Input(target="a"),)}, 0),
+        ({"inputs": (Input(target="a"),), "outputs": ("out",)}, 5),
+        ({"inputs": (Input("upload:/a", "a", sha256="0" * 64),)}, 5),
+        ({"inputs": (Input("upload:/a", "a", sha256="0" * 64, in_parts=True),)}, 0),
+        ({"inputs": (Input("https://example.org/a", "a"),)}, 0),
         ({"verify": Verify()}, 0),
         ({"engine": "wasm"}, 0),
     ],
 )
-def test_only_plain_jobs_get_follow_on_bids(fields, follow_on):
+def test_only_jobs_that_start_quickly_get_follow_on_bids(fields, follow_on):
     node = Node()
     node.hear(Ask(1, "job", JobSpec(("true",), **fields), node.machine.table.room, follow_on=5))
     assert node.last(Bid).follow_on == follow_on

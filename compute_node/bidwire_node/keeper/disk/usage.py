@@ -61,10 +61,6 @@ def allocated(info: os.stat_result) -> int:
     return info.st_blocks * 512
 
 
-def folder_bytes(folder: str) -> int:
-    return sum(allocated(info) for _, info in walk(folder))
-
-
 def container_bytes(container: Container) -> int | None:
     """What it wrote outside its mounts. Only the runtime knows, whatever its storage driver."""
     import subprocess

@@ -4,7 +4,7 @@ from bidwire_node.staging.access_rules import AccessRules
 from bidwire_node.staging.inputs.target import Target
 from bidwire_shared.files import safe_paths
 from bidwire_shared.model.job import Input
-from bidwire_shared.runtime.threads import in_thread
+from bidwire_shared.runtime.threads import briefly
 
 
 def check_job(rules: AccessRules, item: Input, unfinished: bool) -> float:
@@ -13,6 +13,6 @@ def check_job(rules: AccessRules, item: Input, unfinished: bool) -> float:
 
 async def fetch(rules: AccessRules, job: str, item: Input, target: Target) -> None:
     if not item.data and item.target.endswith("/"):
-        await in_thread(safe_paths.make_folder, target.folder, target.name)
+        await briefly(safe_paths.make_folder, target.folder, target.name)
     else:
-        await in_thread(safe_paths.write_file, target.folder, target.name, [item.data])
+        await briefly(safe_paths.write_file, target.folder, target.name, [item.data])

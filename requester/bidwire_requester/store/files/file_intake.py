@@ -3,10 +3,10 @@
 An index becomes visible only after all of its parts. Until then it claims them, and room for those to come.
 """
 
+import asyncio
 import hashlib
 import time
 
-import anyio
 from msgspec.structs import replace
 
 from bidwire_requester.store.context import StoreContext
@@ -45,7 +45,7 @@ class _Arrival:
 
     def __init__(self, record: FileRecord) -> None:
         self.record = record
-        self.lock = anyio.Lock()
+        self.lock = asyncio.Lock()
         self.hash = hashlib.sha256()
         self.stored = 0
         self.promised = 0
@@ -67,7 +67,7 @@ class Intake:
         self.retention = Retention(store, context, self._arriving)
         self._store, self._parts, self._confirm = store, self.retention.parts, context.confirm
         self._arrivals: dict[str, _Arrival] = {}
-        self._admitting = anyio.Lock()
+        self._admitting = asyncio.Lock()
 
     async def lacking_bytes(self, needed: int) -> int:
         self._arriving()
@@ -126,7 +126,9 @@ class Intake:
             arrival.over = True
             return Answer(stored=chunks)
         if not arrival.admitted:
-            if not arrival.index and await self._is_stored(record):
+            if not (arrival.index or await self._is_quicker_to_write(record)) and await self._is_stored(
+                record
+            ):
                 return Answer(stored=chunks)
             await self._admit(arrival)
         if put.data and put.chunk == arrival.stored:
@@ -166,6 +168,11 @@ class Intake:
             await self.retention.check_size(sum(map(part_footprint, arrival.claimed)))
             await self._promise(arrival, sum(map(part_footprint, missing)) + footprint(arrival.record.size))
         return missing
+
+    async def _is_quicker_to_write(self, record: FileRecord) -> bool:
+        """Than to look for. A small result is mostly new, and if not, the stream refuses a second one."""
+        is_small_result = bool(record.job) and not (record.draft or record.indexed)
+        return is_small_result and await self.lacking_bytes(footprint(record.size)) <= 0
 
     async def _is_stored(self, record: FileRecord) -> bool:
         if record.job and not await self._store.find(record.key):

@@ -13,6 +13,7 @@ A file may be an index. Its parts are files with the key `part-OWNER.SHA256-SIZE
 Format 1 kept everyone's uploads as `upload.SHA256`. Each stays there, for those who then had a job with it.
 """
 
+import asyncio
 import sys
 import time
 from collections import defaultdict
@@ -20,7 +21,6 @@ from collections.abc import AsyncIterator
 from functools import cached_property
 from typing import NamedTuple
 
-import anyio
 from msgspec.structs import replace
 
 from bidwire_requester.retention.files import NOBODY, uploads_of
@@ -92,8 +92,8 @@ class FileStore:
         self._root = context.subjects.store("files")
         self._stream = Stream(context.connection, context.subjects.stream("files"), f"{self._root}.>")
         self._config, self._space = context.config, context.space
-        self._calls = anyio.Semaphore(_CALLS)
-        self._providing = anyio.Lock()
+        self._calls = asyncio.Semaphore(_CALLS)
+        self._providing = asyncio.Lock()
         self._provided = False
         self.provisions = 0
         self._state, self._last_inherited = context.state, context.state.last_order

@@ -10,6 +10,7 @@ from bidwire_shared.protocol.transfer import Result, Upload
 
 # Of the folders that were read last, besides the very last.
 _REMEMBERED_PARTS = 200_000
+_REMEMBERED_RECORDS = 1000
 
 
 class PartReader:
@@ -17,9 +18,11 @@ class PartReader:
         self._store, self._find = store, find
         self._folders: OrderedDict[Upload | Result, frozenset[str]] = OrderedDict()
         self._remembered = 0
+        self._records: dict[str, Filed] = {}
         self._reading = anyio.Lock()
 
-    async def find(self, file: Upload | Result, key: str) -> Filed | None:
+    async def find(self, file: Upload | Result, key: str, chunk: int) -> Filed | None:
+        """A part's record is looked up for its first chunk, and serves for the others."""
         if key not in self._folders.get(file, ()):
             async with self._reading:
                 if key not in self._folders.get(file, ()):
@@ -27,7 +30,13 @@ class PartReader:
         if key not in self._folders.get(file, ()):
             return None
         self._folders.move_to_end(file)
-        return await self._store.find(key, to_serve=True)
+        if chunk and (filed := self._records.get(key)):
+            return filed
+        if (filed := await self._store.find(key, to_serve=True)) and filed.record.draft:
+            if len(self._records) >= _REMEMBERED_RECORDS:
+                self._records.clear()
+            self._records[key] = filed
+        return filed
 
     async def _read_index(self, file: Upload | Result) -> None:
         filed = await self._find(file)

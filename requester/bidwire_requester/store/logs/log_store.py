@@ -115,7 +115,7 @@ class LogStore:
     async def read_short(
         self, job: str, task: int, sizes: dict[str, int]
     ) -> tuple[list[LogChunk], int, bool]:
-        """As `read` from the start, for an ended attempt whose streams are all head. It stops at their ends."""
+        """As `read` from the start, for an ended attempt with only heads. It stops at these `sizes`."""
         unread = {stream: size for stream, size in sizes.items() if size}
 
         def is_last(chunk: LogChunk) -> bool:
