@@ -70,6 +70,7 @@ class NatsClient(Client):
             start = f"HPUB {subject} {reply} {len(block)} {len(block) + len(data)}\r\n".encode() + block
         else:
             start = f"PUB {subject} {reply} {len(data)}\r\n".encode()
+        self.stats["out_msgs"] += 1
         self._pending += start, data, b"\r\n"
         self._pending_data_size += len(start) + len(data) + 2
         self._write_soon()
