@@ -5,7 +5,17 @@ from typing import Any, get_args
 
 import msgspec
 
-from bidwire.jobfile import inputs, requirements, spreading, sweeps, times, value_schemas, values, variables
+from bidwire.jobfile import (
+    inputs,
+    requirements,
+    spreading,
+    sweeps,
+    times,
+    value_schemas,
+    values,
+    variables,
+    volumes,
+)
 from bidwire.jobfile.value_schemas import Schema
 from bidwire.jobfile.values import is_unset, kind_of, one_of, or_none, parsed_by, suggestion, whole_number
 from bidwire_shared.errors import InputError
@@ -102,6 +112,16 @@ RESOURCES = {
     ),
     "gpu_memory": _size("gpu_memory_bytes", "The least memory on each GPU."),
     "gpu_model": _list("gpu_models", values.gpu_models, "MODEL", "GPU models that will do: A100,H100."),
+    "volumes": Field(
+        "volumes",
+        volumes.volumes,
+        value_schemas.VOLUMES,
+        "NAME=SIZE[:KIND]",
+        "A local folder at $BIDWIRE_VOLUME_NAME: part of a shared volume, or a whole ssd or hdd.",
+        volumes.write_volumes,
+        repeatable=True,
+        flag="volume",
+    ),
 }
 
 FIELDS: dict[str, Field | Section] = {
@@ -360,7 +380,8 @@ _OTHER_WORDS = {
         "'after'": "depends_on dependencies dependency needs",
         "'max_running'": "parallelism concurrency",
         "'select'": "labels constraints",
-        "'mounts'": "volumes binds",
+        "'mounts'": "binds",
+        "'volumes' under 'resources', or 'mounts'": "volume volumes",
         "'cron'": "schedule",
         "'preemptible'": "requeue spot interruptible",
         "'requirements'": "pip packages venv",

@@ -41,6 +41,10 @@ VARIABLES: Schema = {
     "propertyNames": {"pattern": "^[A-Za-z_][A-Za-z0-9_]*$"},
     "additionalProperties": TEXT,
 }
+VOLUMES: Schema = {
+    "anyOf": [TEXTS, {"type": "object", "additionalProperties": TEXT}],
+    "examples": ["cache=100GiB:ssd"],
+}
 MATRIX: Schema = {"type": "object", "additionalProperties": TEXTS | {"minItems": 1}}
 _INPUT: Schema = {
     "anyOf": [

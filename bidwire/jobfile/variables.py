@@ -11,6 +11,7 @@ from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.job_check import MAX_ARGUMENT_BYTES, check_env
 from bidwire_shared.model.task_env import NODE_VARIABLES, REFERENCE, as_template
 from bidwire_shared.model.units import format_size
+from bidwire_shared.model.volumes import VARIABLE_PREFIX
 
 # What these hold depends on where the task runs.
 _OF_THE_TASK = NODE_VARIABLES | {"PATH", "HOME", "TMPDIR"}
@@ -130,7 +131,7 @@ class _Resolver:
         if other != name and other in self._typed:
             return self.template(other, chain)
         # PATH=/opt/x:$PATH adds to the task's, and TOKEN=$TOKEN is the caller's.
-        if not is_whole if other == name else other in _OF_THE_TASK:
+        if not is_whole if other == name else other in _OF_THE_TASK or other.startswith(VARIABLE_PREFIX):
             return f"${{{other}}}"
         if found["default"] is not None:
             return as_template(os.environ.get(other) or found["default"])

@@ -4,7 +4,16 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from bidwire_node.check_result import CheckResult
-from bidwire_node.keeper.protocol import Exited, Identity, Inventory, Kill, Notice, SetTimeout, Spawn
+from bidwire_node.keeper.protocol import (
+    Exited,
+    Identity,
+    Inventory,
+    Kill,
+    Notice,
+    SetTimeout,
+    Spawn,
+    TaskVolume,
+)
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.node_info import NodeInfo
 from bidwire_shared.protocol.messages import (
@@ -155,6 +164,8 @@ class Launch(NamedTuple):
     # For a member of a task across nodes. It has the first in `Commands.prepares`, which finds the second.
     peers: Peers | None = None
     route: Route | None = None
+    # Its folders on the grant's volumes, once they are made.
+    volumes: tuple[TaskVolume, ...] = ()
 
 
 class Finish(NamedTuple):

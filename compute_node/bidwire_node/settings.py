@@ -13,12 +13,14 @@ import msgspec
 
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.node_description import (
+    VolumeSetting,
     parse_address,
     parse_engines,
     parse_gpus,
     parse_labels,
     parse_name,
     parse_trust,
+    parse_volumes,
 )
 from bidwire_shared.model.resources import Device
 from bidwire_shared.model.units import parse_cpu, parse_gpu, parse_size, quoted
@@ -53,6 +55,7 @@ class NodeSettings(msgspec.Struct, frozen=True, kw_only=True):
     disk_bytes: int | None = None
     gpus: tuple[Device, ...] | None = None
     outside_gpu_bytes: int | None = None
+    volumes: tuple[VolumeSetting, ...] = ()
     max_job_cpu_milli: int | None = None
     max_job_memory_bytes: int | None = None
     max_job_disk_bytes: int | None = None
@@ -88,6 +91,7 @@ def node_settings(
     disk: str | None = None,
     gpus: Texts = None,
     allow_outside_gpu_use: str | None = None,
+    volumes: Texts = None,
     max_job_cpu: str | None = None,
     max_job_memory: str | None = None,
     max_job_disk: str | None = None,
@@ -110,7 +114,7 @@ def node_settings(
     max_log_bytes = _flag("--max-log", parse_size, max_log)
     cache_bytes = _flag("--cache-size", parse_size, cache_size)
     env_cache_bytes = _flag("--env-cache-size", parse_size, env_cache_size)
-    return NodeSettings(
+    settings = NodeSettings(
         name=name,
         state_dir=_absolute(state_dir or state_root / folder_name(name)),
         pool=_flag("--pool", parse_name, pool) or "default",
@@ -122,6 +126,7 @@ def node_settings(
         disk_bytes=_flag("--disk", parse_size, disk),
         gpus=_flag("--gpus", parse_gpus, _several(gpus) or None),
         outside_gpu_bytes=_flag("--allow-outside-gpu-use", _size_or_any, allow_outside_gpu_use),
+        volumes=_flag("--volume", parse_volumes, _several(volumes)) or (),
         max_job_cpu_milli=_flag("--max-job-cpu", parse_cpu, max_job_cpu),
         max_job_memory_bytes=_flag("--max-job-memory", parse_size, max_job_memory),
         max_job_disk_bytes=_flag("--max-job-disk", parse_size, max_job_disk),
@@ -141,6 +146,22 @@ def node_settings(
         bid_hook=bid_hook or None,
         max_log_bytes=DEFAULT_MAX_LOG_BYTES if max_log_bytes is None else max_log_bytes,
     )
+    _flag("--volume", _check_volumes, settings)
+    return settings
+
+
+def _check_volumes(settings: NodeSettings) -> None:
+    """A volume's folder is hidden from others' tasks, and whoever gets a disk has it alone."""
+    folders = [Path(os.path.realpath(volume.folder)) for volume in settings.volumes]
+    opened = {path.resolve() for path in (*settings.shared_paths, *settings.allow_paths)}
+    for folder in folders:
+        name = quoted(str(folder), 200)
+        if folders.count(folder) > 1:
+            raise InputError(f"{name} is given twice: keep one")
+        if folder in opened:
+            raise InputError(
+                f"{name} is open to every task, and a volume is private: name a folder inside it"
+            )
 
 
 def _flag(flag: str, parse: Callable[[Any], T], typed: object) -> T | None:

@@ -15,6 +15,7 @@ from tests.faults import calm, changes, later_starts, promises
 from tests.faults.machines import STUBBORN
 from tests.faults.scenario import CALM_S, STORM_S, Storm, calm_down, job, node
 from tests.faults.sharing import OWNERS
+from tests.faults.volumes import Volumes
 from tests.faults.world import CONFIG, World
 
 _NEEDS = [Resources(1000), Resources(4000), *(Resources(500, gpu_milli=milli) for milli in (500, 1000, 2000))]
@@ -140,6 +141,8 @@ def run_seed(seed):
     world.start_requester()
     near, far = "abcd"[: rng.randint(2, 4)], "yz"[: rng.randint(0, 2)]
     infos = [node(name, 4, 2, pool="far" if name in far else "near") for name in near + far]
+    volumes = Volumes(seed)
+    infos = [volumes.for_node(info) for info in infos]
     for info in infos:
         machine = world.add_machine(info)
         machine.preparing_s, machine.publishing_s = rng.choice([0, 0, 1]), rng.choice([0, 0, 1.5])
@@ -148,7 +151,13 @@ def run_seed(seed):
     streams = {f"small{n}": _small_tasks(rng, 10**6 if is_endless else 6) for n in range(rng.randint(1, 2))}
     for job_id, spec in (streams | gangs).items():
         at = rng.uniform(0.1, 2 if job_id in streams else STORM_S / 2)
-        world.after(at, world.call, api.Submit([api.NewJob(job_id, spec)]), job_id, rng.choice(OWNERS))
+        world.after(
+            at,
+            world.call,
+            api.Submit([api.NewJob(job_id, volumes.for_job(spec))]),
+            job_id,
+            rng.choice(OWNERS),
+        )
     if has_faults:
         _plan_faults(world, with_changes=not is_endless and seed % 4 == 1)
 

@@ -20,7 +20,7 @@ from bidwire_node.events import (
     Shipped,
     Unprepared,
 )
-from bidwire_node.keeper.protocol import Exited, Identity, Inventory, Kept, Running, Spawn, Staged
+from bidwire_node.keeper.protocol import Exited, Identity, Inventory, Kept, Running, Spawn, Staged, TaskVolume
 from bidwire_requester.state.outbox import Outbox
 from bidwire_requester.state.records import ResultPublished
 from bidwire_requester.state_machine import Call, Echo, FromNode, Requester, StoreChanged
@@ -29,7 +29,7 @@ from bidwire_shared.protocol.messages import Contact, Leader
 from bidwire_shared.protocol.subjects import subject_id
 from bidwire_shared.protocol.transfer import Result, location
 from bidwire_shared.wire import encode
-from tests.faults import promises
+from tests.faults import promises, volumes
 from tests.faults.saver import Saver, SaveService
 
 # A task ignores this `stop_signal`, and so uses all of its grace.
@@ -222,11 +222,19 @@ class Agent(Stepped):
         self.put(Prepared(seq, Spawn(seq, _identity(launch), (), {}, 0, timeout_s=launch.spec.timeout_s)))
 
     def _finish(self, identity, exited):
+        if self.alive and self._host.files.get(exited.seq):
+            self.world.after(self.world.rng.choice([0.01, 1]), self._empty_volumes, identity, exited)
+            return
         self.put(Cleared(exited.seq))
         if (saver := self.savers.pop(exited.seq, None)) and exited.how != "lost":
             saver.save_last(partial(self._publish, identity, exited))
         else:
             self._publish(identity, exited)
+
+    def _empty_volumes(self, identity, exited):
+        if self.alive:
+            del self._host.files[exited.seq]
+            self._finish(identity, exited)
 
     def _publish(self, identity, exited):
         lie = self._host.info.name if self._host.lies else ""
@@ -266,7 +274,10 @@ def _identity(launch):
     staged = Staged("process", "/", hashed=bool(spec.verify), saves=spec.checkpoint)
     staged = staged if spec.verify or spec.outputs else None
     amounts = (need.cpu_milli, need.memory_bytes, need.disk_bytes, grant.shares)
-    return Identity(launch.job, grant.index, grant.number, *amounts, staged=staged, rank=grant.rank)
+    own = tuple(TaskVolume(*pair, "", 0) for pair in zip(need.volumes, grant.volume_ids, strict=True))
+    return Identity(
+        launch.job, grant.index, grant.number, *amounts, staged=staged, rank=grant.rank, volumes=own
+    )
 
 
 def _for_rank(text, rank):
@@ -308,6 +319,8 @@ class Machine:
         self.boot, self.incarnation, self.applied = "0", 0, 0
         self.kept = {}
         self.processes = {}
+        # By seq, the volumes on which an attempt has files.
+        self.files = {}
         self.restored_s = {}
         # By seq, the `Peers` of what has been ready to start here. And the nodes that it has no way to.
         self.prepared = {}
@@ -363,6 +376,9 @@ class Machine:
             world.after(0.001, self._tell, kept, exited)
             return
         promises.check_capacity(self)
+        if identity.volumes:
+            self.files[launch.seq] = identity.volumes
+            volumes.check_files(self)
         durations = seconds.split(",")
         done_s, save = self.restored_s.pop(launch.seq, 0.0), launch.resume.save if launch.resume else 0
         duration = max(float(durations[grant.index % len(durations)]) - done_s, 0)
@@ -423,6 +439,8 @@ class Machine:
         self._lose_running()
         self.applied = max(self.applied - self.world.rng.randrange(4), 0)
         self.kept = {seq: kept for seq, kept in self.kept.items() if seq <= self.applied}
+        # The next agent offers no volume before it has removed what belongs to no attempt.
+        self.files = {seq: own for seq, own in self.files.items() if seq in self.kept}
         self.boot += "+"
         self.restart_agent(seconds)
 

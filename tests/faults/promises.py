@@ -38,6 +38,7 @@ def check_spawn(world, machine, launch, code):
         assert launch.peers in theirs, (
             f"{key} started before rank {member.rank} was ready, or with other peers"
         )
+    assert attempt.volume_ids == launch.grant.volume_ids, f"{key} has other volumes than the journal says"
     assert key not in world.runs, f"{key} started twice"
     world.runs[key] = code
     jobs = world.journal.committed.jobs
@@ -202,6 +203,9 @@ def check_books(requester, thoroughly):
         for seq, attempt in view.state.live[name].items():
             need = view.state.jobs[attempt.job].spec.resources
             assert node_state.claims.get(seq, [need])[0] == need, f"{attempt} is counted with other resources"
+            if need.volumes and seq in node_state.claims:
+                counted = tuple(node_state.info.volume_ids[at] for at in node_state.claims[seq][2])
+                assert counted == attempt.volume_ids, f"{attempt} is counted on other volumes"
         assert (
             node_state not in view.node_index.offered
             or view.node_index.offered[node_state][0].room == node_state.room
@@ -257,7 +261,7 @@ def check_room(node):
     room = offered_room(node.info)
     for held in node.table.attempts.values():
         if held.phase in TAKING_ROOM:
-            room = room.take(held.need, held.shares)
+            room = room.take(held.need, held.shares, held.picks)
     assert node.table.room == room
 
 
@@ -301,6 +305,7 @@ def check_all_free(world):
         assert node_state.room == offered_room(node_state.info)
     for machine in world.machines:
         if machine.on:
+            assert not machine.files, f"{machine.info.name} has not emptied its volumes"
             assert machine.agent.machine.table.room == offered_room(machine.info)
             assert view.nodes[machine.info.name] in view.node_index.offered, (
                 f"{machine.info.name} is not on offer"

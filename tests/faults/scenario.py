@@ -8,6 +8,7 @@ from bidwire_shared.model.node_info import NodeInfo
 from bidwire_shared.model.resources import Device, Hardware, Resources
 from bidwire_shared.protocol import api
 from tests.faults import calm, changes, checkpoints, later_starts, promises
+from tests.faults.volumes import Volumes
 from tests.faults.world import CONFIG, World
 
 STORM_S = 12.0
@@ -104,7 +105,7 @@ class Storm:
         self.faults.append(self.scale)
         if not gentle:
             self.faults += [self.usurp, self.partition, self.pause, self.crash_keeper, self.cut_power]
-            self.faults += [self.replace_machine, self.drain, self.withhold_gpu, self.partition]
+            self.faults += [self.replace_machine, self.drain, self.withhold, self.partition]
             self.faults.append(self.break_node)
         self._recovers_at = {}
         self.ends_at = STORM_S
@@ -207,8 +208,12 @@ class Storm:
         machine.cannot_start = True
         self.world.after(self.rng.uniform(0.1, 20), setattr, machine, "cannot_start", False)
 
-    def withhold_gpu(self):
+    def withhold(self):
         machine = self._machine()
+        if machine.info.volume_ids:
+            index = self.rng.randrange(len(machine.info.volume_ids))
+            machine.info = replace(machine.info, withheld_volumes={index: "its disk is read-only"})
+            machine.receive(machine.info)
         if machine.info.gpu_ids:
             machine.info = replace(machine.info, withheld_gpus={0: "in use outside Bidwire"})
             machine.receive(machine.info)
@@ -249,6 +254,8 @@ def run_seed(seed):
     world.start_requester()
     infos = [node("a", 2, gpus), node("b.example", 3), node("c", 2, gpus, pool="far")]
     infos = infos[: rng.choice([1, 2, 3, 3, 3] if elaborate else [1, 2, 3])]
+    volumes = Volumes(seed)
+    infos = [volumes.for_node(info) for info in infos]
     for info in infos:
         machine = world.add_machine(info)
         machine.lies, machine.publishing_s = rng.random() < 0.2, rng.choice([0, 0, 1.5])
@@ -268,6 +275,7 @@ def run_seed(seed):
         spec = _elaborate(rng, spec, number, infos) if elaborate and rng.random() < 0.8 else spec
         for story in stories:
             spec = story.vary(spec, number)
+        spec = volumes.for_job(spec)
         calls.append(f"submit{number}")
         owner = rng.choice(changes.OWNERS if stories else changes.OWNERS[:1])
         world.after(at, world.call, api.Submit([api.NewJob(f"job{number}", spec)]), calls[-1], owner)
@@ -325,7 +333,7 @@ def calm_down(world, infos, changed):
     world.heal()
     for machine in world.machines:
         machine.frailty = 0
-        machine.info = replace(machine.info, withheld_gpus={})
+        machine.info = replace(machine.info, withheld_gpus={}, withheld_volumes={})
         machine.receive(machine.info)
     world.run(14)
     changed.check_delivered()

@@ -15,6 +15,7 @@ from tests.faults import changes, promises
 from tests.faults.calm import FOREVER
 from tests.faults.machines import STUBBORN
 from tests.faults.scenario import CALM_S, Storm, calm_down, job, node
+from tests.faults.volumes import Volumes
 from tests.faults.world import CONFIG, World
 
 OWNERS = ("ada", "bob", "eve")
@@ -77,11 +78,12 @@ def run_seed(seed):
     rng, kept = world.rng, Promises(world)
     world.on_record = kept.follow
     world.start_requester()
-    infos = [node(name, 6, 4) for name in "abc"[: rng.randint(2, 3)]]
+    volumes = Volumes(seed)
+    infos = [volumes.for_node(node(name, 6, 4)) for name in "abc"[: rng.randint(2, 3)]]
     for info in infos:
         world.add_machine(info).publishing_s = rng.choice([0, 1.5])
     for number in range(rng.randint(4, 9)):
-        submit = api.Submit([api.NewJob(f"job{number}", _random_job(rng, is_endless))])
+        submit = api.Submit([api.NewJob(f"job{number}", volumes.for_job(_random_job(rng, is_endless)))])
         world.after(rng.uniform(0.1, _ARRIVALS_S), world.call, submit, f"submit{number}", rng.choice(OWNERS))
     if has_faults:
         _plan_faults(world, kept)

@@ -7,6 +7,7 @@ from bidwire_node.agent.state_machine import ComputeNode
 from bidwire_requester.state.entities import Task
 from bidwire_requester.state.outbox import Outbox
 from bidwire_shared.errors import ClusterError
+from bidwire_shared.model.volumes import Volume
 from tests.faults import changes, checkpoints, later_starts
 from tests.faults.scenario import STORIES, run_seed
 from tests.faults.world import Journal
@@ -66,6 +67,12 @@ def test_it_catches_a_node_that_applies_an_award_twice(monkeypatch):
     monkeypatch.setattr(ComputeNode, "_awarded", forgetful)
     monkeypatch.setattr("tests.faults.promises.check_room", lambda node: None)  # It may notice first.
     with pytest.raises(AssertionError, match="started twice"):
+        _run_all()
+
+
+def test_it_catches_a_whole_disk_that_is_divided(monkeypatch):
+    monkeypatch.setattr(Volume, "share_of", lambda self, request: request.size_bytes)
+    with pytest.raises(AssertionError, match="two tasks share the whole disk"):
         _run_all()
 
 

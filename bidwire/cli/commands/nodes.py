@@ -69,6 +69,7 @@ def print_nodes(views: list[NodeView]) -> None:
         notes.append(f"{nodes} cannot confine invited clients' processes: see `bidwire doctor`")
     if notes:
         print_lines("", *notes)
+    _print_volumes(views)
     _print_idle_holders(views)
     _print_idle_gpu([view for view in views if view.state != "lost"])
 
@@ -98,6 +99,23 @@ def _gpu_use(gpus: list[GpuView]) -> str:
     return " ".join(
         f"{model} [{' '.join(map(use, same))}]" for model, same in groupby(gpus, lambda g: g.model)
     )
+
+
+def _print_volumes(views: list[NodeView]) -> None:
+    rows = [
+        [
+            node.name,
+            volume.folder,
+            volume.kind,
+            format_size(volume.size_bytes),
+            f"withheld: {volume.withheld}" if volume.withheld else format_size(volume.free_bytes),
+        ]
+        for node in views
+        for volume in node.volumes
+    ]
+    if rows:
+        print_lines("")
+        print_table(["NODE", "VOLUME", "KIND", "SIZE", "FREE"], rows)
 
 
 def _print_idle_holders(views: list[NodeView]) -> None:

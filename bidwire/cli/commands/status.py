@@ -43,6 +43,7 @@ _COLUMNS = (
     "GPUS",
     "GPU USE",
     "PEAK GPU MEMORY",
+    "VOLUMES",
     "DIGEST",
     "RESULT",
     "CHECKPOINT",
@@ -208,7 +209,8 @@ def _rows(task: TaskView, compared: bool) -> Iterator[dict[str, object]]:
 
 def _on_its_node(part: AttemptView | MemberView) -> dict[str, object]:
     result = f"gone: {part.result_removed}" if part.result_removed else part.result
-    return {"NODE": part.node, "GPUS": describe_gpus(part, _GPU_ID_SHOWN), "RESULT": result}
+    gpus = describe_gpus(part, _GPU_ID_SHOWN)
+    return {"NODE": part.node, "GPUS": gpus, "VOLUMES": " ".join(part.volumes), "RESULT": result}
 
 
 def _checkpoint(task: TaskView, number: int) -> str | None:

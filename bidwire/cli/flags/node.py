@@ -43,6 +43,12 @@ _FLAGS = {
         "Declare GPUs instead of detecting them: 4xT4:16GiB, or none. Repeatable.",
         _Unsplit(),
     ),
+    "volumes": _Flag(
+        "--volume",
+        "KIND=DIR[:SIZE]",
+        "A local volume for tasks: shared (divided by size), or ssd or hdd (given whole). Repeatable.",
+        click.STRING,
+    ),
     "allow_outside_gpu_use": _Flag(
         "--allow-outside-gpu-use",
         "SIZE",

@@ -21,6 +21,7 @@ _PATHS = {"--config", "--credentials", "--state-dir", "--shared-path", "--allow-
 _VARIABLES = {"--url": "BIDWIRE_URL", "--credentials": "BIDWIRE_CREDENTIALS", "--prefix": "BIDWIRE_PREFIX"}
 # A quoted string, or else a plain word of a command.
 _COMMAND_PART = re.compile(r"""'[^']*'|"[^"]*"|(?<!\S)[\w.][\w./+-]*(?!\S)""")
+_VOLUME_FOLDER = re.compile(r"(?<==)\s*[^:\s][^:]*")
 
 reset_flags = combined(
     click.option("--reset", is_flag=True, help="Forget the flags of last time."),
@@ -113,6 +114,10 @@ def _absolute(flag: str, value: str) -> str:
     """The value as it means the same in any working folder."""
     if flag == "--bid-hook":
         return _COMMAND_PART.sub(_absolute_word, value)
+    if flag == "--volume":
+        return _VOLUME_FOLDER.sub(
+            lambda found: os.path.abspath(os.path.expanduser(found[0].strip())), value, 1
+        )
     is_path = flag in _PATHS or (flag == "--container-runtime" and "/" in value)
     # What was given for credentials may be the secret itself, which is refused later without being shown.
     if not (is_path and value.strip()) or (flag == "--credentials" and not os.path.exists(value)):

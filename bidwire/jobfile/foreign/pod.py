@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from bidwire.jobfile.fields import RESOURCES, write_fields
 from bidwire.jobfile.foreign.environment import Environment
 from bidwire.jobfile.foreign.given import Given
@@ -65,7 +67,8 @@ def translate_pod(
         resources.hints += [*env.listed_gpus(), *((v, len(volumes.gpu_devices)) for v in volumes.gpu_devices)]
         if spec["runtimeClassName"].text().startswith("nvidia"):
             resources.hints.append((spec["runtimeClassName"], 1))
-        document["resources"] = write_fields(resources.need(given.has_gpu), RESOURCES)
+        need = replace(resources.need(given.has_gpu), volumes=tuple(volumes.requests))
+        document["resources"] = write_fields(need, RESOURCES)
     with unsupported.part():
         document |= {
             "timeout": seconds(spec["activeDeadlineSeconds"]),

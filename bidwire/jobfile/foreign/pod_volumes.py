@@ -1,9 +1,11 @@
-"""Translates a container's volumes into mounts and inputs."""
+"""Translates a container's volumes into mounts, inputs and local volumes."""
 
 import base64
 import posixpath
 import re
 from typing import Any
+
+from msgspec.structs import replace
 
 from bidwire.jobfile.foreign.given import Given
 from bidwire.jobfile.foreign.objects import Objects
@@ -11,9 +13,11 @@ from bidwire.jobfile.foreign.pod_variables import PodVariables
 from bidwire.jobfile.foreign.unsupported import Unsupported, mount_text, refusal, required
 from bidwire.jobfile.inputs import MAX_INPUTS
 from bidwire.manifests.field import Field
+from bidwire.manifests.volumes import claim_request
 from bidwire_shared.model.file_check import parts_of
 from bidwire_shared.model.job import MAX_SPEC_BYTES
 from bidwire_shared.model.units import format_size, quoted
+from bidwire_shared.model.volumes import VolumeRequest
 
 
 class PodVolumes:
@@ -28,6 +32,7 @@ class PodVolumes:
         self._files: dict[str, bytes] = {}
         self._folders: list[str] = []
         self.gpu_devices: list[Field] = []
+        self.requests: list[VolumeRequest] = []
 
     def read(self, volumes: Field, mounts: Field) -> dict[str, Any]:
         by_name = {volume["name"].text(): volume for volume in volumes}
@@ -81,6 +86,12 @@ class PodVolumes:
                 self._unsupported.leave_out(volume.name)
             else:
                 self._mounts.append(mount_text(mount, path, target, mount["readOnly"].flag()))
+        elif request := claim_request(volume["name"].text(), volume["ephemeral"]["volumeClaimTemplate"]):
+            if mount["subPath"] or any(other.name == request.name for other in self.requests):
+                raise refusal(
+                    mount, "a local volume is mounted whole and once: keep one mount, without subPath"
+                )
+            self.requests.append(replace(request, target=target))
         elif kind in ("emptyDir", "ephemeral"):
             if kind == "emptyDir":
                 self._unsupported.sift(volume[kind], "medium", "sizeLimit")

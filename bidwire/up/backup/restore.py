@@ -176,7 +176,7 @@ def _suits(flag: str, value: str, is_same_place: bool) -> bool:
             return False
     if flag in ("--shared-path", "--allow-path"):
         return os.path.isdir(value)
-    return flag != "--state-dir"  # The old cluster's node may still have it.
+    return flag not in ("--state-dir", "--volume")  # The old cluster's node may still have them.
 
 
 def _put_in_place(draft: Path, folder: Path) -> None:

@@ -33,6 +33,7 @@ from bidwire_node.settings import NodeSettings
 from bidwire_node.staging.environments.missing_module import with_hint
 from bidwire_node.staging.stager import Stager
 from bidwire_node.staging.transfers import Files
+from bidwire_node.staging.volumes import Volumes
 from bidwire_node.streams.service import StreamService
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.model.job import JobSpec
@@ -96,18 +97,26 @@ class _Agent:
         self._launcher = Launcher(settings, self._hardware.info, self._hardware.detected)
         self._keeper = KeeperLink(settings.state_dir, self._on_notices, self._on_keeper_lost)
         self._abilities = KeeperAbilities(settings, self._launcher, self._keeper, self._describe)
+        self._volumes = Volumes(settings, folder.node_id, tasks, self._describe)
         self._machine = ComputeNode(
             folder.node_id,
             folder.incarnation,
             boot_id(),
             folder.applied,
-            self._hardware.info,
+            self._volumes.described(self._hardware.info),
             self._check_job,
             refuse=self._abilities.refusal,
         )
         self._stepper = Stepper(self._step)
         self._stager = Stager(
-            settings, self._launcher, self._engines, self._files, tasks, self._stepper.put, self._describe
+            settings,
+            self._launcher,
+            self._engines,
+            self._files,
+            self._volumes,
+            tasks,
+            self._stepper.put,
+            self._describe,
         )
         self._shipper = LogShipper(
             address, settings.name, settings.state_dir, lambda seq: self._stepper.put(Shipped(seq))
@@ -148,6 +157,7 @@ class _Agent:
             metered = self._meters.resume(inventory)
             self._abilities.check(inventory, self._tasks)
             self._stager.sweep(inventory)
+            await self._volumes.resume(inventory)
             self._tasks.start_soon(self._files.watch_disk)
             self._tasks.start_soon(self._stager.environments.watch_disk)
             await self._connection.open()
@@ -198,7 +208,7 @@ class _Agent:
                 log.warning("a task's outputs stay here until this node rejoins", folder=str(folder))
 
     def _with_features(self, info: NodeInfo) -> NodeInfo:
-        files = self._files
+        files, info = self._files, self._volumes.described(info)
         features = Features(self._engines.offered, files.storages, files.publishers, verifiers=("hash",))
         trouble = self._abilities.cannot_confine
         info = replace(

@@ -84,6 +84,8 @@ class KeeperAbilities:
             return f"the node cannot run tasks across nodes, for {_OLD_KEEPER}"
         if spec.checkpoint and not self._masks:
             return f"the node cannot save checkpoints, for {_OLD_KEEPER}"
+        if spec.resources.volumes and not self._streams:
+            return f"the node cannot enforce a volume's size, for {_OLD_KEEPER}"
         if (spec.takes_input or spec.idle_timeout_s) and not self._streams:
             return f"the node serves no stream, for {_OLD_KEEPER}"
         return None

@@ -103,6 +103,7 @@ def _packages() -> Iterator[str]:
 def _private(settings: NodeSettings) -> Iterator[str | Path]:
     yield from (settings.state_dir, "/etc/bidwire", platformdirs.user_state_path("bidwire"))
     yield from (*settings.private_paths, *uv_config.private_paths())
+    yield from (volume.folder for volume in settings.volumes)
     yield from (os.path.expanduser(path) for path in map(os.environ.get, _PRIVATE_VARIABLES) if path)
     for name in _SOCKET_VARIABLES:
         yield from _SOCKET_PATH.findall(os.environ.get(name, ""))

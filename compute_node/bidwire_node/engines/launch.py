@@ -127,6 +127,7 @@ class Launcher:
             fresh_folder=cwd is None,
             rank=grant.rank,
             idle_timeout_s=spec.idle_timeout_s if is_first else None,
+            volumes=launch.volumes,
         )
         return Spawn(
             seq=seq,
@@ -162,6 +163,9 @@ class Launcher:
         }
         if spec.timeout_s:
             fixed["BIDWIRE_TIMEOUT_S"] = str(math.ceil(spec.timeout_s))
+        for volume in launch.volumes:
+            request = volume.request
+            fixed[request.variable] = volume.folder if spec.engine == "process" else request.mount_point
         env = {}
         if spec.engine == "process":
             fixed["BIDWIRE_PYTHON"] = sys.executable

@@ -30,7 +30,8 @@ class Runner(Engine):
         if confinement := order.confinement:
             # Not the folder above, so that the task can put nothing else in their place.
             view, given = confinement.view, map(str, (_script_file(site), folder_beside(site.folder)))
-            view = replace(view, open=(*view.open, str(site.folder)), read_only=(*view.read_only, *given))
+            own = str(site.folder), *(volume.folder for volume in order.identity.volumes)
+            view = replace(view, open=(*view.open, *own), read_only=(*view.read_only, *given))
             order = replace(order, confinement=replace(confinement, view=view))
         return order
 

@@ -1,6 +1,7 @@
 """Runs a WASI module on wasmtime. That takes a child, since nothing else interrupts a module's sleep."""
 
 import importlib.util
+import json
 import os
 import sys
 from collections.abc import Collection
@@ -16,6 +17,8 @@ from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.units import quoted
 
 ENV_PREFIX = "WASI_"
+# A variable of the host: as JSON, the folder of each volume by its path in the module.
+VOLUMES = "VOLUMES"
 # In the folder where the host starts: why the module failed, if that was not its own decision.
 CAUSE_FILE = "cause"
 _HOST = (sys.executable, "-P", "-m", "bidwire_node.engines.wasm_host")
@@ -43,6 +46,7 @@ class Runner(Engine):
         # Renamed, because the likes of PYTHONPATH and LD_PRELOAD would act on the host.
         env = {ENV_PREFIX + name: value for name, value in order.env.items()}
         env |= {name: value for name, value in os.environ.items() if name.startswith(("PYTHON", "LD_"))}
+        env[VOLUMES] = json.dumps({each.request.mount_point: each.folder for each in order.identity.volumes})
         limits = str(spec.resources.memory_bytes), site.user.pw_name if site.user else ""
         argv = (*_HOST, str(site.folder), str(module), *limits, spec.module, *spec.command)
         # The host limits the module's memory, so that the interpreter's does not count against the task.

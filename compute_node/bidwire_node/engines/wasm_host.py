@@ -1,5 +1,6 @@
 """The child that runs one WASI module: `FOLDER MODULE MEMORY_BYTES USER ARGV...`. Without those, a check."""
 
+import json
 import os
 import pwd
 import signal
@@ -7,7 +8,7 @@ import sys
 
 import wasmtime
 
-from bidwire_node.engines.wasm import CAUSE_FILE, ENV_PREFIX
+from bidwire_node.engines.wasm import CAUSE_FILE, ENV_PREFIX, VOLUMES
 from bidwire_node.keeper.processes.spawn import become
 from bidwire_node.keeper.protocol import CANNOT_RUN, OUT_OF_MEMORY, StartError
 from bidwire_shared.model.units import format_size
@@ -54,6 +55,8 @@ def _wasi(folder: str, argv: list[str]) -> wasmtime.WasiConfig:
     # Under both names, since some languages resolve relative paths against "." alone.
     wasi.preopen_dir(folder, "/")
     wasi.preopen_dir(folder, ".")
+    for target, source in json.loads(os.environ.get(VOLUMES, "{}")).items():
+        wasi.preopen_dir(source, target)
     return wasi
 
 

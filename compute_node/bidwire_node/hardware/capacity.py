@@ -41,6 +41,12 @@ def file_system_of(folder: Path) -> os.statvfs_result:
     return os.statvfs(next(path for path in (folder, *folder.parents) if os.path.exists(path)))
 
 
+def rounded(size: int) -> int:
+    """Down by under 1%. Equal machines differ by a few pages, and should share their cached prices."""
+    dropped_bits = max(size.bit_length() - 8, 0)
+    return size >> dropped_bits << dropped_bits
+
+
 def _numbers(folder: Path, *names: str) -> list[int]:
     """The numbers in these files. No limit is written as "max" or -1, and gives none."""
     words = [word for name in names for line in read_lines(folder / name) for word in line.split()]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from bidwire_node.hardware.capacity import detect_cpu_milli, detect_disk_bytes, detect_memory_bytes
+from bidwire_node.hardware.capacity import detect_cpu_milli, detect_disk_bytes, detect_memory_bytes, rounded
 from bidwire_node.hardware.gpus.health import Health
 from bidwire_node.hardware.gpus.outside import why_in_use
 from bidwire_node.hardware.gpus.reading import Fault, Reading
@@ -143,12 +143,12 @@ def _declared_indices(count: int) -> dict[int, int]:
 
 
 def _describe(settings: NodeSettings, detected: "list[Gpu]") -> NodeInfo:
-    memory_bytes = _given(settings.memory_bytes, _rounded(detect_memory_bytes()))
+    memory_bytes = _given(settings.memory_bytes, rounded(detect_memory_bytes()))
     devices = (gpu.device for gpu in detected)
     hardware = Hardware(
         _given(settings.cpu_milli, detect_cpu_milli()),
         memory_bytes,
-        _given(settings.disk_bytes, _rounded(detect_disk_bytes(settings.state_dir))),
+        _given(settings.disk_bytes, rounded(detect_disk_bytes(settings.state_dir))),
         settings.gpus or tuple(replace(d, memory_bytes=memory_bytes) if d.unified else d for d in devices),
     )
     system = os.uname()
@@ -174,12 +174,6 @@ def _describe(settings: NodeSettings, detected: "list[Gpu]") -> NodeInfo:
             _within(settings.max_job_gpu_milli, len(hardware.gpus) * WHOLE_GPU),
         ),
     )
-
-
-def _rounded(size: int) -> int:
-    """Down by under 1%. Equal machines differ by a few pages, and should share their cached prices."""
-    dropped_bits = max(size.bit_length() - 8, 0)
-    return size >> dropped_bits << dropped_bits
 
 
 def _given(setting: int | None, detected: int) -> int:

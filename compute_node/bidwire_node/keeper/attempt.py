@@ -90,6 +90,10 @@ class Attempt:
     def saves(self) -> str:
         return staged.saves if (staged := self.order.identity.staged) else ""
 
+    @property
+    def has_disk_limit(self) -> bool:
+        return bool(self.order.identity.disk_bytes or self.order.identity.volumes)
+
     def has_obeyed(self) -> bool:
         """Whether it was asked to stop, and ended in its own time as one does that has saved."""
         if self.killed or not (self.end_reason and self.end_reason.asks):

@@ -55,6 +55,7 @@ from bidwire_node.staging.late_delivery import LateDelivery
 from bidwire_node.staging.output_locks import Claimed, Claims
 from bidwire_node.staging.ports import Ports
 from bidwire_node.staging.transfers import Files, Published, TaskFailure, explain
+from bidwire_node.staging.volumes import Unusable, Volumes
 from bidwire_shared.files.safe_paths import plain_name
 from bidwire_shared.model.job import LEAST_PREPARING_S
 from bidwire_shared.model.units import format_duration
@@ -110,11 +111,12 @@ class Stager:
         launcher: Launcher,
         engines: EngineSet,
         files: Files,
+        volumes: Volumes,
         tasks: TaskGroup,
         put: Callable[[Event], None],
         changed: Callable[[], None] = lambda: None,
     ) -> None:
-        self._launcher, self._engines, self._files = launcher, engines, files
+        self._launcher, self._engines, self._files, self._volumes = launcher, engines, files, volumes
         self._state_dir, self._tasks, self._put, self._boot = settings.state_dir, tasks, put, boot_id()
         self._area = StagingArea(settings.state_dir)
         self._claims = Claims(settings.state_dir, settings.shared_paths)
@@ -212,6 +214,7 @@ class Stager:
         await work.done.wait()
         self.ports.close(seq)
         await self.savers.forget(seq)
+        await self._volumes.empty(seq)
         await self._dispose(self._area.folder(seq), work.keep)
 
     async def _dispose(self, folder: AttemptFolder, identity: Identity | None) -> None:
@@ -266,7 +269,7 @@ class Stager:
                     return self._put(Prepared(launch.seq, with_launcher(order, launch)))
             limit = format_duration(preparing.limit_s)
             raise StartError(TIMED_OUT, f"timed out after {limit} of fetching its inputs or its image")
-        except (Claimed, NotYet) as obstacle:
+        except (Claimed, NotYet, Unusable) as obstacle:
             await self._claims.release(self._area.folder(launch.seq).private)
             self._put(Postponed(launch.seq, str(obstacle)))
         except Exception as error:
@@ -280,6 +283,8 @@ class Stager:
         engine = await self._engines.working(spec.engine)
         folder = area.make(launch.seq, user)
         site = Site(folder.task, folder.private, user, launcher.devices(launch.grant))
+        if spec.resources.volumes:
+            launch = launch._replace(volumes=await self._volumes.make(launch, user, confined))
         if launch.peers:
             write_files(launch, site.folder, user)
             spec = (launch := as_member(launch, site.folder)).spec
@@ -333,6 +338,7 @@ class Stager:
             trouble = await self._engines[staged.engine].clear(staged, exited, folder.private)
         except Exception as error:
             trouble = explain("clean up after the task", error)
+        await self._volumes.empty(seq)
         receipt = folder.receipt()
         # The exit was synced to disk, but the task's files were not.
         rebooted = bool(staged.outputs) and staged.boot != self._boot and exited.how == "exited"

@@ -5,6 +5,7 @@ from typing import Literal
 
 from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.scheduler_state import SchedulerState
+from bidwire_shared.model.node_info import BEING_EMPTIED
 from bidwire_shared.model.units import format_duration, plural
 from bidwire_shared.protocol.admin_views import MAX_CLOCK_OFFSET_S, SET_CLOCK, Check, Finding
 from bidwire_shared.version import VERSION
@@ -59,6 +60,12 @@ def _of_node(cluster: SchedulerState, node: NodeState) -> Iterator[_Found]:
         yield "clocks", "trouble", f"its clock is {offset} the head's", SET_CLOCK
     if own and own.disk:
         yield "disks", "trouble", own.disk, "free or mend the disk of its state folder"
+    for at, why in info.withheld_volumes.items():
+        text = f"the volume {info.volume_ids[at]} is not on offer: {why}"
+        if why == BEING_EMPTIED:
+            yield "disks", "note", text, ""
+        else:
+            yield "disks", "trouble", text, "mount or mend its disk, or start the node without that --volume"
     if own and own.gpus:
         yield "gpus", "trouble", own.gpus, "run nvidia-smi there. With no GPU to offer, use --gpus none"
     else:

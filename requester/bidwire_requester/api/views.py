@@ -18,7 +18,7 @@ from bidwire_requester.state.ranges import Ranges
 from bidwire_shared.model.job import TASK_STATES, JobSpec, TaskState
 from bidwire_shared.model.resources import whole_room
 from bidwire_shared.protocol import api
-from bidwire_shared.protocol.node_views import GpuView, NodeView
+from bidwire_shared.protocol.node_views import GpuView, NodeView, VolumeView
 from bidwire_shared.protocol.subjects import subject_id
 from bidwire_shared.protocol.transfer import Result, location
 from bidwire_shared.protocol.views import (
@@ -202,6 +202,7 @@ def _attempt_view(cluster: SchedulerState, attempt: Attempt) -> AttemptView:
         preemption_of(attempt),
         [_member_view(cluster, member) for member in attempt.members],
         usage_view(cluster, attempt),
+        list(attempt.volume_ids),
     )
 
 
@@ -219,6 +220,7 @@ def _member_view(cluster: SchedulerState, member: Attempt) -> MemberView:
         member.stdout_bytes,
         member.stderr_bytes,
         usage_view(cluster, member),
+        list(member.volume_ids),
     )
 
 
@@ -260,4 +262,10 @@ def node_view(cluster: SchedulerState, node: NodeState) -> NodeView:
         cannot_confine=None if info.confines else info.cannot_confine or "it is too old: upgrade it",
         trusts=list(info.trusts),
         used=node_use(cluster, node),
+        volumes=[
+            VolumeView(
+                folder, its.kind, its.size_bytes, max(its.free_bytes, 0), info.withheld_volumes.get(at)
+            )
+            for at, (folder, its) in enumerate(zip(info.volume_ids, room.volumes, strict=True))
+        ],
     )

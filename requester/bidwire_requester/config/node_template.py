@@ -15,10 +15,12 @@ from bidwire_shared.model.node_description import (
     parse_labels,
     parse_name,
     parse_trust,
+    parse_volumes,
 )
 from bidwire_shared.model.node_info import Features, NodeInfo
 from bidwire_shared.model.resources import Device, Hardware
 from bidwire_shared.model.units import exact_size, format_milli, parse_cpu, parse_size, quoted
+from bidwire_shared.model.volumes import Volume
 from bidwire_shared.version import VERSION
 
 _LISTS = {
@@ -27,6 +29,7 @@ _LISTS = {
     "allow_urls": "--allow-url",
     "shared_paths": "--shared-path",
     "trust": "--trust",
+    "volumes": "--volume",
 }
 _TEXTS = {"run_as": "--run-as", "bid_hook": "--bid-hook"}
 
@@ -39,6 +42,7 @@ def read_node(value: object, pool: str, here: Path | None) -> tuple[NodeInfo, tu
         "disk": _size,
         "gpus": _gpus,
         "declare_gpus": boolean,
+        "volumes": _volumes,
         "labels": _labels,
         "os": _word,
         "arch": _word,
@@ -77,9 +81,12 @@ def _info(found: dict[str, Any], pool: str) -> NodeInfo:
     urls = found.get("allow_urls", ())
     s3 = ("s3",) if any(url.startswith("s3://") for url in urls) else ()
     http = ("http",) if any(not url.startswith("s3://") for url in urls) else ()
+    given = parse_volumes(found.get("volumes", ()))
+    volumes = tuple(Volume(volume.kind, volume.size_bytes or 0) for volume in given)
     return NodeInfo(
         name=name,
-        hardware=Hardware(found["cpu"], found["memory"], found["disk"], found["gpus"]),
+        hardware=Hardware(found["cpu"], found["memory"], found["disk"], found["gpus"], volumes),
+        volume_ids=tuple(volume.folder for volume in given),
         gpu_ids=("",) * len(found["gpus"]),
         version=VERSION,
         pool=pool,
@@ -116,6 +123,13 @@ def _cpu(value: object) -> int:
 
 def _gpus(value: object) -> tuple[Device, ...]:
     return parse_gpus([str(value)] if isinstance(value, int) else texts(value))
+
+
+def _volumes(value: object) -> tuple[str, ...]:
+    for typed, volume in zip(texts(value), parse_volumes(texts(value)), strict=True):
+        if volume.size_bytes is None or "=/" not in typed:
+            raise InputError(f"{quoted(typed, 200)} needs a full path and a size, as in ssd=/mnt/nvme0:1TB")
+    return tuple(texts(value))
 
 
 def _size(value: object) -> int:

@@ -15,6 +15,7 @@ from bidwire_shared.model.resources import Resources
 from bidwire_shared.model.selectors import parse_selectors
 from bidwire_shared.model.task_env import NODE_VARIABLES
 from bidwire_shared.model.units import check_gpu_milli, format_size, quoted
+from bidwire_shared.model.volume_check import check_volumes
 from bidwire_shared.model.webhook import parse_webhook
 from bidwire_shared.wire import MAX_SECONDS, encode
 
@@ -53,6 +54,8 @@ def check_job(spec: JobSpec) -> None:
     if spec.mounts:
         _check_mounts(spec)
     _check_resources(spec.resources)
+    if spec.resources.volumes or spec.env_templates:
+        check_volumes(spec)
     if size > MAX_ARGUMENT_BYTES:
         _check_argument_sizes(spec)
     if _CONTROL.search(spec.name):

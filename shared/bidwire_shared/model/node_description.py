@@ -1,14 +1,17 @@
-"""A node's name, labels, engines and GPUs as its owner types them, in flags or in a pool's table."""
+"""A node's name, labels, engines, GPUs and volumes as its owner types them, in flags or in a pool's table."""
 
 import ipaddress
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.job import ENGINES
 from bidwire_shared.model.node_info import MAX_TRUSTED
 from bidwire_shared.model.resources import MAX_GPUS, Device
 from bidwire_shared.model.units import parse_size, quoted
+from bidwire_shared.model.volumes import KINDS, MAX_VOLUMES, VolumeKind
 
 OWN_LABELS = ("name", "pool", "os", "arch")
 MAX_LABELS = 128 - len(OWN_LABELS)
@@ -106,6 +109,34 @@ def _parse_group(group: str) -> tuple[int, Device]:
         raise InputError(f"{quoted(group)} does not describe GPUs: {_FORM}")
     memory_bytes = 0 if match["memory"] is None else parse_size(match["memory"])
     return int(match["count"] or 1), Device(match["model"], memory_bytes)
+
+
+class VolumeSetting(NamedTuple):
+    """A size of None is detected."""
+
+    kind: VolumeKind
+    folder: str
+    size_bytes: int | None = None
+
+
+def parse_volumes(texts: Sequence[str]) -> tuple[VolumeSetting, ...]:
+    if len(texts) > MAX_VOLUMES:
+        raise InputError(f"a node has at most {MAX_VOLUMES} volumes")
+    return tuple(map(_parse_volume, texts))
+
+
+def _parse_volume(text: str) -> VolumeSetting:
+    word, _, rest = text.partition("=")
+    folder, colon, size = rest.partition(":")
+    kind = next((each for each in KINDS if each == word.strip().lower()), None)
+    if not (kind and folder.strip()):
+        raise InputError(
+            f"{quoted(text, 200)} is not a volume: write KIND=DIR[:SIZE], such as ssd=/mnt/nvme0."
+            f" The kinds are {', '.join(KINDS)}"
+        )
+    if (size_bytes := parse_size(size) if colon else None) == 0:
+        raise InputError(f"{quoted(text, 200)} has a size of 0: leave it out to offer what is free")
+    return VolumeSetting(kind, _text(os.path.abspath(os.path.expanduser(folder.strip()))), size_bytes)
 
 
 def parse_trust(texts: Iterable[str]) -> tuple[str, ...]:

@@ -21,6 +21,8 @@ Names = Annotated[tuple[Name, ...], Meta(max_length=64)]
 DeviceIndex = Annotated[int, Meta(ge=0, lt=MAX_GPUS)]
 # In the reason for withholding a GPU, these words have preemptible tasks leave it.
 OUTSIDE_USE = "outside Bidwire"
+# The one reason for withholding a volume that is no fault.
+BEING_EMPTIED = "an earlier task's files are being removed"
 
 
 class JobLimits(Wire):

@@ -3,6 +3,7 @@
 from datetime import datetime
 from typing import Literal
 
+from bidwire_shared.model.volumes import VolumeKind
 from bidwire_shared.protocol.views import View
 
 
@@ -47,6 +48,16 @@ class GpuView(View):
     holders: list[GpuHolder] = []
 
 
+class VolumeView(View):
+    """`free_bytes` is what no task was awarded. `withheld` says why the node does not offer it."""
+
+    folder: str
+    kind: VolumeKind
+    size_bytes: int
+    free_bytes: int
+    withheld: str | None
+
+
 class NodeView(View):
     """`idle_gpu_milli` is the free GPU by class. A node that is not `connected` is not asked.
 
@@ -72,6 +83,7 @@ class NodeView(View):
     trusts: list[str] = []
     # None while it is not connected, or runs tasks of which none is measured yet.
     used: NodeUse | None = None
+    volumes: list[VolumeView] = []
 
 
 class InstanceView(View):

@@ -131,6 +131,7 @@ class MemberView(View):
     stdout_bytes: int = 0
     stderr_bytes: int = 0
     usage: AttemptUsage | None = None
+    volumes: list[str] = []
 
 
 class AttemptView(View):
@@ -158,6 +159,8 @@ class AttemptView(View):
     preemption: Preemption | None = None
     members: list[MemberView] = []
     usage: AttemptUsage | None = None
+    # The node's volume for each of the job's, in their order.
+    volumes: list[str] = []
 
     @property
     def parts(self) -> "Sequence[MemberView | AttemptView]":

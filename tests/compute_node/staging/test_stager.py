@@ -11,6 +11,7 @@ from bidwire_node.keeper.protocol import Exited, Identity, Staged
 from bidwire_node.settings import NodeSettings
 from bidwire_node.staging.stager import Stager
 from bidwire_node.staging.transfers import Files
+from bidwire_node.staging.volumes import Volumes
 from bidwire_shared.runtime.host_id import boot_id
 from bidwire_shared.transport.address import Address
 
@@ -33,7 +34,8 @@ def finish(tmp_path):
         launcher, events = Launcher(settings, HardwareInventory(settings).info), []
         files = Files(settings, Address("nats://127.0.0.1:1"))
         async with anyio.create_task_group() as tasks:
-            stager = Stager(settings, launcher, EngineSet(settings, "id"), files, tasks, events.append)
+            engines, volumes = EngineSet(settings, "id"), Volumes(settings, "id", tasks)
+            stager = Stager(settings, launcher, engines, files, volumes, tasks, events.append)
             stager.carry_out(Commands(finishes=[work]))
         return events
 

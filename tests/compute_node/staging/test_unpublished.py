@@ -20,6 +20,7 @@ from bidwire_node.settings import NodeSettings
 from bidwire_node.staging import stager
 from bidwire_node.staging.area import StagingArea, rescue
 from bidwire_node.staging.transfers import Files
+from bidwire_node.staging.volumes import Volumes
 from bidwire_shared.model.job import Input, JobSpec
 from bidwire_shared.protocol.messages import Grant
 from bidwire_shared.runtime.host_id import boot_id
@@ -45,7 +46,8 @@ class Node:
         launcher, engines = Launcher(settings, HardwareInventory(settings).info), EngineSet(settings, "id")
         files = Files(settings, Address("nats://127.0.0.1:1"))
         async with anyio.create_task_group() as tasks:
-            yield stager.Stager(settings, launcher, engines, files, tasks, self.events.append)
+            volumes = Volumes(settings, "id", tasks)
+            yield stager.Stager(settings, launcher, engines, files, volumes, tasks, self.events.append)
         await files.close()
 
     def ran(self, seq, files=WORK, publish="file:///not-allowed", exit_code=0, ran_s=1):

@@ -44,6 +44,7 @@ export function nodePage({ session, path: [name] }) {
           ".stack",
           card("Jobs", "", holders(map, jobs)),
           node.gpus.length > 0 && card("GPUs", "", gpuTable(node, map, jobs)),
+          node.volumes.length > 0 && card("Volumes", "", volumeTable(node)),
         ),
         h(
           ".stack",
@@ -114,6 +115,18 @@ function holders(map, jobs) {
       ["CPUs", ({ amount }) => milli(amount), "number"],
     ],
     map.holdings,
+  );
+}
+
+function volumeTable({ volumes }) {
+  return table(
+    [
+      ["Folder", ({ folder }) => h("bdi", folder), "wraps"],
+      ["Kind", ({ kind }) => kind],
+      ["Size", ({ size_bytes }) => size(size_bytes), "number"],
+      ["Free", ({ withheld, free_bytes }) => (withheld ? `Withheld: ${withheld}` : size(free_bytes)), "wraps"],
+    ],
+    volumes,
   );
 }
 

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from bidwire_node.engines.container.init import FOLDER
 from bidwire_node.engines.task_paths import names_a_file, within
-from bidwire_node.keeper.protocol import NODE_FAILED, StartError
+from bidwire_node.keeper.protocol import NODE_FAILED, StartError, TaskVolume
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.units import quoted
 from bidwire_shared.runtime.threads import checkpoint
@@ -39,6 +39,25 @@ def make_mounts(spec: JobSpec, folder: Path) -> tuple[str, dict[str, Path]]:
     return workdir, mounts
 
 
+def with_volumes(own: dict[str, Path], volumes: Sequence[TaskVolume]) -> dict[str, Path]:
+    """An input or an output may lie inside a volume, and keeps its own mount there. Blocks."""
+    added = {str(PurePosixPath(volume.request.mount_point)): Path(volume.folder) for volume in volumes}
+    if taken := added.keys() & own.keys():
+        problem = f"a volume's target {quoted(min(taken), 200)} is where the task's own files go"
+        raise StartError(NODE_FAILED, f"{problem}: choose another target, or another workdir")
+    mounts = own | added
+    for target, source in mounts.items() if added else ():
+        _make_mount_point(PurePosixPath(target), source, mounts)
+    return mounts
+
+
+def _make_mount_point(target: PurePosixPath, source: Path, own: dict[str, Path]) -> None:
+    """The runtime would make it as root, and the agent might then be unable to remove it."""
+    for above in filter(own.__contains__, map(str, target.parents)):
+        point = within(own[above], str(target.relative_to(above)))
+        (point if source.is_dir() else point.parent).mkdir(parents=True, exist_ok=True)
+
+
 def volume_flags(spec: JobSpec, own: dict[str, Path], sources: Sequence[Path]) -> list[str]:
     """For the attempt's `own` folders by their targets, and for the job's mounts from `sources`. Blocks."""
     # The scripts that start a task are mounted even where the container's user is root.
@@ -51,10 +70,7 @@ def volume_flags(spec: JobSpec, own: dict[str, Path], sources: Sequence[Path]) -
                 f"the mount's target {quoted(mount.target, 200)} is where the task's own files go:"
                 " choose another target, or another workdir",
             )
-        for above in filter(target.is_relative_to, own):
-            # The runtime would make it as root, and the agent might then be unable to remove it.
-            point = within(own[above], str(target.relative_to(above)))
-            (point if source.is_dir() else point.parent).mkdir(parents=True, exist_ok=True)
+        _make_mount_point(target, source, own)
         # No Z: that would relabel every file of a data set, and lock out its other users.
         flags.append(_volume(source, str(target), "ro" if mount.read_only else "rw"))
     return flags

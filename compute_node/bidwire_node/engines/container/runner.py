@@ -22,6 +22,7 @@ from bidwire_node.engines.container.mounts import (
     make_mounts,
     open_to_all,
     volume_flags,
+    with_volumes,
 )
 from bidwire_node.engines.container.runtime import Runtime, find_runtimes
 from bidwire_node.engines.container.user import account_of, home_folder, make_account
@@ -151,6 +152,7 @@ class Runner(Engine):
     ) -> Start:
         """Makes the files and folders that the container needs, and gathers all its flags. Blocks."""
         workdir, mounts = make_mounts(spec, site.folder)
+        mounts = with_volumes(mounts, order.identity.volumes)
         flags, user_env = _limit_flags(runtime, spec), {}
         if workdir:
             flags.append(f"--workdir={workdir}")

@@ -5,6 +5,7 @@ import contextlib
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from bidwire_node.keeper.attempt import Attempt
 from bidwire_node.keeper.disk import usage
 from bidwire_node.keeper.disk.usage import FileId, OpenFiles, Usage
 from bidwire_node.keeper.processes.io_counts import Written
+from bidwire_node.keeper.protocol import TaskVolume
 
 _EVERY_S = 0.25
 # A measurement is repeated only after this many times as long as it took.
@@ -71,10 +73,25 @@ class Measurement:
         self.as_of, self.running = began, False
 
 
-class Meter:
-    """`parts` are lower bounds of what the attempt has added, and overlap: the largest is the best.
+class Limit(NamedTuple):
+    """On what an attempt adds to one `volume`, or else to all other places.
 
-    Its open files are a part of their own because they are known at once, however large its folders are.
+    `parts` are lower bounds of that, and overlap: the largest is the best. Its open files are a part of their
+    own because they are known at once, however large its folders are.
+    """
+
+    size_bytes: int
+    parts: tuple[Measurement, Measurement]
+    volume: TaskVolume | None = None
+
+    @property
+    def used_bytes(self) -> int:
+        return max(sum(n for (_, unit), n in part.value.items() if unit == "bytes") for part in self.parts)
+
+
+class Meter:
+    """`parts` has the measurements of all of its `limits`, and those that it has even without any.
+
     `watched` has the folders that Bidwire itself writes in, each with its device.
     """
 
@@ -86,19 +103,46 @@ class Meter:
         watched: dict[str, int],
     ) -> None:
         self._attempt, self._members, self._writers, self._watched = attempt, members, writers, watched
-        self._open = OpenFiles(attempt.intent.at)
+        identity = attempt.order.identity
+        on_volumes = tuple(map(self._seen_at, identity.volumes))
+        self._open = OpenFiles(attempt.intent.at, lambda path: not path.startswith(on_volumes))
+        self._left_out = {*watched, *(volume.folder for volume in identity.volumes)}
         self._layer_bytes = 0
         self._shares: dict[int, _Share] = {}
-        self.parts = Measurement(self._measure_open_files), Measurement(self._measure_all)
+        parts = Measurement(partial(self._measure_open_files, self._open)), Measurement(self._measure_all)
+        limits = [Limit(identity.disk_bytes, parts), *map(self._limit_on, identity.volumes)]
+        self.parts = [part for limit in limits for part in limit.parts]
+        self.limits = [limit for limit in limits if limit.size_bytes]
 
-    @property
-    def total_bytes(self) -> int:
-        return max(sum(n for (_, unit), n in part.value.items() if unit == "bytes") for part in self.parts)
+    def _seen_at(self, volume: TaskVolume) -> str:
+        """What the paths of the task's open files there start with."""
+        staged = self._attempt.order.identity.staged
+        return (
+            os.path.normpath(volume.request.mount_point if staged and staged.container else volume.folder)
+            + "/"
+        )
 
-    def _measure_open_files(self) -> Usage:
+    def _limit_on(self, volume: TaskVolume) -> Limit:
+        start = self._seen_at(volume)
+        files = OpenFiles(self._attempt.intent.at, lambda path: path.startswith(start))
+        quick, whole = partial(self._measure_open_files, files), partial(self._measure_volume, volume, files)
+        return Limit(volume.limit_bytes, (Measurement(quick), Measurement(whole)), volume)
+
+    def _measure_open_files(self, files: OpenFiles) -> Usage:
         total = Usage()
-        for file, size in self._open.look(self._members()).items():
+        for file, size in files.look(self._members()).items():
             total[file.device, "bytes"] += size
+        return total
+
+    def _measure_volume(self, volume: TaskVolume, files: OpenFiles) -> Usage:
+        """With the files that are deleted but still open."""
+        unseen, total = files.look(self._members()), Usage()
+        for _, info in usage.walk(volume.folder):
+            unseen.pop(FileId(info.st_dev, info.st_ino), None)
+            total[info.st_dev, "bytes"] += usage.allocated(info)
+            total[info.st_dev, "files"] += 1
+        for file, size in files.look(self._members()).items() if unseen else ():
+            total[file.device, "bytes"] += min(size, unseen.get(file, 0))
         return total
 
     def _measure_all(self) -> Usage:
@@ -150,7 +194,7 @@ class Meter:
             return 0
         new = seen_open = 0
         for folder in folders:
-            for path, info in usage.walk(folder, self._watched):
+            for path, info in usage.walk(folder, self._left_out):
                 if usage.born_since(path, info, self._attempt.intent.at):
                     new += usage.allocated(info)
                     seen_open += elsewhere.pop(FileId(info.st_dev, info.st_ino), 0)

@@ -80,10 +80,10 @@ class _File:
 
 
 class OpenFiles:
-    """The files that a task was seen to have open for writing, wherever they are, deleted or not."""
+    """The files at `wanted` paths that a task was seen to have open for writing, deleted or not."""
 
-    def __init__(self, started_at: float) -> None:
-        self._started_at = started_at
+    def __init__(self, started_at: float, wanted: Callable[[str], bool] = bool) -> None:
+        self._started_at, self._wanted = started_at, wanted
         # Replaced whole and never changed, because two threads look.
         self._files: dict[FileId, _File] = {}
 
@@ -95,7 +95,8 @@ class OpenFiles:
                 info = os.stat(link)
                 key = FileId(info.st_dev, info.st_ino)
                 # A memfd is memory, though it looks like a deleted file.
-                if stat.S_ISREG(info.st_mode) and not (path := os.readlink(link)).startswith("/memfd:"):
+                path = os.readlink(link) if stat.S_ISREG(info.st_mode) else ""
+                if path and not path.startswith("/memfd:") and self._wanted(path):
                     if known := self._files.get(key):
                         earlier = known.earlier_bytes
                     else:

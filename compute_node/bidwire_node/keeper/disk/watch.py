@@ -1,4 +1,4 @@
-"""Finds the attempts to stop: one that is past its disk limit, and one that is filling a disk.
+"""Finds the attempts to stop: one past its disk limit or a volume's size, and one that is filling a disk.
 
 A task without a limit is measured only when a disk's free space has fallen by a step.
 """
@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 
 from bidwire_node.keeper.attempt import NEVER, Attempt, EndReason
 from bidwire_node.keeper.disk.free_space import FASTEST, FreeSpace, SpareFile, watched_spaces
-from bidwire_node.keeper.disk.meter import Measurement, Meter, Writers
+from bidwire_node.keeper.disk.meter import Limit, Measurement, Meter, Writers
 from bidwire_node.keeper.disk.usage import Unit
 from bidwire_node.keeper.layout import Layout
 from bidwire_node.keeper.processes import tree
 from bidwire_node.keeper.processes.io_counts import Written, ended_tasks_wrote, written_by
-from bidwire_node.keeper.protocol import OUT_OF_DISK, Spawn
+from bidwire_node.keeper.protocol import OUT_OF_DISK
 from bidwire_shared.model.units import format_size
 from bidwire_shared.wire import clip
 
@@ -84,7 +84,7 @@ class DiskWatch:
             return True
         if attempt.gone_at == NEVER:
             # A task may meet the full disk and fail before it was seen to fill it.
-            if not (attempt.order.identity.disk_bytes or (attempt.returncode and self.is_tight())):
+            if not (attempt.has_disk_limit or (attempt.returncode and self.is_tight())):
                 return True
             attempt.gone_at = self.due_at = now
         return attempt.measured or now > attempt.gone_at + _LAST_LOOK_S
@@ -93,8 +93,8 @@ class DiskWatch:
         self.due_at = NEVER
         attempts = [attempt for attempt in self._running.values() if not attempt.end_reason]
         for attempt in attempts:
-            if attempt.order.identity.disk_bytes and (used := self._past_limit(attempt, now)):
-                yield attempt, _out_of_disk(attempt.order, used)
+            if attempt.has_disk_limit and (limit := self._past_limit(attempt, now)):
+                yield attempt, _out_of_disk(limit)
         for space in self._spaces:
             space.read()
             if space.has_fallen:
@@ -109,25 +109,26 @@ class DiskWatch:
                 self.due_at = min(self.due_at, now + space.look_again_s)
         for attempt in attempts:
             if attempt.gone_at <= now and not self._inquiries:
-                attempt.measured = not attempt.order.identity.disk_bytes or attempt.within_limit
+                attempt.measured = not attempt.has_disk_limit or attempt.within_limit
         self._spare.keep()
 
-    def _past_limit(self, attempt: Attempt, now: float) -> int:
-        meter, last, current = self._meter(attempt), attempt.gone_at <= now, True
-        # Less often while it is far from its limit, and on a node with many tasks.
-        left = attempt.order.identity.disk_bytes - meter.total_bytes
-        rest_s = min(left / FASTEST["bytes"], _LONGEST_REST_S) + len(self._running) * _REST_PER_TASK_S
-        for part in meter.parts:
-            if last:
-                current &= self._refresh(part, attempt.gone_at, now)
-            elif part.running or now >= (due_at := part.due_at + rest_s):
-                self._refresh(part, now, now, soonest_s=_LATEST_S)
-            else:
-                self.due_at = min(self.due_at, due_at)
-        if (used := meter.total_bytes) > attempt.order.identity.disk_bytes:
-            return used
+    def _past_limit(self, attempt: Attempt, now: float) -> Limit | None:
+        last, current = attempt.gone_at <= now, True
+        for limit in self._meter(attempt).limits:
+            # Less often while it is far from its limit, and on a node with many tasks.
+            left = limit.size_bytes - limit.used_bytes
+            rest_s = min(left / FASTEST["bytes"], _LONGEST_REST_S) + len(self._running) * _REST_PER_TASK_S
+            for part in limit.parts:
+                if last:
+                    current &= self._refresh(part, attempt.gone_at, now)
+                elif part.running or now >= (due_at := part.due_at + rest_s):
+                    self._refresh(part, now, now, soonest_s=_LATEST_S)
+                else:
+                    self.due_at = min(self.due_at, due_at)
+            if limit.used_bytes > limit.size_bytes:
+                return limit
         attempt.within_limit = last and current
-        return 0
+        return None
 
     def _refresh(self, part: Measurement, since: float, now: float, soonest_s: float = _SOONEST_S) -> bool:
         if not (current := part.refresh(since)):
@@ -215,10 +216,13 @@ def _may_share(attempt: Attempt, other: Attempt) -> bool:
     )
 
 
-def _out_of_disk(order: Spawn, used_bytes: int) -> EndReason:
+def _out_of_disk(limit: Limit) -> EndReason:
+    where, flag = (
+        (f" to its volume {limit.volume.request.name}", "--volume") if limit.volume else ("", "--disk")
+    )
     error = (
-        f"out of disk: the task wrote {format_size(used_bytes)}, and its limit is"
-        f" {format_size(order.identity.disk_bytes)}; raise it with --disk"
+        f"out of disk: the task wrote {format_size(limit.used_bytes)}{where}, and its limit is"
+        f" {format_size(limit.size_bytes)}; raise it with {flag}"
     )
     return EndReason(exit_code=OUT_OF_DISK, error=error)
 
