@@ -61,6 +61,15 @@ def test_a_colleagues_task_goes_before_a_thousand_others_whatever_their_priority
     assert single.tasks
 
 
+def test_a_job_gets_the_room_that_was_freed_for_it_while_a_later_victim_there_still_runs():
+    world = cluster(node("a", 2), min_runtime_s=0)
+    for grace_s in 60.0, 3.0:
+        submit(world, "ada", job(FOREVER, preemptible=True, stop_signal=STUBBORN, kill_grace_s=grace_s))
+    first = submit(world, "ada", job(FOREVER, priority=1), wait=1.5)
+    second = submit(world, "ada", job(FOREVER, priority=1), wait=5)
+    assert (homes(first), homes(second)) == ({0: "a"}, {})
+
+
 def test_room_that_opens_at_once_is_split_by_weight():
     world = opened_at_once(*((who, gpus(1, count=50)) for who in ("ada", "bob")), users={"bob": User(3)})
     assert holdings(world) == {"ada": 2, "bob": 6}

@@ -87,7 +87,9 @@ def _granted(cluster: SchedulerState, auction: Auction, bidder: Bidder, indices:
     node, queued, job = bidder.node, auction.queued, auction.queued.job
     if indices and auction.index is not None and not queued.kind.may_run(job.tasks[auction.index], node.name):
         return []
-    need, room, grants = job.spec.resources, node.room, []
+    need, grants = job.spec.resources, []
+    # A later preemption's hold counts on attempts that have yet to leave, and not on this one's room.
+    room = node.room if auction.stopping is None else node.unused_room()
     offers = bidder.won[: cluster.suspensions.most_tasks(queued, node)] if bidder.won else []
     for offer in offers[: len(indices)]:
         if not (
