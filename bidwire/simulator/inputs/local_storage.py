@@ -5,6 +5,7 @@ from pathlib import Path
 from bidwire.manifests.field import Field, File, documents
 from bidwire.manifests.volumes import KINDS, claim_request, size_of
 from bidwire.simulator.trace import read_text
+from bidwire_shared.errors import InputError
 from bidwire_shared.model.units import quoted
 from bidwire_shared.model.volumes import MAX_VOLUMES, Volume, VolumeKind, VolumeRequest
 from bidwire_shared.wire import MAX_AMOUNT
@@ -19,6 +20,8 @@ def node_volumes(node: Field, name: str, folder: Path) -> dict[str, Volume]:
     storage = None
     if "/" not in name and len(name.encode(errors="replace")) < 250 and file.is_file():
         storage = next(documents(File(str(file), any_case=True), read_text(file)), None)
+        if not storage:
+            raise InputError(f"{file} is empty: give the node's vgs and devices there, or remove it")
     # The file of that name may also be the node's own manifest.
     if storage is None or storage["kind"]:
         storage = node["metadata"]["annotations"][_NODE_NOTE].embedded()
@@ -45,7 +48,7 @@ def pod_volumes(pod: Field, templates: Field) -> tuple[VolumeRequest, ...]:
     """Its local claims, with its StatefulSet's `templates`. Without any, those of its annotation."""
     claims = [*templates, *(each["ephemeral"]["volumeClaimTemplate"] for each in pod["spec"]["volumes"])]
     # Their names mean nothing here, and would make shapes differ.
-    requests = [found for at, claim in enumerate(claims) if (found := claim_request(f"v{at}", claim))]
+    requests = [found for at, claim in enumerate(claims) if (found := _request(f"v{at}", claim))]
     if not requests:
         _check_keys(storage := pod["metadata"]["annotations"][_POD_NOTE].embedded(), "volumes")
         requests = [
@@ -55,6 +58,16 @@ def pod_volumes(pod: Field, templates: Field) -> tuple[VolumeRequest, ...]:
     if len(requests) > MAX_VOLUMES:
         raise pod.error(f"the pod has more volumes than the limit of {MAX_VOLUMES}")
     return tuple(requests)
+
+
+def _request(name: str, claim: Field) -> VolumeRequest | None:
+    """A misspelt local class must not read as one on the network."""
+    typed = claim["spec"]["storageClassName"]
+    if not (found := claim_request(name, claim)) and typed.text().lower().startswith(
+        ("open-local-", "yoda-")
+    ):
+        raise typed.error(f"{quoted(typed.text())} names no kind: end it with lvm, device-ssd or device-hdd")
+    return found
 
 
 def _check_keys(storage: Field, *known: str) -> None:

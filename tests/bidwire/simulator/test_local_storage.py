@@ -61,6 +61,12 @@ def test_a_nodes_file_and_a_stateful_sets_claims_are_read(tmp_path):
     spec = {"replicas": 2, "volumeClaimTemplates": claims, "template": {"spec": POD}}
     found = run(tmp_path, node(), {"kind": "StatefulSet", "metadata": {"name": "s"}, "spec": spec})
     assert volumes_of(found) == [("wide", "big"), None]
+    claims[0]["spec"]["storageClassName"] = "open-local-lmv"
+    with pytest.raises(InputError, match="names no kind"):
+        run(tmp_path, node(), {"kind": "StatefulSet", "metadata": {"name": "s"}, "spec": spec})
+    (tmp_path / "n.json").write_text("")
+    with pytest.raises(InputError, match=r"n\.json is empty"):
+        run(tmp_path, node())
 
 
 @pytest.mark.parametrize(
