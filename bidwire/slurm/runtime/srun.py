@@ -35,7 +35,6 @@ class _Node:
         if self._is_here:
             argv = [sys.executable, "-I", "-S", layout.runtime_path(), "tasks-here", self._digest]
         else:
-            # The command is signed on its way and the input is not, so the digest vouches for the order.
             argv = self._over_there("tasks", self._digest)
         self.process = processes.start(argv, os.environ, subprocess.PIPE, subprocess.PIPE, subprocess.PIPE)
         self.tell(order)

@@ -31,9 +31,9 @@ def main(arguments: list[str]) -> int:
     return _Tasks(order, env).run(signals_file(arguments[0]))
 
 
-def _order(vouched: str) -> Order:
+def _order(its_digest: str) -> Order:
     line = sys.stdin.buffer.readline().decode().rstrip("\n")
-    if digest(line) != vouched:
+    if digest(line) != its_digest:
         raise Refusal("srun's order did not arrive whole")
     order = Order(*json.loads(line))
     return order._replace(tasks=[Task(*task) for task in order.tasks])

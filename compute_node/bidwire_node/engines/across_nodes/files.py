@@ -18,9 +18,9 @@ from bidwire_shared.model.job import JobSpec
 
 _RSH = """#!/bin/sh
 for python in %(pythons)s; do
-  "$python" -I -S -c '' 2>/dev/null && exec "$python" -I -S %(script)s "$@"
+  "$python" -I -S -c 'import ssl' 2>/dev/null && exec "$python" -I -S %(script)s "$@"
 done
-echo "bidwire: --only-rank-0 needs python3, and the task finds none: add it to the image or the PATH" >&2
+echo "bidwire: --only-rank-0 needs python3 with its ssl module: add it to the image or the PATH" >&2
 exit 127
 """
 # mpirun starts the others in a folder of the same name as its own, which version 4 takes from PWD and
@@ -82,6 +82,9 @@ def write_files(launch: Launch, task_folder: Path, user: pwd.struct_passwd | Non
 
 
 def _launcher_files(launch: Launch, seen: str, slots: int) -> dict[str, str]:
+    # Most nodes never need its imports.
+    from bidwire_node.engines.across_nodes.certificate import key_and_certificate
+
     peers = launch.peers
     assert peers
     # To Open MPI, nodes that share a machine and so an address would be one.
@@ -95,7 +98,8 @@ def _launcher_files(launch: Launch, seen: str, slots: int) -> dict[str, str]:
     script = shlex.quote(f"{seen}/{RSH}.py")
     files = {
         MPI_HOSTFILE: "".join(f"{host} slots={slots}\n" for host in (peers.hosts if is_plain else aliases)),
-        "members.json": json.dumps({"rank": launch.grant.rank, "secret": peers.secret, "members": members}),
+        "members.json": json.dumps({"rank": launch.grant.rank, "members": members}),
+        "members.pem": key_and_certificate(peers.secret),
         f"{RSH}.py": resources.files(__package__).joinpath("rsh.py").read_text(),
         f"bin/{RSH}": _RSH % {"pythons": shlex.join(pythons), "script": script},
     }

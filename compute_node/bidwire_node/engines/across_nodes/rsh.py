@@ -1,7 +1,7 @@
 """Stands in for ssh between an attempt's members: `bidwire-rsh [--stdin] HOST COMMAND...`, or `--serve`.
 
-The server is its member's task, so what it starts has that task's user, limits, GPUs and confinement. It
-obeys only who knows the attempt's secret, which never crosses the network.
+The server is its member's task, so what it starts has that task's user, limits, GPUs and confinement. The
+two sides speak TLS, and each accepts only the certificate that all of the attempt's members have.
 
 A copy of this file runs in the task, perhaps with an image's Python 3.7, so it imports nothing of ours.
 """
@@ -9,13 +9,13 @@ A copy of this file runs in the task, perhaps with an image's Python 3.7, so it 
 from __future__ import annotations
 
 import contextlib
-import hmac
 import io
 import json
 import os
 import selectors
 import signal
 import socket
+import ssl
 import struct
 import subprocess
 import sys
@@ -25,19 +25,64 @@ from typing import Any
 
 _FRAME = struct.Struct(">BI")
 _REQUEST, _STDOUT, _STDERR, _EXIT, _STDIN = range(5)
-_NONCE_BYTES, _PROOF_BYTES, _MAX_FRAME_BYTES = 16, 32, 2**20
+_MAX_FRAME_BYTES = 2**20
 # The members start at about the same time, but a container may take a while.
 _PATIENCE_S = 120.0
 _ASKING_S = 10.0
 _FAILED = 255
 
 
-def _proof(secret: str, nonce: bytes, request: bytes) -> bytes:
-    return hmac.digest(secret.encode(), nonce + request, "sha256")
+class _Link(io.RawIOBase):
+    """TLS over a socket, which one thread may read while another sends. An SSLSocket does not allow that."""
+
+    def __init__(self, plain: socket.socket, is_server: bool) -> None:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if is_server else ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
+        context.minimum_version = ssl.TLSVersion.TLSv1_3
+        context.load_cert_chain(_beside("members.pem"))
+        context.load_verify_locations(_beside("members.pem"))
+        self._plain, self._lock = plain, threading.Lock()
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._tls = context.wrap_bio(self._incoming, self._outgoing, is_server)
+        plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        plain.settimeout(_ASKING_S)
+        while True:
+            try:
+                with contextlib.suppress(ssl.SSLWantReadError):
+                    self._tls.do_handshake()
+                    break
+            finally:
+                plain.sendall(self._outgoing.read())
+            self._take_more()
+        plain.settimeout(None)
+
+    def _take_more(self) -> None:
+        data = self._plain.recv(65536)
+        if not data:
+            raise ConnectionError("it has ended, or refuses this task")
+        with self._lock:
+            self._incoming.write(data)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while True:
+            with self._lock, contextlib.suppress(ssl.SSLWantReadError):
+                data = self._tls.read(len(buffer))
+                buffer[: len(data)] = data
+                return len(data)
+            self._take_more()
+
+    def send(self, kind: int, data: bytes) -> None:
+        with self._lock:
+            self._tls.write(_FRAME.pack(kind, len(data)) + data)
+            encrypted = self._outgoing.read()
+        self._plain.sendall(encrypted)
 
 
-def _send(link: socket.socket, kind: int, data: bytes) -> None:
-    link.sendall(_FRAME.pack(kind, len(data)) + data)
+def _beside(name: str) -> str:
+    return os.path.join(os.path.dirname(__file__), name)
 
 
 def _receive(reader: io.BufferedIOBase) -> tuple[int, bytes]:
@@ -56,19 +101,14 @@ def serve(plan: dict[str, Any]) -> None:
         listener.bind((own["host"] if own["host"].startswith("127.") else "", own["port"]))
         listener.listen(128)
         while True:
-            threading.Thread(target=_obey, args=(listener.accept()[0], plan["secret"]), daemon=True).start()
+            threading.Thread(target=_obey, args=(listener.accept()[0],), daemon=True).start()
 
 
-def _obey(link: socket.socket, secret: str) -> None:
-    with link, link.makefile("rb") as reader, contextlib.suppress(OSError):
-        link.settimeout(_ASKING_S)
-        nonce = os.urandom(_NONCE_BYTES)
-        link.sendall(nonce)
-        signed = _receive(reader)[1]
-        proof, request = signed[:_PROOF_BYTES], signed[_PROOF_BYTES:]
-        if hmac.compare_digest(proof, _proof(secret, nonce, request)):
-            link.settimeout(None)
-            _send(link, _EXIT, bytes([_run(link, reader, *json.loads(request))]))
+def _obey(plain: socket.socket) -> None:
+    with plain, contextlib.suppress(OSError):
+        link = _Link(plain, is_server=True)
+        with io.BufferedReader(link) as reader:
+            link.send(_EXIT, bytes([_run(link, reader, *json.loads(_receive(reader)[1]))]))
 
 
 def _feed(reader: io.BufferedIOBase, pipe: int) -> None:
@@ -79,7 +119,7 @@ def _feed(reader: io.BufferedIOBase, pipe: int) -> None:
             given.flush()
 
 
-def _run(link: socket.socket, reader: io.BufferedIOBase, command: str, folder: str) -> int:
+def _run(link: _Link, reader: io.BufferedIOBase, command: str, folder: str) -> int:
     pipe, cwd = subprocess.PIPE, folder if os.path.isdir(folder) else None
     given, feeding = os.pipe()
     child = subprocess.Popen(command, shell=True, cwd=cwd, stdin=given, stdout=pipe, stderr=pipe)
@@ -95,7 +135,7 @@ def _run(link: socket.socket, reader: io.BufferedIOBase, command: str, folder: s
                 if data:
                     # A stopped task may still be saving after its caller has gone.
                     with contextlib.suppress(OSError):
-                        _send(link, key.data, data)
+                        link.send(key.data, data)
                 else:
                     pipes.unregister(key.fileobj)
     return child.returncode if child.returncode >= 0 else 128 - child.returncode
@@ -119,22 +159,22 @@ def _connect(member: dict[str, Any]) -> socket.socket:
             time.sleep(0.05)
 
 
-def _send_input(link: socket.socket) -> None:
+def _send_input(link: _Link) -> None:
     with contextlib.suppress(OSError):
         for data in iter(lambda: os.read(0, 65536), b""):
-            _send(link, _STDIN, data)
-        _send(link, _STDIN, b"")
+            link.send(_STDIN, data)
+        link.send(_STDIN, b"")
 
 
-def ask(member: dict[str, Any], secret: str, command: str, with_input: bool) -> int:
-    request = json.dumps([command, _folder()]).encode()
-    with _connect(member) as link, link.makefile("rb") as reader:
-        _send(link, _REQUEST, _proof(secret, reader.read(_NONCE_BYTES), request) + request)
-        link.settimeout(None)
+def ask(member: dict[str, Any], command: str, with_input: bool) -> int:
+    with _connect(member) as plain:
+        link = _Link(plain, is_server=False)
+        reader = io.BufferedReader(link)
+        link.send(_REQUEST, json.dumps([command, _folder()]).encode())
         if with_input:
             threading.Thread(target=_send_input, args=(link,), daemon=True).start()
         else:
-            _send(link, _STDIN, b"")
+            link.send(_STDIN, b"")
         while True:
             kind, data = _receive(reader)
             if kind == _EXIT:
@@ -151,7 +191,7 @@ def _fail(message: str) -> int:
 
 def main(arguments: list[str]) -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    with open(os.path.join(os.path.dirname(__file__), "members.json")) as file:
+    with open(_beside("members.json")) as file:
         plan = json.load(file)
     if arguments == ["--serve"]:
         try:
@@ -170,7 +210,7 @@ def main(arguments: list[str]) -> int:
         os.execv("/bin/sh", ["sh", "-c", command])
     member = members[ranks[0]]
     try:
-        return ask(member, plan["secret"], command, with_input)
+        return ask(member, command, with_input)
     except OSError as error:
         where = f"{member['names'][-1]} at {member['host']}, port {member['port']}"
         return _fail(f"cannot run a command on rank {ranks[0]} ({where}): {error}")
