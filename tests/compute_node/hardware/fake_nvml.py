@@ -100,7 +100,7 @@ class Library:
 
     @_on_device
     def nvmlDeviceGetName(self, card, buffer, size):
-        buffer.value = card.name.encode()
+        buffer.value = os.fsencode(card.name)
 
     def _memory(self, card, memory, used):
         if card.instances is not None:

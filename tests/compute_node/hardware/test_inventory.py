@@ -291,6 +291,8 @@ def test_declared_gpus_get_no_index_where_it_could_be_a_real_cards(hardware_of):
     [
         ({"ecc_errors": 1}, True),
         ({"recovery_action": pynvml.NVML_GPU_RECOVERY_ACTION_GPU_RESET}, True),
+        ({"recovery_action": pynvml.NVML_GPU_RECOVERY_ACTION_BUS_RESET}, True),
+        ({"recovery_action": pynvml.NVML_GPU_RECOVERY_ACTION_SYSTEM_REBOOT}, True),
         ({"recovery_action": pynvml.NVML_GPU_RECOVERY_ACTION_DRAIN_AND_RESET}, False),
         ({"remapping": (1, 0)}, False),
         ({"remapping": (0, 1)}, False),
@@ -378,3 +380,8 @@ def test_declared_gpus_get_indices_on_a_machine_without_real_ones(monkeypatch, t
     monkeypatch.setattr("bidwire_node.hardware.inventory._has_nvml", lambda: False)
     monkeypatch.setattr("bidwire_node.hardware.inventory._GPU_DEVICE_FILES", ())
     assert told(HardwareInventory(node_settings(tmp_path, gpus="2xT4"))) == ["0", "1"]
+
+
+def test_a_card_whose_driver_garbles_its_name_is_offered(hardware_of):
+    hardware = hardware_of([Card("GPU-aa11", os.fsdecode(b"\xf8\x95"))])
+    assert [gpu.model for gpu in hardware.info.hardware.gpus] == ["unknown"]

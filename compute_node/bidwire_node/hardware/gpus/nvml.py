@@ -113,7 +113,10 @@ def _read_card(index: int, place: int) -> _Card:
 
 
 def _device(handle: Any, split: bool) -> Device:
-    model = pynvml.nvmlDeviceGetName(handle)
+    try:
+        model = pynvml.nvmlDeviceGetName(handle)
+    except UnicodeDecodeError:  # Driver 555 under WSL garbles the name of a card that works.
+        model = "unknown"
     if split and " MIG" not in model:
         model += " MIG"
     try:

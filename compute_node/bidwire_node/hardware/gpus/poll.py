@@ -16,7 +16,12 @@ HUNG_S = 30.0
 _RECENT_S = 2.0
 _RESET = "stop the node, reset the GPU with nvidia-smi -r or reboot, and start the node again"
 # Under the other actions, work that the error did not touch may go on.
-_FATAL_ACTIONS = (pynvml.NVML_GPU_RECOVERY_ACTION_GPU_RESET, pynvml.NVML_GPU_RECOVERY_ACTION_NODE_REBOOT)
+_FATAL_ACTIONS = (
+    pynvml.NVML_GPU_RECOVERY_ACTION_GPU_RESET,
+    pynvml.NVML_GPU_RECOVERY_ACTION_NODE_REBOOT,
+    # BUS_RESET and SYSTEM_REBOOT, which only the latest pynvml has names for.
+    *(6, 7),
+)
 
 
 class Reader:
