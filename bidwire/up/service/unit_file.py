@@ -12,26 +12,31 @@ from bidwire.up.daemons import UP, Daemon
 from bidwire.up.last_flags import node_path
 from bidwire.up.plan import MARK, plan_path
 from bidwire.up.service.systemd import SYSTEM, Unit, own_manager, unit_folder
+from bidwire_node.engines.login import is_passed_on
 from bidwire_shared.errors import InputError
 
 # These say where programs are. Everyone may read a unit, so any other goes in the private file.
 _PUBLIC = ("BIDWIRE_HOME", "PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "BIDWIRE_NATS_SERVER")
-# What the daemons or their tasks go by. The rest of a shell's environment is about that one login.
-_KEPT = re.compile(
-    r"(BIDWIRE|AWS|CUDA|NVIDIA|NCCL|DOCKER|CONTAINERS?|LC|SSL_CERT)_\w+|LANG|TZ|REQUESTS_CA_BUNDLE"
-    r"|(?i:(https?|all|no)_proxy)",
+# What the daemons and their builds go by. Without its index, uv would install a public package of that name.
+_OF_THE_DAEMONS = re.compile(
+    r"(BIDWIRE|AWS|CUDA|NVIDIA|DOCKER|CONTAINERS?|SSL_CERT|UV)_\w+"
+    r"|NETRC|GIT_SSH_COMMAND|SSL_CLIENT_CERT|XDG_CONFIG_DIRS",
     re.ASCII,
 )
-# Those of flags are remembered, and a token from --join is kept.
-_NOT_KEPT = re.compile(rf"BIDWIRE_(NODE_\w+|URL|PREFIX|CREDENTIALS|REQUESTER_CONFIG)|{MARK}")
+# Those of flags are remembered, a token from --join is kept, and systemd sets those of the account.
+_NOT_KEPT = re.compile(
+    rf"BIDWIRE_(NODE_\w+|URL|PREFIX|CREDENTIALS|REQUESTER_CONFIG)|{MARK}|HOME|SHELL|TMPDIR"
+)
 
 
 def kept_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    return {
-        name: value
-        for name, value in sorted(environment.items())
-        if value and (name in _PUBLIC or (_KEPT.fullmatch(name) and not _NOT_KEPT.fullmatch(name)))
-    }
+    """Those that the daemons or their tasks go by. The rest are about that one login."""
+    return {name: value for name, value in sorted(environment.items()) if value and _is_kept(name)}
+
+
+def _is_kept(name: str) -> bool:
+    is_used = name in _PUBLIC or _OF_THE_DAEMONS.fullmatch(name) or is_passed_on(name, same_user=True)
+    return bool(is_used) and name.isascii() and not _NOT_KEPT.fullmatch(name)
 
 
 def private_variables(variables: Mapping[str, str]) -> dict[str, str]:

@@ -42,6 +42,12 @@ def confined_variables(other: pwd.struct_passwd | None, own_path: bool) -> dict[
     return env
 
 
+def is_passed_on(name: str, same_user: bool) -> bool:
+    """Whether tasks may get the agent's variable of this name."""
+    is_known = _OF_THE_MACHINE.fullmatch(name) or (same_user and _OF_THE_USER.fullmatch(name))
+    return bool(is_known) and not _SECRET_NAME.search(name)
+
+
 def _variables(other: pwd.struct_passwd | None, same_user: bool) -> dict[str, str]:
     env = {"PATH": _SYSTEM_PATH, "HOME": "/", "SHELL": "/bin/sh", "LANG": "C.UTF-8", "TMPDIR": "/tmp"}
     # A container's uid may have no account.
@@ -71,8 +77,7 @@ def _from_system() -> dict[str, str]:
 def _from_agent(same_user: bool) -> dict[str, str]:
     env = {}
     for name, value in os.environ.items():
-        is_known = _OF_THE_MACHINE.fullmatch(name) or (same_user and _OF_THE_USER.fullmatch(name))
-        if not (value and is_known) or _SECRET_NAME.search(name):
+        if not (value and is_passed_on(name, same_user)):
             continue
         if (
             "@" in value

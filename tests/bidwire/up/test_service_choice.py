@@ -36,3 +36,9 @@ def test_each_running_node_gets_a_unit_of_its_own_and_an_earlier_one_none():
 def test_of_several_stopped_nodes_one_must_be_named():
     assert "choose one with --name" in printed().exception.message
     assert [one["name"] for one in json.loads(printed("--name=b").stdout)] == ["b"]
+
+
+def test_a_service_keeps_what_builds_and_tasks_go_by_and_shows_no_login():
+    kept = dict.fromkeys(("UV_INDEX", "UV_INDEX_LAB_PASSWORD", "PIP_INDEX_URL", "HF_HOME", "NCCL_DEBUG"), "x")
+    passing = dict.fromkeys(("HOME", "TMPDIR", "SSH_AUTH_SOCK", "HF_TOKEN", "BIDWIRE_NODE_CPU"), "x")
+    assert unit_file.private_variables(unit_file.kept_variables(kept | passing)) == kept
