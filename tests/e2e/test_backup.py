@@ -65,6 +65,13 @@ def test_a_backup_brings_everything_back_in_another_home_and_for_another_user(ta
     cluster.cli("nodes", env={"BIDWIRE_TOKEN": old.token})
 
 
+def test_a_restore_keeps_the_key_of_a_requester_that_has_its_own_server(taken, cluster):
+    (key := cluster.home / "up" / "secrets.key").parent.mkdir(0o700, parents=True, exist_ok=True)
+    key.write_bytes(b"the only copy")
+    assert "already has a cluster" in cluster.cli("restore", taken, code=125).stderr
+    assert key.read_bytes() == b"the only copy"
+
+
 def test_no_backup_goes_where_a_colleagues_task_could_read_it(taken, module_cluster, monkeypatch):
     monkeypatch.setenv("BIDWIRE_HOME", str(module_cluster.home))
     monkeypatch.setattr(os, "geteuid", lambda: 1000)

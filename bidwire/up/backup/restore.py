@@ -18,7 +18,7 @@ from bidwire.home.stored import Versioned
 from bidwire.local.access.access_list import AccessList
 from bidwire.local.nats import listening
 from bidwire.up import last_flags, plan
-from bidwire.up.backup.file import CONFIG_NAME, Header, PrivateFile, damaged, newer, read_parts
+from bidwire.up.backup.file import CONFIG_NAME, KEY_NAME, Header, PrivateFile, damaged, newer, read_parts
 from bidwire.up.backup.private_server import private_server
 from bidwire.up.last_flags import Flags, LastFlags
 from bidwire.up.ownership import Lock, end_servers
@@ -89,7 +89,8 @@ def restore_backup(path: Path) -> Restoration:
 
 
 def _refuse_a_cluster(folder: Path) -> None:
-    if (folder / _ROSTER_NAME).exists() or (folder / "nats" / "jetstream").exists():
+    # A requester for a NATS server of one's own keeps only its key here, without which its secrets are lost.
+    if any((folder / name).exists() for name in (_ROSTER_NAME, "nats/jetstream", KEY_NAME)):
         raise ClusterError(
             f"{home()} already has a cluster, and a restore overwrites none: set another BIDWIRE_HOME, or"
             f" stop that cluster and move {folder} away",
