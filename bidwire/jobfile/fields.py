@@ -389,7 +389,6 @@ _OTHER_WORDS = {
         "'workdir'": "cwd chdir",
         "'timeout'": "time walltime time_limit",
         "'pools'": "queue partition",
-        "'memory' under 'resources'": "mem ram",
     }.items()
     for word in words.split()
 }
@@ -462,6 +461,12 @@ def _likely_fix(key: str, fields: Mapping[str, Field | Section]) -> str:
     if key in FIELDS:
         # In TOML, every key below a [table] line belongs to that table.
         return "move it to the top level (in TOML, above the first [table])"
-    if fields is FIELDS and (singular := key.removesuffix("s")) in RESOURCES:
-        return f"did you mean {singular!r} under 'resources'?"
+    if fields is FIELDS and (resource := resource_meant(key)):
+        return f"did you mean {resource!r} under 'resources'?"
     return suggestion(key, list(fields))
+
+
+def resource_meant(key: str) -> str | None:
+    """By a key that is no field."""
+    meant = "memory" if key in ("mem", "ram") else key.removesuffix("s")
+    return meant if meant in RESOURCES else None

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from bidwire.jobfile import checkpoints, inputs, spreading, variables
-from bidwire.jobfile.fields import RESOURCES, Settings, read_fields, write_fields
+from bidwire.jobfile.fields import FIELDS, RESOURCES, Settings, read_fields, resource_meant, write_fields
 from bidwire.jobfile.formats import parse_document
 from bidwire.jobfile.limits import MAX_FILE_BYTES
 from bidwire.jobfile.values import absolute, inside
@@ -75,6 +75,9 @@ def load_job(
 
 def read_keywords(fields: Mapping[str, object]) -> Settings:
     """Job-file fields from Python. As with the flags, `cpu=2` stands for `resources={"cpu": 2}`."""
+    for key in fields:
+        if key not in FIELDS and key not in RESOURCES and (meant := resource_meant(key.lower())):
+            raise InputError(f"unknown keyword {key!r}: did you mean {meant!r}?")
     settings = read_fields({key: value for key, value in fields.items() if key not in RESOURCES}, "")
     resources = {key: fields[key] for key in RESOURCES if key in fields}
     return _merged(settings, read_fields({"resources": resources}, "")) if resources else settings
@@ -86,9 +89,14 @@ def make_job(file: os.PathLike[str] | None = None, /, **fields: object) -> JobSp
     return job_from_settings(settings) if file is None else load_job(file, settings)
 
 
-def job_from_settings(settings: Settings, warn: Callable[[str], None] = warnings.warn) -> JobSpec:
-    """A job that has no file. Unless it has a folder of its own, it starts where the caller stands."""
-    return _checked(settings, warn, from_caller=True)
+def job_from_settings(
+    settings: Settings, warn: Callable[[str], None] = warnings.warn, *, is_literal: bool = False
+) -> JobSpec:
+    """A job that has no file. Unless it has a folder of its own, it starts where the caller stands.
+
+    Text that `is_literal` was not written for Bidwire, so its {{index}} does not make a sweep of a count.
+    """
+    return _checked(settings, warn, from_caller=True, is_literal=is_literal)
 
 
 def job_document(spec: JobSpec) -> dict[str, Any]:
@@ -120,7 +128,9 @@ def _origin(starts_here: bool) -> Origin:
     return Origin(machine_id(), folder, os.environ.get("PATH", ""))
 
 
-def _checked(settings: Settings, warn: Callable[[str], None], from_caller: bool = False) -> JobSpec:
+def _checked(
+    settings: Settings, warn: Callable[[str], None], from_caller: bool = False, is_literal: bool = False
+) -> JobSpec:
     found = dict(settings)
     said: list[str] = []
     if isinstance(command := found.get("command"), str):
@@ -146,7 +156,7 @@ def _checked(settings: Settings, warn: Callable[[str], None], from_caller: bool 
         origin = earlier or _origin(starts_here)
         found["origin"] = origin if starts_here else replace(origin, folder="")
     spec = JobSpec(**found)
-    if spec.count > 1 and spec.type == "batch" and not spec.matrix and _uses_index(spec):
+    if not is_literal and has_unfilled_index(spec):
         return _checked(
             settings | {"matrix": {"task": tuple(map(str, range(spec.count)))}}, warn, from_caller
         )
@@ -155,12 +165,15 @@ def _checked(settings: Settings, warn: Callable[[str], None], from_caller: bool 
     if spec.checkpoint:
         spec = checkpoints.settle_folder(spec, said.append)
     check_job(spec)
-    for warning in dict.fromkeys([*said, *warnings_for(spec)]):
+    for warning in dict.fromkeys([*said, *warnings_for(spec, is_literal)]):
         warn(warning)
     return spec
 
 
-def _uses_index(spec: JobSpec) -> bool:
+def has_unfilled_index(spec: JobSpec) -> bool:
+    """Whether it has several tasks and {{index}}, but no sweep that would fill that in."""
+    if spec.count < 2 or spec.type != "batch" or spec.matrix:
+        return False
     from bidwire_shared.model.sweep import placeholders
 
     return "index" in placeholders(spec)

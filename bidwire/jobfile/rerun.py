@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from bidwire.jobfile import inputs
 from bidwire.jobfile.fields import Settings, read_fields
-from bidwire.jobfile.job import job_document, job_from_settings
+from bidwire.jobfile.job import has_unfilled_index, job_document, job_from_settings
 from bidwire.jobfile.sweeps import Matrix
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.file_check import parts_of
@@ -46,7 +46,8 @@ def changed_job(old: JobSpec, changes: Settings, warn: Warn) -> JobSpec:
     kept = {item.target: item for item in old.inputs if parts_of(item.target) not in targets}
     stored = read_fields({"inputs": inputs.write_inputs(list(kept.values()))}, "")["inputs"]
     origin = old.origin or Origin(machine_id(), "", os.environ.get("PATH", ""))
-    new = job_from_settings(settings | {"uploads": (), "inputs": stored + given, "origin": origin}, warn)
+    settings |= {"uploads": (), "inputs": stored + given, "origin": origin}
+    new = job_from_settings(settings, warn, is_literal=has_unfilled_index(old) and "command" not in changes)
     # A job file does not say all that the cluster knows of a stored input.
     new = replace(new, inputs=tuple(kept.get(item.target, item) for item in new.inputs))
     secrets = (*new.secrets, *old.encrypted_secrets)

@@ -12,10 +12,10 @@ _VARIABLE = re.compile(r"\$\{?([A-Z][A-Z0-9_]+)")
 _RANGE = re.compile(r"[0-9]+(?:-|\.\.|:)[0-9]+(?::[0-9]+)?|\{[0-9]+\.\.[0-9]+\}|range\(.*")
 
 
-def warnings_for(spec: JobSpec) -> Iterator[str]:
+def warnings_for(spec: JobSpec, is_literal: bool = False) -> Iterator[str]:
     yield from _of_command(spec)
     yield from _of_paths(spec)
-    yield from _of_sweep(spec) if spec.matrix else _of_placeholders(spec)
+    yield from _of_sweep(spec) if spec.matrix else () if is_literal else _of_placeholders(spec)
     for name, value in spec.env.items():
         if other := re.match(r"[^,=\s]*,([A-Z][A-Z0-9_]*)=", value):
             yield f"env: all that follows {name}= is its value: give {other[1]} an --env of its own"

@@ -41,14 +41,17 @@ def as_input_errors() -> Iterator[None]:
 def from_command(words: Sequence[str], flags: Settings, warn: Warn) -> "ScriptJob":
     """`words` are a script's path and its arguments."""
     with as_input_errors():
-        job = ScriptJob(read_script(words[0]), words[1:], [], flags, warn)
+        job = ScriptJob(read_script(words[0]), words[1:], [], flags, warn, is_literal=False)
         if option := job.options.get("test-only"):
             raise option.refusal("this would submit the job: take it out, and use --dry-run")
         return job
 
 
 class ScriptJob:
-    """`given` are the command line's options. Unless it `writes_files`, its output goes only to the logs."""
+    """`given` are the command line's options. Unless it `writes_files`, its output goes only to the logs.
+
+    What comes through Slurm's own commands `is_literal`: it has none of Bidwire's placeholders.
+    """
 
     def __init__(
         self,
@@ -59,9 +62,10 @@ class ScriptJob:
         warn: Warn,
         *,
         writes_files: bool = True,
+        is_literal: bool = True,
     ) -> None:
         self._script, self._arguments, self._warn = script, tuple(arguments), warn
-        self._writes_files = writes_files
+        self._writes_files, self._is_literal = writes_files, is_literal
         self._flags = {key: value for key, value in flags.items() if key != "command"}
         in_script, self._notes = directives(script)
         self.options = merged(
@@ -100,6 +104,7 @@ class ScriptJob:
             settings |= timing(options, after, notes) | requeueing(options, is_attended) | self._folder()
             settings |= {} if flags.get("matrix") else array(options)
             env = slurm_variables(options, self.name, shape, cluster.nodes) | self._runtime_settings(settings)
+            env[layout.SETTING + "ASKED"] = f"{shape.cpus} {shape.memory_mib} {shape.gpus}"
         env = {name: Verbatim(value) for name, value in env.items()}
         env["SLURM_SUBMIT_DIR"] = "$BIDWIRE_INPUTS" if flags.get("uploads") else Verbatim(os.getcwd())
         shown_as = self._script.name if self._writes_files else "srun"
@@ -120,6 +125,7 @@ class ScriptJob:
                 "inputs": (*flags.get("inputs", ()), packed),
             },
             warn,
+            is_literal=self._is_literal,
         )
         spec = with_given_names(spec)
         if idle := idle_options(options, cluster):

@@ -84,16 +84,17 @@ def test_an_array_runs_a_copy_of_the_script_here_with_the_callers_environment(si
 
 
 def test_the_environment_opens_only_for_its_owners_jobs_and_gives_way_in_a_rerun(site):
-    name = site.work / site.script("rate.sh", "", "echo $RATE $KEPT ${BIDWIRE_SBATCH_ENVIRONMENT-}")
+    body = "echo $RATE $KEPT ${BIDWIRE_SBATCH_ENVIRONMENT-} $SLURM_CPUS_PER_TASK $SLURM_MEM_PER_NODE"
+    name = site.work / site.script("rate.sh", f"-c1 --mem=1G -D {site.work}", body)
     admin = {"BIDWIRE_TOKEN": site.cluster.token("client", "ops", admin=True).encode()}
     with mock.patch.dict(os.environ, site.cluster.env, RATE="1", KEPT="kept"), bidwire.Client() as client:
         job = client.submit(name)
         job.wait(PATIENCE_S)
-        assert (job.stdout(), client.secret_list()) == (b"1 kept\n", [])
+        assert (job.stdout(), client.secret_list()) == (b"1 kept 1 1024\n", [])
         client.secret_set("OTHER", "another")
-        again = job.rerun(env={"RATE": "2"}, secrets=["OTHER"])
+        again = job.rerun(env={"RATE": "2"}, secrets=["OTHER"], cpu=3, memory="2GiB")
         again.wait(PATIENCE_S)
-        assert again.stdout() == b"2 kept\n"
+        assert again.stdout() == b"2 kept 3 2048\n"
     with mock.patch.dict(os.environ, site.cluster.env | admin), bidwire.Client() as client:
         with pytest.raises(bidwire.InputError, match="submit the script yourself"):
             client.rerun(job.id)

@@ -11,7 +11,7 @@ import zlib
 from . import layout
 from .layout import own_file, setting, write_own_file
 from .own_commands import write_commands
-from .task_variables import slurm_variables
+from .task_variables import follow_resources, slurm_variables
 
 # The node sets these for a launcher that is started once on each node. A Slurm script arranges that itself.
 _FOR_LAUNCHERS = re.compile(r"PET_\w+|NODE_RANK|JAX_COORDINATOR_ADDRESS")
@@ -41,6 +41,7 @@ def job_environment() -> dict[str, str]:
     write_commands(env.get("BASH_ENV", ""))
     env["BASH_ENV"] = own_file("bash-env")
     env.update(slurm_variables())
+    follow_resources(env)
     facts = {name: value for name, value in env.items() if _OF_THE_JOB.fullmatch(name)}
     write_own_file("facts", json.dumps(facts).encode())
     caller = json.loads(layout.bundled(layout.CLIENT))

@@ -58,6 +58,28 @@ def slurm_variables() -> dict[str, str]:
     }
 
 
+def follow_resources(env: dict[str, str]) -> None:
+    """Mends the sizes in `env`, if a flag or a later change gave the job other than the script asked for."""
+    cpus, mib = int(env["BIDWIRE_CPUS"]), int(env.get("BIDWIRE_MEMORY_BYTES", 0)) >> 20
+    gpus, tasks = int(env.get("SLURM_GPUS_ON_NODE", 0)), read_counts(env["SLURM_TASKS_PER_NODE"])[0]
+    new_cpus, new_mib, new_gpus = (
+        has != int(asked) for has, asked in zip((cpus, mib, gpus), setting("ASKED").split())
+    )
+    sizes = {
+        "CPUS_PER_TASK": (new_cpus, max(cpus // tasks, 1)),
+        "CPUS_PER_GPU": (new_cpus or new_gpus, gpus and max(cpus // gpus, 1)),
+        "MEM_PER_NODE": (new_mib, mib),
+        "MEM_PER_CPU": (new_mib or new_cpus, mib // cpus),
+        "MEM_PER_GPU": (new_mib or new_gpus, gpus and mib // gpus),
+        "GPUS": (new_gpus, gpus * int(env["SLURM_NNODES"])),
+        "GPUS_PER_NODE": (new_gpus, gpus),
+        "GPUS_PER_TASK": (new_gpus, gpus // tasks),
+    }
+    for name, (has_changed, size) in sizes.items():
+        if has_changed and env.pop(f"SLURM_{name}", None) and size:
+            env[f"SLURM_{name}"] = str(size)
+
+
 def _hosts() -> list[str]:
     """Scripts connect to these, so they are addresses: a node's name need not resolve anywhere."""
     if "BIDWIRE_HOSTFILE" not in os.environ:

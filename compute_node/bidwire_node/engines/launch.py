@@ -161,6 +161,8 @@ class Launcher:
             "BIDWIRE_NODE": self._settings.name,
             "BIDWIRE_CPUS": str(cores(spec)),
         }
+        if spec.resources.memory_bytes:
+            fixed["BIDWIRE_MEMORY_BYTES"] = str(spec.resources.memory_bytes)
         if spec.timeout_s:
             fixed["BIDWIRE_TIMEOUT_S"] = str(math.ceil(spec.timeout_s))
         for volume in launch.volumes:

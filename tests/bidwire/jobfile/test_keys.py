@@ -349,3 +349,9 @@ def test_tasks_that_would_write_one_output_in_one_folder_are_warned_of(flags, wa
     result = CliRunner().invoke(submit, ["--dry-run", "--matrix", "lr=1,2", *flags, "--", "train", "{{lr}}"])
     assert result.exit_code == 0
     assert ("the output 'loss' run one at a time" in result.stderr) == warned
+
+
+@pytest.mark.parametrize(("typed", "meant"), [("gpus", "gpu"), ("mem", "memory")])
+def test_a_keyword_that_is_nearly_a_resource_is_told_the_keyword(typed, meant):
+    with pytest.raises(InputError, match=f"^unknown keyword '{typed}': did you mean '{meant}'.$"):
+        make_job(command="ls", **{typed: 1})

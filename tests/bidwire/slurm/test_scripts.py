@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bidwire.cli.commands.submit import submit
+from bidwire.jobfile.rerun import changed_job
 from bidwire.slurm import units
 from bidwire.slurm.detect import is_script
 from bidwire.slurm.exported import as_secret, callers_environment
@@ -22,6 +23,7 @@ from bidwire.slurm.runtime.file_names import file_name
 from bidwire.slurm.runtime.lists import array_indices, hosts_in
 from bidwire.slurm.runtime.options import SBATCH
 from bidwire.slurm.runtime.refusal import Refusal
+from bidwire.slurm.runtime.task_variables import follow_resources
 from bidwire.slurm.script import Script
 from bidwire.slurm.script_job import ScriptJob, as_input_errors, from_command
 from bidwire_shared.errors import InputError
@@ -255,3 +257,36 @@ def test_any_options_give_a_job_or_a_refusal(options):
         made_of(" ".join(f"--{name}={value}" for name, value in options))
     except InputError as error:
         assert re.search(r"\w", error.message)
+
+
+def test_braces_stay_text_under_sbatch_and_in_its_rerun_and_are_placeholders_under_run():
+    Path("job.sh").write_text(text := "#!/bin/sh\n#SBATCH -a 1-3 -J {{index}}\ntrue\n")
+    notes, arguments = [], ("{{index}}", "{{x}}")
+    spec = ScriptJob(Script(text.encode(), "job.sh"), arguments, [], {}, notes.append).spec(MIXED, None)
+    for job in spec, changed_job(spec, {"retries": 1}, notes.append):
+        assert (job.count, job.matrix, job.command[-2:], notes) == (3, {}, arguments, [])
+    Path("job.sh").write_text(text.replace(" -J {{index}}", ""))
+    assert from_command(["job.sh", "{{index}}"], {}, notes.append).draft.matrix
+
+
+@pytest.mark.parametrize(
+    ("given", "sizes"),
+    [
+        ((4, 2048, 2), {"CPUS_PER_TASK": "2", "MEM_PER_CPU": "512", "GPUS_PER_TASK": "1"}),
+        ((16, 2048, 2), {"CPUS_PER_TASK": "8", "MEM_PER_CPU": "128", "GPUS_PER_TASK": "1"}),
+        ((1, 0, 0), {"CPUS_PER_TASK": "1"}),
+    ],
+)
+def test_the_sizes_that_a_script_sees_follow_what_its_job_has(given, sizes, monkeypatch):
+    env = made_of("-n2 -c2 --mem-per-cpu=512 --gpus-per-task=1").env | {"SLURM_NNODES": "1"}
+    monkeypatch.setenv("BIDWIRE_SLURM_ASKED", env["BIDWIRE_SLURM_ASKED"])
+    cpus, mib, gpus = given
+    env |= {
+        "BIDWIRE_CPUS": str(cpus),
+        "BIDWIRE_MEMORY_BYTES": str(mib << 20),
+        "SLURM_GPUS_ON_NODE": str(gpus),
+    }
+    follow_resources(env)
+    assert {
+        name[6:]: its for name, its in env.items() if re.match("SLURM_(CPUS|MEM|GPUS)_PER", name)
+    } == sizes
