@@ -76,8 +76,10 @@ def follow_resources(env: dict[str, str]) -> None:
         "GPUS_PER_TASK": (new_gpus, gpus // tasks),
     }
     for name, (has_changed, size) in sizes.items():
-        if has_changed and env.pop(f"SLURM_{name}", None) and size:
+        if has_changed and f"SLURM_{name}" in env:
             env[f"SLURM_{name}"] = str(size)
+            if not size:
+                del env[f"SLURM_{name}"]
 
 
 def _hosts() -> list[str]:
