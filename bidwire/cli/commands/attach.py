@@ -4,8 +4,8 @@ from typing import Any
 
 import click
 
-from bidwire.cli.commands.run import Manner, catch_signals, follow_until_signal
 from bidwire.cli.flags.cluster import cluster_flags
+from bidwire.cli.following import Manner, catch_signals, follow_until_signal
 from bidwire.cli.session import with_client
 from bidwire.client.async_client import AsyncClient, AsyncJob
 from bidwire_shared.model.job import ENDED_STATES

@@ -5,9 +5,10 @@ from typing import Any
 
 import click
 
-from bidwire.cli.commands.run import Manner, run_job
+from bidwire.cli.commands.run import run_job
 from bidwire.cli.flags.cluster import cluster_flags
 from bidwire.cli.flags.job import ShellCommand, job_flags, job_from_flags
+from bidwire.cli.following import Manner
 from bidwire.jobfile.terminals import as_shell
 
 

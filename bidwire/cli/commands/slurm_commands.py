@@ -68,6 +68,7 @@ def _run(name: str, arguments: list[str]) -> int:
         return 0
     if name != "srun":
         return int(command.main(arguments))
-    from bidwire.cli.commands.run import Manner, run_job
+    from bidwire.cli.commands.run import run_job
+    from bidwire.cli.following import Manner
 
     return run_job(command.script_job(arguments), False, (None, None, None), Manner())
