@@ -47,6 +47,7 @@ class NodeState:
         self.empty_through = -1
         # Other agents that want this name, by node id: their incarnation, and when they first asked.
         self.rivals: dict[str, tuple[int, float]] = {}
+        # What takes room here: attempts by seq, and what open auctions count on by negative keys.
         self.claims: dict[int, tuple[Resources, Shares, Picks]] = {}
         self.prefetch_queues: dict[Resources, PrefetchQueue] = {}
         self.describe(info)

@@ -48,6 +48,7 @@ class Attempt(Struct, omit_defaults=True, gc=False):
     state: AttemptState = "running"
     shares: Shares = ()
     gpu_ids: tuple[str, ...] = ()
+    # It was prefetched: awarded to start once a task of the same needs has ended on its node.
     follow_on: bool = False
     stop: Literal["cancel", "evict", "preempt", "peer"] | None = None
     exit_code: int | None = None
@@ -139,8 +140,8 @@ class Checkpoint(Struct, omit_defaults=True, gc=False):
 class Task(Struct, omit_defaults=True, gc=False):
     """A task that has had an attempt, or that is bound to a `node`.
 
-    Its attempts numbered up to `forgiven` came before a `retry` by hand. `queued_at` is when it last came
-    back to the queue, and `given_up` is why it failed there.
+    Its attempts numbered up to `forgiven` came before a `retry` by hand, and count against no limit.
+    `queued_at` is when it last came back to the queue, and `given_up` is why it failed there.
     """
 
     state: TaskState

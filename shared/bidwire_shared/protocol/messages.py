@@ -64,7 +64,7 @@ class Offer(Wire):
 
 
 class Bid(Wire, tag="bid"):
-    """`offers` could start now, and `follow_on` more as tasks of the same needs end."""
+    """`offers` could start now, and `follow_on` more (a prefetch) as tasks of the same needs end."""
 
     auction: Amount
     offers: Annotated[list[Offer], Meta(max_length=MAX_AUCTION_TASKS)] = []
