@@ -14,6 +14,7 @@ from pathlib import Path
 from statistics import median
 
 import click
+import everyday
 import psutil
 from isolation import Namespace
 from measuring import (
@@ -40,7 +41,18 @@ SYSTEMS = {
     "HyperQueue": ("one_job", "separate", "single"),
 }
 PEERS = ("Ray", "Dask", "HyperQueue")
-PARTS = ("one_job", "colleague", "separate", "submit_many", "calls", "latency", "cli", "start", "idle")
+PARTS = (
+    "one_job",
+    "colleague",
+    "separate",
+    "submit_many",
+    "calls",
+    "latency",
+    "cli",
+    "start",
+    "idle",
+    "files",
+)
 ROWS = {
     "one_job": "one job, tasks/s",
     "colleague": "one job of a colleague's, confined, tasks/s",
@@ -60,7 +72,7 @@ ROWS = {
     "run": "`bidwire run -- true`, ms",
     "imports": '`python -c "import nats, msgspec, click"`, ms',
     "run_ratio": "the first over the second",
-}
+} | everyday.ROWS
 # What a row is compared with in a system that has no such way to submit.
 _STAND_INS = {"one_job": ("separate",), "separate": ("one_job",), "submit_many": ("separate", "one_job")}
 _METHOD = """
@@ -90,6 +102,7 @@ class Plan:
     calls: int
     samples: int
     idle_s: float
+    megabytes: int
     peers: Path | None
 
 
@@ -181,6 +194,9 @@ def measure(system: str, plan: Plan, namespace: Namespace) -> Turn:
         figures["colleague_ratio"] = figures["colleague"] / figures["one_job"]
     if "start" in plan.parts and system == "Bidwire":
         figures["start"] = cold_start(namespace)
+    if "files" in plan.parts and system == "Bidwire":
+        with scratch(namespace) as folder:
+            figures |= everyday.measure(folder, plan.tasks, plan.megabytes)
     return Turn(figures, latencies_ms)
 
 
@@ -263,6 +279,7 @@ def report(rounds: dict[str, list[Turn]]) -> None:
 @click.option(
     "--idle", "idle_s", type=click.FloatRange(0.1, 3600), default=3.0, show_default=True, help="Seconds."
 )
+@click.option("--megabytes", type=click.IntRange(1), default=1000, show_default=True, help="Of the upload.")
 def main(
     peers: Path | None,
     chosen: tuple[str, ...],
@@ -272,6 +289,7 @@ def main(
     calls: int,
     samples: int,
     idle_s: float,
+    megabytes: int,
 ) -> None:
     """Start each system afresh in each round, in a network namespace with loopback alone."""
     if peers and not (peers / "bin" / "python").exists():
@@ -279,7 +297,7 @@ def main(
     if not peers and set(chosen) & set(PEERS):
         raise click.UsageError("a peer needs --peers VENV")
     systems = chosen or [system for system in SYSTEMS if peers or system not in PEERS]
-    plan = Plan(parts, tasks, calls, samples, idle_s, peers and peers.absolute())
+    plan = Plan(parts, tasks, calls, samples, idle_s, megabytes, peers and peers.absolute())
     namespace = Namespace()
     print(f"{describe_machine()}; {tasks:,} tasks, {calls:,} calls, medians of {rounds}", flush=True)
     prepare()

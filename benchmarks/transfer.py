@@ -25,6 +25,7 @@ import psutil
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from flood import MAX_RSS_MB, peak_rss_mb
+from head import write_random
 from measuring import describe_machine, prepare, print_table
 
 from tests.cluster import BIDWIRE, Cluster
@@ -77,19 +78,9 @@ class Meter:
         return sum(block.stat().st_size for block in blocks)
 
 
-def make_project(project: Path, megabytes: int, files: int) -> None:
-    size = megabytes * 10**6 // files
-    for number in range(files):
-        path = project / "data" / str(number // 1000) / f"{number}.bin"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("wb") as file:
-            for start in range(0, size, 10**6):
-                file.write(os.urandom(min(size - start, 10**6)))
-    (project / "train.py").write_text("rate = 0.1\n")
-
-
 def transfer(cluster: Cluster, megabytes: int, files: int) -> bool:
-    make_project(cluster.work / "project", megabytes, files)
+    write_random(cluster.work / "project/data", megabytes * 10**6, files)
+    (cluster.work / "project/train.py").write_text("rate = 0.1\n")
     meter, run = Meter(cluster), (BIDWIRE, "run", "--upload", "project")
     hashing, copying = meter.step(sys.executable, "-c", HASH_ALL), meter.step("cp", "-r", "project", "copy")
     shutil.rmtree(cluster.work / "copy")
