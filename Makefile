@@ -6,7 +6,7 @@ VENV ?= .venv
 PYTEST_FLAGS ?= -n 4 --dist loadfile
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-kills test-torch test-tools test-slurm-clients test-vm lint setup clean
+.PHONY: demo test test-slow test-kills test-install test-torch test-tools test-slurm-clients test-vm lint setup clean
 
 demo: setup
 	$(BIN)/bidwire demo
@@ -24,6 +24,10 @@ test-slow: setup
 test-kills: setup
 	CHECKPOINT_KILLS=200 $(BIN)/pytest tests/e2e/test_torn_checkpoints.py
 	CHECKPOINT_KILLS=200 $(BIN)/pytest -m slow tests/e2e/test_across_nodes_variants.py -k tears
+
+# Installs a wheel, and the last commit from a git URL, each into a new environment.
+test-install: setup
+	TEST_INSTALL=1 $(BIN)/pytest --timeout=600 tests/e2e/test_install.py
 
 # The training examples with PyTorch, and Lightning and JAX across nodes. CI runs the examples without.
 test-torch: setup
