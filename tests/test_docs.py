@@ -28,7 +28,7 @@ def blocks(page, language="sh"):
 @pytest.mark.parametrize(
     ("page", "expected"),
     [
-        ("README.md", ["hello", "training with 0.01", "awarded"]),
+        ("README.md", ["training with 0.1", "training with 0.01"]),
         ("docs/quickstart.md", ["on head with ", "the sum is 42", "needs 4 GPUs but the node has 2"]),
         ("docs/guides/training.md", ["stopped at step", "timed out after 2s", '{"weights": [']),
         ("docs/guides/sweeps.md", ['"lr": 0.01, "seed": 3', " train.py\n"]),
