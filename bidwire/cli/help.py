@@ -32,6 +32,9 @@ class GroupedCommand(click.Command):
 
     groups: ClassVar[Mapping[str, str]] = {}
 
+    def get_help_option_names(self, ctx: click.Context) -> list[str]:
+        return ["-h", "--help"]
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         note_brevity(ctx, args)
         return super().parse_args(ctx, args)

@@ -76,7 +76,9 @@ def _size(target: str, help: str) -> Field:
 
 
 def _time_limit(target: str, help: str) -> Field:
-    return Field(target, or_none(values.duration, None), value_schemas.DURATION, "TIME", help, exact_duration)
+    return Field(
+        target, or_none(values.duration, None), value_schemas.DURATION, "DURATION", help, exact_duration
+    )
 
 
 def _number(target: str, least: int, most: int, help: str) -> Field:
@@ -273,7 +275,7 @@ FIELDS: dict[str, Field | Section] = {
         "checkpoint_every_s",
         values.duration,
         value_schemas.DURATION,
-        "TIME",
+        "DURATION",
         "How often to save it. Default: 10m.",
         exact_duration,
     ),
@@ -293,20 +295,20 @@ FIELDS: dict[str, Field | Section] = {
         "With 2/3, each task runs on three nodes, and two must agree.",
         msgspec.structs.asdict,
     ),
-    "timeout": _time_limit("timeout_s", "The longest an attempt may run."),
+    "timeout": _time_limit("timeout_s", "The longest an attempt may run, such as 90m or 4d."),
     "queue_timeout": _time_limit("queue_timeout_s", "The longest a task may wait for a node."),
     "idle_timeout": _time_limit(
         "idle_timeout_s", "End a task that has had no client and no GPU use for this long."
     ),
     "stdin": Field(
-        "stdin", values.boolean, {"type": "boolean"}, "", "Take the input from `run`, or from `attach`."
+        "stdin", values.boolean, {"type": "boolean"}, "", "Take standard input from `run` or `attach`."
     ),
     "tty": Field("tty", values.boolean, {"type": "boolean"}, "", "Run on a terminal, for `run` or `attach`."),
     "kill_grace": Field(
         "kill_grace_s",
         values.duration,
         value_schemas.DURATION,
-        "TIME",
+        "DURATION",
         "From the stop signal to SIGKILL. Default: 10s, or 5m with a checkpoint.",
         exact_duration,
     ),

@@ -177,4 +177,4 @@ def test_hours_count_running_tasks_and_outlive_the_job_and_the_requester(team):
     assert hours() == pytest.approx((before[0] + 2 * ran, before[1] + ran / 2), abs=2e-6)
     assert hours(pool="default") == hours()
     assert hours(pool="other") == hours(since=datetime.fromtimestamp(time.time() + 1, UTC)) == (0, 0)
-    assert "\nboss " in team.cluster.cli("usage", "--by", "owner", "--since", "1d").stdout
+    assert "\nboss " in team.cluster.cli("usage", "--since", "1d").stdout

@@ -47,8 +47,9 @@ def test_a_job_that_never_fits_hears_only_of_the_nodes_that_it_selects():
     ],
 )
 def test_run_gives_up_after_a_while_only_if_no_decline_will_pass(causes, fields, gives_up):
-    world = cluster(node("a"), node("b"))
-    for machine, cause in zip(world.machines, causes, strict=True):
+    world = cluster(node("a"), node("b"), node("away"))
+    call(world, api.Drain("away"))
+    for machine, cause in zip(world.machines[:2], causes, strict=True):
         decline(machine, cause)
     waiting, patience, spent = submit(world, job(1, **fields)), Patience(temporary=False), []
     for second in range(int(PATIENCE_S) + 1):

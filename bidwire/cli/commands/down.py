@@ -4,7 +4,7 @@ import click
 
 from bidwire.cli.display.output import say
 from bidwire.home.folder import home
-from bidwire.up.daemons import UP
+from bidwire.up.daemons import UP, known_daemons
 from bidwire.up.service.unit_file import installed_unit
 from bidwire.up.stop import stop_cluster
 
@@ -22,6 +22,14 @@ def down(force: bool) -> None:
     Example:
       bidwire down --force
     """
-    say("the cluster is down" if stop_cluster(force) else f"no cluster was up for {home()}")
+    if stop_cluster(force):
+        say("the cluster is down")
+    else:
+        say(f"no cluster was up for {home()}")
+        for daemon in known_daemons():
+            if daemon.name and (process := daemon.process()):
+                its = installed_unit(daemon)
+                how = f"systemd runs it as {its.name}" if its else f"`kill {process.pid}` stops it"
+                say(f"{daemon} runs here, and `down` leaves it alone: {how}")
     if unit := installed_unit(UP):
         say(f"{unit.name} starts it again at a reboot, or with `bidwire up --detach`")

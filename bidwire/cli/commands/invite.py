@@ -15,7 +15,18 @@ from bidwire.local.nats.accounts import Member, member_name
 from bidwire.local.nats.listening import url_for_tokens
 
 
-@click.group()
+class _RoleFirst(click.Group):
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in self.commands and not ctx.resilient_parsing:
+            ctx.fail(
+                "Say `invite client NAME` for a person, `invite node NAME` for a machine, or `invite list`."
+            )
+        return super().resolve_command(ctx, args)
+
+
+@click.group(cls=_RoleFirst)
 def invite() -> None:
     """Print a token that lets a node or a client join the cluster that `up` started here.
 

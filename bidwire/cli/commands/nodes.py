@@ -28,7 +28,7 @@ _CLASSES = {
 @click.command()
 @client_command
 async def nodes(client: AsyncClient, as_json: bool) -> None:
-    """List the nodes, the use of each GPU, and the cluster's idle GPU by class.
+    """List the nodes, the use of each GPU, and why idle GPUs are idle.
 
     HELD is what tasks were awarded, and IN USE what they are measured to use.
     FRAG is how much of a node's free GPU the recent mix of jobs could not use.
@@ -144,9 +144,9 @@ def _print_idle_gpu(views: list[NodeView]) -> None:
     if total := sum(idle.values()):
         print_lines("")
         print_table(
-            ["IDLE GPUS", "SHARE", "CLASS", "FOR A TASK OF THE RECENT MIX"],
+            ["IDLE GPUS", "SHARE", "FOR A TASK LIKE THE RECENT ONES"],
             (
-                [f"{milli / WHOLE_GPU:.2f}", f"{milli / total:.0%}", name, _CLASSES.get(name)]
+                [f"{milli / WHOLE_GPU:.2f}", f"{milli / total:.0%}", _CLASSES.get(name, name)]
                 for name, milli in sorted(idle.items(), key=lambda item: -item[1])
                 if milli
             ),

@@ -21,7 +21,7 @@ from bidwire_shared.protocol.owner_views import OwnerUsage
     "--by",
     type=click.Choice(USAGE_BY, case_sensitive=False),
     default="all",
-    help="A row for each owner, or for each pool and such period. Default: one for each pool.",
+    help="A row for each owner, or for each pool and such period. Default: pools if any ran, else owners.",
 )
 @click.option("--pool", metavar="POOL", help="Only this pool.")
 @client_command
@@ -35,8 +35,9 @@ async def usage(
 ) -> None:
     """Report the hours of each owner, or of autoscaled pools.
 
-    With --by owner: the CPU and GPU hours that their tasks have held, on every node. Otherwise: the node, CPU
-    and GPU hours of launched instances, busy or not. Periods, and times without a zone, are in UTC.
+    With --by owner: the CPU and GPU hours that their tasks have held, on every node. That is also the table
+    where no pool has launched a node. Otherwise: the node, CPU and GPU hours of launched instances, busy or
+    not. Periods, and times without a zone, are in UTC.
 
     \b
     Examples:
@@ -54,9 +55,10 @@ async def usage(
         print_json(found)
     elif found:
         print_usage(found)
+    elif by == "all":  # A lab that launches no nodes can only mean this.
+        await _report_owners(client, since, until, pool, as_json)
     else:
-        say("no instance of an autoscaled pool ran in that time; nodes that you start are not counted")
-        say("`bidwire usage --by owner` counts the tasks on every node")
+        say("no instance of an autoscaled pool ran in that time: `--by owner` counts the tasks on every node")
 
 
 async def _report_owners(

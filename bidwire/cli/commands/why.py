@@ -26,8 +26,8 @@ _MAX_NODES_LISTED = 20
 async def why(client: AsyncClient, job: str, node: str | None, as_json: bool) -> None:
     """Explain why a job waits, or runs where it does.
 
-    Shows who is ahead, when it should start, each ranker's verdict on each node (-1 excludes it), and the
-    latest bids.
+    Shows who is ahead, when it should start, the rankers that tell the nodes apart (-1 excludes one), and
+    the latest bids.
 
     \b
     Example:
@@ -75,7 +75,9 @@ def _print_groups(groups: list[VerdictGroup]) -> None:
 
 
 def _print_ranks(verdicts: list[NodeVerdict]) -> None:
-    rankers = list(dict.fromkeys(ranker for verdict in verdicts for ranker in verdict.ranks))
+    """A ranker gets a column only if it excludes a node, or tells two apart."""
+    ranks = {ranker: {verdict.ranks.get(ranker) for verdict in verdicts} for ranker in verdicts[0].ranks}
+    rankers = [ranker for ranker, its in ranks.items() if len(its) > 1 or -1 in its]
     print_lines("")
     print_table(
         ["NODE", "TOTAL", *rankers, "REASON"],

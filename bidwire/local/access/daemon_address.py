@@ -41,7 +41,11 @@ def node_cluster(url: str | None, given: Address | None, prefix: str | None, nam
         if fitting:
             address = settle(url, fitting[0].address(str(token_path(fitting[0]))), prefix)
     if address is None:
-        raise no_cluster()
+        raise ClusterError(
+            "no cluster is known: give --join a token that `bidwire invite node NAME` prints on the head,"
+            " or make this machine the head with `bidwire up`",
+            "no_cluster",
+        )
     return address
 
 

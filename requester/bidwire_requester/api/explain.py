@@ -136,15 +136,16 @@ class Explainer:
             is_its_own = queued.limit == job.spec.max_running
             limit = "its max_running" if is_its_own else "the sum of its pools' maximums"
             return f"it runs {queued.limit:,} at once, which is {limit}: the next starts when one ends"
+        # Also while they are asked again, or the reason would flicker.
+        if _declines_of_all(cluster, queued):
+            waiting = f"no node will take it as it is: {_standings(cluster, queued)}"
+            return "; ".join(filter(None, [self._autoscaler.waiting_reason(queued), waiting]))
         if not queued.wanted:
             return _between_attempts(cluster, queued)
         if cause := sharing.at_limit(queued):
             return cause
         if queued in cluster.queue.arriving:
             return "just submitted: it enters the queue in a moment, with other short jobs"
-        if _declines_of_all(cluster, queued):
-            waiting = f"no node will take it as it is: {_standings(cluster, queued)}"
-            return "; ".join(filter(None, [self._autoscaler.waiting_reason(queued), waiting]))
         ahead = sum(1 for _ in islice(self._ahead_of(queued), _MAX_COUNTED_AHEAD))
         more = " or more" if ahead == _MAX_COUNTED_AHEAD else ""
         place = f", behind {plural(ahead, 'job')}{more}" if ahead else ""
@@ -262,9 +263,11 @@ def _between_attempts(cluster: SchedulerState, queued: QueuedJob) -> str:
 
 
 def _declines_of_all(cluster: SchedulerState, queued: QueuedJob) -> list[Declined]:
-    """Empty unless each node that suits the job has lately declined it, and free room would not help."""
+    """Empty unless each present node that suits the job has lately declined it, and room would not help."""
     found = []
     for node in filter(queued.wants, cluster.node_index.suitable(queued.request)) if queued.declines else ():
+        if absence(cluster, node):
+            continue
         declined = queued.declines.get(node)
         if not declined or declined.busy or declined.until + _NEXT_ANSWER_S < cluster.clock.mono:
             return []

@@ -18,6 +18,12 @@ def rank_feature(kind: FeatureKind, demand: Demand, info: NodeInfo, history: His
         return RankerResult(SUITED, f"the job needs no {kind}")
     if missing := [name for name in needed if name not in offered]:
         flags = " and ".join(sorted({_OPENED_BY[name] for name in missing if name in _OPENED_BY}))
+        if kind == "storages" and missing == ["local"]:
+            return RankerResult(
+                EXCLUDED,
+                "it opens none of its folders to inputs",
+                "send a file from your own machine with --upload, or start the node with --allow-path",
+            )
         return RankerResult(
             EXCLUDED,
             f"its {kind} ({', '.join(offered) or 'none'}) lack {' and '.join(missing)}",

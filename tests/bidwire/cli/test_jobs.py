@@ -104,7 +104,7 @@ def test_a_job_that_fits_nowhere_says_so_and_stays_queued(live):
     assert "is queued" in live.cli("logs", "misfit").stderr
     verdict = live.json("why", "misfit")["nodes"][0]
     assert (verdict["node"], verdict["ranks"]["labels"]) == ("a", -1)
-    assert "previous_executions" in live.cli("why", "misfit").stdout
+    assert re.search(r"NODE +TOTAL +labels +REASON", live.cli("why", "misfit").stdout)
     assert verdict["rank_reasons"]["labels"] in live.cli("why", "misfit", "--node", "a").stdout
     live.cli("cancel", "misfit")
     assert run.wait() == 1

@@ -63,6 +63,7 @@ def test_brief_help_explains_five_and_names_the_rest(name):
     [
         (["stauts"], "'status'"),
         (["squeue"], "'jobs'"),
+        (["invite", "ada"], "`invite client NAME` for a person"),
         (["run"], "no command"),
         (["run", "--memory", "8", "--", "true"], "no unit"),
         (["run", "--local", "--url", "nats://127.0.0.1:1", "--", "true"], "--local and --url"),

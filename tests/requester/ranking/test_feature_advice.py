@@ -14,4 +14,4 @@ from bidwire_shared.model.node_info import Features
 )
 def test_the_advice_names_the_flag(storage, flag):
     job, node = (SimpleNamespace(features=Features(storages=(name,))) for name in (storage, "upload"))
-    assert f"on the node with {flag}, or" in rank_feature("storages", job, node, History()).advice
+    assert f"the node with {flag}" in rank_feature("storages", job, node, History()).advice
