@@ -4,6 +4,7 @@ from bidwire_shared.model.resources import Resources
 from tests.faults.calm import FOREVER
 from tests.faults.driving import cluster, restart_requester, status, submit, why
 from tests.faults.scenario import job, node
+from tests.requester.test_sharing import submit as submit_as
 
 ONE_GPU, TWO_GPUS = Resources(gpu_milli=1000), Resources(gpu_milli=2000)
 
@@ -35,6 +36,14 @@ def test_a_task_that_waits_again_says_whom_it_yielded_to_and_at_what_cost():
     assert status(world, low).reason.endswith(
         f". It was preempted for {high.owner}'s job {high.id} (high), which cost {round(lost_s)}s of work"
     )
+
+
+def test_a_wait_promises_no_preemption_that_would_turn_the_shares_round():
+    world = cluster(node("a", gpus=1), node("b", gpus=1), min_runtime_s=0)
+    submit_as(world, "ada", job(FOREVER, resources=ONE_GPU, nodes=2, preemptible=True))
+    his = submit_as(world, "bob", job(FOREVER, resources=ONE_GPU))
+    assert not world.run(10, lambda: his.tasks)
+    assert "but no task yields, since ada would then hold less than bob" in why(world, his).summary
 
 
 def test_a_reserved_node_names_preemptible_tasks_as_a_way_in():

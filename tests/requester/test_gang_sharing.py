@@ -6,6 +6,9 @@ import pytest
 
 from bidwire_requester.config.settings import User
 from bidwire_requester.kinds.gang import Gang
+from bidwire_requester.state.effects.members import member_ended
+from bidwire_requester.state.entities import Attempt, Checkpoint, Task, WholeEnding
+from bidwire_requester.state.records import AttemptEnded
 from bidwire_shared.model.resources import Resources
 from tests.faults import gangs
 from tests.faults.calm import FOREVER
@@ -178,3 +181,26 @@ def test_the_seeds_catch_a_reservation_of_a_part(monkeypatch):
     monkeypatch.setattr("bidwire_requester.reserving.nodes_to_reserve", take_what_is_left)
     with pytest.raises(AssertionError, match="a part is reserved"):
         _seeds(range(0, 100, 6))
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_task_that_saves_nothing_gets_longer_after_each_preemption_and_so_ends(count):
+    world = nodes("ab"[:count], min_runtime_s=5, reserve_after_s=1000.0)
+    slow = submit(world, "ada", job(35, nodes=count, resources=WHOLE, preemptible=True))
+    for _ in range(3):
+        pressing = submit(world, "ada", job(1, resources=WHOLE, priority=1))
+        finish(world, pressing)
+        assert world.run(10, lambda: slow.state == "running")
+    finish(world, submit(world, "ada", job(1, resources=WHOLE, priority=1)))
+    *stopped, last = slow.tasks[0].attempts
+    assert [int(each.lost_s // 5) for each in stopped] == [1, 2, 4] and last.state == "succeeded"
+
+
+def test_a_save_that_is_stored_after_the_first_member_has_ended_counts_for_the_whole():
+    members = tuple(Attempt("j", 0, 1, name, 1, "preempted", started_at=1.0, ended_at=60.0) for name in "ab")
+    members[0].lost_s = 59.0
+    whole = Attempt("j", 0, 1, "a", 1, members=members, advanced=True)
+    task = Task("running", [whole], checkpoint=Checkpoint(1, 1, 59.0, 100))
+    ended = AttemptEnded("b", 1, 60.0, "preempted", "queued", whole=WholeEnding("preempted"))
+    member_ended(None, task, members[1], ended)
+    assert whole.lost_s == 1

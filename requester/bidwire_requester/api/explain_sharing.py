@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 
 from bidwire_requester.auction.preemptions import Preemptions
 from bidwire_requester.planning.history import next_task
+from bidwire_requester.planning.victims import min_runtime_s
 from bidwire_requester.queue.shares import Owner, Use
 from bidwire_requester.queue.waiting import QueuedJob
 from bidwire_requester.scheduler_state import SchedulerState
@@ -16,6 +18,7 @@ from bidwire_shared.protocol.views import Preemption
 _YOU_HOLD = "you hold"
 _FEW = ("one other is", "two others are", "three others are", "four others are", "five others are")
 _MAX_NAMED_JOBS = 3
+_LOOKED_AT = 16
 _MEMORY, _GPU = 1, 2
 
 
@@ -111,7 +114,16 @@ def among_owners(cluster: SchedulerState, queued: QueuedJob) -> str | None:
     text += f"; {largest.name} holds {_amount(largest.held, shares.capacity, of_gpus)}"
     if largest.name not in cluster.preemptible:
         return f"{text}, in tasks that cannot be preempted"
-    after = format_duration(cluster.config.min_runtime_s)
+    wanted = shares.share(own, own.held.plus(queued.shape.use, queued.shape.key.nodes), of_gpus)
+
+    def could_yield(attempt: Attempt) -> bool:
+        shape = cluster.queue.jobs[attempt.job].shape
+        return wanted <= shares.share(largest, largest.held.plus(shape.use, -shape.key.nodes), of_gpus)
+
+    theirs = (attempt for there in cluster.preemptible[largest.name].values() for attempt in there.values())
+    if not (able := [*islice(filter(could_yield, theirs), _LOOKED_AT)]):
+        return f"{text}, but no task yields, since {largest.name} would then hold less than {own.name}"
+    after = format_duration(min(min_runtime_s(cluster, cluster.state.jobs[a.job], a) for a in able))
     return f"{text}, and a preemptible task yields once it has run for {after}, if that evens out the shares"
 
 

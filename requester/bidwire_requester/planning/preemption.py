@@ -155,7 +155,7 @@ class _Rule:
         cluster = self._cluster
         live = cluster.state.live[node.name]
         self.looked_at += len(live)
-        cheapest = candidates(cluster, node, filter(self._may_yield, live.values()))
+        cheapest = candidates(cluster, node, filter(self._may_yield, live.values()), self._queued.job.urgent)
         found = option(cluster, self._queued, node, cheapest)
         if not found or self.allows(found.victims):
             return found

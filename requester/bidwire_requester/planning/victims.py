@@ -1,13 +1,15 @@
 """Which attempts on a node would have to stop for a task to fit there, and what that would cost."""
 
+import math
 from collections.abc import Iterable
 from functools import partial
+from itertools import takewhile
 from typing import NamedTuple
 
 from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.queue.waiting import QueuedJob
 from bidwire_requester.scheduler_state import SchedulerState
-from bidwire_requester.state.entities import Attempt
+from bidwire_requester.state.entities import Attempt, Job
 from bidwire_shared.model.resources import WHOLE_GPU, Resources, Room, fits
 from bidwire_shared.pricing.quote import free_gpu
 
@@ -62,14 +64,27 @@ def stops_of(cluster: SchedulerState, attempts: Iterable[Attempt]) -> list[Attem
     return list({(part.node, part.seq): part for part in parts}.values())
 
 
-def candidates(cluster: SchedulerState, node: NodeState, attempts: Iterable[Attempt]) -> list[Victim]:
+def min_runtime_s(cluster: SchedulerState, job: Job, attempt: Attempt) -> float:
+    """Until the task saves, it doubles each time that so much work was lost. So any task ends some time."""
+    wait_s = cluster.config.min_runtime_s
+    earlier = job.tasks[attempt.index].attempts[:-1]
+    if earlier and cluster.saved_at(job, attempt) <= (attempt.started_at or math.inf):
+        for each in reversed([*takewhile(lambda each: not each.advanced, reversed(earlier))]):
+            wait_s *= 2 if each.lost_s >= wait_s else 1
+    return wait_s
+
+
+def candidates(
+    cluster: SchedulerState, node: NodeState, attempts: Iterable[Attempt], is_urgent: bool = False
+) -> list[Victim]:
     """Those that are old enough to be stopped, the cheapest first."""
     now, leaving, found = cluster.clock.wall, cluster.leaving.get(node, ()), []
-    fillers, newest = cluster.fillers.get(node, ()), now - cluster.config.min_runtime_s
+    fillers = cluster.fillers.get(node, ())
     for attempt in attempts:
+        job = cluster.state.jobs[attempt.job]
+        newest = now - (cluster.config.min_runtime_s if is_urgent else min_runtime_s(cluster, job, attempt))
         is_due = attempt.seq in fillers or (attempt.started_at is not None and attempt.started_at <= newest)
         if is_due and not attempt.stop and attempt.seq in node.claims and attempt.seq not in leaving:
-            job = cluster.state.jobs[attempt.job]
             gpus = sum([milli for _, milli in attempt.shares]) or job.spec.resources.cpu_milli / _CPUS_PER_GPU
             times = sum([earlier.state == "preempted" for earlier in job.tasks[attempt.index].attempts])
             lost_s = max(now - cluster.saved_at(job, attempt), 0) + _RESTART_S

@@ -171,8 +171,13 @@ class Task(Struct, omit_defaults=True, gc=False):
         return [part for attempt in latest for part in attempt.parts if part.state == "running"]
 
     def saved_at(self, attempt: Attempt, now: float) -> float:
-        """From when on the attempt's work would be lost."""
-        return max(attempt.started_at or now, self.checkpoint.at if self.checkpoint else 0)
+        """From when on the work of its last attempt would be lost. A save of logs alone keeps none."""
+        saved = self.checkpoint.at if self.checkpoint and self.attempts[-1].advanced else 0
+        return max(attempt.started_at or now, saved)
+
+    def unsaved_s(self, ended: Attempt) -> float:
+        end = ended.ended_at or 0.0
+        return max(end - self.saved_at(ended, end), 0.0)
 
     def spent(self, state: AttemptState) -> int:
         return sum(attempt.state == state and not attempt.free for attempt in self.after(self.forgiven))

@@ -89,7 +89,7 @@ def _ended(state: Contents, record: records.AttemptEnded) -> Attempt:
         job.unfetched += job.is_unfetched(attempt)
     task = job.tasks[attempt.index]
     if record.state == "preempted":
-        attempt.lost_s = max(attempt.ended_at - task.saved_at(attempt, attempt.ended_at), 0.0)
+        attempt.lost_s = task.unsaved_s(attempt)
     state.hours.charge(job, attempt, state.nodes[record.node].info.pool, record.at)
     if job.spec.nodes > 1:
         member_ended(job, task, attempt, record)

@@ -22,4 +22,5 @@ def member_ended(job: Job, task: Task, member: Attempt, record: records.AttemptE
     if ending := record.whole:
         whole.state, whole.exit_code, whole.error = ending.state, ending.exit_code, ending.error
         whole.free, whole.ended_at = ending.free, member.ended_at
-        whole.lost_s = max(each.lost_s for each in whole.members)
+        # The members that ended first did so before the last save was stored.
+        whole.lost_s = task.unsaved_s(whole) if whole.state == "preempted" else 0.0
