@@ -108,9 +108,12 @@ class Transfers:
     async def _migrate(self) -> None:
         while True:
             try:
+                # JetStream makes a stream only while all its servers are up, which a failover may not see.
+                if self._config.replicas > 1:
+                    await self._store.provide()
                 return await self.retention.record_owners()
             except ClusterError as error:
-                log.warning("cannot yet record whose the old uploads are", cause=error.message)
+                log.warning("cannot yet prepare the store of files", cause=error.message)
             await anyio.sleep(IDLE_S)
 
     def why_held(self, job: str) -> str | None:

@@ -24,6 +24,7 @@ NO_RESPONDERS = -2
 NO_MESSAGE = 10037
 NO_STREAM = 10059
 NO_STORAGE = {10002, 10023, 10047}
+_LACKING = ("insufficient resources", "insufficient storage")
 _NOT_DELETED = {10043, 10057}
 
 # This many of the largest replies stay well below the 64 MB that a server holds for one client.
@@ -44,7 +45,8 @@ class JetStreamError(ClusterError):
     @property
     def is_lack_of_space(self) -> bool:
         """A server whose disk fills up says nothing, so this is only about its own limit."""
-        return self.number in NO_STORAGE or "insufficient resources" in self.cause
+        # A cluster of servers gives its lack of storage as one reason among others for finding no peer.
+        return self.number in NO_STORAGE or any(word in self.cause for word in _LACKING)
 
 
 class Stored(msgspec.Struct, frozen=True):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import anyio
 
 from bidwire_requester.config.settings import Config
-from bidwire_requester.store.jetstream import NO_STORAGE, NO_STREAM, JetStreamError, Stream, request, unless
+from bidwire_requester.store.jetstream import NO_STREAM, JetStreamError, Stream, request, unless
 from bidwire_requester.store.provision import patiently
 from bidwire_shared.errors import ClusterError
 from bidwire_shared.protocol.subjects import Subjects
@@ -87,6 +87,11 @@ class Space:
         probe = self._probe
         config = {"name": probe.name, "subjects": [probe.subject], "storage": "file", "max_bytes": size}
         await unless(probe.call("DELETE", {}), NO_STREAM)
-        if made := await unless(probe.call("CREATE", config), *NO_STORAGE):
-            await unless(probe.call("DELETE", {}), NO_STREAM)
-        return made is not None
+        try:
+            await probe.call("CREATE", config)
+        except JetStreamError as error:
+            if error.is_lack_of_space:
+                return False
+            raise
+        await unless(probe.call("DELETE", {}), NO_STREAM)
+        return True

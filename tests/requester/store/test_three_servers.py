@@ -7,6 +7,7 @@ from bidwire_requester.store.bids.bid_store import BidStream
 from bidwire_requester.store.journal.term import Deposed
 from bidwire_requester.store.logs.log_store import LogStore
 from bidwire_requester.store.provision import patiently
+from bidwire_requester.store.space import Space
 from bidwire_shared.protocol import api
 from bidwire_shared.protocol.auction_views import BidEvent
 from bidwire_shared.protocol.messages import LogChunk
@@ -49,6 +50,13 @@ async def test_the_store_outlives_its_leading_server_and_then_its_requester(nats
     bids.add([BidEvent(datetime.now(UTC), "asked")])
     page = await patiently(lambda: bids.read(api.ReadBids(last=10)))
     assert [event.event for event in page.events] == ["asked"]
+
+
+async def test_the_room_for_files_and_logs_is_measured_on_a_cluster_too(nats_cluster, connect):
+    connection = await connect(nats_cluster)
+    await lead(connection, replicas=3)
+    total, _ = await Space(connection, SUBJECTS, Config(replicas=3)).measure()
+    assert 80 * 2**30 <= total <= 100 * 2**30
 
 
 async def test_more_replicas_reach_existing_streams(nats_cluster, connect):
