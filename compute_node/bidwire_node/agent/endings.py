@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from bidwire_node.events import Delivered, ExitOverride
-from bidwire_node.keeper.protocol import Exited, Identity
+from bidwire_node.keeper.protocol import DISK_FULL, Exited, Identity
 from bidwire_shared.protocol.messages import Ended
 from bidwire_shared.wire import clip
 
@@ -26,6 +26,9 @@ def ended(identity: Identity, exited: Exited, delivered: Delivered | None = None
     report = replace(
         report, stdout_bytes=printed[0], stderr_bytes=printed[1], usage=exited.usage, metrics=exited.metrics
     )
+    # It was awarded just as something else filled the disk. The node now declines until there is room.
+    if exited.started_at is None and error and DISK_FULL in error:
+        report = replace(report, rerun=True)
     if delivered is None:
         return report
     if delivered.error:

@@ -14,6 +14,7 @@ from bidwire_shared.wire import Wire, encode
 # The exit codes that Bidwire gives a task itself.
 TIMED_OUT = 124
 NODE_FAILED = 125
+DISK_FULL = "the node's disk is full"
 CANNOT_RUN = 126
 NOT_FOUND = 127
 OUT_OF_MEMORY = 137

@@ -100,6 +100,7 @@ def is_rerun_free(
     node: NodeState,
     attempt: Attempt,
     asked: bool,
+    has_started: bool,
     scopes_for: Callable[[QueuedJob], tuple[Scope, Scope]],
 ) -> bool:
     """For an attempt about to fail, which never started, or whose node `asked` for another.
@@ -112,7 +113,7 @@ def is_rerun_free(
     if used >= MAX_FREE_RERUNS or kind.restarts:
         return False
     # It had started, so to run it again unasked is what such a job forbids.
-    if asked and job.spec.on_lost == "fail":
+    if asked and has_started and job.spec.on_lost == "fail":
         return False
     if job.spec.nodes > 1:
         others = (other for other in node_index.suitable(queued.request) if other is not node)

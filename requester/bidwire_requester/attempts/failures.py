@@ -32,7 +32,9 @@ class Failures:
         unstarted = attempt.started_at is None and report.started_at is None
         if attempt.stop == "cancel" or not (unstarted or report.rerun):
             return False
-        return is_rerun_free(self._cluster, queued, node, attempt, report.rerun, self._scopes_for)
+        return is_rerun_free(
+            self._cluster, queued, node, attempt, report.rerun, not unstarted, self._scopes_for
+        )
 
     def _scopes_for(self, queued: QueuedJob) -> tuple[Scope, Scope]:
         """The job's and its owner's. Call when a task of it fails."""

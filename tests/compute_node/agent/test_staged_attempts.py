@@ -1,5 +1,7 @@
 """The state machine's part in preparing and publishing, with the test as keeper and stager."""
 
+import errno
+
 import pytest
 from msgspec.structs import replace
 
@@ -16,6 +18,7 @@ from bidwire_node.events import (
     Stalled,
     Unprepared,
 )
+from bidwire_node.keeper.processes import spawn
 from bidwire_node.keeper.protocol import Exited, Identity, Inventory, Kept, Spawn, Staged
 from bidwire_shared.model.job import Input, JobSpec, Verify
 from bidwire_shared.model.node_info import NodeInfo
@@ -88,6 +91,15 @@ def test_a_staged_attempt_holds_its_room_until_cleared_and_ends_once_published()
     node.step(Delivered(1, "there", "digest"))
     assert node.last(Ended) == Ended(1, 20.0, "exited", 0, started_at=10.0, result="there", digest="digest")
     assert node.hear(Ack(ended=[1])).forgets == [1]
+
+
+@pytest.mark.parametrize(("cause", "rerun"), [(errno.ENOSPC, True), (errno.EACCES, False)])
+def test_a_task_that_a_full_disk_kept_from_starting_is_not_to_blame(cause, rerun):
+    node = Node()
+    node.award(JobSpec(("true",)))
+    error = f"cannot record the task: {spawn.cause(OSError(cause, 'no'))}"
+    node.step(Exited(1, 20.0, exit_code=125, error=error))
+    assert node.last(Ended).rerun == rerun
 
 
 def test_an_end_waits_for_the_log_as_well():

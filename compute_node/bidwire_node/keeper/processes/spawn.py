@@ -11,7 +11,7 @@ from typing import NoReturn
 from bidwire_node.keeper.processes.scripts import resolve
 from bidwire_node.keeper.processes.stdio import Stdio
 from bidwire_node.keeper.processes.tree import LINUX
-from bidwire_node.keeper.protocol import CANNOT_RUN, NODE_FAILED, NOT_FOUND, Spawn, StartError
+from bidwire_node.keeper.protocol import CANNOT_RUN, DISK_FULL, NODE_FAILED, NOT_FOUND, Spawn, StartError
 from bidwire_shared.runtime.disk import is_disk_full
 
 _NODE_ERRNOS = frozenset({errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE})
@@ -86,7 +86,7 @@ def _explain(order: Spawn, error: OSError | ValueError) -> StartError:
 def cause(error: Exception) -> str:
     """An error in a few words."""
     if isinstance(error, OSError) and is_disk_full(error):
-        return f"the node's disk is full ({error.strerror})"
+        return f"{DISK_FULL} ({error.strerror})"
     return getattr(error, "strerror", None) or str(error)
 
 
