@@ -10,7 +10,7 @@ from tests.e2e.errands import errands, inline  # noqa: F401
 from tests.e2e.lab import IS_ROOT, Lab
 from tests.e2e.long_runs import STEP, finds, saved, task
 from tests.podman import IMAGE, podman  # noqa: F401
-from tests.small_disk import mounted_tmpfs
+from tests.small_disk import free_bytes, mounted_tmpfs
 
 AS_NOBODY = ["--run-as=nobody"] if IS_ROOT else []
 
@@ -62,6 +62,27 @@ def test_with_no_room_for_a_copy_it_is_sent_from_the_tasks_folder(errands):  # n
         assert task(job).not_saved is None
         [folder] = job.get(errands.cluster.work / "tight")
         assert (folder / "ckpt/model").read_bytes() == bytes(36_000_000)
+        agent.stop()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not IS_ROOT, reason="only root can run a task as another user")
+def test_with_no_room_for_a_copy_a_task_with_fewer_rights_keeps_its_finished_work(errands):  # noqa: F811
+    cluster, ada = (
+        errands.cluster,
+        {"env": {"BIDWIRE_TOKEN": errands.cluster.token("client", "ada").encode()}},
+    )
+    flags = "--checkpoint=ckpt", "--input=seed=data:,x", "--shell", "head -c 55000000 /dev/zero > ckpt/model"
+    with mounted_tmpfs(state := errands.state("small")):
+        agent = errands.add_node("small", *AS_NOBODY, engines=["process"])
+        cluster.cli("run", "--name=confined", *flags, **ada)
+        cluster.cli("get", "confined", "-o", "confined", **ada)
+        assert (cluster.work / "confined/0/ckpt/model").read_bytes() == bytes(55_000_000)
+        until(lambda: free_bytes(state) > 50_000_000, "its folder to go")
+
+        assert "it stays on the node" in cluster.cli("run", *flags).stderr
+        [kept] = until(lambda: list(state.glob("unpublished/*/task")), "the folder to be kept")
+        assert (kept / "ckpt/model").read_bytes() == bytes(55_000_000)
         agent.stop()
 
 

@@ -213,9 +213,17 @@ class Stager:
     async def _forget(self, seq: int, work: _Work) -> None:
         await work.done.wait()
         self.ports.close(seq)
-        await self.savers.forget(seq)
+        folder, refuge = self._area.folder(seq), await self.savers.forget(seq)
         await self._volumes.empty(seq)
-        await self._dispose(self._area.folder(seq), work.keep)
+        if refuge and folder.path not in self._to_keep:
+            try:
+                self._area.keep(folder, refuge.name)
+            except OSError as error:
+                log.warning(
+                    "a task's folder stays where it is", folder=str(folder.path), error=error.strerror
+                )
+            return
+        await self._dispose(folder, work.keep)
 
     async def _dispose(self, folder: AttemptFolder, identity: Identity | None) -> None:
         """Keep the folder if it is among `_to_keep`, and else remove it."""

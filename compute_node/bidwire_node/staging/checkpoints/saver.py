@@ -34,6 +34,7 @@ _RESTORE_S = 30.0
 _LOOK_S = 0.5
 # After these, nothing more of this attempt's will be taken.
 FOR_GOOD = (SUPERSEDED, "removed", "forbidden")
+CANNOT_SAVE = "cannot save the checkpoint"
 
 
 class NotYet(Exception):
@@ -232,7 +233,7 @@ class Saver:
 
 def why_not_saved(error: Exception) -> str:
     if isinstance(error, BidwireError | OSError):
-        return f"cannot save the checkpoint: {cause_of(error)}"
+        return f"{CANNOT_SAVE}: {cause_of(error)}"
     return explain("save the checkpoint", error)
 
 

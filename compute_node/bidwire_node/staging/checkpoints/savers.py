@@ -17,7 +17,7 @@ from bidwire_node.programs import remove_path
 from bidwire_node.staging.attempt_folder import name_of
 from bidwire_node.staging.checkpoints.member_saver import MemberSaver
 from bidwire_node.staging.checkpoints.open_files import ticks_since_boot
-from bidwire_node.staging.checkpoints.saver import Saver
+from bidwire_node.staging.checkpoints.saver import CANNOT_SAVE, Saver
 from bidwire_node.staging.checkpoints.saves_folder import FILES, Plan, SavesFolder
 from bidwire_node.staging.transfers import Files
 from bidwire_shared.errors import BidwireError
@@ -34,7 +34,8 @@ _STOP_WAITS_S, _SHORT_GRACE_S, _STEP_S = 12.0, 30.0, 0.005
 class _Attempt:
     """`last` is set once the last save has been stored or given up, and `note` then says what it lacks.
 
-    The attempt's end is reported once it is `released`, which across nodes may be earlier.
+    The attempt's end is reported once it is `released`, which across nodes may be earlier. If its folder has
+    the only copy of finished work, `refuge` is where that is to stay.
     """
 
     saver: Saver
@@ -42,6 +43,7 @@ class _Attempt:
     last: anyio.Event | None = None
     released: anyio.Event = field(default_factory=anyio.Event)
     note: str = ""
+    refuge: Path | None = None
     is_stopping: bool = False
     may_stop: bool = False
 
@@ -151,12 +153,16 @@ class Savers:
         saver, identity = attempt.saver, attempt.saver.plan.identity
         attempt.note, is_unsent = await saver.save_last(exited, attempt.released.set)
         attempt.scope.cancel()
+        kept = self._unpublished / f"{name_of(identity)}-checkpoint"
+        has_finished = (exited.how, exited.exit_code) == ("exited", 0)
         with contextlib.suppress(OSError, BidwireError):
             if is_unsent and (path := saver.saves.take_over()) and len(list((path / FILES).iterdir())) > 1:
-                kept = self._unpublished / f"{name_of(identity)}-checkpoint"
                 kept.mkdir(0o700)
                 attempt.note += f" (it stays on the node, in {shutil.move(path / FILES, kept / 'task')})"
-            elif saver.current and (exited.how, exited.exit_code) != ("exited", 0):
+            elif has_finished and identity.fresh_folder and attempt.note.startswith(CANNOT_SAVE):
+                attempt.refuge = kept
+                attempt.note += f" (it stays on the node, in {kept / 'task'})"
+            elif saver.current and not has_finished:
                 await saver.keep_for_next_attempt()
                 self._remember(identity, saver.store.cached_as(saver.current))
         done.set()
@@ -170,9 +176,12 @@ class Savers:
             del self._cached[next(iter(self._cached))]
         self._changed()
 
-    async def forget(self, seq: int) -> None:
-        if attempt := self._attempts.pop(seq, None):
-            if attempt.last:
-                await attempt.last.wait()
-            attempt.scope.cancel()
-            await remove_path(attempt.saver.saves.path)
+    async def forget(self, seq: int) -> Path | None:
+        """Gives the attempt's `refuge`."""
+        if not (attempt := self._attempts.pop(seq, None)):
+            return None
+        if attempt.last:
+            await attempt.last.wait()
+        attempt.scope.cancel()
+        await remove_path(attempt.saver.saves.path)
+        return attempt.refuge

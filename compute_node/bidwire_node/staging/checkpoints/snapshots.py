@@ -34,7 +34,9 @@ def items_of(listing: Listing) -> list[Item]:
     ]
 
 
-def take_snapshot(source: Source, listing: Listing, rest: Rest, plan: Plan, saves: SavesFolder) -> bool:
+def take_snapshot(
+    source: Source, listing: Listing, rest: Rest, plan: Plan, saves: SavesFolder, has_ended: bool = False
+) -> bool:
     """Copy what was listed to `saves.partial`. False if the folder changed meanwhile. Blocks."""
     at, files, state = time.time(), saves.partial / FILES, rest.without_logs(listing.entries)
     with as_agent():
@@ -46,7 +48,9 @@ def take_snapshot(source: Source, listing: Listing, rest: Rest, plan: Plan, save
     size = sum(entry.size for entry in changed)
     # Less than the keeper leaves before it would end a task for the disk's sake.
     has_room = size <= max(disk.free - TIGHT_RESERVES * reserve_bytes(disk.total), disk.free // 100)
-    if not has_room and (plan.staged.user or plan.staged.confined):
+    # The agent reads a task's own folder only if no task with fewer rights can still change it.
+    is_deserted = has_ended and plan.staged.confined and plan.identity.fresh_folder
+    if not (has_room or is_deserted) and (plan.staged.user or plan.staged.confined):
         raise OSError(errno.ENOSPC, f"the node's disk has no room for a copy of {format_size(size)}")
     failure = None
     try:

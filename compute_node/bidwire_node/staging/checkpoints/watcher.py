@@ -83,7 +83,7 @@ def take_last(rights: Rights, plan: Plan, saves: SavesFolder, seen: Seen, ending
     has_saved = ending == "obeyed" and not is_as_seen and not _predates_stop(rest, plan, saves)
     if not (ending == "ended" or is_known or has_saved):
         return False
-    if taken := take_snapshot(source, listing, rest, plan, saves):
+    if taken := take_snapshot(source, listing, rest, plan, saves, has_ended=True):
         with as_agent():
             saves.add_partial(_spared(plan))
     return taken
