@@ -40,8 +40,16 @@ class ResultRecord(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def is_of_same_attempt(self, other: "ResultRecord") -> bool:
         """And of the same save, since the files of two must never mix."""
-        ours = self.job, self.task, self.attempt, self.checkpoint
-        return ours == (other.job, other.task, other.attempt, other.checkpoint)
+        return (self.job, self.task, self._progress) == (other.job, other.task, other._progress)
+
+    def follows(self, other: "ResultRecord") -> bool:
+        """Whether the same task has come further since."""
+        return (self.job, self.task) == (other.job, other.task) and self._progress > other._progress
+
+    @property
+    def _progress(self) -> tuple[bool, int, tuple[int, ...]]:
+        save = (self.checkpoint.attempt, self.checkpoint.save) if self.checkpoint else ()
+        return self.outputs, self.attempt, save
 
 
 def record_of(
@@ -74,6 +82,11 @@ def read_record(folder: Path) -> ResultRecord | None:
 
 def is_taken(path: Path) -> bool:
     return os.path.lexists(path) and (path.is_symlink() or not path.is_dir() or any(path.iterdir()))
+
+
+def is_in_the_way(folder: Path, record: ResultRecord) -> bool:
+    """What was fetched of the same task earlier is not: it is moved aside."""
+    return is_taken(folder) and not ((earlier := read_record(folder)) and record.follows(earlier))
 
 
 def put_in_place(root: Path, draft: Path, record: ResultRecord) -> Path | None:

@@ -12,7 +12,7 @@ import anyio
 from msgspec.structs import replace
 
 from bidwire.client.channel import Channel
-from bidwire.client.result_folder import is_taken, put_in_place, read_record, record_of
+from bidwire.client.result_folder import is_in_the_way, put_in_place, read_record, record_of
 from bidwire.client.uploads import transfer_link
 from bidwire_shared.errors import BidwireError, ClusterError, InputError
 from bidwire_shared.files import safe_paths
@@ -160,7 +160,7 @@ class Fetcher:
         """The result gets its name only once it is whole."""
         task, attempt, save = chosen
         root, name = self._folder.resolve(), str(task.index)
-        if not self._force and is_taken(root / name):
+        if not self._force and is_in_the_way(root / name, record_of(job, task, attempt, save)):
             self._in_the_way.append(task.index)
             return
         partial = root / f".{name}.partial-{os.urandom(4).hex()}"
@@ -176,7 +176,7 @@ class Fetcher:
             if save:
                 save = await self._add_checkpoint(job, chosen, save, draft)
             # Another `get` may have written there during a long transfer.
-            if not self._force and is_taken(root / name):
+            if not self._force and is_in_the_way(root / name, record_of(job, task, attempt, save)):
                 self._in_the_way.append(task.index)
                 return
             if aside := await in_thread(put_in_place, root, draft, record_of(job, task, attempt, save)):
