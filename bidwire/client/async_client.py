@@ -112,8 +112,8 @@ class AsyncJob(Handle["AsyncClient"]):
     async def share(self, *, undo: bool = False) -> JobSummary:
         return await self.client.share(self, undo=undo)
 
-    async def rm(self) -> None:
-        await self.client.rm(self)
+    async def rm(self, *, force: bool = False) -> None:
+        await self.client.rm(self, force=force)
 
     async def retry(self, /, *, tasks: Tasks = None, **fields: Any) -> Change:
         return await self.client.retry(self, tasks=tasks, **fields)
@@ -396,11 +396,14 @@ class AsyncClient(StreamCalls, ClusterCalls):
         pages = status_pages(self._channel, name_of(job), task_ranges(tasks), MAX_TASKS, patient=False)
         return await Fetcher(self._channel, Path(folder), force, self._on_transfer).fetch(pages, attempt)
 
-    async def rm(self, *jobs: JobRef) -> list[JobSummary]:
-        """Delete ended jobs for good, with their logs and files. One unknown name deletes nothing."""
+    async def rm(self, *jobs: JobRef, force: bool = False) -> list[JobSummary]:
+        """Delete ended jobs for good, with their logs and files. One unknown name deletes nothing.
+
+        It takes `force` to delete a result or a checkpoint that its owner has not fetched.
+        """
         found = await self._find(jobs)
         for ids in batches(found):
-            await self._channel.ask(api.Remove(ids), type(None))
+            await self._channel.ask(api.Remove(ids, bool(force)), type(None))
         return list(found.values())
 
     async def _find(self, jobs: Iterable[JobRef]) -> dict[str, JobSummary]:

@@ -143,14 +143,17 @@ def test_status_and_get_show_a_running_tasks_saves_and_the_store_keeps_one(site)
     folder = site.cluster.work / "running/0"
     assert (folder / "ckpt/a").read_bytes() == (folder / "ckpt/b").read_bytes()
     assert json.loads((folder / ".bidwire.json").read_text())["checkpoint"]["attempt"] == 1
+    saved(job, after=saved(job))
     job.cancel()
     job.wait(PATIENCE_S)
+    assert "never fetched" in site.cluster.cli("rm", job.id, code=2).stderr
 
     def held():
         return next((each for each in site.client.storage().jobs if each.id == job.id), None)
 
     # It may be retried, so having been fetched does not let it go.
-    job.get(site.cluster.work / "ended")
+    job.get(folder.parent)
+    assert len(list(folder.parent.glob(".replaced/*/ckpt/a"))) == 1
     assert 2_300_000 < held().unfetched_bytes < 2_500_000
     job.rm()
     assert not held()

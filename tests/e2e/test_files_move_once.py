@@ -39,7 +39,7 @@ def test_an_edit_beside_large_data_moves_only_the_edit(cluster):
     assert cluster.json("storage")["used_bytes"] // MIB == 3
 
     cluster.requester.restart()
-    cluster.cli("rm", "first")
+    cluster.cli("rm", "--force", "first")
     cluster.cli("get", "second", "-o", "got")
     assert (cluster.work / "got/0/out").read_bytes() == DATA
     cluster.cli("rm", "second")

@@ -63,7 +63,7 @@ def test_a_reader_waits_through_a_retry_and_gets_only_the_accepted_attempts_outp
     site.submit("--name=prep", "true")
     finish(site, again := site.cli("rerun", train).stdout.strip())
     assert site.cli("logs", again).stdout == "./data/by-2=2\n"
-    site.cli("rm", prep)
+    site.cli("rm", "--force", prep)
     assert f"job {prep} is gone" in site.cli("rerun", train, code=2).stderr
 
 

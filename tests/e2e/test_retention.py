@@ -94,9 +94,11 @@ def test_rm_deletes_ended_jobs_of_ones_own_with_all_that_they_hold(cluster):
     assert f"job {waiting} waits for" in cluster.cli("rm", failed, code=2).stderr
     assert "only its owner" in cluster.cli("rm", older, code=2, **bob).stderr
     cluster.cli("rm", older, "no-such-job", code=2)
+    cluster.cli("get", older)
+    assert f"run `bidwire get {newer}` first" in cluster.cli("rm", older, "copy", code=2).stderr
     assert cluster.json("storage")["used_bytes"] // MIB == 3
 
-    assert cluster.cli("rm", "copy").stdout == f"{newer}: deleted\n"
+    assert cluster.cli("rm", "--force", "copy").stdout == f"{newer}: deleted\n"
     assert cluster.json("storage")["used_bytes"] // MIB == 2, "the other job still has the upload"
     assert [job["id"] for job in cluster.json("rm", older)] == [older]
     assert cluster.json("storage")["used_bytes"] < 1000
@@ -124,6 +126,11 @@ def test_get_says_whose_outputs_it_wrote_and_never_mixes_two_jobs(cluster):
     assert "results/.replaced/0-" in cluster.cli("get", second, "--force").stderr
     assert os.listdir(folder / "out") == ["other"]
     assert sorted(path.name for path in folder.parent.glob(".replaced/*/out/*")) == ["1", "2"]
+
+    cluster.cli("get", first, "--attempt", 1, "-o", "again")
+    assert "again/.replaced/0-" in cluster.cli("get", first, "-o", "again").stderr
+    assert os.listdir(cluster.work / "again/0/out") == ["2"]
+    cluster.cli("get", first, "-o", "again", code=2)
 
 
 def test_a_temporary_cluster_leaves_behind_the_results_that_were_not_fetched(tmp_path, monkeypatch, caplog):

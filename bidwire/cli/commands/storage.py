@@ -16,7 +16,7 @@ _SIZES = ("UNFETCHED", "FETCHED", "UPLOADS", "LOGS")
 async def storage(client: AsyncClient, as_json: bool) -> None:
     """Show how much of the store each owner holds, and the largest jobs.
 
-    UNFETCHED results stay until their owner runs `bidwire get` or `bidwire rm`. FETCHED ones, and uploads
+    UNFETCHED results stay until their owner runs `bidwire get` or `rm --force`. FETCHED ones, and uploads
     that no unfinished job uses, go when their room is needed.
 
     \b

@@ -119,7 +119,7 @@ class JobChanges:
         jobs = [cluster.state.jobs[job] for job in dict.fromkeys(command.jobs) if job in cluster.state.jobs]
         for job in jobs:
             caller.must_own(job)
-        self._retention.remove(caller.client, jobs)
+        self._retention.remove(caller.client, jobs, command.force)
         for job in jobs:
             caller.audit(cluster, "rm", job, job.spec.name)
 

@@ -8,9 +8,10 @@ from bidwire_requester.retention.fairness import from_largest_owners
 from bidwire_requester.scheduler_state import SchedulerState
 from bidwire_requester.state import records
 from bidwire_requester.state.durable import State
-from bidwire_requester.state.entities import Forgotten, Job
+from bidwire_requester.state.entities import Forgotten, Job, Task
 from bidwire_shared.errors import ClusterError, InputError
-from bidwire_shared.model.units import format_duration
+from bidwire_shared.model.units import format_duration, plural
+from bidwire_shared.protocol.preemption_text import describe_job
 
 _AT_ONCE = 5000
 # A review reads every ended job, so it waits this long for each before the next. That costs about 1%.
@@ -47,7 +48,7 @@ class JobRetention:
         if len(old) < _AT_ONCE:
             self._review_at = cluster.clock.mono + len(state.ended) * _PAUSE_PER_JOB_S
 
-    def remove(self, client: str, jobs: list[Job]) -> None:
+    def remove(self, client: str, jobs: list[Job], force: bool) -> None:
         """All of them, or none."""
         for job in jobs:
             if job.ended_at is None:
@@ -66,6 +67,15 @@ class JobRetention:
                 )
                 needs = f"job {reader.id} of {reader.owner} needs the outputs of job {job.id}"
                 raise InputError(f"{needs}: let that one end, or {way}", "awaited")
+        for job in () if force else jobs:
+            if count := sum(_is_unfetched(job, task) for task in job.tasks.values()):
+                which = describe_job(job.id, job.spec.name, None if client == job.owner else job.owner)
+                who = "run" if client == job.owner else "have them run"
+                raise InputError(
+                    f"{which} has results or checkpoints of {plural(count, 'task')} that were never fetched:"
+                    f" {who} `bidwire get {job.id}` first, or add --force to delete them",
+                    "unfetched",
+                )
         self._forget(jobs, f"{client} {_BY_HAND}")
 
     def check_room_for_results(self) -> None:
@@ -80,7 +90,7 @@ class JobRetention:
             holders = ", ".join(f"{owner} has {count:,}" for owner, count in held.most_common(3))
             raise ClusterError(
                 f"the cluster holds too many results that were never fetched ({holders}): fetch them with"
-                " `bidwire get` or delete them with `bidwire rm`, or raise keep_jobs and keep_tasks",
+                " `bidwire get` or delete them with `bidwire rm --force`, or raise keep_jobs and keep_tasks",
                 "store_full",
             )
 
@@ -97,6 +107,16 @@ def must_stay(state: State, job: Job) -> bool:
     if job.unfetched > 0 or job.holds_checkpoints:
         return True
     return (_waiting_for(state, job) or state.unfinished_reader(job)) is not None
+
+
+def _is_unfetched(job: Job, task: Task) -> bool:
+    """Whether the cluster has the only copy of what `get` would give. Earlier attempts' outputs may go."""
+    save, accepted = task.checkpoint, task.accepted()
+    if save and job.spec.publish == "cluster" and not (save.fetched or save.removed):
+        return True
+    published = [attempt for attempt in task.attempts if any(part.result for part in attempt.parts)]
+    chosen = [attempt for attempt in published if attempt is accepted] or published[-1:]
+    return any(job.is_unfetched(part) for attempt in chosen for part in attempt.parts)
 
 
 def _waiting_for(state: State, job: Job) -> Job | None:

@@ -196,9 +196,13 @@ class Scale(Wire, tag="scale"):
 
 
 class Remove(Wire, tag="rm"):
-    """Deletes ended jobs, all or none, and answers None. It takes full ids, so that a repeat is safe."""
+    """Deletes ended jobs, all or none, and answers None. It takes full ids, so that a repeat is safe.
+
+    Without `force`, it refuses a job that has the only copy of a result or a checkpoint.
+    """
 
     jobs: Annotated[list[Id], Meta(min_length=1, max_length=MAX_JOBS_PER_REQUEST)]
+    force: bool = False
 
 
 class MarkFetched(Wire, tag="fetched"):

@@ -139,7 +139,7 @@ class Retention:
             return f"the cluster's store is full ({bound}): let other transfers end, or {fix}"
         return (
             f"the cluster's store is full ({bound}), and {holders}: fetch results with `bidwire get`,"
-            f" delete jobs with `bidwire rm`, or {fix}; `bidwire storage` shows what is there"
+            f" delete jobs with `bidwire rm --force`, or {fix}; `bidwire storage` shows what is there"
         )
 
     async def record_owners(self) -> None:
