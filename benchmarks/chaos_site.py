@@ -2,8 +2,11 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
+import sys
+import time
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -11,19 +14,26 @@ from pathlib import Path
 from bidwire.local.nats.programs import find_server
 from tests.cluster import BIDWIRE, until
 from tests.nats_cluster import Accounts
+from tests.small_disk import fill
 
 LOST_AFTER_S = 6
 SLOTS = 24
+COLLEAGUES = ("ada", "bob")
+_DISK_BYTES, _LAST_BYTES = 2**30, 16 * 2**20
 # Addresses for documentation. Neither namespace has a link to anything but the other.
 _NEAR, _FAR = "192.0.2.1", "192.0.2.2"
 _HOSTS = (_NEAR, _NEAR, _FAR)
 
 
 class Member:
-    """One daemon. Its output goes to `log_path`, across restarts."""
+    """One daemon. Its output goes to `log_path`, across restarts.
+
+    A server or an agent has a small `disk` of its own, and `full_times` has from when to when it was full.
+    """
 
     def __init__(self, name: str, command: list[str], folder: Path) -> None:
-        self.name = name
+        self.name, self.disk = name, folder / name
+        self.full_times: list[tuple[float, float]] = []
         self.log_path = folder / f"{name}.log"
         self.harmed = False
         self._command = command
@@ -38,12 +48,25 @@ class Member:
         if how == "kill":
             self.process.kill()
             self.process.wait()
-        else:
+        elif how == "pause":
             self.process.send_signal(signal.SIGSTOP)
+        else:
+            self._full_since = time.time()
+            # It shrinks first, since filling all of it would take seconds.
+            self._resize(shutil.disk_usage(self.disk).used + _LAST_BYTES)
+            fill(self.disk / "filler")
 
     def heal(self) -> None:
         self.harmed = False
         self._note("heal")
+        if (filler := self.disk / "filler").exists():
+            filler.unlink()
+            self._resize(_DISK_BYTES)
+            self.full_times.append((self._full_since, time.time()))
+            # A server of one's own takes no writes again until it is restarted.
+            if self.name.startswith("nats"):
+                self.process.kill()
+                self.process.wait()
         if self.process.poll() is None:
             self.process.send_signal(signal.SIGCONT)
         else:
@@ -54,6 +77,9 @@ class Member:
         lines = self.log_path.read_text(errors="replace").split("\n")[:-1]
         return [json.loads(line) for line in lines if mark in line]
 
+    def _resize(self, size_bytes: int) -> None:
+        _run("mount", "-o", f"remount,size={size_bytes}", str(self.disk))
+
     def _note(self, what: str) -> None:
         with self.log_path.with_name("faults.log").open("a") as log:
             print(datetime.now(UTC).isoformat(), what, self.name, file=log)
@@ -62,27 +88,42 @@ class Member:
 class Site:
     """Made inside a network namespace of its own, "near". The last member of each kind is in "far"."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, confined: bool) -> None:
         self._folder = folder
         self._in_far = _link_far_namespace()
         url = ",".join(f"nats://{host}:{4222 + n}" for n, host in enumerate(_HOSTS))
-        config = folder / "requester.toml"
-        self._accounts = Accounts(folder, [f"node{n}" for n in range(len(_HOSTS))])
-        self.address, flags = self._accounts.owner(url), partial(self._accounts.flags, url)
-        # Anyone else's tasks would be confined, and could not write to the run's ledger.
-        owner = self.address.credentials.name
-        config.write_text(f'replicas = 3\nlost_after = "{LOST_AFTER_S}s"\nowner = "{owner}"\n')
+        accounts = self._accounts = Accounts(folder, [f"node{n}" for n in range(len(_HOSTS))], COLLEAGUES)
+        self.addresses = {"owner": accounts.owner(url)} | {n: accounts.client(url, n) for n in COLLEAGUES}
+        config, flags = folder / "requester.toml", partial(accounts.flags, url)
+        config.write_text(
+            f'replicas = 3\nlost_after = "{LOST_AFTER_S}s"\nowner = "owner"\n'
+            '[preemption]\nmin_runtime = "3s"\n'
+        )
+        # Confined tasks run as nobody, and see only the folders that their node opens.
+        self.ledger = folder / "shared" / "ledger"
+        self.ledger.parent.mkdir()
+        self.ledger.touch()
+        self.ledger.chmod(0o666)
+        folder.chmod(0o711)
         common = ["--log-format", "json"]
         node = [BIDWIRE, "node", "--cpu", str(SLOTS), "--gpus", "none", *common]
+        node += [f"--shared-path={self.ledger.parent}", f"--allow-path={sys.base_prefix}"]
+        node += [] if confined else [f"--trust={name}" for name in COLLEAGUES]
         self.servers = self._three("nats", lambda n: [find_server(), "-c", self._server_config(n)])
         self.requesters = self._three(
             "requester",
             lambda _: [BIDWIRE, "requester", "--config", str(config), *common, *flags("requester")],
         )
-        self.agents = self._three("node", lambda n: [*node, "--name", f"node{n}", *flags(f"node{n}")])
+        self.agents = self._three(
+            "node",
+            lambda n: [*node, f"--name=node{n}", f"--state-dir={folder}/node{n}/state", *flags(f"node{n}")],
+        )
         self.members = [*self.servers, *self.requesters, *self.agents]
 
     def start(self) -> None:
+        for member in (*self.servers, *self.agents):
+            member.disk.mkdir()
+            _run("mount", "-t", "tmpfs", "-o", f"size={_DISK_BYTES},mode=755", "tmpfs", str(member.disk))
         for server in self.servers:
             server.start()
         until(lambda: all("Server is ready" in s.log_path.read_text() for s in self.servers), "NATS")

@@ -70,10 +70,11 @@ class NatsCluster:
 class Accounts:
     """Those of `up`, for servers that are configured by hand. `settings` goes in each one's file."""
 
-    def __init__(self, folder, nodes):
+    def __init__(self, folder, nodes, clients=()):
         self._folder, self._builtin = folder, new_builtin_users("owner")
         members = {name: Member("node", name, new_password()).credentials for name in nodes}
-        self.settings = accounts_config(DEFAULT_PREFIX, self._builtin, members.values())
+        self._clients = {name: Member("client", name, new_password()).credentials for name in clients}
+        self.settings = accounts_config(DEFAULT_PREFIX, self._builtin, (members | self._clients).values())
         for name, credentials in {"requester": self._builtin.requester, **members}.items():
             (folder / f"{name}.json").write_bytes(msgspec.json.encode(credentials))
 
@@ -83,6 +84,9 @@ class Accounts:
 
     def owner(self, url):
         return Address(url, credentials=self._builtin.owner)
+
+    def client(self, url, name):
+        return Address(url, credentials=self._clients[name])
 
 
 def free_ports(count):
