@@ -461,7 +461,7 @@ def test_a_download_that_breaks_off_fails_and_its_cause_is_said_plainly(lab, sub
     link = web.json("/links", {"url": f"/api/jobs/{job.id}/files/download"})["url"]
     response = urllib3.request("GET", web.origin + link, preload_content=False, timeout=PATIENCE_S)
     response.read(1000)
-    lab.cli("rm", job.id)
+    lab.cli("rm", "--force", job.id)
     with pytest.raises(urllib3.exceptions.ProtocolError):
         response.read()
     web.process.send_signal(signal.SIGINT)

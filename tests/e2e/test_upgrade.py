@@ -1,6 +1,7 @@
 """What the last release stored and started, on nats-server 2.9.10, goes on under today's code and server."""
 
 import os
+import shutil
 import subprocess
 import sys
 
@@ -111,3 +112,63 @@ def test_down_counts_and_stops_the_tasks_of_the_last_releases_keeper(cluster):
     cluster.cli("down", "--force")
     assert not task.is_running()
     assert keeper not in cluster.processes()
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_the_changelogs_steps_upgrade_a_lab_and_its_copy_leads_back(cluster):
+    today, work = cluster.env, cluster.work
+    old = cluster.env = today | old_code(cluster.folder / "old") | {"BIDWIRE_NATS_SERVER": old_server()}
+    cluster.cli("up", "--detach", "--port=0", "--listen=127.0.0.1", "--no-node")
+    token = {"BIDWIRE_TOKEN": cluster.cli("invite", "client", "ada").stdout}
+    (work / "node.token").write_text(cluster.cli("invite", "node", "gpu").stdout)
+
+    def start_node(*flags):
+        home = {"BIDWIRE_HOME": str(cluster.folder / "gpu")}
+        return cluster.popen("node", "--join=node.token", *flags, env=home, stderr=subprocess.DEVNULL)
+
+    def old_client(*args, **options):
+        return cluster.cli(*args, env=old | token, **options).stdout.strip()
+
+    node = start_node()
+    (work / "in").mkdir()
+    (work / "in" / "data").write_text("weights")
+    submit = "submit", "--upload=in", "--output=model", "--shell"
+    old_client("wait", done := old_client(*submit, "cp in/data model"))
+    running = old_client(*submit, TRAINING.format(work))
+    until(lambda: old_client("logs", running) == "before", "the task to run")
+    stop_up(cluster)
+    shutil.copytree(cluster.home / "up", copy := cluster.folder / "up-0.1")
+
+    cluster.env = today
+    cluster.cli("up", "--detach")
+    until(lambda: [view["connected"] for view in cluster.json("nodes")] == [True], "the old node")
+    assert "gpu: runs 0.1.0" in cluster.cli("doctor", code=1).stdout
+    assert "never fetched" in cluster.cli("rm", done, code=2).stderr
+    waiting = old_client(*submit, "cp in/data model")
+    assert "cannot confine" in cluster.cli("why", waiting).stdout
+
+    node.terminate()
+    node.wait()
+    node = start_node("--trust=ada")
+    old_client("wait", waiting)
+    (work / "go").touch()
+    old_client("wait", running)
+    assert (work / "starts").read_text() == "start\n"
+    assert old_client("logs", running) == "before\nafter"
+    for job in done, running, waiting:
+        old_client("get", job, "-o", job)
+        assert (work / job / "0/model").read_text() == "weights"
+    until(lambda: not cluster.cli("doctor", code=None).returncode, "the doctor to find nothing")
+
+    node.terminate()
+    node.wait()
+    cluster.cli("down")
+    shutil.rmtree(cluster.home / "up")
+    copy.rename(cluster.home / "up")
+    cluster.env = old
+    cluster.cli("up", "--detach", "--listen=127.0.0.1", "--no-node")
+    start_node(f"--state-dir={cluster.folder / 'again'}")
+    old_client("get", done, "-o", "back")
+    assert (work / "back/0/model").read_text() == "weights"
+    old_client("wait", old_client(*submit, "cp in/data model"))
