@@ -5,6 +5,7 @@ import os
 import pytest
 
 from bidwire.jobfile.job import make_job
+from bidwire_node.keeper.link import stop_keeper
 from bidwire_shared.model.resources import Resources
 from bidwire_shared.model.volumes import VolumeRequest
 from tests.cluster import until
@@ -67,12 +68,21 @@ def test_a_disk_outlasts_its_agent_and_is_emptied_before_the_next_task(site):
     until(lambda: are_as_before(site.disks), "the volumes to be emptied")
 
 
+def test_a_node_that_is_stopped_with_its_tasks_leaves_nothing(site):
+    """The last to use this node."""
+    Held(site.cluster, "--volume=d=1MiB", "--select=name=p").started()
+    site.node.stop()
+    assert not are_as_before(site.disks)
+    stop_keeper(site.state("p"))
+    assert are_as_before(site.disks)
+
+
 @pytest.mark.slow
 def test_a_container_has_its_volumes_mounted(podman, site):  # noqa: F811
     site.cluster.env |= podman.env
     _, disks = add_node(site, "c", engines=["container"])
     need = Resources(volumes=(VolumeRequest("v", 2 * MIB), VolumeRequest("w", MIB, "ssd", "/scratch")))
-    fields = {"engine": "container", "image": IMAGE, "resources": need}
+    fields = {"select": "name=c", "engine": "container", "image": IMAGE, "resources": need}
     script = "echo $BIDWIRE_VOLUME_V > /scratch/a; cp $BIDWIRE_VOLUME_W/a /scratch/deep/out/a"
     within = site.submit(script, outputs=("/scratch/deep/out",), **fields)
     past = site.submit("head -c 3000000 /dev/zero > /bidwire-volumes/v/a; sleep 60", **fields)

@@ -32,7 +32,7 @@ class Volumes:
     """It draws from a generator of its own, so that a seed is otherwise what it would be without."""
 
     def __init__(self, seed):
-        self._rng, self._has_any = random.Random(seed), seed % 11 < 4
+        self._rng, self._has_any = random.Random(seed), seed % 11 > 6
 
     def for_node(self, info):
         if not self._has_any:

@@ -235,7 +235,7 @@ def make_room(state_dir: Path) -> None:
 def stop_keeper(state_dir: Path) -> None:
     """Kill every task and the keeper, and wait for them. The next keeper reports those attempts lost."""
     from bidwire_node.keeper.ledger import read_ledger
-    from bidwire_node.keeper.recovery import kill_leftovers, tell_containers
+    from bidwire_node.keeper.recovery import kill_leftovers, remove_volumes, tell_containers
 
     layout = Layout(state_dir)
     if not os.path.exists(layout.lock):
@@ -255,6 +255,7 @@ def stop_keeper(state_dir: Path) -> None:
         kill_leftovers(entries.values())
         # No agent may ever come to do it.
         tell_containers(entries.values(), "rm", "--force", "--volumes")
+        remove_volumes(entries.values())
     finally:
         os.close(lock)
 

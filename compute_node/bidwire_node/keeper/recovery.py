@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable
 from msgspec.structs import replace
 
 from bidwire_node.keeper import metrics_files
+from bidwire_node.keeper.disk.folders import REMOVE_SCRIPT
 from bidwire_node.keeper.layout import Layout
 from bidwire_node.keeper.ledger import Entry, Ledger
 from bidwire_node.keeper.processes import memory, tree
@@ -85,6 +86,15 @@ def tell_containers(entries: Iterable[Entry], *command: str) -> None:
             subprocess.run(
                 [client, *command, *own], capture_output=True, timeout=_CLIENT_PATIENCE_S, check=False
             )
+
+
+def remove_volumes(entries: Iterable[Entry]) -> None:
+    """For attempts of which nothing runs. What cannot be removed now is swept by the next agent."""
+    import subprocess
+
+    volumes = (volume for entry in entries for volume in entry.intent.identity.volumes)
+    for folder in {os.path.dirname(volume.folder) for volume in volumes}:
+        subprocess.run(["/bin/sh", "-c", REMOVE_SCRIPT, "sh", folder], capture_output=True, check=False)
 
 
 def _session_of(entry: Entry) -> int | None:
