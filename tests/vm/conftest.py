@@ -1,4 +1,4 @@
-"""Checks that need a whole machine. docs/reference/deployment.md says how to run them."""
+"""Checks that need a whole machine. docs/testing.md says how to run them."""
 
 import pytest
 
