@@ -1,4 +1,7 @@
-"""The job that is one worker, and what it is sent at its start."""
+"""The job that is one worker, and what it is sent at its start.
+
+Each has a job of its own, to come and go alone. A service would restart them after their client's death.
+"""
 
 import os
 import pickle

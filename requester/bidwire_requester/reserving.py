@@ -1,6 +1,7 @@
 """Keeps a node for a shape that smaller tasks would otherwise starve, until the node has room for it.
 
 A task across nodes has all of its nodes kept, as one reservation.
+A reservation lives only in the leader's memory. It binds no node, so a new leader works it out again.
 """
 
 import math

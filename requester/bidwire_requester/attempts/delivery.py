@@ -1,4 +1,7 @@
-"""Sends each node its awards and stops, again and again until it has acted on them."""
+"""Sends each node its awards and stops, again and again until it has acted on them.
+
+Awards are numbered for each node. A stop is safe to repeat, so it needs no place in that order.
+"""
 
 from collections import defaultdict
 from functools import partial

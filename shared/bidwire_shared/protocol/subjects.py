@@ -1,4 +1,7 @@
-"""The NATS subjects. Each carries its sender's or receiver's id, so that permissions can follow them."""
+"""The NATS subjects. Each carries its sender's or receiver's id, so that permissions can follow them.
+
+A node's is its name. Messages carry its random id, which tells twins and replaced machines apart.
+"""
 
 import hashlib
 import re
