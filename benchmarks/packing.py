@@ -21,8 +21,9 @@ from msgspec.structs import replace
 from bidwire.cli.display.output import print_lines, print_table
 from bidwire.simulator.cluster import Timing
 from bidwire.simulator.inputs import read_jobs, read_nodes
-from bidwire.simulator.replay import Summary, Waits, replay
+from bidwire.simulator.replay import Summary, replay
 from bidwire.simulator.trace import TraceJob, TraceNode, gpu_capacity, inflate
+from bidwire.simulator.waits import Waits
 from bidwire_shared.errors import InputError
 
 TRACES = ("default", "cpu250", "gpushare100", "gpuspec33", "multigpu50")

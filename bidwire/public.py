@@ -2,6 +2,7 @@
 
 # isort: skip_file
 from bidwire.client.async_client import AsyncClient as AsyncClient, AsyncJob as AsyncJob
+from bidwire.client.buying import plan as plan
 from bidwire.client.forwarding import AsyncForward as AsyncForward
 from bidwire.client.log_reader import LogPiece as LogPiece
 from bidwire.client.streams import (
@@ -32,6 +33,7 @@ from bidwire_shared.model.job import (
 )
 from bidwire_shared.model.requirements import Requirements as Requirements
 from bidwire_shared.model.resources import Resources as Resources
+from bidwire_shared.protocol.history_views import Purchase as Purchase
 from bidwire_shared.protocol.messages import Fragmentation as Fragmentation
 from bidwire_shared.protocol.owner_views import OwnerUsage as OwnerUsage, UserView as UserView
 from bidwire_shared.protocol.streams import Route as Route

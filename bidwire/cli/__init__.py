@@ -90,6 +90,7 @@ GROUPS = {
     "Try things out": {
         "demo": "Take a short, live tour on a temporary cluster.",
         "simulate": "Compare placement policies on a trace.",
+        "plan": "Find how many machines of each kind to buy.",
     },
 }
 COMMANDS = {name: summary for group in GROUPS.values() for name, summary in group.items()}

@@ -19,6 +19,7 @@ from bidwire.client.arguments import (
     task_ranges,
     whole_number,
 )
+from bidwire.client.buying import BuyingCalls
 from bidwire.client.channel import Channel
 from bidwire.client.cluster_calls import ClusterCalls
 from bidwire.client.forwarding import AsyncForward
@@ -164,7 +165,7 @@ class AsyncJob(Handle["AsyncClient"]):
         return await self.client.cp(self, path, dest, task=task, rank=rank)
 
 
-class AsyncClient(StreamCalls, ClusterCalls):
+class AsyncClient(StreamCalls, ClusterCalls, BuyingCalls):
     """Talks to one cluster, found as the CLI finds it.
 
     A job is named by its handle, summary, id or name, or a unique prefix of its id. A call raises

@@ -249,6 +249,7 @@ class Client:
     users = _blocking(AsyncClient.users)
     # The wrapper's type would keep only the first overload.
     usage = cast(_Usage, _blocking(AsyncClient.usage))
+    plan = _blocking(AsyncClient.plan)
     drain = _blocking(AsyncClient.drain)
     resume = _blocking(AsyncClient.resume)
     label = _blocking(AsyncClient.label)

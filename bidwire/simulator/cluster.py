@@ -4,7 +4,8 @@ import heapq
 import math
 import random
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -13,19 +14,20 @@ from bidwire.simulator.policies import PLACEMENTS, RIVALS
 from bidwire.simulator.policies.fgd import typical_demand
 from bidwire.simulator.policies.node_index import RivalPricer, SimulatedNodeIndex
 from bidwire.simulator.trace import TraceJob, TraceNode
+from bidwire.simulator.waits import WaitLog
 from bidwire_node.bidding.offers import answer
 from bidwire_node.check_result import CheckResult
 from bidwire_requester.api.commands import Command
 from bidwire_requester.clock import Now
-from bidwire_requester.config.settings import Config
+from bidwire_requester.config.settings import Config, User
 from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.queue.waiting import QueuedJob
+from bidwire_requester.state import ranges
 from bidwire_requester.state.durable import State
 from bidwire_requester.state.entities import Attempt, Job
 from bidwire_requester.state_machine import Call, Echo, Event, FromNode, Requester
 from bidwire_shared.errors import InputError
 from bidwire_shared.model.job import JobSpec
-from bidwire_shared.model.node_info import NodeInfo
 from bidwire_shared.model.resources import Shares, usable_devices
 from bidwire_shared.pricing.mix import mix_of
 from bidwire_shared.pricing.quote import free_gpu
@@ -47,6 +49,7 @@ from bidwire_shared.protocol.messages import (
 _MAX_YEARS = 7000
 # What a preempted task needs to start again, besides the work since its last checkpoint.
 _RESTART_S = 60.0
+_PLAIN = JobSpec(("true",), kill_grace_s=0)
 
 
 class Timing(NamedTuple):
@@ -60,6 +63,7 @@ class Timing(NamedTuple):
     fair: bool = True
     checkpoint_every_s: float | None = None
     min_runtime_s: float = Config().min_runtime_s
+    users: Mapping[str, User] = MappingProxyType({})
 
 
 class Place(NamedTuple):
@@ -86,6 +90,7 @@ class _Running(NamedTuple):
     left_s: float
     gpu_milli: int
     rank: int
+    saves_every_s: float
 
 
 class _Review(NamedTuple):
@@ -124,13 +129,14 @@ class Cluster:
             keep_jobs=0,
             reserve_after_s=(timing or Timing()).reserve_after_s,
             min_runtime_s=(timing or Timing()).min_runtime_s,
+            users=dict(timing.users) if timing and timing.fair else {},
         )
         self._requester = Requester(
             State(), config, Leader("simulated", 1), self._rng, self._time(), node_index
         )
         self._state = self._requester.cluster
         self.places: dict[int, Place] = {}
-        self.waits: dict[int, float] = {}
+        self.wait_log = WaitLog()
         self.demand = self.allocated = 0
         self.allocated_s = self.reserved_s = self.lost_s = 0.0
         self.preemptions = 0
@@ -143,6 +149,15 @@ class Cluster:
         # Heaps: each running job's end, number, node and seq; and when a review may find something new.
         self._ends: list[tuple[float, int, str, int]] = []
         self._reviews: list[_Review] = []
+        # A heap of when tasks leave the queue, with their job's id and their index.
+        self._leaves: list[tuple[float, str, int]] = []
+        # The id here of each job with `terms`, and by that id the jobs that wait for it.
+        self._ids: dict[str, str] = {}
+        self._dependants: dict[str, list[QueuedJob]] = {}
+        self._ending: dict[str, None] = {}
+        self._may_preempt = bool(timing and timing.checkpoint_every_s) or any(
+            job.terms.spec.preemptible for job in jobs if job.terms
+        )
         self._siblings: defaultdict[str, dict[NodeState, int]] = defaultdict(dict)
 
         # A trace's names may be any text, so nodes join under ids. Each set of allowed nodes is a label.
@@ -154,9 +169,7 @@ class Cluster:
         for name, node in self._nodes.items():
             labels = {self._selectors[names]: "yes" for names in sets if node.name in names} | {"name": name}
             self._selectors[frozenset({node.name})] = f"name={name}"
-            gpu_ids = tuple(map(str, range(len(node.hardware.gpus))))
-            volume_ids = node.volume_ids or tuple(map(str, range(len(node.hardware.volumes))))
-            info = NodeInfo(name, node.hardware, gpu_ids, labels=labels, volume_ids=volume_ids)
+            info = node.info(name, labels)
             joins.append(self._from(name, [Heartbeat(1, [], info=info)]))
         self._settle(joins)
         if policy in RIVALS:
@@ -166,55 +179,71 @@ class Cluster:
 
     def submit(self, first: int, count: int) -> bool:
         """Submit so many equal tasks as one job. False if a timed run turns it away, as it fits no node."""
-        job, timing = self._jobs[first], self._timing
-        timeout_s = max(job.runs_s, 1e-6) if timing and timing.timeouts and job.runs_s is not None else None
-        spec = JobSpec(
-            ("true",),
-            type="service" if timing and job.runs_s is None else "batch",
-            count=count,
-            resources=job.need,
-            select="" if job.nodes is None else self._selectors[job.nodes],
-            placement=PLACEMENTS.get(self._policy, "auto"),
-            timeout_s=timeout_s,
-            kill_grace_s=0,
-            preemptible=bool(timing and timing.checkpoint_every_s),
-            nodes=job.node_count,
-        )
-        self._settle(self._submission(api.NewJob(str(first), spec), job))
-        queued = self._state.queue.jobs.get(str(first))
+        job, timing, job_id = self._jobs[first], self._timing, str(first)
+        spec, tasks = self._spec(first, count), self._jobs[first : first + count]
+        self.wait_log.submitted(first, count, spec.max_running, None if spec.after_any else self._now)
+        self._settle(self._submission(api.NewJob(job_id, spec), job))
+        queued = self._state.queue.jobs.get(job_id)
         may_run = bool(queued and not queued.nodes_lacking(self.node_index.suitable(queued.request)))
-        if queued and queued.wanted and not (timing and may_run):
-            self._settle([_call(api.Cancel(queued.job.id, tuple(queued.job.unstarted)))])
+        if queued and queued.job.unstarted and not (timing and may_run):
+            for index in ranges.first(queued.job.unstarted, count):
+                leaves_s = tasks[index].leaves_s
+                self.wait_log.left(first, index, math.inf if leaves_s is None else leaves_s)
+            self._settle([_call(api.Cancel(job_id, tuple(queued.job.unstarted)))])
         if timing and not may_run:
             return False
         self.demand += count * job.gpu_demand
         self.demand_of[job.owner] += count * job.gpu_demand
+        if queued and job.terms:
+            self._ids[job.terms.id] = job_id
+            for other in spec.after_any:
+                self._dependants.setdefault(other, []).append(queued)
+            for index, task in enumerate(tasks):
+                if task.leaves_s is not None:
+                    heapq.heappush(self._leaves, (max(task.leaves_s, self._now), job_id, index))
         self._review_soon(queued)
         return True
 
+    def _spec(self, first: int, count: int) -> JobSpec:
+        job, timing = self._jobs[first], self._timing
+        runs_s = [task.runs_s for task in self._jobs[first : first + count] if task.runs_s is not None]
+        spec = job.terms.spec if job.terms else _PLAIN
+        after = (self._ids.get(other, "") for other in (job.terms.after if job.terms else ()))
+        return replace(
+            spec,
+            type="service" if timing and not runs_s else "batch",
+            count=count,
+            resources=job.need,
+            select="" if job.nodes is None else self._selectors[job.nodes],
+            placement=PLACEMENTS.get(self._policy, spec.placement),
+            timeout_s=max(*runs_s, 1e-6) if timing and timing.timeouts and runs_s else spec.timeout_s,
+            preemptible=bool(spec.preemptible or (timing and timing.checkpoint_every_s)),
+            nodes=job.node_count,
+            after_any=tuple(other for other in after if other in self._state.queue.jobs),
+        )
+
     def _submission(self, new: api.NewJob, job: TraceJob) -> Iterator[Event]:
-        yield _call(api.Submit([new]), job.owner if self._timing and self._timing.fair else "")
+        owner = job.owner if self._timing and self._timing.fair else ""
+        yield _call(api.Submit([new]), owner, admin=not job.terms or job.terms.is_urgent)
         # Unlike a real job's, a group's tasks may differ. So they are several jobs, which share one count.
         if job.group and (queued := self._state.queue.jobs.get(new.id)):
             queued.placed = self._siblings[job.group]
 
     def run_until(self, time: float) -> None:
         """Jump from one event to the next. Between them, a cluster's periodic reviews would find nothing."""
-        ends, reviews = self._ends, self._reviews
-        while (
-            now := min([self._requester.wake_at(), *(first[0] for first in ends[:1] + reviews[:1])])
-        ) <= time:
+        ends, heaps = self._ends, (self._ends, self._reviews, self._leaves)
+        while (now := min([self._requester.wake_at(), *(heap[0][0] for heap in heaps if heap)])) <= time:
             if now == math.inf:
                 return
             self._advance(now)
-            events: list[Event] = []
+            events = list(self._withdrawals()) if self._leaves else []
             while ends and ends[0][0] == now:
                 _, number, node, seq = heapq.heappop(ends)
                 if not (running := self._running.pop((node, seq), None)):
                     continue  # It was preempted.
                 if not running.rank:
-                    self.demand -= self._jobs[number].gpu_demand
-                    self.demand_of[self._jobs[number].owner] -= self._jobs[number].gpu_demand
+                    self._finish(job_id := self._state.state.live[node][seq].job, number)
+                    self.wait_log.ended(int(job_id), now)
                 self.allocated -= running.gpu_milli
                 # With no start time, no task counts as so short that work is sent ahead or gathered.
                 events.append(self._from(node, [Ended(seq, self._time().wall, exit_code=0)]))
@@ -224,7 +253,34 @@ class Cluster:
                 events.append(Echo())
             if events or self._requester.wake_at() <= now:
                 self._settle(events)
+                self._release_dependants()
         self._advance(time)
+
+    def _withdrawals(self) -> Iterator[Event]:
+        leaving: defaultdict[str, list[int]] = defaultdict(list)
+        while self._leaves and self._leaves[0][0] == self._now:
+            _, job_id, index = heapq.heappop(self._leaves)
+            if (number := int(job_id) + index) not in self.places:
+                leaving[job_id].append(index)
+                self.wait_log.left(int(job_id), index, self._now)
+                self._finish(job_id, number)
+        return (_call(api.Cancel(job_id, tuple(ranges.of(indices)))) for job_id, indices in leaving.items())
+
+    def _finish(self, job_id: str, number: int) -> None:
+        """A task has ended or left. With its job's last, those that waited for that job may be ready."""
+        task = self._jobs[number]
+        self.demand -= task.gpu_demand
+        self.demand_of[task.owner] -= task.gpu_demand
+        if job_id in self._dependants:
+            self._ending[job_id] = None
+
+    def _release_dependants(self) -> None:
+        for job_id in self._ending:
+            for queued in () if job_id in self._state.queue.jobs else self._dependants.pop(job_id, ()):
+                if not queued.job.is_deferred:
+                    self.wait_log.ready(int(queued.job.id), self._now)
+                    self._review_soon(queued)
+        self._ending.clear()
 
     def _is_review_due(self) -> bool:
         is_due = False
@@ -236,7 +292,7 @@ class Cluster:
     def _review_soon(self, changed: QueuedJob | None = None) -> None:
         """After a change: now, when a search that was put off is due, and when this job would be starved."""
         timing, order = self._timing, self._state.queue.order
-        if timing and (timing.reserve_after_s < math.inf or timing.checkpoint_every_s) and order:
+        if timing and (timing.reserve_after_s < math.inf or self._may_preempt) and order:
             times = {
                 self._now,
                 *(shape.search_moves_at for shape in order if shape.search_moves_at > self._now),
@@ -298,14 +354,19 @@ class Cluster:
                     Place(self._nodes[part.node].name, part.shares, (), part.volume_ids) for part in parts
                 )
                 self.places[number] = first._replace(others=tuple(others))
+                self.wait_log.started(int(award.job), grant.index, self._now)
             if self._timing:
-                self.waits.setdefault(number, self._now - (job.arrives_s or 0))
                 working_from = self._now + _RESTART_S * (number in self._left_s)
                 left_s = self._left_s.get(number, math.inf if job.runs_s is None else job.runs_s)
-                self._running[node, seq] = _Running(number, working_from, left_s, gpu_milli, grant.rank)
+                if job.leaves_s is not None:
+                    left_s = min(left_s, max(job.leaves_s - working_from, 0))
+                every_s = self._timing.checkpoint_every_s or (job.terms and job.terms.saves_every_s)
+                self._running[node, seq] = _Running(
+                    number, working_from, left_s, gpu_milli, grant.rank, every_s or math.inf
+                )
                 if left_s < math.inf:
                     heapq.heappush(self._ends, (working_from + left_s, number, node, seq))
-                if self._timing.checkpoint_every_s:
+                if self._state.state.jobs[award.job].spec.preemptible:
                     of_age = self._now + self._timing.min_runtime_s + 1e-3
                     heapq.heappush(self._reviews, _Review(of_age, (node, seq)))
             yield Started(seq, self._time().wall)
@@ -314,7 +375,7 @@ class Cluster:
     def _saved_s(self, running: _Running) -> float:
         """How much of this attempt's work its last checkpoint has."""
         worked_s = max(self._now - running.working_from, 0)
-        return worked_s - worked_s % ((self._timing and self._timing.checkpoint_every_s) or math.inf)
+        return worked_s - worked_s % running.saves_every_s
 
     def _saved_at(self, _: Job, attempt: Attempt) -> float:
         running = self._running.get((attempt.node, attempt.seq))
@@ -335,5 +396,5 @@ class Cluster:
         self._review_soon()
 
 
-def _call(command: Command, owner: str = "") -> Call:
-    return Call(None, owner or "trace", command, admin=True)
+def _call(command: Command, owner: str = "", admin: bool = True) -> Call:
+    return Call(None, owner or "trace", command, admin)

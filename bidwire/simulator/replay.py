@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 
 from msgspec import Struct
@@ -10,19 +10,10 @@ from msgspec.structs import replace
 
 from bidwire.simulator.cluster import Cluster, Place, Timing
 from bidwire.simulator.trace import TraceJob, TraceNode, gpu_capacity
+from bidwire.simulator.waits import Waits, summarize
 from bidwire_shared.model.volumes import KINDS
 from bidwire_shared.pricing.fragmentation import CLASSES, Classifier
 from bidwire_shared.pricing.mix import mix_of
-
-
-class Waits(Struct, frozen=True):
-    """Seconds from arrival to start, over the jobs that started. `queued` is how many had to wait."""
-
-    queued: int
-    mean_s: float
-    p50_s: float
-    p95_s: float
-    max_s: float
 
 
 class VolumeUse(Struct, frozen=True):
@@ -39,6 +30,7 @@ class Summary(Struct, frozen=True, omit_defaults=True):
     The final allocation and the fragmentation are those just after the last arrival. `allocation_mean` and
     `reserved_idle` are means from the first arrival to the last. The largest jobs are those with most GPU.
     A job is within share if, with it, its owner's jobs ask for no more than an equal part of the GPUs.
+    Only a cluster's history has tasks that are `cancelled` while they wait, and the `real_waits` that it had.
     """
 
     policy: str
@@ -56,14 +48,20 @@ class Summary(Struct, frozen=True, omit_defaults=True):
     lost_percent: float | None = None
     waits_across_nodes: Waits | None = None
     volumes: dict[str, VolumeUse] = {}
+    cancelled: int = 0
+    real_waits: Waits | None = None
 
 
 class Run(Struct, frozen=True):
-    """`placements` are in arrival order. `curve` has demand and allocation in percent after each arrival."""
+    """`placements` are in arrival order, and `waits` by the place in that order.
+
+    `curve` has demand and allocation in percent after each arrival.
+    """
 
     summary: Summary
     placements: list[tuple[TraceJob, Place | None]]
     curve: list[tuple[float, float]]
+    waits: dict[int, float]
 
 
 def replay(
@@ -76,15 +74,14 @@ def replay(
     arrived: Callable[[int], None] = lambda _: None,
 ) -> Run:
     """Without `timing`, jobs arrive in order and stay, and one that finds no room is rejected."""
-    if timing:
-        jobs = sorted(jobs, key=lambda job: job.arrives_s or 0)
+    jobs = in_order(jobs, timing)
     cluster = Cluster(nodes, jobs, policy, seed, timing, bidders)
     capacity = gpu_capacity(nodes) or math.inf
     curve = []
     at_100 = 0.0
     share, within_share = capacity / len({job.owner for job in jobs}), []
     # With random bidders, each task is to have a draw of its own.
-    for numbers in _submissions(jobs, together=not cluster.node_index.bidders):
+    for numbers in submissions(jobs, together=not cluster.node_index.bidders):
         if timing:
             cluster.run_until(jobs[numbers[0]].arrives_s or 0)
         demand, allocated = cluster.demand, cluster.allocated
@@ -103,37 +100,39 @@ def replay(
     span_s = (jobs[-1].arrives_s or 0) - (jobs[0].arrives_s or 0)
     held, reserved = (cluster.allocated_s / span_s, cluster.reserved_s / span_s) if span_s else (allocated, 0)
     cluster.run_until(math.inf)
-    placed = len(cluster.places)
+    placed, waits = len(cluster.places), cluster.wait_log.of_started
+    cancelled = sum(job.leaves_s is not None and n not in cluster.places for n, job in enumerate(jobs))
+    rejected, final = len(jobs) - placed - cancelled, round(curve[-1][1], 4)
     summary = Summary(
-        policy,
-        round(at_100, 4),
-        round(curve[-1][1], 4),
-        placed,
-        len(jobs) - placed,
-        fragmentation,
-        volumes=volumes,
+        policy, round(at_100, 4), final, placed, rejected, fragmentation, volumes=volumes, cancelled=cancelled
     )
     if timing:
-        most = max((jobs[number].gpu_demand for number in cluster.waits), default=0)
+        most = max((jobs[number].gpu_demand for number in waits), default=0)
         summary = replace(
             summary,
-            waits=_waits(cluster.waits.values()),
-            waits_of_largest=_waits(s for n, s in cluster.waits.items() if jobs[n].gpu_demand == most),
+            waits=summarize(waits.values()),
+            waits_of_largest=summarize(s for n, s in waits.items() if jobs[n].gpu_demand == most),
             allocation_mean=round(100 * held / capacity, 4),
             reserved_idle=round(100 * reserved / capacity, 4),
-            waits_within_share=_waits(cluster.waits[n] for n in within_share if n in cluster.waits),
+            waits_within_share=summarize(waits[n] for n in within_share if n in waits),
             preemptions=cluster.preemptions,
             lost_percent=round(100 * cluster.lost_s / (cluster.allocated_s or 1), 4),
         )
-        if across := [s for n, s in cluster.waits.items() if jobs[n].node_count > 1]:
-            summary = replace(summary, waits_across_nodes=_waits(across))
-    return Run(summary, [(job, cluster.places.get(number)) for number, job in enumerate(jobs)], curve)
+        if across := [s for n, s in waits.items() if jobs[n].node_count > 1]:
+            summary = replace(summary, waits_across_nodes=summarize(across))
+    return Run(summary, [(job, cluster.places.get(number)) for number, job in enumerate(jobs)], curve, waits)
 
 
-def _submissions(jobs: Sequence[TraceJob], together: bool) -> Iterator[list[int]]:
+def in_order(jobs: Sequence[TraceJob], timing: Timing | None) -> Sequence[TraceJob]:
+    return sorted(jobs, key=lambda job: job.arrives_s or 0) if timing else jobs
+
+
+def submissions(jobs: Sequence[TraceJob], together: bool) -> Iterator[list[int]]:
     """The jobs' numbers. Equal tasks of a group that arrive in a row are one job, as in a cluster."""
 
     def key(number: int) -> object:
+        if terms := jobs[number].terms:
+            return terms.id
         return replace(jobs[number], name="") if together and jobs[number].group else number
 
     return (list(numbers) for _, numbers in groupby(range(len(jobs)), key))
@@ -153,15 +152,3 @@ def _volume_use(cluster: Cluster) -> dict[str, VolumeUse]:
         for kind in KINDS
         if (its := [volume for volume in volumes if volume.kind == kind])
     }
-
-
-def _waits(waits: Iterable[float]) -> Waits:
-    ordered = sorted(waits) or [0.0]
-
-    def percentile(part: float) -> float:
-        return ordered[math.ceil(part * len(ordered)) - 1]
-
-    mean = sum(ordered) / len(ordered)
-    return Waits(
-        sum(wait > 0 for wait in ordered), round(mean, 3), percentile(0.5), percentile(0.95), ordered[-1]
-    )

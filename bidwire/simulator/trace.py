@@ -9,6 +9,8 @@ from msgspec import Struct
 from bidwire.jobfile.values import inside
 from bidwire_shared.errors import InputError
 from bidwire_shared.files import text_file
+from bidwire_shared.model.job import JobSpec
+from bidwire_shared.model.node_info import NodeInfo
 from bidwire_shared.model.resources import WHOLE_GPU, Hardware, Resources
 
 MAX_NODES = 100_000
@@ -31,6 +33,25 @@ class TraceNode(Struct, frozen=True):
     taints: tuple[Taint, ...] = ()
     # The names of `hardware.volumes`. Without them, they are numbered.
     volume_ids: tuple[str, ...] = ()
+    pool: str = "default"
+
+    def info(self, name: str, labels: dict[str, str]) -> NodeInfo:
+        """It states no version, features or limits, and so passes for a node with whatever a job needs."""
+        gpu_ids = tuple(map(str, range(len(self.hardware.gpus))))
+        volume_ids = self.volume_ids or tuple(map(str, range(len(self.hardware.volumes))))
+        return NodeInfo(
+            name, self.hardware, gpu_ids, pool=self.pool, labels=labels, confines=True, volume_ids=volume_ids
+        )
+
+
+class Terms(Struct, frozen=True):
+    """What a live cluster knew of a job, which all of its tasks share. `after` has other jobs' `id`."""
+
+    id: str
+    spec: JobSpec
+    is_urgent: bool = False
+    after: tuple[str, ...] = ()
+    saves_every_s: float | None = None
 
 
 class TraceJob(Struct, frozen=True, gc=False):
@@ -38,7 +59,8 @@ class TraceJob(Struct, frozen=True, gc=False):
 
     Tasks with the same `group`, if they have one, are of one job, which matters to its placement.
     `gpu_estimate` stands in for the share of a job that asks by memory, which depends on the card.
-    It runs on `node_count` nodes at once, and has its `need` on each.
+    It runs on `node_count` nodes at once, and has its `need` on each. A task that was cancelled before it
+    started `leaves_s`, whether or not it has started by then in the replay.
     """
 
     name: str
@@ -50,6 +72,8 @@ class TraceJob(Struct, frozen=True, gc=False):
     gpu_estimate: int = 0
     owner: str = ""
     node_count: int = 1
+    terms: Terms | None = None
+    leaves_s: float | None = None
 
     @property
     def gpu_demand(self) -> int:

@@ -15,9 +15,9 @@ Amounts AsyncClient AsyncForward AsyncJob AsyncStream AttemptUsage AttemptView A
 BidEvent BidwireError BrokenExecutorError Change CheckpointView Client ClusterError Executor Explanation
 Finding Forward Fragmentation GitState GpuHolder GpuShare GpuView Input InputError InstanceView Job JobSpec
 JobStatus JobStorage JobSummary LogPiece MemberView MetricPoint Mount NodeUse NodeVerdict NodeView
-Notification Origin OwnerStorage OwnerUsage PoolShare PoolView Preemption Producer Requirements Resources
-Route SecretView Series StoppedTask Storage Stream StreamPiece StreamResult TaskView TemporaryCluster Terminal
-UsageView UsePoint UserView VerdictGroup Verify __version__
+Notification Origin OwnerStorage OwnerUsage PoolShare PoolView Preemption Producer Purchase Requirements
+Resources Route SecretView Series StoppedTask Storage Stream StreamPiece StreamResult TaskView
+TemporaryCluster Terminal UsageView UsePoint UserView VerdictGroup Verify __version__ plan
 """
 HANDLE = """
 attach()
@@ -64,6 +64,8 @@ jobs(*, limit=None, states=(), name=None, owner=None, since=None)
 label(node, labels=None, *, remove=())
 logs(job, *, task=None, attempt=None, follow=False, tail=None, rank=None)
 nodes()
+plan(*, candidates, history=None, nodes=None, jobs=None, max_wait=None, percentile=100, seed=0, \
+on_progress=None)
 pools()
 rerun(job, command=None, /, *, tasks=None, **fields)
 resume(node)

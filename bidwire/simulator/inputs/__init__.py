@@ -11,12 +11,12 @@ SAMPLE_NODES = Path(__file__).parents[1] / "sample" / "nodes.csv"
 SAMPLE_JOBS = Path(__file__).parents[1] / "sample" / "jobs.csv"
 
 
-def _has_manifests(path: Path) -> bool:
+def has_manifests(path: Path) -> bool:
     return path.is_dir() or path.suffix.lower() in kubernetes.SUFFIXES
 
 
 def read_nodes(path: Path) -> list[TraceNode]:
-    manifests = _has_manifests(path)
+    manifests = has_manifests(path)
     if nodes := kubernetes.read_nodes(path) if manifests else trace_csv.read_nodes(path):
         return nodes
     raise InputError(
@@ -25,7 +25,7 @@ def read_nodes(path: Path) -> list[TraceNode]:
 
 
 def read_jobs(path: Path, nodes: Sequence[TraceNode], timed: bool = False) -> list[TraceJob]:
-    manifests = _has_manifests(path)
+    manifests = has_manifests(path)
     if manifests and timed:
         raise InputError(f"{path}: manifests have no run times. --timed needs a CSV file of jobs")
     if jobs := kubernetes.read_jobs(path, nodes) if manifests else trace_csv.read_jobs(path, timed):

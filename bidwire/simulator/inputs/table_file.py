@@ -17,6 +17,7 @@ _TITLE_LINES = 20
 _NUMBER = re.compile(r"\+?(?:[0-9]{1,30}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})(?:[eE][+-]?[0-9]{1,2})?")
 # 12.000 is twelve to some and twelve thousand to others.
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}\.[0-9]{3}")
+_DECIMAL_COMMA = re.compile(r"[0-9]+,[0-9]{1,2}")
 # Unseen in a name or a model, one would keep it from matching.
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f\x7f]")
 _TOTALS = frozenset({"total", "totals", "grand total", "subtotal", "sum"})
@@ -50,13 +51,23 @@ class Row:
         return name
 
     def number(self, column: str, most: int) -> Decimal:
-        text = self.text(column)
+        return self._number(column, self.text(column), most)
+
+    def _number(self, column: str, text: str, most: int) -> Decimal:
         if not _NUMBER.fullmatch(text):
             found = f"{quoted(text)} is not a plain number" if text else "the value is missing"
             raise self.error(column, f"{found}: write 0 or more, with no unit and no thousands separator")
         if (number := Decimal(text)) > most:
             raise self.error(column, f"{text} is above the limit of {most:,}")
         return number
+
+    def amount(self, column: str, most: int) -> Decimal:
+        """A number that may have decimals, but not so that they could be taken for thousands."""
+        if _GROUPED.fullmatch(text := self.text(column)):
+            raise self.error(
+                column, f"write {text} as {text.replace('.', '')}, or as {text}0 if it has decimals"
+            )
+        return self._number(column, text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text, most)
 
     def count(self, column: str, most: int) -> int:
         number = self.number(column, most)

@@ -29,6 +29,8 @@ def _column(summary: Summary) -> dict[str, str]:
         "jobs placed": f"{summary.placed:,}",
         "jobs rejected": f"{summary.rejected:,}",
     }
+    if summary.cancelled:
+        column["jobs cancelled while waiting"] = f"{summary.cancelled:,}"
     if (waits := summary.waits) and (largest := summary.waits_of_largest):
         column |= {
             "GPUs allocated over time": f"{summary.allocation_mean:.2f}%",
@@ -40,6 +42,13 @@ def _column(summary: Summary) -> dict[str, str]:
             "longest wait": format_duration(waits.max_s),
             "largest jobs' mean wait": format_duration(largest.mean_s),
             "largest jobs' longest wait": format_duration(largest.max_s),
+        }
+    if real := summary.real_waits:
+        column |= {
+            "real mean wait": format_duration(real.mean_s),
+            "real median wait": format_duration(real.p50_s),
+            "real 95th percentile wait": format_duration(real.p95_s),
+            "real longest wait": format_duration(real.max_s),
         }
     if within := summary.waits_within_share:
         column["95th percentile wait within share"] = format_duration(within.p95_s)

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import cast
 
+import anyio.lowlevel
 import msgspec
 from anyio.abc import TaskGroup
 from msgspec.structs import replace
@@ -18,6 +19,7 @@ from bidwire_requester.api.cluster_map import cluster_map, node_detail
 from bidwire_requester.api.commands import Command
 from bidwire_requester.api.doctor import node_findings
 from bidwire_requester.api.explain_sharing import for_reader
+from bidwire_requester.api.history import cluster_history
 from bidwire_requester.api.job_search import find_jobs
 from bidwire_requester.api.pools import pool_views
 from bidwire_requester.api.rankings import rankings
@@ -217,6 +219,11 @@ class ApiServer:
                 return user_views(cluster, client)
             case api.GetOwnerUsage():
                 return owner_usage(cluster.state, request, time.time())
+            case api.GetHistory():
+                for history in cluster_history(cluster, caller, request.span_s, time.time()):
+                    await anyio.lowlevel.checkpoint()
+                    if history:
+                        return history
             case api.Why():
                 job = caller.readable_job(cluster, request.job)
                 node = None if request.node is None else cluster.nodes[lookup.node(request.node)]

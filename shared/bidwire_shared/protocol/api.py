@@ -265,6 +265,12 @@ class GetOwnerUsage(Wire, tag="owner_usage"):
     pool: Name | None = None
 
 
+class GetHistory(Wire, tag="history"):
+    """Answers a `ClusterHistory` of the last `span_s`, to an admin."""
+
+    span_s: Seconds
+
+
 class Drain(Wire, tag="drain"):
     """Answers the `NodeView`."""
 
@@ -436,6 +442,7 @@ Request = (
     | GetUsage
     | ListUsers
     | GetOwnerUsage
+    | GetHistory
     | ListJobs
     | GetStatus
     | Wait

@@ -5,8 +5,9 @@ import pytest
 from bidwire.simulator import inputs
 from bidwire.simulator.cluster import Timing
 from bidwire.simulator.policies import POLICIES
-from bidwire.simulator.replay import Waits, replay
+from bidwire.simulator.replay import replay
 from bidwire.simulator.trace import TraceJob, TraceNode, gpu_capacity, inflate
+from bidwire.simulator.waits import Waits
 from bidwire_shared.model.resources import Device, Hardware, Resources, share_of, whole_room
 
 NODES = inputs.read_nodes(inputs.SAMPLE_NODES)

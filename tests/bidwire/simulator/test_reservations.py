@@ -29,7 +29,8 @@ def starts(cluster_nodes, jobs, timing):
         cluster.run_until(one.arrives_s)
         cluster.submit(number, 1)
     cluster.run_until(math.inf)
-    return [one.arrives_s + cluster.waits[n] if n in cluster.waits else None for n, one in enumerate(jobs)]
+    waits = cluster.wait_log.of_started
+    return [one.arrives_s + waits[n] if n in waits else None for n, one in enumerate(jobs)]
 
 
 @pytest.mark.parametrize("timeouts", [False, True])
@@ -114,7 +115,7 @@ def test_every_job_runs_and_no_gpu_is_ever_overfilled(seed):
         cluster.submit(number, 1)
         assert all(min(node.room.gpu_milli) >= 0 for node in cluster.node_index.offered)
     cluster.run_until(math.inf)
-    assert len(cluster.places) == len(jobs) and any(cluster.waits.values())
+    assert len(cluster.places) == len(jobs) and any(cluster.wait_log.of_started.values())
     assert cluster.allocated == cluster.demand == 0
 
 

@@ -1,0 +1,1 @@
+"""What `bidwire plan` does: finds how many of each candidate machine a workload needs."""
