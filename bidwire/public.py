@@ -33,6 +33,7 @@ from bidwire_shared.model.job import (
 )
 from bidwire_shared.model.requirements import Requirements as Requirements
 from bidwire_shared.model.resources import Resources as Resources
+from bidwire_shared.model.volumes import VolumeRequest as VolumeRequest
 from bidwire_shared.protocol.history_views import Purchase as Purchase
 from bidwire_shared.protocol.messages import Fragmentation as Fragmentation
 from bidwire_shared.protocol.owner_views import OwnerUsage as OwnerUsage, UserView as UserView
@@ -46,6 +47,7 @@ from bidwire_shared.protocol.node_views import (
     NodeUse as NodeUse,
     NodeView as NodeView,
     PoolView as PoolView,
+    VolumeView as VolumeView,
     UsageView as UsageView,
 )
 from bidwire_shared.protocol.views import (

@@ -17,7 +17,8 @@ Finding Forward Fragmentation GitState GpuHolder GpuShare GpuView Input InputErr
 JobStatus JobStorage JobSummary LogPiece MemberView MetricPoint Mount NodeUse NodeVerdict NodeView
 Notification Origin OwnerStorage OwnerUsage PoolShare PoolView Preemption Producer Purchase Requirements
 Resources Route SecretView Series StoppedTask Storage Stream StreamPiece StreamResult TaskView
-TemporaryCluster Terminal UsageView UsePoint UserView VerdictGroup Verify __version__ plan
+TemporaryCluster Terminal UsageView UsePoint UserView VerdictGroup Verify VolumeRequest VolumeView __version__
+plan
 """
 HANDLE = """
 attach()
@@ -31,7 +32,7 @@ get_code(folder='code', *, force=False)
 logs(*, task=None, attempt=None, follow=False, tail=None, rank=None)
 rerun(command=None, /, *, tasks=None, **fields)
 retry(*, tasks=None, **fields)
-rm()
+rm(*, force=False)
 scale(count)
 series(task=0, *, attempt=None, rank=0)
 share(*, undo=False)
@@ -70,7 +71,7 @@ pools()
 rerun(job, command=None, /, *, tasks=None, **fields)
 resume(node)
 retry(job, *, tasks=None, **fields)
-rm(*jobs)
+rm(*jobs, force=False)
 scale(job, count)
 secret_list()
 secret_rm(name)
