@@ -26,7 +26,7 @@ from bidwire_shared.runtime.threads import checkpoint
 
 # Each removal starts a program, so the folders of short tasks gather for this long and share one.
 _GATHER_S = 0.2
-_MAX_GATHERED = 500
+_AT_ONCE = 500
 _ROOT_MODE = 0o711
 
 
@@ -34,7 +34,8 @@ class StagingArea:
     def __init__(self, state_dir: Path) -> None:
         self._root = state_dir.resolve() / "staged"
         self.unpublished = self._root.with_name("unpublished")
-        self._gathered: list[Path] = []
+        self._discarded: list[Path] = []
+        self._is_gathering = False
         self._removed_at = -math.inf
 
     def folder(self, seq: int) -> AttemptFolder:
@@ -84,27 +85,28 @@ class StagingArea:
             for name in ".", *folders, *files:
                 os.lchown(os.path.join(parent, name), user.pw_uid, user.pw_gid)
 
-    async def remove(self, folder: AttemptFolder) -> None:
-        """It is taken out of use in one step, and may go with others in an earlier caller's turn.
-
-        What cannot be removed now is swept by the next agent.
-        """
+    def discard(self, folder: AttemptFolder) -> None:
+        """Take it out of use in one step. Then call one of the two ways to remove it."""
         path = folder.path
         # It had none, or the disk is so full that even this fails.
         with contextlib.suppress(OSError):
             path = path.rename(self._root / f"gone-{os.urandom(8).hex()}")
-        gathered = self._gathered
-        gathered.append(path)
-        if len(gathered) >= _MAX_GATHERED:
-            self._gathered = []
-        if len(gathered) > 1:
-            return
-        try:
-            await anyio.sleep_until(self._removed_at + _GATHER_S)
-        finally:
-            self._gathered = [] if self._gathered is gathered else self._gathered
-        self._removed_at = anyio.current_time()
-        await remove_path(*gathered)
+        self._discarded.append(path)
+
+    async def remove_discarded(self) -> None:
+        """What cannot be removed now is swept by the next agent."""
+        paths, self._discarded, self._removed_at = self._discarded, [], anyio.current_time()
+        for start in range(0, len(paths), _AT_ONCE):
+            await remove_path(*paths[start : start + _AT_ONCE])
+
+    async def remove_discarded_soon(self) -> None:
+        if self._discarded and not self._is_gathering:
+            self._is_gathering = True
+            try:
+                await anyio.sleep_until(self._removed_at + _GATHER_S)
+            finally:
+                self._is_gathering = False
+            await self.remove_discarded()
 
 
 def _folders_in(root: Path) -> list[AttemptFolder]:

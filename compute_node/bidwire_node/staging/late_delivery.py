@@ -87,7 +87,8 @@ class LateDelivery:
             await read_as_user.drop_copies(folder)
             folder.stop_publishing()
         else:
-            await self._area.remove(folder)
+            self._area.discard(folder)
+            await self._area.remove_discarded()
 
     async def _publish(self, folder: AttemptFolder, identity: Identity) -> str | None:
         """Returns what is wrong with the outputs."""

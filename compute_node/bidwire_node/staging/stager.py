@@ -154,6 +154,7 @@ class Stager:
             await self._claims.resume(folder.private for folder in folders)
             for folder in left:
                 await self._dispose(folder, folder.identity())
+                await self._area.remove_discarded()
 
         self._tasks.start_soon(sweep)
 
@@ -178,7 +179,7 @@ class Stager:
                 self._plan_to_keep(seq)
         for seq in commands.forgets if self._work else ():
             if work := self._work.pop(seq, None):
-                self._tasks.start_soon(self._forget, seq, work)
+                self._tasks.start_soon(self._forget_and_remove, seq, work)
 
     def make_way(self, seq: int) -> None:
         """Call just before a prepared task starts."""
@@ -192,6 +193,7 @@ class Stager:
         with anyio.move_on_after(_TIDY_ON_LEAVING_S):
             for seq, work in self._work.items():
                 await (self._forget(seq, work) if work.abandoned and not work.keep else work.done.wait())
+            await self._area.remove_discarded()
 
     def _begin(self, seq: int, act: Callable[[], Awaitable[None]], keep: Identity | None = None) -> None:
         work = self._work[seq] = _Work(keep=keep)
@@ -210,6 +212,10 @@ class Stager:
         self._to_keep.add(self._area.folder(seq).path)
         self._changed()
 
+    async def _forget_and_remove(self, seq: int, work: _Work) -> None:
+        await self._forget(seq, work)
+        await self._area.remove_discarded_soon()
+
     async def _forget(self, seq: int, work: _Work) -> None:
         await work.done.wait()
         self.ports.close(seq)
@@ -226,7 +232,7 @@ class Stager:
         await self._dispose(folder, work.keep)
 
     async def _dispose(self, folder: AttemptFolder, identity: Identity | None) -> None:
-        """Keep the folder if it is among `_to_keep`, and else remove it."""
+        """Keep the folder if it is among `_to_keep`, and else discard it."""
         path = folder.path
         keep = path in self._to_keep and os.path.exists(path)
         if keep:
@@ -247,7 +253,7 @@ class Stager:
             self._to_keep.remove(path)
             self._changed()
         if not keep:
-            await self._area.remove(folder)
+            self._area.discard(folder)
 
     async def _save(self, folder: AttemptFolder, staged: Staged) -> bool:
         """Whether the folder now has a copy of the outputs."""
