@@ -38,8 +38,15 @@ def test_an_edit_beside_large_data_moves_only_the_edit(cluster):
     assert cached() == before and len(before) == 1
     assert cluster.json("storage")["used_bytes"] // MIB == 3
 
+    # As after a power cut, which may leave a file its size and not its content.
+    cluster.nodes["a"].stop()
+    for path in find(cluster.home, "cache-1/*/content"):
+        path.write_bytes(bytes(path.stat().st_size))
+    cluster.nodes["a"].start()
+    assert run("third") == "two"
+
     cluster.requester.restart()
-    cluster.cli("rm", "--force", "first")
+    cluster.cli("rm", "--force", "first", "third")
     cluster.cli("get", "second", "-o", "got")
     assert (cluster.work / "got/0/out").read_bytes() == DATA
     cluster.cli("rm", "second")

@@ -1,14 +1,20 @@
 """What the agent reads and writes for a task whose rights are fewer than its own."""
 
+import asyncio
+import itertools
 import os
 import pwd
 import shutil
 import tempfile
+import threading
+from collections import defaultdict
 from pathlib import Path
 
+import psutil
 import pytest
 
 from bidwire_node.check_result import CheckResult
+from bidwire_node.engines import as_task as children
 from bidwire_node.engines.as_task import as_task
 from bidwire_node.engines.mount_rules import find_source, find_sources
 from bidwire_node.engines.rights import Rights
@@ -20,6 +26,7 @@ from bidwire_shared.errors import InputError
 from bidwire_shared.files import safe_paths
 from bidwire_shared.model.job import Input, JobSpec, Mount
 from bidwire_shared.transport.address import Address
+from tests.nats_cluster import until
 
 pytestmark = pytest.mark.anyio
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="another user takes root")
@@ -177,3 +184,52 @@ async def test_a_confined_user_has_an_opened_folder_whatever_the_modes_above_it(
     (opened / "deep").chmod(0o700)
     with pytest.raises(PermissionError):
         await fetch(rights, opened, "deep/b", tmp_path)
+
+
+def where(rights, folder=None):
+    found = os.getpid(), os.geteuid(), Path.cwd()
+    if folder:
+        rights.enter(folder)
+    return found
+
+
+def wait_for_ever(rights, mark):
+    mark.write_text(str(os.getpid()))
+    threading.Event().wait()
+
+
+@pytest.fixture
+def own_children(monkeypatch):
+    """They can import this module."""
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[3]))
+    monkeypatch.setattr(children, "_idle", defaultdict(list))
+    yield
+    for child in itertools.chain(*children._idle.values()):
+        child.timer.cancel()
+        child.end()
+
+
+@needs_root
+async def test_a_child_works_again_only_as_the_same_user_and_from_no_tasks_folder(
+    confined, data, own_children
+):
+    nobody = confined._replace(user="nobody")
+    first = await as_task(where, nobody, data / "set")
+    assert first[1:] == (nobody.uid, Path("/"))
+    assert await as_task(where, nobody) == first
+    pid, uid, _ = await as_task(where, confined)
+    assert (pid == first[0], uid) == (False, 0)
+
+
+async def test_cancelled_work_ends_with_its_child_and_a_dead_child_is_replaced(
+    confined, tmp_path, own_children
+):
+    working = asyncio.create_task(as_task(wait_for_ever, confined, mark := tmp_path / "pid"))
+    await until(lambda: mark.exists() and mark.read_text())
+    working.cancel()
+    await asyncio.wait([working])
+    assert not psutil.pid_exists(int(mark.read_text()))
+    idle = psutil.Process((await as_task(where, confined))[0])
+    idle.kill()
+    await until(children._idle[None][0].process.poll)
+    assert (await as_task(where, confined))[0] != idle.pid
