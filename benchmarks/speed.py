@@ -83,7 +83,8 @@ Latencies are of jobs 70 ms apart, and their percentiles are over all rounds tog
 Nothing to first result counts from before Python starts. For Bidwire it is `bidwire run -- true` with no
 cluster, until it has exited. Idle figures follow the first result, and sum all of a system's processes
 with its Python client, in which Dask's scheduler and all of HyperQueue run. PSS divides a shared page
-among its users, and RSS counts it for each."""
+among its users, and RSS counts it for each.
+Only the part `files` has other tasks: a shell that reads a line of its upload, or that prints its index."""
 _RUN_TRUE = [BIDWIRE, "run", "--", "true"]
 _CLI_REPEATS = 5
 _WARM_UP_TASKS = 20
