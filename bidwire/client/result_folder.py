@@ -10,6 +10,7 @@ import msgspec
 from bidwire_shared.files import safe_paths
 from bidwire_shared.model.job import AttemptState
 from bidwire_shared.protocol.views import AttemptView, CheckpointView, JobStatus, TaskView
+from bidwire_shared.runtime.durable import sync_folder
 
 RECORD = ".bidwire.json"
 REPLACED = ".replaced"
@@ -92,14 +93,19 @@ def is_in_the_way(folder: Path, record: ResultRecord) -> bool:
 def put_in_place(root: Path, draft: Path, record: ResultRecord) -> Path | None:
     """Make `draft` the task's folder. Another attempt's files are moved away whole, and this says where to.
 
-    They are not deleted, since the cluster lets go of a result once it has been fetched.
+    They are not deleted, since the cluster lets go of a result once it has been fetched. For that reason
+    too, all is on the disk when this returns.
     """
     if os.path.lexists(draft / RECORD):  # The task's own, which may be a link.
         (draft / RECORD).rename(draft / f"{RECORD}.{os.urandom(4).hex()}")
     (draft / RECORD).write_bytes(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
+    source = str(draft.relative_to(root))
+    safe_paths.sync_tree(safe_paths.list_tree(root, {"": source}))
     folder, aside = root / str(record.task), None
     if (earlier := read_record(folder)) and not earlier.is_of_same_attempt(record):
         (root / REPLACED).mkdir(exist_ok=True)
         aside = folder.rename(root / REPLACED / f"{record.task}-{os.urandom(4).hex()}")
-    safe_paths.move_tree(root, str(draft.relative_to(root)), folder.name)
+    safe_paths.move_tree(root, source, folder.name)
+    sync_folder(folder)
+    sync_folder(root)
     return aside
