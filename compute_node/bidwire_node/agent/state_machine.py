@@ -44,6 +44,7 @@ from bidwire_shared.errors import InputError
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.node_info import NodeInfo
 from bidwire_shared.model.resources import Resources, shortage, suits, with_unified_memory
+from bidwire_shared.model.secrets import why_missing
 from bidwire_shared.model.sweep import fill
 from bidwire_shared.model.volumes import fit_on
 from bidwire_shared.pricing.mix import Mix
@@ -314,8 +315,7 @@ class ComputeNode:
                 return True
         if launch.spec.secrets:
             if gone := next((name for name in launch.spec.secrets if name not in launch.secrets), None):
-                cause = f"the secret {gone} is gone: store it with `bidwire secret set {gone}`, and retry"
-                self._fail(held, Unprepared(held.seq, 0.0, NODE_FAILED, cause))
+                self._fail(held, Unprepared(held.seq, 0.0, NODE_FAILED, why_missing(launch.spec, gone)))
                 return True
             launch = launch._replace(spec=replace(launch.spec, env=launch.spec.env | launch.secrets))
         if launch.spec.nodes > 1:

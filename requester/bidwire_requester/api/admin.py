@@ -108,8 +108,7 @@ class Admin:
                 cluster.record(records.NodeReleased(change.name))
         elif change.action == "revoke" and not change.keep_jobs:
             self._jobs.cancel_all(by, api.CancelAll(name), most=None)
-            for secret in list(cluster.state.secrets.get(name, ())):
-                cluster.record(records.SecretRemoved(name, secret))
+            cluster.record(records.SecretsRevoked(name))
         detail = change.role + " --admin" * change.admin + " --keep-jobs" * change.keep_jobs
         number = (change.list_id, change.number)
         cluster.record(records.Audited(change.at, by.client, change.action, change.name, detail, "", number))

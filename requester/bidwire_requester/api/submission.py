@@ -19,6 +19,7 @@ from bidwire_shared.errors import ClusterError, InputError
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.job_check import check_job
 from bidwire_shared.model.job_update import JobUpdate
+from bidwire_shared.model.secrets import why_missing
 from bidwire_shared.model.units import quoted
 from bidwire_shared.model.webhook import check_allowed
 from bidwire_shared.protocol import api
@@ -125,10 +126,7 @@ def _check_secrets(cluster: SchedulerState, client: str, spec: JobSpec) -> None:
     usable = cluster.secret_values(client, spec.secrets, spec.encrypted_secrets)
     if name := next((name for name in spec.secrets if name not in usable), None):
         if name in spec.encrypted_secrets:
-            raise InputError(
-                f"the job's {name} was encrypted for another owner or cluster: submit its script again",
-                "forbidden",
-            )
+            raise InputError(why_missing(spec, name), "forbidden")
         raise InputError(f"you have no secret {name}: store it with `bidwire secret set {name}`", "not_found")
 
 

@@ -48,7 +48,7 @@ class Delivery:
         spec = job.spec
         secrets = cluster.secret_values(job.owner, spec.secrets, spec.encrypted_secrets)
         if spec.notify or spec.encrypted_secrets:
-            spec = replace(spec, notify="", encrypted_secrets={})
+            spec = replace(spec, notify="", encrypted_secrets=dict.fromkeys(spec.encrypted_secrets, b""))
         whose = job.owner, cluster.config.distrusts(job.owner), secrets
         self._await(node)
         if spec.nodes > 1:

@@ -350,6 +350,12 @@ class SecretRemoved(Wire, tag="secret_removed"):
     name: str
 
 
+class SecretsRevoked(Wire, tag="secrets_revoked"):
+    """All of an owner's go: those that are stored, and those that their jobs carry."""
+
+    owner: str
+
+
 class Audited(Wire, tag="audited"):
     """`owner` is the target's, if that is a job. `access_change` is an access list's id, and a number."""
 
@@ -401,6 +407,7 @@ Record = (
     | NodeForgotten
     | SecretSet
     | SecretRemoved
+    | SecretsRevoked
     | Audited
     | FleetRecord
 )

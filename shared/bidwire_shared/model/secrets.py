@@ -1,6 +1,7 @@
 """What may be stored as a secret. The client and the requester apply the same checks."""
 
 from bidwire_shared.errors import InputError
+from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.job_check import check_secret_name
 from bidwire_shared.model.units import format_size
 
@@ -18,3 +19,13 @@ def check_secret(name: str, value: str) -> None:
         raise InputError(f"the secret {name} is empty: give its value")
     if len(value.encode()) > MAX_SECRETS_BYTES:
         raise InputError(f"the secret {name} is above the limit of {format_size(MAX_SECRETS_BYTES)}")
+
+
+def why_missing(spec: JobSpec, name: str) -> str:
+    """For one of the job's secrets that the requester has no value of."""
+    if name in spec.encrypted_secrets:
+        return (
+            "the environment that the job was submitted with is gone, as after a revocation or with"
+            " another key for secrets: submit its script again"
+        )
+    return f"the secret {name} is gone: store it with `bidwire secret set {name}`, and retry"

@@ -47,7 +47,7 @@ def test_the_fixture_has_every_kind_of_record_of_its_format():
     }
     since_format_2 |= {"labelled", "released", "secret_set", "secret_removed", "restored", "audited"}
     since_format_2 |= {"due", "fired", "updated", "checkpoint_saved", "checkpoint_not_saved", "preempted"}
-    since_format_2.add("notified")
+    since_format_2 |= {"notified", "secrets_revoked"}
     assert kinds | since_format_2 == {kind.__struct_config__.tag for kind in (Record | Fragment).__args__}
 
 
