@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 
 import psutil
@@ -194,6 +195,39 @@ async def test_what_is_hidden_in_an_open_folder_cannot_be_read_or_moved(agent, o
     script = "".join(f"({each}) && echo done; " for each in tries)
     ended = await agent.run(f"cd {link} && touch a/b/new && echo new; {script}", **fields)
     assert agent.output(ended.seq) == "new\n" and token.read_text() == "decoy"
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root may mount")
+async def test_a_later_mount_appears_only_in_an_open_folder(agent, new_agent, tmp_path, monkeypatch):
+    # The keeper gets a mount namespace of the test's own, in which mounts spread as under systemd.
+    (disk := tmp_path / "disk").mkdir()
+    prepare = (
+        f"mount -t tmpfs --make-shared none {disk} && (cd {disk} && mkdir -p open/late system/early"
+        ' system/late system/cover/private && mount -t tmpfs none system/early) && exec "$@"'
+    )
+    python = tmp_path / "python"
+    python.write_text(f"#!/bin/sh\nexec unshare --mount sh -c '{prepare}' sh {sys.executable} \"$@\"\n")
+    python.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(python))
+    agent = new_agent(tmp_path / "other")
+    await agent.link.open()
+    fields = confined(agent, shared_paths=(disk / "open",), private_paths=(disk / "system/cover/private",))
+    view = fields["confinement"].view
+    view = replace(view, read_only=(*view.read_only, f"{disk}/system"))
+    fields["confinement"] = replace(fields["confinement"], view=view)
+    seq = agent.start(
+        f"cd {disk}; until test -e open/late/ready; do sleep 0.01; done; cat system/cover/private/decoy;"
+        " for each in system/early system/late open/late; do touch $each/new && echo $each; done",
+        **fields,
+    )
+    await agent.notice(Running, seq)
+    later = (
+        f"cd {disk}; for each in system/late system/cover open/late; do mount -t tmpfs none $each; done;"
+        " mkdir system/cover/private; echo decoy >system/cover/private/decoy; touch open/late/ready"
+    )
+    subprocess.run(["nsenter", f"--target={agent.keeper.pid}", "--mount", "sh", "-ec", later], check=True)
+    await agent.exit_of(seq)
+    assert agent.output(seq) == "open/late\n"
 
 
 async def test_a_sandbox_that_cannot_be_made_runs_nothing_and_leaves_nothing(agent, opened, tmp_path):

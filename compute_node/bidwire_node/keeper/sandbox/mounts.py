@@ -11,6 +11,7 @@ from bidwire_node.keeper.sandbox.syscalls import (
     NO_DEVICES,
     NO_EXEC,
     NO_SUID,
+    PRIVATE,
     READ_ONLY,
     RECURSIVE,
     REMOUNT,
@@ -45,7 +46,7 @@ _UNREACHABLE = (errno.ENOENT, errno.EINVAL, errno.EACCES)
 
 def build_root(view: View, devices: Iterable[str], scratch: str) -> None:
     """Makes it this namespace's root. Raises OSError."""
-    # What the machine mounts later, as an automounter does, still appears. Nothing goes the other way.
+    # What the machine mounts later in an open folder, as an automounter does, appears. Nothing goes back.
     mount("", "/", SLAVE | RECURSIVE)
     root = _Root(f"{scratch}/root")
     rules = _with_ways_pinned(view.rules())
@@ -67,6 +68,7 @@ def build_root(view: View, devices: Iterable[str], scratch: str) -> None:
     for link, target in (*_LINKS.items(), *view.links):
         if view.access(link) == "hidden":
             root.add_link(link, target)
+    root.protect_inner_mounts(rules)
     root.enter()
 
 
@@ -84,7 +86,8 @@ class _Root:
     """Paths are as the tasks will see them."""
 
     def __init__(self, folder: str) -> None:
-        self._folder = folder
+        # As the list of mounts names it.
+        self._folder = folder = os.path.realpath(folder)
         self._no_exec = _mount_points()
         # The empty folders that stand in for others. They are writable until all in them is mounted.
         self._empty = [folder]
@@ -101,14 +104,20 @@ class _Root:
         target = self._place(path, os.path.isdir(source))
         mount(source, target, BIND | RECURSIVE)
         if access == "read_only":
+            # A later mount would arrive writable, and could cover what is hidden here.
+            mount("", target, PRIVATE | RECURSIVE)
             self._make_read_only(target, source)
-            for inner in self._no_exec:
-                if inner.startswith(f"{source}/"):
-                    try:
-                        self._make_read_only(target + inner.removeprefix(source), inner)
-                    except OSError as error:
-                        if error.errno not in _UNREACHABLE:
-                            raise
+
+    def protect_inner_mounts(self, rules: dict[str, Access]) -> None:
+        """Those within read-only folders. They are listed only now, when no more can arrive."""
+        for point, no_exec in _mount_points().items():
+            path = point.removeprefix(self._folder)
+            if path != point and (rules.get(path) or rules.get(nearest_above(path, rules))) == "read_only":
+                try:
+                    mount("", point, REMOUNT | BIND | READ_ONLY | _PLAIN | (NO_EXEC if no_exec else 0))
+                except OSError as error:
+                    if error.errno not in _UNREACHABLE:
+                        raise
 
     def hide(self, path: str) -> None:
         if os.path.isdir(path):
@@ -149,7 +158,7 @@ class _Root:
 
 
 def _mount_points() -> dict[str, bool]:
-    """The machine's, each with whether it forbids running programs."""
+    """This namespace's, each with whether it forbids running programs."""
     points = {}
     with open("/proc/self/mountinfo", "rb") as lines:
         for line in lines:
