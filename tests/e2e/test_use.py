@@ -83,7 +83,8 @@ def test_workers_at_once_add_up_and_the_pages_that_they_share_count_once(machine
     until(lambda: (node(cluster, "a")["used"] or {}).get("memory_bytes", 0) > 260 * MIB)
     (cluster.work / "forks.gate").touch()
     finish(cluster, job)
-    assert 260 * MIB < usage(cluster, job)["peak_memory_bytes"] < 310 * MIB
+    assert 260 * MIB < (peak := usage(cluster, job)["peak_memory_bytes"]) < 310 * MIB
+    assert max(point["memory_bytes"] for point in look(cluster, "series", job)["use"]) == peak
 
 
 def test_each_holder_of_a_gpu_has_its_own_use_and_an_ended_job_gets_advice(machine):

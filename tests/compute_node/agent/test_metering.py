@@ -108,6 +108,17 @@ def test_a_long_series_is_thinned_and_keeps_its_mean_and_its_peak():
     assert tally.usage() == Usage(2500, 900)
 
 
+def test_the_series_of_memory_reaches_the_peak_when_that_came():
+    tally = Tally(0.0)
+    for at, peak_bytes in enumerate([10, 10, 50, 50, 50], 1):
+        tally.add(at, Processes({}, 4, peak_bytes, resident_bytes=10))
+    assert [sample.memory_bytes for sample in tally.samples] == [10, 10, 50, 10, 10]
+    assert (tally.now.memory_bytes, tally.usage().peak_memory_bytes) == (4, 50)
+    for reaped_bytes, last_bytes in (50, 10), (80, 80):
+        tally.add_last_peak(Usage(1.0, reaped_bytes))
+        assert tally.samples[-1].memory_bytes == last_bytes
+
+
 def test_an_orphans_time_counts_once_also_after_it_has_gone():
     tally = Tally(0.0, main_pid=1)
     for at, subtrees in enumerate([{1: 5.0}, {1: 2.0, 7: 4.0}, {1: 3.0}], 1):

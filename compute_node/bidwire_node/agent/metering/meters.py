@@ -205,6 +205,7 @@ class Meters:
             self._begin(Running(seq, exited.started_at or exited.at), identity)
         if meter := self._meters.pop(seq, None):
             await meter.read_metrics(exited.metrics_file, final=True)
+            meter.tally.add_last_peak(exited.usage)
             usage = meter.tally.usage(exited.usage, misses_orphans=meter.running.in_sandbox)
             exited = replace(exited, usage=usage, metrics=meter.last_values)
             if len(meter.tally.samples) > 1 or meter.last_values or seq in self._saved:

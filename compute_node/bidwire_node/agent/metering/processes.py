@@ -22,12 +22,13 @@ class Processes(NamedTuple):
     """`cpu_s` has the time of each subtree by its top process, with that of the children that were reaped.
 
     `memory_bytes` counts shared pages once, and no mapped files. `peak_bytes` is the most that any one of
-    them has had resident.
+    them has had resident, with its mapped files, and `resident_bytes` the most that one has now.
     """
 
     cpu_s: dict[int, float]
     memory_bytes: int
     peak_bytes: int
+    resident_bytes: int = 0
 
 
 class _Process(NamedTuple):
@@ -35,6 +36,7 @@ class _Process(NamedTuple):
     cpu_s: float
     memory_bytes: int
     peak_bytes: int
+    resident_bytes: int
 
 
 class Scanner:
@@ -87,7 +89,8 @@ def _sum(pids: set[int]) -> Processes | None:
     sizes = [process.memory_bytes for process in found.values()]
     if len(found) > 1:
         sizes = [_proportional(pid, process.memory_bytes) for pid, process in found.items()]
-    return Processes(dict(cpu_s), sum(sizes), max(process.peak_bytes for process in found.values()))
+    peak_bytes = max(process.peak_bytes for process in found.values())
+    return Processes(dict(cpu_s), sum(sizes), peak_bytes, max(it.resident_bytes for it in found.values()))
 
 
 def _read(pid: int) -> _Process:
@@ -96,7 +99,7 @@ def _read(pid: int) -> _Process:
     sizes = _sizes(f"/proc/{pid}/status")
     memory_bytes = sizes.get(b"RssAnon:", 0) + sizes.get(b"RssShmem:", 0)
     cpu_s = sum(map(int, fields[11:15])) / _TICKS_PER_S
-    return _Process(int(fields[1]), cpu_s, memory_bytes, sizes.get(b"VmHWM:", 0))
+    return _Process(int(fields[1]), cpu_s, memory_bytes, sizes.get(b"VmHWM:", 0), sizes.get(b"VmRSS:", 0))
 
 
 def _proportional(pid: int, resident_bytes: int) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from bidwire_node.agent.metering.processes import Processes
 from bidwire_shared.model.usage import IDLE_PERCENT, MAX_POINTS, GpuUse, Sample, Usage
@@ -53,11 +54,14 @@ class Tally(Struct):
     def add(self, at: float, processes: Processes | None) -> None:
         """Makes a sample of this and of the GPUs' looks since the last."""
         since = self.now.at if self.now else self.started_at
-        cpu_milli = None
+        cpu_milli = most_bytes = None
         if processes:
             spent_s = self._add_cpu(processes.cpu_s)
             cpu_milli = round(1000 * spent_s / (at - since)) if at > since else None
-            self.peak_bytes = max(self.peak_bytes or 0, processes.memory_bytes, processes.peak_bytes)
+            # A process's own peak belongs to this period only if it is news.
+            risen_bytes = processes.peak_bytes if processes.peak_bytes > (self.peak_bytes or 0) else 0
+            most_bytes = max(processes.memory_bytes, processes.resident_bytes, risen_bytes)
+            self.peak_bytes = max(self.peak_bytes or 0, most_bytes)
         elif not self.gpus:
             return
         percents = self.recent_percents or [use.percent for use in self.gpus if use.percent is not None]
@@ -65,11 +69,18 @@ class Tally(Struct):
         percent = round(sum(percents) / len(percents), 1) if percents else None
         self.now = Sample(at, cpu_milli, processes.memory_bytes if processes else None, percent, gpu_bytes)
         self.recent_percents, self.recent_gpu_bytes = [], None
-        self._append(self.now)
+        # The series measures memory as the peak does. `now` is added to other tasks', so it has no files.
+        self._append(replace(self.now, memory_bytes=most_bytes))
         while len(self.samples) > MAX_POINTS:
             samples, self.samples, self.period_s = self.samples, [], 2 * self.period_s
             for sample in samples:
                 self._append(sample)
+
+    def add_last_peak(self, reaped: Usage | None) -> None:
+        """One that came after the last look is known only to the keeper."""
+        peak_bytes = reaped.peak_memory_bytes if reaped else None
+        if self.samples and peak_bytes and peak_bytes > (self.peak_bytes or 0):
+            self.samples[-1] = replace(self.samples[-1], memory_bytes=peak_bytes)
 
     def _add_cpu(self, subtrees: dict[int, float]) -> float:
         """A top process takes its time with it when it ends, less that of the orphans that it leaves."""
