@@ -444,6 +444,24 @@ def test_a_log_that_the_requester_gives_in_several_pages_opens_whole(lab, submit
     assert b"".join(base64.b64decode(chunk["data"]) for chunk in found["chunks"]) == job.stdout()
 
 
+@pytest.mark.parametrize("lines", [3, 100_000], ids=["retried", "long"])
+def test_a_log_opens_in_the_order_in_which_it_was_printed(lab, submit, tmp_path, lines):
+    script = f"""test $BIDWIRE_ATTEMPT = 2 || {{ echo first attempt; exit 1; }}
+        echo warning >&2; until test -e {tmp_path}/seen; do sleep 0.01; done; seq {lines}"""
+    job = submit(script, retries=1)
+
+    def opened():
+        chunks = lab.web.json(f"/jobs/{job.id}/logs?attempt=2&last_bytes=1000")["chunks"]
+        return b"".join(base64.b64decode(chunk["data"]) for chunk in chunks)
+
+    until(opened, "the warning")
+    (tmp_path / "seen").touch()
+    ended(job)
+    text = opened()
+    assert text.startswith(b"warning\n") and text.endswith(b"\n%d\n" % lines)
+    assert (b"\n1\n2\n3\n" in text) == (lines == 3) and b"attempt" not in text
+
+
 def test_a_checkpoint_downloads_apart_from_the_outputs(lab, submit):
     job = ended(submit("mkdir -p state; echo 7 > state/step", checkpoint="state", workdir=str(lab.work)))
     assert lab.web.json(f"/jobs/{job.id}/files?checkpoint=true")["files"] == [

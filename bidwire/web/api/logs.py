@@ -43,10 +43,10 @@ async def logs(
     if cursor is None:
         streams = [api.LogStream(task, number, stream, rank) for stream in _STREAMS]
         starts = [await channel.ask(api.SeekLogs(status.id, each, last_bytes), int) for each in streams]
-        # Only a reading from the start keeps the order between the two streams.
+        # Or else the task's whole output is just what is wanted.
         if any(starts) or len(attempts) > 1 or status.spec.nodes > 1:
             until = await channel.ask(api.SeekLogs(status.id), int)
-            found = await _ends(channel, status.id, dict(zip(streams, starts, strict=True)), until)
+            found = await _ends(channel, status.id, api.LogEnds(task, number, rank, *starts), until)
             return LogPage(found, until, False, False, status.logs_removed)
     # A page may hold little of this task: it ends after so many messages, its neighbours' too.
     chunks, page, room = [], LogPage([], cursor or 0, True, False), _MOST_BEHIND * last_bytes
@@ -57,20 +57,12 @@ async def logs(
     return LogPage(chunks, page.cursor, page.more, page.ended, page.removed)
 
 
-async def _ends(channel: Channel, job: str, starts: dict[api.LogStream, int], until: int) -> list[LogChunk]:
-    async def read(part: api.LogHeads | api.LogStream, cursor: int) -> list[LogChunk]:
-        chunks, page = [], LogPage([], cursor, True, False)
-        while page.more:
-            page = await channel.ask(api.ReadLogPart(job, part, page.cursor, until), LogPage)
-            chunks += page.chunks
-        return chunks
-
-    found = []
-    for stream, start in starts.items():
-        heads = [] if start else await read(api.LogHeads(stream.task, 1), 0)
-        found += [it for it in heads if api.LogStream(it.index, it.number, it.stream, it.rank) == stream]
-        found += await read(stream, start)
-    return found
+async def _ends(channel: Channel, job: str, ends: api.LogEnds, until: int) -> list[LogChunk]:
+    chunks, page = [], LogPage([], 0, True, False)
+    while page.more:
+        page = await channel.ask(api.ReadLogPart(job, ends, page.cursor, until), LogPage)
+        chunks += page.chunks
+    return chunks
 
 
 @routes.get("/jobs/{job}/logs/download")

@@ -72,6 +72,8 @@ class LogService:
         part, cursor, until = request.part, request.cursor, request.until
         if isinstance(part, api.LogStream):
             chunks, cursor, more = await self.store.read_rest(job.id, part, cursor, until)
+        elif isinstance(part, api.LogEnds):
+            chunks, cursor, more = await self.store.read_ends(job.id, part, cursor, until)
         else:
             tasks = range(part.first, part.first + part.count)
             chunks, cursor, more = await self.store.read_heads(job.id, tasks, cursor, until)

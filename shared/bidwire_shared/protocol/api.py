@@ -341,6 +341,19 @@ class LogStream(Wire, tag="rest"):
     rank: Rank = 0
 
 
+class LogEnds(Wire, tag="ends"):
+    """Both streams of an attempt in the order in which they were stored, each after a cursor of its own.
+
+    Those are from `SeekLogs`. With 0, the stream is whole, with its head.
+    """
+
+    task: Index
+    attempt: Amount
+    rank: Rank
+    stdout: Amount
+    stderr: Amount
+
+
 class SeekLogs(Wire, tag="seek_logs"):
     """Answers the cursor at the end of all output, or one that about `last_bytes` of a stream's rest follow.
 
@@ -353,10 +366,10 @@ class SeekLogs(Wire, tag="seek_logs"):
 
 
 class ReadLogPart(Wire, tag="log_part"):
-    """Answers a `LogPage` of some heads, or of one stream's rest, between two cursors."""
+    """Answers a `LogPage` of some heads, one stream's rest or an attempt's ends, between two cursors."""
 
     job: Name
-    part: LogHeads | LogStream
+    part: LogHeads | LogStream | LogEnds
     cursor: Amount
     until: Amount
 

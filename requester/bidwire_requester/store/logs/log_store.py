@@ -17,7 +17,7 @@ from bidwire_requester.store.jetstream import concurrently
 from bidwire_requester.store.logs.log_subject import LogSubject, size_of
 from bidwire_requester.store.logs.remembering import LogMessage, RememberingStream, StoredLogs
 from bidwire_requester.store.provision import patiently, provide_unbounded
-from bidwire_shared.protocol.api import LogStream
+from bidwire_shared.protocol.api import LogEnds, LogStream
 from bidwire_shared.protocol.messages import LogChunk
 from bidwire_shared.protocol.subjects import Subjects, subject_id
 from bidwire_shared.transport.connection import Connection
@@ -141,6 +141,26 @@ class LogStore:
         subject = f"{self._root}.{subject_id(job)}.{_rest_name(of)}"
         return await self._page([subject], None, cursor, until)
 
+    async def read_ends(
+        self, job: str, of: LogEnds, cursor: int, until: int
+    ) -> tuple[list[LogChunk], int, bool]:
+        """As `read_heads`, for the ends of one attempt's streams."""
+        root = f"{self._root}.{subject_id(job)}"
+        starts = {
+            LogStream(of.task, of.attempt, "stdout", of.rank): of.stdout,
+            LogStream(of.task, of.attempt, "stderr", of.rank): of.stderr,
+        }
+        rests = {f"{root}.{_rest_name(stream)}": start for stream, start in starts.items()}
+        heads = [] if all(starts.values()) else [f"{root}.{of.task // BLOCK_TASKS}"]
+        tasks = range(of.task, of.task + 1)
+        found, cursor, more = await self._page([*heads, *rests], tasks, cursor, until, starts=rests)
+
+        def is_wanted(chunk: LogChunk) -> bool:
+            start = starts.get(LogStream(chunk.index, chunk.number, chunk.stream, chunk.rank))
+            return start is not None and (not start or chunk.offset >= HEAD_BYTES)
+
+        return list(filter(is_wanted, found)), cursor, more
+
     async def end(self) -> int:
         """The cursor that only later output follows."""
         return (await self._stream.state()).last_seq
@@ -158,7 +178,9 @@ class LogStore:
         cursor: int,
         until: float = math.inf,
         is_last: Callable[[LogChunk], bool] = lambda _: False,
+        starts: dict[str, int] | None = None,
     ) -> tuple[list[LogChunk], int, bool]:
+        """A filter in `starts` is read only after that cursor."""
         found: list[LogChunk] = []
         found_bytes = scanned_bytes = scanned = 0
         # For each filter, its next message. Or else a sequence up to which it is known to have none.
@@ -169,7 +191,8 @@ class LogStore:
             needed = ahead[first].seq if first else 0
             if unasked := [one for one, seq in empty_through.items() if seq < needed]:
                 asked, seen = unasked[0], self._stream.seen
-                if message := await self._stream.next_message(asked, cursor):
+                after = max(cursor, starts.get(asked, 0)) if starts else cursor
+                if message := await self._stream.next_message(asked, after):
                     ahead[asked] = message
                     del empty_through[asked]
                 else:
