@@ -58,6 +58,7 @@ from bidwire_shared.protocol.views import (
     GpuShare as GpuShare,
     JobStatus as JobStatus,
     JobSummary as JobSummary,
+    ListedJob as ListedJob,
     MemberView as MemberView,
     MetricPoint as MetricPoint,
     Notification as Notification,

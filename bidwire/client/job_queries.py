@@ -23,7 +23,7 @@ from bidwire_shared.errors import InputError
 from bidwire_shared.model.job import ENDED_STATES, MAX_TASK_NODES, MAX_TASKS, TASK_STATES, JobSpec, TaskState
 from bidwire_shared.protocol import api
 from bidwire_shared.protocol.auction_views import BidEvent, BidPage, Explanation
-from bidwire_shared.protocol.views import JobPage, JobStatus, JobSummary, Series, TaskView
+from bidwire_shared.protocol.views import JobPage, JobStatus, JobSummary, ListedJob, Series, TaskView
 from bidwire_shared.wire import MAX_AMOUNT
 
 BID_HISTORY = 200
@@ -47,7 +47,7 @@ class JobQueries:
         name: str | None = None,
         owner: str | None = None,
         since: datetime | None = None,
-    ) -> list[JobSummary]:
+    ) -> list[ListedJob]:
         """Newest first. `name` may have wildcards, as in a shell."""
         name = None if name is None else checked_name("job", name)
         filters = name, checked_client(owner), epoch_seconds("`since`", since) or 0
@@ -55,7 +55,7 @@ class JobQueries:
         states = tuple(states)
         if not set(states) <= set(TASK_STATES):
             raise InputError(f"`states` must be a list drawn from {', '.join(TASK_STATES)}")
-        found: list[JobSummary] = []
+        found: list[ListedJob] = []
         before = None
         while True:
             request = api.ListJobs(min(wanted - len(found), 1000), before, states, *filters)

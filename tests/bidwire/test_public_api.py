@@ -14,7 +14,7 @@ NAMES = """
 Amounts AsyncClient AsyncForward AsyncJob AsyncStream AttemptUsage AttemptView AuditEntry AutoscaleView
 BidEvent BidwireError BrokenExecutorError Change CheckpointView Client ClusterError Executor Explanation
 Finding Forward Fragmentation GitState GpuHolder GpuShare GpuView Input InputError InstanceView Job JobSpec
-JobStatus JobStorage JobSummary LogPiece MemberView MetricPoint Mount NodeUse NodeVerdict NodeView
+JobStatus JobStorage JobSummary ListedJob LogPiece MemberView MetricPoint Mount NodeUse NodeVerdict NodeView
 Notification Origin OwnerStorage OwnerUsage PoolShare PoolView Preemption Producer Purchase Requirements
 Resources Route SecretView Series StoppedTask Storage Stream StreamPiece StreamResult TaskView
 TemporaryCluster Terminal UsageView UsePoint UserView VerdictGroup Verify VolumeRequest VolumeView __version__

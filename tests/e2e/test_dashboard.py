@@ -382,6 +382,8 @@ def test_a_client_sees_nothing_private_of_anothers_job_until_it_is_shared(lab, p
     page.open("/nodes/big", lab.bo)
     expect(page.locator(".heading")).to_contain_text("Ready")
     assert page.get_by_role("button", name="Drain").count() == 0
+    expect(page.get_by_text("every client")).to_be_visible()
+    assert page.get_by_text("Cannot confine").count() == 0
 
     job.share()
     page.open(f"/jobs/{job.id}/logs", lab.bo)

@@ -2,16 +2,18 @@
 
 import pytest
 
+from bidwire_requester.api.caller import Caller
 from bidwire_requester.api.cluster_map import cluster_map
 from bidwire_requester.api.rankings import rankings
 from bidwire_requester.api.timeline import timeline
+from bidwire_requester.api.views import job_page, node_view
 from bidwire_requester.server.shared_answers import SharedAnswers
 from bidwire_shared.model.resources import Resources
 from bidwire_shared.model.usage import GpuUse, Usage
 from bidwire_shared.protocol import api
 from bidwire_shared.protocol.messages import Measured
 from tests.faults.calm import FOREVER
-from tests.faults.driving import cluster, finish, nodes_of, restart_requester, submit
+from tests.faults.driving import call, cluster, finish, nodes_of, restart_requester, submit
 from tests.faults.scenario import job, node
 
 
@@ -23,6 +25,28 @@ def test_a_gpu_is_stranded_by_what_is_held_and_never_on_an_empty_node():
     assert [each.stranded_gpu_milli for each in found.nodes] == [300, 0]
     (holding,) = found.nodes[0].gpus[0].holdings
     assert (found.jobs[holding.job].id, holding.amount, found.queued_tasks) == (held.id, 700, 1)
+
+
+def test_jobs_that_need_no_gpu_strand_none_of_an_idle_node():
+    world = cluster(node("a", gpus=2))
+    finish(world, submit(world, job(1)))
+    state = world.leader.machine.cluster
+    assert node_view(state, state.nodes["a"]).stranded_gpu_milli == 0
+    submit(world, job(FOREVER, resources=Resources(gpu_milli=700)))
+    assert node_view(state, state.nodes["a"]).stranded_gpu_milli == 300
+
+
+def test_a_list_of_jobs_has_a_command_only_for_those_who_may_read_it():
+    world = cluster(node("a"))
+    its = submit(world, job(1))
+
+    def listed(client, admin=False):
+        return job_page(world.leader.machine.cluster, Caller(client, admin), api.ListJobs()).jobs[0].command
+
+    assert listed(its.owner) == listed("ops", admin=True) == " ".join(its.spec.command)
+    assert listed("bo") is None
+    call(world, api.Share(its.id, True))
+    assert listed("bo") == listed(its.owner)
 
 
 @pytest.mark.parametrize(("idle_s", "is_idle"), [((90, 90), True), ((90, 0), False)])

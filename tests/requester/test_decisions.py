@@ -79,7 +79,7 @@ def test_jobs_start_by_priority_then_age_across_shapes():
     specs = [job(1), job(1, resources=Resources(900)), job(1), job(1, priority=1)]
     jobs = [submit(world, spec) for spec in specs]
     assert why(world, jobs[2]).ahead == 3
-    assert "behind 3 jobs" in why(world, jobs[2]).summary
+    assert why(world, jobs[2]).summary.endswith("behind 3 jobs: 1 node is busy, with too little CPU free")
     finish(world, *jobs)
     assert sorted(range(4), key=lambda i: jobs[i].ended_at) == [3, 0, 1, 2]
 

@@ -1,5 +1,6 @@
 """`bidwire jobs`: lists the newest jobs."""
 
+import shlex
 from datetime import datetime
 
 import click
@@ -8,10 +9,14 @@ from bidwire.cli.display.output import describe_counts, print_json, print_table,
 from bidwire.cli.flags.moment import moment
 from bidwire.cli.session import client_command
 from bidwire.client.async_client import AsyncClient
+from bidwire.slurm.runtime import layout
 from bidwire_shared.model.job import TASK_STATES, TaskState
 
 _TABLE_LIMIT = 50
 _JSON_LIMIT = 1000
+_COMMAND_LETTERS = 40
+# What precedes the name and the arguments of a Slurm script.
+_SCRIPT_START = shlex.join(layout.command("batch")[:3])
 
 
 @click.command()
@@ -58,8 +63,14 @@ async def jobs(
         print_json(found[:shown])
     else:
         rows = (
-            [j.id, j.name, j.owner, j.state, j.submitted_at, describe_counts(j.counts)] for j in found[:shown]
+            [j.id, j.name, j.owner, j.state, j.submitted_at, describe_counts(j.counts), _start(j.command)]
+            for j in found[:shown]
         )
-        print_table(["ID", "NAME", "OWNER", "STATE", "SUBMITTED", "TASKS"], rows)
+        print_table(["ID", "NAME", "OWNER", "STATE", "SUBMITTED", "TASKS", "COMMAND"], rows)
     if shown and len(found) > shown:
         say(f"there are more jobs than the {shown:,} listed: use --limit N or --all")
+
+
+def _start(command: str | None) -> str | None:
+    text = command and " ".join(command.removeprefix(_SCRIPT_START).split())
+    return f"{text[: _COMMAND_LETTERS - 3]}..." if text and len(text) > _COMMAND_LETTERS else text

@@ -31,7 +31,7 @@ async def nodes(client: AsyncClient, as_json: bool) -> None:
     """List the nodes, the use of each GPU, and why idle GPUs are idle.
 
     HELD is what tasks were awarded, and IN USE what they are measured to use.
-    FRAG is how much of a node's free GPU the recent mix of jobs could not use.
+    FRAG is how much free GPU a node's tasks leave in a form that recent jobs could not use.
 
     \b
     Example:
@@ -85,7 +85,7 @@ def _row(node: NodeView) -> list[object]:
         f"{format_size(total.memory_bytes - free.memory_bytes)}/{format_size(total.memory_bytes)}",
         _gpu_use(node.gpus),
         describe_use(node),
-        f"{node.fragmentation / WHOLE_GPU:.2f}" if node.gpus else None,
+        f"{node.stranded_gpu_milli / WHOLE_GPU:.2f}" if node.gpus else None,
         ",".join(f"{key}={value}" for key, value in node.labels.items() if key not in OWN_LABELS),
     ]
 

@@ -4,6 +4,7 @@ import re
 import time
 from collections import Counter
 from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta
 
 from bidwire.cli.display.output import describe_counts
 from bidwire.cli.display.task_output import has_several_tasks
@@ -14,6 +15,8 @@ from bidwire_shared.protocol.views import AttemptView, JobStatus, JobSummary, Me
 
 # Most jobs start sooner than this, and their wait needs no explanation.
 _SHORT_WAIT_S = 0.9
+# A task that succeeds sooner needed none of the caller's files, and has made little that could be lost.
+_SHORT_RUN = timedelta(seconds=5)
 _FAILURES_SHOWN = 5
 _NODES_SHOWN = 8
 
@@ -34,7 +37,7 @@ class JobReporter:
             else _messages_of_one(status, attempts)
         )
         folder = status.spec.origin and status.spec.origin.folder
-        if folder and (fresh := next((a for a in attempts if a.fresh_folder), None)):
+        if folder and (fresh := next((a for a in attempts if _misses_folder(status.spec, a)), None)):
             where = "one of its nodes" if fresh.members else fresh.node
             lines["folder"] = (
                 f"{where} does not share {folder}, so the task starts in a fresh "
@@ -60,6 +63,13 @@ class JobReporter:
         return (
             [f"job {status.id} is {status.state}: {status.reason}"] if self._reason not in ("", said) else []
         )
+
+
+def _misses_folder(spec: JobSpec, attempt: AttemptView) -> bool:
+    """Whether it may matter that the attempt is not in the caller's folder."""
+    now = datetime.now(UTC)
+    is_long = (attempt.ended_at or now) - (attempt.started_at or now) > _SHORT_RUN
+    return attempt.fresh_folder and (is_long or spec.takes_input or attempt.state == "failed")
 
 
 def _messages_of_one(status: JobStatus, attempts: list[AttemptView]) -> dict[str, str]:

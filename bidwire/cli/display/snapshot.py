@@ -28,7 +28,7 @@ class Snapshot(View):
 
 async def take_snapshot(client: AsyncClient, pool: str | None) -> Snapshot:
     nodes = [node for node in await client.nodes() if pool in (None, node.pool)]
-    jobs = await client.jobs(limit=_JOBS + 1, states=("queued", "running"))
+    jobs: list[JobSummary] = [*await client.jobs(limit=_JOBS + 1, states=("queued", "running"))]
     reasons = {}
     for job in waiting_first(jobs[:_JOBS])[:_REASONS]:
         with contextlib.suppress(InputError):  # It has ended and been forgotten since.

@@ -49,7 +49,7 @@ class KeeperAbilities:
         self._checking.cancel()
         self._checking = anyio.CancelScope()
         if EVERYONE in self._settings.trust:
-            self.cannot_confine = "it trusts every client, and so has not tried"
+            self.cannot_confine = "it was started with --trust '*', and so confines no task"
             self.checked.set()
         elif not inventory.confines:
             self._found(_OLD_KEEPER)

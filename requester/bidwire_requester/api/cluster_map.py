@@ -6,12 +6,11 @@ from functools import cache, partial
 
 from bidwire_requester.api.pools import amounts
 from bidwire_requester.api.use import HeldGpu, held_gpus, node_use
-from bidwire_requester.api.views import node_view
+from bidwire_requester.api.views import node_view, stranded_gpu
 from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.scheduler_state import SchedulerState
 from bidwire_shared.model.resources import Hardware, Room, whole_room
 from bidwire_shared.model.usage import NOTABLY_IDLE_S
-from bidwire_shared.pricing.pricer import Pricer
 from bidwire_shared.protocol.dashboard_views import (
     ClusterMap,
     Holding,
@@ -26,7 +25,7 @@ from bidwire_shared.protocol.dashboard_views import (
 def cluster_map(cluster: SchedulerState, now: float) -> Iterator[ClusterMap | None]:
     """Gives None wherever the cluster may go on for a while, and then the map."""
     jobs, nodes = _Jobs(cluster), []
-    stranded = cache(partial(_stranded, cluster.node_index.pricer))
+    stranded = cache(partial(stranded_gpu, cluster.node_index.pricer))
     for name in sorted(cluster.nodes):
         if node := cluster.nodes.get(name):
             nodes.append(_map_node(cluster, node, jobs.place_of, stranded))
@@ -38,7 +37,7 @@ def cluster_map(cluster: SchedulerState, now: float) -> Iterator[ClusterMap | No
 
 
 def node_detail(cluster: SchedulerState, node: NodeState) -> NodeDetail:
-    jobs, stranded = _Jobs(cluster), partial(_stranded, cluster.node_index.pricer)
+    jobs, stranded = _Jobs(cluster), partial(stranded_gpu, cluster.node_index.pricer)
     return NodeDetail(
         node_view(cluster, node), _map_node(cluster, node, jobs.place_of, stranded), jobs.listed
     )
@@ -104,15 +103,6 @@ def _use(gpu: HeldGpu | None) -> tuple[float | None, bool]:
     if gpu is None:
         return None, False
     return gpu.used_percent, all((holder.idle_s or 0) >= NOTABLY_IDLE_S for holder in gpu.holders)
-
-
-def _stranded(pricer: Pricer, hardware: Hardware, room: Room) -> int:
-    """The fragmentation that the node's tasks cause. An empty node has none, whatever the mix."""
-    now, when_empty = (pricer.classes(hardware, each) for each in (room, whole_room(hardware)))
-    if not when_empty["q3_satisfied"]:
-        return 0
-    usable = now["q3_satisfied"] * sum(when_empty.values()) / when_empty["q3_satisfied"]
-    return max(round(sum(now.values()) - usable), 0)
 
 
 def _state(cluster: SchedulerState, node: NodeState) -> MapState:

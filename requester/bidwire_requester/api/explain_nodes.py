@@ -25,10 +25,17 @@ _RESERVED_FOR_IT = "but reserved for it"
 def commonest(reasons: Counter[str]) -> str:
     """The few reasons that most nodes have, each in full."""
     shown = reasons.most_common(_MAX_REASONS)
-    parts = [f"{reason} ({plural(nodes, 'node')})" for reason, nodes in shown]
+    parts = [_of_nodes(reason, nodes) for reason, nodes in shown]
     if rest := reasons.total() - sum(nodes for _, nodes in shown):
         parts.append(f"other causes ({plural(rest, 'node')})")
     return "; ".join(parts)
+
+
+def _of_nodes(reason: str, nodes: int) -> str:
+    kind, _, shortage = reason.partition(": ")
+    if kind == "busy" and shortage:
+        return f"{plural(nodes, 'node')} {_KINDS[kind][nodes > 1]}, with {shortage}"
+    return f"{reason} ({plural(nodes, 'node')})"
 
 
 def by_kind(reasons: Counter[str]) -> str:

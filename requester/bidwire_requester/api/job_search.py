@@ -1,12 +1,11 @@
 """Finds jobs by words in their names, owners and commands."""
 
-import shlex
 from itertools import dropwhile, islice
 
 from msgspec.structs import asdict
 
 from bidwire_requester.api.caller import Caller
-from bidwire_requester.api.views import job_summary
+from bidwire_requester.api.views import listed_job
 from bidwire_requester.state.durable import State
 from bidwire_requester.state.entities import Job
 from bidwire_shared.model.units import describe_need
@@ -14,7 +13,6 @@ from bidwire_shared.protocol import api
 from bidwire_shared.protocol.dashboard_views import JobRow, JobRows
 from bidwire_shared.protocol.subjects import subject_id
 
-_SHOWN_LETTERS = 200
 _SEARCHED_WORDS = 32
 
 
@@ -47,10 +45,8 @@ def find_jobs(state: State, caller: Caller, request: api.FindJobs) -> JobRows:
 
 def _row(job: Job, caller: Caller) -> JobRow:
     spec = job.spec
-    command = spec.command[0] if spec.shell else shlex.join(spec.command) or spec.image or spec.module
     needs = describe_need(spec.resources)
     return JobRow(
-        **asdict(job_summary(job)),
+        **asdict(listed_job(job, caller)),
         needs=f"{spec.nodes} nodes, each {needs}" if spec.nodes > 1 else needs,
-        command=command[:_SHOWN_LETTERS] if job.readable_by(*caller) else None,
     )

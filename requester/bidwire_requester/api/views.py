@@ -1,11 +1,13 @@
 """Jobs and nodes as clients see them."""
 
+import shlex
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from itertools import chain, dropwhile, islice
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
+from bidwire_requester.api.caller import Caller
 from bidwire_requester.api.explain_sharing import preemption_of
 from bidwire_requester.api.pools import amounts
 from bidwire_requester.api.use import held_gpus, metrics_of, node_use, usage_view
@@ -16,7 +18,9 @@ from bidwire_requester.state.entities import Attempt, Checkpoint, Job, overall_s
 from bidwire_requester.state.lookup import chosen_tasks
 from bidwire_requester.state.ranges import Ranges
 from bidwire_shared.model.job import TASK_STATES, JobSpec, TaskState
-from bidwire_shared.model.resources import whole_room
+from bidwire_shared.model.resources import Hardware, Room, whole_room
+from bidwire_shared.pricing.pricer import Pricer
+from bidwire_shared.pricing.quote import free_gpu
 from bidwire_shared.protocol import api
 from bidwire_shared.protocol.node_views import GpuView, NodeView, VolumeView
 from bidwire_shared.protocol.subjects import subject_id
@@ -28,9 +32,12 @@ from bidwire_shared.protocol.views import (
     JobPage,
     JobStatus,
     JobSummary,
+    ListedJob,
     MemberView,
     TaskView,
 )
+
+_LISTED_LETTERS = 200
 
 
 def _date(seconds: float | None) -> datetime | None:
@@ -78,7 +85,14 @@ def job_summary(job: Job, chosen: Ranges | None = None) -> JobSummary:
     )
 
 
-def job_page(cluster: SchedulerState, request: api.ListJobs) -> JobPage:
+def listed_job(job: Job, caller: Caller) -> ListedJob:
+    spec, words = job.spec, job.spec.command[:_LISTED_LETTERS]
+    command = words[0] if spec.shell else shlex.join(words) or spec.image or spec.module
+    shown = command[:_LISTED_LETTERS] if job.readable_by(*caller) else None
+    return ListedJob(**asdict(job_summary(job)), command=shown)
+
+
+def job_page(cluster: SchedulerState, caller: Caller, request: api.ListJobs) -> JobPage:
     before = request.before
     jobs = dropwhile(
         lambda job: before is not None and job.order >= before, reversed(cluster.state.jobs.values())
@@ -94,7 +108,9 @@ def job_page(cluster: SchedulerState, request: api.ListJobs) -> JobPage:
     )
     page = list(islice(matching, request.limit + 1))
     more = len(page) > request.limit
-    return JobPage([job_summary(job) for job in page[: request.limit]], page[-2].order if more else None)
+    return JobPage(
+        [listed_job(job, caller) for job in page[: request.limit]], page[-2].order if more else None
+    )
 
 
 def stored_spec(job: Job) -> JobSpec:
@@ -228,6 +244,15 @@ def _gpus(attempt: Attempt) -> list[GpuShare]:
     return [GpuShare(gpu, milli) for gpu, (_, milli) in zip(attempt.gpu_ids, attempt.shares, strict=True)]
 
 
+def stranded_gpu(pricer: Pricer, hardware: Hardware, room: Room) -> int:
+    """The fragmentation that the node's tasks cause. An empty node has none, whatever the mix."""
+    empty = whole_room(hardware)
+    usable, when_empty = (free_gpu(each) - pricer.fragmentation(hardware, each) for each in (room, empty))
+    if not round(when_empty, 6):
+        return 0
+    return max(round(free_gpu(room) - usable * free_gpu(empty) / when_empty), 0)
+
+
 def node_view(cluster: SchedulerState, node: NodeState) -> NodeView:
     stored, info, room = cluster.stored(node), node.info, node.unused_room()
     hardware, pricer = info.hardware, cluster.node_index.pricer
@@ -258,6 +283,7 @@ def node_view(cluster: SchedulerState, node: NodeState) -> NodeView:
         ],
         fragmentation=pricer.fragmentation(hardware, room) if hardware.gpus else 0.0,
         idle_gpu_milli=pricer.classes(hardware, room) if hardware.gpus else {},
+        stranded_gpu_milli=stranded_gpu(pricer, hardware, room) if hardware.gpus else 0,
         suspended=cluster.suspensions.describe(node),
         cannot_confine=None if info.confines else info.cannot_confine or "it is too old: upgrade it",
         trusts=list(info.trusts),

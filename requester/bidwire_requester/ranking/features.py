@@ -29,4 +29,4 @@ def rank_feature(kind: FeatureKind, demand: Demand, info: NodeInfo, history: His
             f"its {kind} ({', '.join(offered) or 'none'}) lack {' and '.join(missing)}",
             f"enable that on the node{flags and f' with {flags}'}, or add a node that has it",
         )
-    return RankerResult(SUITED, f"the node has {', '.join(needed)}")
+    return RankerResult(SUITED, f"its {kind} include {' and '.join(map(repr, needed))}")

@@ -208,7 +208,7 @@ class ApiServer:
             case api.GetAudit():
                 return audit_entries(cluster.state.audit, caller, request)
             case api.ListJobs():
-                return views.job_page(cluster, request)
+                return views.job_page(cluster, caller, request)
             case api.ListNodes():
                 return [views.node_view(cluster, cluster.nodes[name]) for name in sorted(cluster.nodes)]
             case api.ListPools():

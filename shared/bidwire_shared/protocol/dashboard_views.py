@@ -5,7 +5,7 @@ from typing import Literal
 
 from bidwire_shared.protocol.auction_views import NodeVerdict, VerdictGroup
 from bidwire_shared.protocol.node_views import Amounts, NodeUse, NodeView
-from bidwire_shared.protocol.views import JobSummary, View
+from bidwire_shared.protocol.views import ListedJob, View
 
 MapState = Literal["ready", "draining", "suspended", "silent", "lost"]
 
@@ -85,11 +85,10 @@ class Timeline(View):
     queued_tasks: list[float]
 
 
-class JobRow(JobSummary, kw_only=True):
-    """`needs` is of one task, in words. `command` is its start, and None for one who may not read the job."""
+class JobRow(ListedJob, kw_only=True):
+    """`needs` is of one task, in words."""
 
     needs: str
-    command: str | None
 
 
 class JobRows(View):

@@ -84,6 +84,8 @@ class NodeView(View):
     # None while it is not connected, or runs tasks of which none is measured yet.
     used: NodeUse | None = None
     volumes: list[VolumeView] = []
+    # The part of `fragmentation` that its tasks cause. An empty node has none.
+    stranded_gpu_milli: int = 0
 
 
 class InstanceView(View):

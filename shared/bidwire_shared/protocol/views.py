@@ -38,10 +38,16 @@ class JobSummary(View):
     shared: bool = False
 
 
+class ListedJob(JobSummary):
+    """`command` is its start, and None for one who may not read the job."""
+
+    command: str | None = None
+
+
 class JobPage(View):
     """`next` is None on the last page."""
 
-    jobs: list[JobSummary]
+    jobs: list[ListedJob]
     next: int | None
 
 

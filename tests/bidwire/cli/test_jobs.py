@@ -143,6 +143,7 @@ def test_jobs_lists_the_newest_and_says_when_there_are_more(live):
     older, newer = (live.submit(*NOWHERE, "--", "true") for _ in range(2))
     listed = live.cli("jobs", "--limit", "1")
     assert (newer in listed.stdout, older in listed.stdout, "--all" in listed.stderr) == (True, False, True)
+    assert listed.stdout.split()[-1] == "true"
     live.cli("cancel", newer)
     assert live.json("jobs", "--all", "--state", "queued")[0]["id"] == older
 

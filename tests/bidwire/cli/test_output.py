@@ -11,7 +11,7 @@ import click
 import pytest
 from click.testing import CliRunner
 
-from bidwire import LogPiece, __version__
+from bidwire import AttemptView, LogPiece, Origin, TaskView, __version__
 from bidwire.cli import COMMANDS, cli
 from bidwire.cli.commands.nodes import print_nodes
 from bidwire.cli.commands.pools import print_pools
@@ -175,6 +175,21 @@ def test_a_wait_is_explained_after_a_moment_and_again_only_for_a_new_reason():
         [],
         ["job j is queued: a is draining"],
     ]
+
+
+@pytest.mark.parametrize(
+    ("state", "age_s", "is_said"),
+    [("succeeded", 1, False), ("running", 1, False), ("failed", 1, True), ("running", 600, True)],
+)
+def test_a_fresh_folder_is_mentioned_only_for_a_task_that_fails_or_lasts(state, age_s, is_said):
+    now = datetime.now(UTC)
+    times = now - timedelta(seconds=age_s), None if state == "running" else now
+    tasks = [TaskView(0, state, [AttemptView(1, "far", state, None, None, [], *times, fresh_folder=True)])]
+    summary = "j", "", "me", state, {"running": 0}, now, None, 1, "batch"
+    status = JobStatus(*summary, reason=None, spec=JobSpec(origin=Origin("m", "/here", "")), tasks=tasks)
+    assert (
+        any("far does not share /here" in line for line in JobReporter().new_messages(status, 0)) == is_said
+    )
 
 
 def test_why_groups_a_large_cluster_by_reason(capfd):

@@ -45,6 +45,7 @@ def test_the_chain_adds_every_rank_and_merit_leaves_out_luck():
     assert (ranking.total, ranking.rank, ranking.exclusion) == (103, 100, None)
     assert ranking.reasons.keys() == ranking.ranks.keys()
     assert all(ranking.reasons.values())
+    assert ranking.reasons["engines"] == "its engines include 'process'"
 
 
 def test_an_exclusion_gives_every_cause_and_is_the_same_for_equal_nodes():

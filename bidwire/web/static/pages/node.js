@@ -63,7 +63,11 @@ export function nodePage({ session, path: [name] }) {
                 `${size(node.total.disk_bytes - node.free.disk_bytes)} held of ${size(node.total.disk_bytes)}`,
               ],
               ["Stranded", map.gpus.length > 0 && `${milli(map.stranded_gpu_milli)} GPU`],
-              ["Cannot confine", node.cannot_confine && prose(node.cannot_confine)],
+              ["Trusts", node.trusts.includes("*") ? "every client" : node.trusts.join(", ")],
+              [
+                "Cannot confine",
+                !node.trusts.includes("*") && node.cannot_confine && prose(node.cannot_confine),
+              ],
               [
                 "Labels",
                 h(
