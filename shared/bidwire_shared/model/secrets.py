@@ -25,7 +25,7 @@ def why_missing(spec: JobSpec, name: str) -> str:
     """For one of the job's secrets that the requester has no value of."""
     if name in spec.encrypted_secrets:
         return (
-            "the environment that the job was submitted with is gone, as after a revocation or with"
-            " another key for secrets: submit its script again"
+            "the job's environment was encrypted for another owner or with another key, or was deleted when"
+            " its owner was revoked: submit its script again"
         )
     return f"the secret {name} is gone: store it with `bidwire secret set {name}`, and retry"
