@@ -20,6 +20,7 @@ _PRECISION = 16
 _LEAST_BYTES, _MOST_BYTES = 2**20, 2**52
 # Nodes try again far more often than this.
 _FAILURE_HOLDS_S = 5.0
+_PROBE_AGAIN_S = 60.0
 
 
 class Room(NamedTuple):
@@ -35,6 +36,7 @@ class Space:
         self._probe = Stream(connection, subjects.stream("probe"), subjects.store("probe"))
         self._probing = anyio.Lock()
         self._limit: int | None = None
+        self._probe_at = -math.inf
         self._failure, self._failed_at = "", -math.inf
 
     def note_failure(self, error: ClusterError) -> None:
@@ -68,12 +70,25 @@ class Space:
         if folder := self._config.store_folder:
             disk = shutil.disk_usage(folder)
             return Room(disk.total, max(disk.free - 2 * reserve_bytes(disk.total), 0))
-        async with self._probing:
-            if self._limit is None:
-                self._limit = await patiently(self._find_limit)
+        if not (limit := await self._known_limit()):
+            # The server itself still refuses what does not fit.
+            return Room(_MOST_BYTES, _MOST_BYTES)
         account = await request(self._connection, "$JS.API.INFO")
         # Other users of the server's disk cannot be seen from here, so more is left free.
-        return Room(self._limit, max(self._limit * 3 // 4 - account.storage // self._config.replicas, 0))
+        return Room(limit, max(limit * 3 // 4 - account.storage // self._config.replicas, 0))
+
+    async def _known_limit(self) -> int | None:
+        """A cluster may give the probe to a server that is down, and no file must wait for that one."""
+        if self._config.replicas == 1:
+            async with self._probing:
+                self._limit = self._limit or await patiently(self._find_limit)
+        elif not (self._limit or self._probing.locked() or time.monotonic() < self._probe_at):
+            async with self._probing:
+                try:
+                    self._limit = await self._find_limit()
+                except JetStreamError:
+                    self._probe_at = time.monotonic() + _PROBE_AGAIN_S
+        return self._limit
 
     async def _find_limit(self) -> int:
         """A client cannot ask a server how much storage it has, only whether it would reserve an amount."""

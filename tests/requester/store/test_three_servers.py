@@ -4,6 +4,7 @@ import pytest
 
 from bidwire_requester.config.settings import Config
 from bidwire_requester.store.bids.bid_store import BidStream
+from bidwire_requester.store.jetstream import NO_ANSWER, JetStreamError, Stream
 from bidwire_requester.store.journal.term import Deposed
 from bidwire_requester.store.logs.log_store import LogStore
 from bidwire_requester.store.provision import patiently
@@ -11,6 +12,7 @@ from bidwire_requester.store.space import Space
 from bidwire_shared.protocol import api
 from bidwire_shared.protocol.auction_views import BidEvent
 from bidwire_shared.protocol.messages import LogChunk
+from tests.nats_cluster import until
 from tests.requester.store.rig import SUBJECTS, Requester, everything, lead, running, stream, tuned
 
 pytestmark = pytest.mark.anyio
@@ -52,11 +54,29 @@ async def test_the_store_outlives_its_leading_server_and_then_its_requester(nats
     assert [event.event for event in page.events] == ["asked"]
 
 
-async def test_the_room_for_files_and_logs_is_measured_on_a_cluster_too(nats_cluster, connect):
+async def test_the_room_for_files_and_logs_is_measured_on_a_cluster_too(nats_cluster, connect, monkeypatch):
+    monkeypatch.setattr("bidwire_requester.store.space._PROBE_AGAIN_S", 0)
     connection = await connect(nats_cluster)
     await lead(connection, replicas=3)
-    total, _ = await Space(connection, SUBJECTS, Config(replicas=3)).measure()
-    assert 80 * 2**30 <= total <= 100 * 2**30
+    space = Space(connection, SUBJECTS, Config(replicas=3))
+
+    async def is_measured():
+        return 80 * 2**30 <= (await space.measure()).total_bytes <= 100 * 2**30
+
+    await until(is_measured)
+
+
+async def test_no_file_waits_for_a_measurement_that_gets_no_answer(monkeypatch):
+    asked = []
+
+    async def unanswered(_, verb, *rest):
+        asked.append(verb)
+        raise JetStreamError("no answer", NO_ANSWER)
+
+    monkeypatch.setattr(Stream, "call", unanswered)
+    space = Space(None, SUBJECTS, Config(replicas=3))
+    assert [(await space.measure()).spare_bytes > 2**40 for _ in range(2)] == [True, True]
+    assert len(asked) == 1
 
 
 async def test_more_replicas_reach_existing_streams(nats_cluster, connect):
