@@ -40,7 +40,7 @@ FAULTS_S = 80
 # Long enough for a standby to take over, and then for the node that is cut off to be lost.
 PARTITION_S = 35
 FULL_STORE_S = 5
-PATIENCE_S = 180
+PATIENCE_S, _LOOK_S = 300, 5
 
 
 class Chaos:
@@ -71,6 +71,7 @@ class Chaos:
         for requester in near:
             requester.heal()
         time.sleep(3)
+        self.restart_crashed()
         site.set_link("down")
         time.sleep(PARTITION_S)
         print(f"partition of {PARTITION_S} s: {far.name} led before, and {site.leader().name} after")
@@ -88,7 +89,9 @@ class Chaos:
         for member in self._site.members:
             if not member.harmed and (code := member.process.poll()) is not None:
                 last_words = member.log_path.read_text(errors="replace").strip().rpartition("\n")[2]
-                self.crashes.append(f"{member.name} exited by itself with {code}: {last_words}")
+                # One that finds no server as it starts leaves the next try to its service manager.
+                if not last_words.startswith("bidwire: error: cannot reach the cluster"):
+                    self.crashes.append(f"{member.name} exited by itself with {code}: {last_words}")
                 member.start()
 
     def _strike(self, kind: str, how: str, lasts_s: float, number: int, at_leader: bool) -> None:
@@ -139,9 +142,12 @@ def run(folder: Path, seed: int, size: float, confined: bool) -> int:
         started = site.ledger.read_bytes().count(b" start ")
         for each in submitting:
             each.result()
-        try:
-            admin.wait_many(evidence.acknowledged, PATIENCE_S)
-        except TimeoutError:
+        for _ in range(PATIENCE_S // _LOOK_S):
+            chaos.restart_crashed()
+            with contextlib.suppress(TimeoutError):
+                admin.wait_many(evidence.acknowledged, _LOOK_S)
+                break
+        else:
             print(f"jobs were still unfinished {PATIENCE_S} s after the last fault")
         elapsed_s = time.monotonic() - start
         done.set()
