@@ -17,7 +17,7 @@ from bidwire_shared.model.job import JobSpec
 from bidwire_shared.protocol.transfer import OfferParts, PartState, Round
 
 _SHORTEST_TICK_S, _LONGEST_TICK_S, _IDLE_TICK_S = 0.2, 1.0, 5.0
-# A member whose task has ended, and that says nothing for so long, will store nothing more.
+# A member whose end is reported, and that says nothing for so long, will store nothing more.
 _SILENCE_S = 30.0
 _CLOCK_SAMPLES = 8
 UNMATCHED = (
@@ -99,9 +99,15 @@ class SaveRounds:
             # All come back at one moment, and so offer the same steps.
             tick_s - now % tick_s if is_due else tick_s,
             is_due and not chosen,
-            others_run,
+            others_run and self._stops_others(members[rank]),
             self._is_over,
         )
+
+    def _stops_others(self, member: Attempt) -> bool:
+        """Otherwise its end waits for the save, since its node forgets an ended attempt at a restart."""
+        spec, offer = self._spec, self._offers.get(member.rank)
+        has_finished = offer is not None and any(state.ending == "finished" for state in offer.states)
+        return not member.stop and (not has_finished or spec.is_only_rank_0 or spec.keeps_running)
 
     def trouble(self, now: float) -> str:
         since = self._unmatched_since
@@ -121,7 +127,8 @@ class SaveRounds:
     def _is_gone(self, member: Attempt, now: float) -> bool:
         if member.state == "lost" or (member.state != "running" and member.started_at is None):
             return True
-        return self._has_ended(member) and now > self._heard_at.get(member.rank, self._began) + _SILENCE_S
+        # One whose end is not reported yet will speak again, or be lost with its node.
+        return member.state != "running" and now > self._heard_at.get(member.rank, self._began) + _SILENCE_S
 
     def _choose(self, now: float, wall: float) -> None:
         self._fresh.clear()

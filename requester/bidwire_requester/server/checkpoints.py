@@ -79,7 +79,11 @@ class Checkpoints:
             await self._commit(rounds, replace(result, save=chosen.save, rank=0), chosen)
         if (trouble := rounds.trouble(time.monotonic())) and not task.not_saved:
             await self.note(NotSaved(replace(result, rank=0), trouble))
-        return rounds.answer(result.rank, members, time.monotonic())
+        answer = rounds.answer(result.rank, members, time.monotonic())
+        if answer.is_over:
+            # The member gives up its part on this word, and a successor may still be collecting them.
+            await self._context.confirm()
+        return answer
 
     async def _commit(self, rounds: SaveRounds, result: Result, chosen: Chosen) -> None:
         parts = chosen.parts

@@ -168,6 +168,7 @@ class Round(Wire):
     """The member is to store its `state` as its part of `save`, if any, and to offer again after `wait_s`.
 
     While a save `is_due`, it should miss no state. Once the attempt's saving `is_over`, it may leave.
+    It reports its end before that only if `others_run` that this end has to stop.
     """
 
     current: Amount = 0

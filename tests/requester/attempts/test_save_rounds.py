@@ -131,3 +131,19 @@ def test_the_last_member_waits_for_one_that_has_ended_but_not_for_ever():
     answer = gang.offer(0, 201, is_last=True)
     assert not (answer.others_run or answer.is_over)
     assert gang.offer(0, 231, is_last=True).is_over
+
+
+def test_a_member_whose_end_is_not_reported_is_waited_for_through_an_outage():
+    gang = Gang()
+    gang.offer(1, 200, is_last=True)
+    assert not gang.offer(0, 290, is_last=True).is_over
+
+
+@pytest.mark.parametrize(
+    ("stop", "ending", "may_end"),
+    [(None, "left", True), (None, "finished", False), ("preempt", "saved", False)],
+)
+def test_only_an_end_that_stops_the_others_is_reported_before_the_save(stop, ending, may_end):
+    gang = Gang()
+    gang.members[0].stop = stop
+    assert gang.offer(0, 200, is_last=True, states=states([0, 100], 200, ending)).others_run == may_end

@@ -174,7 +174,7 @@ class MemberSaver(Saver):
                 pause_s = min(pause_s * 2, LONGEST_PAUSE_S)
 
     async def save_last(self, exited: Exited, release: Callable[[], None]) -> tuple[str, bool]:
-        """The last member to end waits for the save. The others' ends are what stops it, so they cannot."""
+        """A member's end waits for the save, unless that end is what stops the others."""
         ending, trouble, _ = await self._take_last(exited)
         spans, state = read_spans(self.saves.path), None
         with contextlib.suppress(BidwireError, OSError):
