@@ -11,9 +11,11 @@ import random
 import resource
 import sys
 import time
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate, product
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, stdev
 
 import click
 from msgspec.structs import replace
@@ -34,6 +36,10 @@ RIVALS = ("auto", "fgd", "best-fit")
 CUTS = (100, 120, 150, 200, 250, 300)
 STEADY_JOBS = 4000
 STEADY_LONGEST_S = 6 * 3600.0
+SMALL_TRACES = ("default", "gpuspec33", "multigpu50")
+BUSY_LOAD = 0.9
+BUSY_ARRIVALS = {4: 60, 12: 120, 48: 200}
+BUSY_RUN_S = 3600.0
 RULES = {"never": Timing(math.inf), "30 s": Timing(), "30 s, timeouts": Timing(timeouts=True)}
 MOVES = {"reservations": Timing(), "and moves": Timing(checkpoint_every_s=900)}
 
@@ -107,22 +113,68 @@ def print_waits(data: Path, nodes: list[TraceNode], seeds: range) -> None:
     show(["mean / p95 wait (s), the trace's own times", *RIVALS], rows)
 
 
+def small_cluster(
+    jobs: Sequence[TraceJob], nodes: list[TraceNode], size: int, seed: int
+) -> tuple[list[TraceNode], list[TraceJob]]:
+    """A random choice of nodes, and jobs for 130% of their GPUs."""
+    few = random.Random(f"{size} nodes, {seed}").sample(nodes, size)
+    capacity = gpu_capacity(few)
+    return few, inflate([job for job in jobs if job.gpu_demand <= capacity], capacity, 1.3, seed)
+
+
+def busy(jobs: Sequence[TraceJob], nodes: Sequence[TraceNode], seed: int) -> list[TraceJob]:
+    """A stream that starts at its full load, so that a short run has waits.
+
+    Run times are exponential, so that those of the first jobs are like what is left of running ones.
+    """
+    rng, capacity = random.Random(f"busy, {seed}"), gpu_capacity(nodes)
+    rate = BUSY_LOAD * capacity / fmean(job.gpu_demand for job in jobs) / BUSY_RUN_S
+    first, later = (rng.sample(jobs, n) for n in (round(rate * BUSY_RUN_S), BUSY_ARRIVALS[len(nodes)]))
+    times = [0.0] * len(first) + list(accumulate(rng.expovariate(rate) for _ in later))
+    return [
+        replace(job, arrives_s=at, runs_s=rng.expovariate(1 / BUSY_RUN_S))
+        for job, at in zip(first + later, times, strict=True)
+    ]
+
+
+def allocation(jobs: Sequence[TraceJob], nodes: list[TraceNode], size: int, seed: int, policy: str) -> float:
+    few, burst = small_cluster(jobs, nodes, size, seed)
+    if policy != "fgd":
+        # Only `fgd` looks ahead, so the others can be spared the jobs past 100%.
+        del burst[bisect_right(list(accumulate(job.gpu_demand for job in burst)), gpu_capacity(few)) :]
+    return replay(few, burst, policy, seed).summary.allocation_at_100
+
+
+def mean_wait(jobs: Sequence[TraceJob], nodes: list[TraceNode], size: int, seed: int, policy: str) -> float:
+    few, _ = small_cluster(jobs, nodes, size, seed)
+    waits = replay(few, busy(jobs, few, seed), policy, seed, Timing()).summary.waits
+    assert waits
+    return waits.mean_s
+
+
+def difference(ours: Sequence[float], theirs: Sequence[float], digits: int) -> str:
+    """The mean of the paired differences, and its 95% interval. Student's t is 2.01 for 50, and then less."""
+    each = [one - other for one, other in zip(ours, theirs, strict=True)]
+    return f"{fmean(each):+.{digits}f} ± {2.01 * stdev(each) / math.sqrt(len(each)):.{digits}f}"
+
+
 def print_small(data: Path, nodes: list[TraceNode], seeds: range) -> None:
-    """Each run has a cluster of its own, so that no one choice of nodes decides."""
-    jobs = trace(data, "default", timed=True)
-    rows = []
-    for size in (12, 24):
-        waits: dict[str, list[Waits | None]] = {policy: [] for policy in RIVALS}
-        allocations: dict[str, list[float]] = {policy: [] for policy in RIVALS}
-        for seed in range(4 * len(seeds)):
-            few = random.Random(seed).sample(nodes, size)
-            stream, burst = steady(jobs, few, 0.7, seed), inflate(jobs, gpu_capacity(few), 1.3, seed)
-            for policy in RIVALS:
-                waits[policy].append(replay(few, stream, policy, seed, Timing()).summary.waits)
-                allocations[policy].append(replay(few, burst, policy, seed).summary.allocation_at_100)
-        rows.append([f"{size} nodes: mean / p95 wait (s)", *(both(its, "p95_s") for its in waits.values())])
-        rows.append([f"{size} nodes: allocated (%)", *(f"{fmean(its):.2f}" for its in allocations.values())])
-    show(["random small clusters", *RIVALS], rows)
+    """Each seed is a cluster and its jobs, which all policies get alike."""
+    traces = {name: trace(data, name) for name in SMALL_TRACES}
+    for title, measure, digits, clusters in (
+        ("allocated (%)", allocation, 2, {4: 200, 12: 100, 48: 50}),
+        ("mean wait (s)", mean_wait, 0, {4: 50, 12: 50, 48: 50}),
+    ):
+        rows = []
+        for (size, count), name in product(clusters.items(), traces):
+            first = seeds.start + 1000 * TRACES.index(name)
+            ours, *others = (
+                [measure(traces[name], nodes, size, seed, policy) for seed in range(first, first + count)]
+                for policy in RIVALS
+            )
+            leads = (difference(ours, theirs, digits) for theirs in others)
+            rows.append([name, str(size), str(count), f"{fmean(ours):.{digits}f}", *leads])
+        show([title, "nodes", "clusters", "auto", *(f"minus {policy}" for policy in RIVALS[1:])], rows)
 
 
 def print_reservations(data: Path, nodes: list[TraceNode], seeds: range) -> None:
@@ -173,12 +225,13 @@ PARTS: dict[str, Callable[[Path, list[TraceNode], range], None]] = {
 @click.command(help=__doc__)
 @click.argument("data", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--seeds", type=click.IntRange(min=1), default=3, show_default=True)
+@click.option("--first-seed", type=int, default=1, show_default=True, help="Tune on others than you report.")
 @click.option("--only", type=click.Choice(list(PARTS)))
-def main(data: Path, seeds: int, only: str | None) -> None:
+def main(data: Path, seeds: int, first_seed: int, only: str | None) -> None:
     try:
         nodes = read_nodes(data / "openb_node_list_gpu_node.csv")
         for part in [only] if only else PARTS:
-            PARTS[part](data, nodes, range(1, seeds + 1))
+            PARTS[part](data, nodes, range(first_seed, first_seed + seeds))
     except InputError as error:
         raise click.UsageError(error.message) from None
 

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from bidwire_node.check_result import CheckResult
 from bidwire_shared.model.node_info import HOW_TO_TRUST, NodeInfo, is_trusted
 from bidwire_shared.model.resources import Room, shortage, with_unified_memory
-from bidwire_shared.pricing.holdings import discount, held
+from bidwire_shared.pricing.holdings import saving
 from bidwire_shared.pricing.pricer import Pricer
 from bidwire_shared.protocol.messages import Ask, Bid, Decline, Fragmentation, Offer
 from bidwire_shared.wire import clip
@@ -26,7 +26,6 @@ def answer(
     room = _within(room, ask.room)
     offers: list[Offer] = []
     taken = need
-    saving = discount(spec) * len(held(info, ask.wanted)) if ask.wanted else 0.0
     before = pricer.fragmentation(hardware, room) if hardware.gpus and ask.tasks else None
     for siblings in range(ask.siblings, ask.siblings + ask.tasks):
         [quote] = pricer.quotes(need, [(hardware, room)], spec.placement, ask.lead, siblings)
@@ -35,14 +34,13 @@ def answer(
         taken = with_unified_memory(hardware, need, quote.shares)
         if not room.covers(taken):
             break
+        price = quote.price - saving(spec, pricer, ask.wanted, info, room) if ask.wanted else quote.price
         room = room.take(taken, quote.shares, quote.picks)
         fragmentation = None
         if before is not None:
             fragmentation = Fragmentation(before, pricer.fragmentation(hardware, room))
             before = fragmentation.after
-        offers.append(
-            Offer(quote.price - saving + checked.surcharge, quote.shares, fragmentation, quote.picks)
-        )
+        offers.append(Offer(price + checked.surcharge, quote.shares, fragmentation, quote.picks))
     follow_on = min(ask.follow_on, can_follow)
     if offers or follow_on:
         return Bid(ask.auction, offers, follow_on, pricer.mix.version, ask.stopping)

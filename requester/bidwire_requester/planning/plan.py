@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain, islice, repeat
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from bidwire_requester.planning.what_if import WhatIf
 from bidwire_requester.queue.waiting import QueuedJob
 from bidwire_requester.scheduler_state import SchedulerState
 from bidwire_requester.state.entities import Attempt
-from bidwire_shared.pricing.holdings import discount
+from bidwire_shared.pricing.holdings import saving
 from bidwire_shared.pricing.placement import Lead
 from bidwire_shared.protocol.messages import MAX_AUCTION_TASKS
 
@@ -209,7 +210,7 @@ class _Planner:
             obstacles.closed,
             self.what_if,
             wanted,
-            discount(queued.job.spec) if wanted else 0.0,
+            partial(saving, queued.job.spec, node_index.pricer, wanted) if wanted else None,
         )
 
     def _add_lot(self, shortlist: Shortlist, index: int | None, most: int) -> int:

@@ -17,8 +17,8 @@ from bidwire_requester.nodes.node_state import NodeState
 from bidwire_requester.planning.what_if import WhatIf
 from bidwire_requester.ranking.chain import rank_node
 from bidwire_requester.ranking.ranker import History
+from bidwire_shared.model.node_info import NodeInfo
 from bidwire_shared.model.resources import Room
-from bidwire_shared.pricing.holdings import held
 from bidwire_shared.pricing.pricer import Quote
 
 
@@ -30,8 +30,8 @@ class Shortlist:
     """Yields the nodes with room for a task, best first, from `among` or else from all.
 
     `siblings` counts the job's tasks on each node. `barred` and `closed` are as in `Obstacles`: the first are
-    passed over, and the second count as full. A node is cheaper by the `discount` for each of `wanted`
-    that it holds. One shortlist serves many tasks, since making it may cost a look at every node.
+    passed over, and the second count as full. A node is cheaper by its `saving` if it holds any of
+    `wanted`. One shortlist serves many tasks, since making it may cost a look at every node.
     """
 
     def __init__(
@@ -44,11 +44,11 @@ class Shortlist:
         closed: Mapping[NodeState, Callable[[Room], bool]] | None = None,
         what_if: WhatIf | None = None,
         wanted: tuple[str, ...] = (),
-        discount: float = 0.0,
+        saving: Callable[[NodeInfo, Room], float] | None = None,
     ) -> None:
         self._node_index, self.request, self._what_if = node_index, request, what_if or WhatIf()
         self._siblings, self._barred, self._closed = siblings, barred, closed or {}
-        self.wanted, self._discount = wanted, discount
+        self.wanted, self._saving = wanted, saving
         self._heap: list[Candidate] = []
         # The nodes that are not to be listed as members of their group.
         self._singled_out: set[NodeState] = set()
@@ -93,8 +93,8 @@ class Shortlist:
             return
         if node in self._closed and not self._closed[node](room.take(need, quote.shares, quote.picks)):
             return
-        if self.wanted:
-            quote = replace(quote, price=quote.price - self._discount * len(held(node.info, self.wanted)))
+        if self._saving:
+            quote = replace(quote, price=quote.price - self._saving(node.info, room))
         if node in self._barred:
             self._barred_one = True
         else:

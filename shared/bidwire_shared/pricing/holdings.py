@@ -8,6 +8,8 @@ from collections.abc import Sequence
 
 from bidwire_shared.model.job import JobSpec
 from bidwire_shared.model.node_info import NodeInfo
+from bidwire_shared.model.resources import Room
+from bidwire_shared.pricing.pricer import Pricer
 from bidwire_shared.wire import encode
 
 # For each thing held, against 1,000 for a whole GPU left unusable.
@@ -38,11 +40,16 @@ def held(info: NodeInfo, wanted: Sequence[str]) -> list[str]:
     return [key for key in wanted if key in info.holds]
 
 
-def discount(spec: JobSpec) -> float:
-    """By how much each thing that a node holds lowers its price for a task."""
+def saving(spec: JobSpec, pricer: Pricer, wanted: Sequence[str], info: NodeInfo, room: Room) -> float:
+    """By how much the things that a node holds lower its price for a task."""
+    if not (count := len(held(info, wanted))):
+        return 0.0
     if spec.placement != "auto" or spec.keeps_running:
-        return _TIE_BREAK
-    return GPU_DISCOUNT if spec.resources.gpu_count else _CPU_DISCOUNT
+        return count * _TIE_BREAK
+    if not spec.resources.gpu_count:
+        return count * _CPU_DISCOUNT
+    # A sure gain beats a large task that may never come. One that is in the mix still counts.
+    return count * GPU_DISCOUNT + pricer.kept_whole(room)
 
 
 def describe_held(info: NodeInfo, wanted: Sequence[str]) -> str | None:

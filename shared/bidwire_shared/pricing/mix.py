@@ -33,6 +33,8 @@ SMALL_MIX = 12
 QUIET_S = 60.0
 # Weights that moved less than this in all are not worth emptying every price cache.
 LEAST_CHANGE = 0.02
+# After so many jobs, those seen count for as much as those that might yet come.
+HALF_KNOWN = 30
 
 _Key = TypeVar("_Key")
 
@@ -49,14 +51,21 @@ class TaskSize(Wire, array_like=True):
 
 
 class Tariff(Wire, array_like=True):
-    """The part of one such device that each common share really uses up, given what fits beside it."""
+    """The part of one such device that each common share really uses up, given what fits beside it.
+
+    `reach` is the part of the cluster's GPUs that are such devices.
+    """
 
     device: Device
     costs: Annotated[tuple[tuple[Share, Fraction], ...], Meta(max_length=MAX_SHARE_SIZES)] = ()
+    reach: Fraction = 1.0
 
 
 class Mix(Wire, cache_hash=True):
-    """Shapes, heaviest first, whose weights sum to 1, and what pricing has to know of the whole cluster."""
+    """Shapes, heaviest first, whose weights sum to 1, and what pricing has to know of the whole cluster.
+
+    `unseen` falls from 1 toward 0 with the number of jobs that the shapes were learned from.
+    """
 
     version: Amount = 0
     shapes: Annotated[tuple[TaskSize, ...], Meta(max_length=MAX_SHAPES)] = ()
@@ -64,6 +73,8 @@ class Mix(Wire, cache_hash=True):
     gpu_count: Amount = 0
     largest_cpu_milli: Amount = 0
     largest_gpu_count: Annotated[int, Meta(ge=0, le=MAX_GPUS)] = 0
+    largest_gpu_node_cpu_milli: Amount = 0
+    unseen: Fraction = 0.0
 
 
 def mix_of(demand: Mapping[Resources, float], supply: Mapping[Hardware, int]) -> Mix:
@@ -77,10 +88,14 @@ def mix_of(demand: Mapping[Resources, float], supply: Mapping[Hardware, int]) ->
     sample = _gpu_nodes(present)
     return Mix(
         shapes=tuple(TaskSize(need, weight, _reach(need, sample)) for need, weight in weights.items()),
-        tariffs=tuple(_tariff(device, weights) for device, _ in devices.most_common(MAX_DEVICE_KINDS)),
+        tariffs=tuple(
+            Tariff(device, _costs(device, weights), count / devices.total())
+            for device, count in devices.most_common(MAX_DEVICE_KINDS)
+        ),
         gpu_count=devices.total(),
         largest_cpu_milli=max((hardware.cpu_milli for hardware in present), default=0),
         largest_gpu_count=max((len(hardware.gpus) for hardware in present), default=0),
+        largest_gpu_node_cpu_milli=max((each.cpu_milli for each in present if each.gpus), default=0),
     )
 
 
@@ -107,15 +122,15 @@ def _reach(need: Resources, nodes: list[tuple[Hardware, Room, int]]) -> float:
     return reached / sum(gpus for _, _, gpus in nodes)
 
 
-def _tariff(device: Device, weights: Mapping[Resources, float]) -> Tariff:
+def _costs(device: Device, weights: Mapping[Resources, float]) -> tuple[tuple[int, float], ...]:
     # Model lists are left out: one tariff for all cards of a size is learned from far more jobs.
     sized = ((share_of(device, gpu_part(need, models=False)), weight) for need, weight in weights.items())
     demand = _summed((share, weight) for share, weight in sized if share and share < WHOLE_GPU)
     if not demand:
-        return Tariff(device)
+        return ()
     from bidwire_shared.pricing.share_costs import share_costs
 
-    return Tariff(device, share_costs(tuple(_descending(demand)[:MAX_SHARE_SIZES])))
+    return share_costs(tuple(_descending(demand)[:MAX_SHARE_SIZES]))
 
 
 def _heaviest(demand: Mapping[Resources, float]) -> dict[Resources, float]:
@@ -197,10 +212,11 @@ class MixLearner:
         self._unused, self._urgent, self._renewed_at = 0, False, now
         weights = _heaviest(_summed(self._recent))
         self._early = set(weights)
-        if supply == self._supply and _alike(weights, self._mix):
+        unseen = HALF_KNOWN / (HALF_KNOWN + len(self._recent))
+        if supply == self._supply and self._mix.unseen - unseen < LEAST_CHANGE and _alike(weights, self._mix):
             return None
         self._supply = dict(supply)
-        self._mix = replace(mix_of(weights, supply), version=self._mix.version + 1)
+        self._mix = replace(mix_of(weights, supply), version=self._mix.version + 1, unseen=unseen)
         return self._mix
 
 

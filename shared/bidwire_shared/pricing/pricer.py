@@ -59,6 +59,10 @@ class Pricer:
         """Whether a price on such a node depends on `siblings` and `lead`."""
         return placement != "auto" or not hardware.gpus
 
+    def kept_whole(self, room: Room) -> float:
+        """The part of `auto`'s price for a GPU task that keeps a small cluster's large nodes untouched."""
+        return self._policy.kept_whole(room)
+
     def fragmentation(self, hardware: Hardware, room: Room) -> float:
         """The thousandths of a GPU that are free, but of no use to a task drawn from the mix."""
         return self._fragmentation(hardware, room)

@@ -55,6 +55,16 @@ def test_it_also_beats_a_node_that_is_merely_fuller(gpus):
     assert nodes_of(submit(world, spec)) == ["n37"]
 
 
+def test_a_small_cluster_gives_it_a_whole_node_for_which_no_task_has_asked():
+    world = cluster(*(node(f"n{number}", cpus=64, gpus=8) for number in range(4)))
+    for _ in range(40):
+        finish(world, submit(world, job(0.02, resources=Resources(gpu_milli=1000))))
+    owner = submit(world, on("n3", gpu_milli=1000)).owner
+    spec = job(FOREVER, requirements=PACKAGES, resources=Resources(gpu_milli=1000))
+    hold(world, 1, environment_key(owner, spec))
+    assert nodes_of(submit(world, spec)) == ["n1"]
+
+
 def test_fragmentation_still_decides_a_real_difference():
     world, owner = fifty(cpus=16, gpus=2)
     finish(world, submit(world, job(0.02, count=20, resources=Resources(gpu_milli=2000))))

@@ -48,8 +48,10 @@ def test_old_submissions_are_forgotten():
     assert weights(learn([WHOLE] * 500 + [HALF] * 2 * WINDOW, 0)[-1]) == {HALF: 1}
 
 
-def test_an_unchanging_stream_stops_renewing():
-    assert len(learn([WHOLE] * 1000, 0)) == 1
+def test_an_unchanging_stream_stops_renewing_once_little_is_unseen():
+    mixes = learn([WHOLE] * 2 * WINDOW, 0)
+    assert mixes == learn([WHOLE] * WINDOW, 0)
+    assert len(mixes) < 25 and mixes[0].unseen > 0.9 and mixes[-1].unseen < 0.03
 
 
 def test_a_huge_array_does_not_erase_the_other_jobs():

@@ -1,5 +1,6 @@
 import math
 import random
+from collections import Counter
 
 import pytest
 
@@ -7,7 +8,7 @@ from bidwire.simulator.policies import PLACEMENTS, POLICIES, RIVALS
 from bidwire.simulator.policies.fgd import typical_demand
 from bidwire.simulator.policies.node_index import RivalPricer
 from bidwire_shared.model.resources import Device, Hardware, Resources, Room, fits, whole_room
-from bidwire_shared.pricing.mix import Mix, mix_of
+from bidwire_shared.pricing.mix import Mix, MixLearner, mix_of
 from bidwire_shared.pricing.pricer import Pricer
 from bidwire_shared.pricing.quote import device_choices, gpu_part
 from bidwire_shared.wire import MAX_AMOUNT
@@ -134,6 +135,32 @@ def test_auto_keeps_free_gpus_together_once_tasks_want_several():
     assert winner(Pricer(mix_of(singles, {hardware: 10})), small, states) == 0
     with_large = singles | {Resources(64_000, gpu_milli=8000): 1}
     assert winner(Pricer(mix_of(with_large, {hardware: 10})), small, states) == 1
+
+
+def after_seeing(needs, nodes):
+    learner = MixLearner()
+    for need in needs:
+        learner.observe(need, 1)
+    return Pricer(learner.renew(Counter(nodes), 0))
+
+
+def test_auto_keeps_the_largest_node_whole_before_any_task_has_asked_for_it():
+    large, small = node(*[T4] * 8, cpus=96), node(T4, T4, cpus=16)
+    # It would use the large node's CPU far better, and a node without GPUs has no say in what is large.
+    task = Resources(12_000, gpu_milli=1000)
+    pricer = after_seeing([task], [large, small, small, node(cpus=512)])
+    assert winner(pricer, task, [state(large), state(small)]) == 1
+
+
+def test_auto_spares_a_rare_model_until_many_jobs_have_not_asked_for_it():
+    rare, common = node(*[A100] * 4), node(*[T4] * 4)
+
+    def surcharge(jobs):
+        pricer = after_seeing([WHOLE] * jobs, [rare, *[common] * 3])
+        dear, cheap = pricer.quotes(WHOLE, [state(rare), state(common)])
+        return dear.price - cheap.price
+
+    assert surcharge(5) > 1000 and 0 < surcharge(4000) < 20
 
 
 def test_auto_does_not_strand_gpus_without_cpu():
