@@ -187,18 +187,19 @@ def test_a_colleagues_ranks_are_confined_and_run_mpi(owner):
 
 
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
-def test_a_stop_reaches_the_programs_below_mpirun_on_every_node(cluster):
+@pytest.mark.parametrize("slow_rank", ["0", "1"])
+def test_a_stop_reaches_the_programs_below_mpirun_on_every_node(cluster, slow_rank):
     start(cluster, a="--cpu 1", b="--cpu 1")
-    program = """import os, signal, time
+    program = """import os, signal, sys, time
 def save(*_):
     time.sleep(1)
     open("ckpt/shard" + os.environ["BIDWIRE_NODE_RANK"], "w").close()
-    time.sleep(1)
+    time.sleep(5 if os.environ["BIDWIRE_NODE_RANK"] == sys.argv[1] else 1)
     os._exit(0)
 signal.signal(signal.SIGTERM, save)
 os.write(1, b"ready\\n")
 time.sleep(600)"""
-    command = "mpirun", "--allow-run-as-root", sys.executable, "-c", program
+    command = "mpirun", "--allow-run-as-root", sys.executable, "-c", program, slow_rank
     with client_of(cluster) as client:
         job = client.job(cluster.submit("--nodes=2", "--checkpoint=ckpt", "--", *command))
         until(lambda: printed(job, 0, 1).count("ready") == 2, "both programs")

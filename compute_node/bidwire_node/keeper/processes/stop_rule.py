@@ -15,15 +15,19 @@ from signal import SIGCONT, SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGSTOP, SIGTERM, 
 from typing import NamedTuple
 
 _SHELLS = frozenset({"sh", "bash", "dash", "ash", "ksh", "mksh", "zsh", "csh", "tcsh", "fish"})
-_TORCHRUNS = frozenset({"torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate"})
+# These wait for their other nodes, which may still be saving, and fail them all if they are signalled.
+_ACROSS_NODES = frozenset(
+    {"torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate"}
+    | {"mpirun", "mpiexec", "orterun", "prterun", "mpirun.openmpi", "mpiexec.openmpi", "orted", "prted"}
+)
+_RSH = "bidwire-rsh.py"
 # These handle the signal only to pass it on, mostly to a shell or to the workers too. They end by themselves
 # after their child, and may serve it until then, so they are neither signalled nor paused.
 _WRAPPERS = frozenset(
     {"timeout", "time", "sudo", "su", "runuser", "tini", "dumb-init", "npm", "npx"}
     | {"uv", "uvx", "conda", "mamba", "micromamba", "pixi", "poetry", "pdm", "hatch", "pipenv"}
-    | _TORCHRUNS
-    | {"deepspeed", "deepspeed.launcher.launch", "mpirun", "mpiexec", "orterun", "prterun"}
-    | {"mpirun.openmpi", "mpiexec.openmpi", "orted", "prted", "bidwire-rsh.py"}
+    | {"deepspeed", "deepspeed.launcher.launch", _RSH}
+    | _ACROSS_NODES
 )
 # These handle it too, but would go on to their next command.
 _RUNNERS = frozenset({"make", "gmake", "just"})
@@ -213,12 +217,14 @@ class Stopping:
         if self._can_save(process):
             plan.trainers.append(process)
             return []
+        if self._trainers and _program(process.argv) == _RSH and process.argv[-1] != "--serve":
+            # It ends with its command on another node, which is being stopped too and may still be saving.
+            return everyone
         if not children and pid not in self._wrapped:
             plan.leaves.append(process)
         elif self._must_run_on(process, children):
             first = self._wrapped.setdefault(pid, {child.pid for child in children})
-            # torchrun waits for its other nodes, which may still be saving, and fails if it is signalled.
-            patience_s = self._grace_s if _program(process.argv) in _TORCHRUNS else _PATIENCE_S
+            patience_s = self._grace_s if _program(process.argv) in _ACROSS_NODES else _PATIENCE_S
             # One that starts another child is going on to its next command.
             if first.isdisjoint(tree.by_pid) and (children or self._is_out_of_patience(pid, patience_s)):
                 plan.leaves.append(process)
