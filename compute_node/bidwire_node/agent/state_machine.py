@@ -78,7 +78,7 @@ _RESEND_S = 1.0
 # A heartbeat tells the requester that a publishing task's room is free. Most have ended before this.
 _BRIEF_PUBLISHING_S = 0.5
 # While follow-on work keeps the node busy, ends gather for this long and travel together.
-_GATHER_S = 0.008
+_GATHER_S = 0.015
 
 
 class ComputeNode:

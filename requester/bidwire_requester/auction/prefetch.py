@@ -8,7 +8,7 @@ from bidwire_requester.queue.waiting import PREFETCH_S, QueuedJob, Shape
 from bidwire_requester.scheduler_state import SchedulerState
 from bidwire_shared.protocol.messages import MAX_AUCTION_TASKS
 
-_MAX_PER_SLOT = 32
+_MAX_PER_SLOT = 48
 _WANT_LASTS_S = 0.05
 _MAX_SHAPES_AHEAD = 32
 

@@ -20,7 +20,7 @@ from bidwire_shared.model.job import JobSpec
 from bidwire_shared.protocol.messages import Decline
 
 # How much work is sent ahead to a node that gets through short tasks.
-PREFETCH_S = 0.02
+PREFETCH_S = 0.04
 _STREAM_GAP_S = 0.005
 _FRONT = 7
 _MAX_DECLINE_BACKOFF_S = 10.0
