@@ -26,6 +26,7 @@ ROWS = {
     "with_files": "tasks with an upload and an output, tasks/s",
     "with_files_ratio": "that over the rate of plain tasks",
     "small_writes": "synced writes to nats-server alone, one at a time, writes/s",
+    "submit_alone": "`submit` of jobs that wait, a call each, jobs/s",
     "stdout": "`stdout()` of each of 500 tasks, s",
     "stdout_ratio": "that over the time to run them",
     "stdout_growth": "the time for each of 2,000 over that for each of 500",
@@ -50,6 +51,7 @@ with bidwire.Client() as client:
 def measure(folder: Path, tasks: int, megabytes: int) -> dict[str, float]:
     with head_in(folder) as head:
         figures = _with_files(head, tasks) | _stdout(head) | _cancel(head) | _upload(head, megabytes)
+        figures |= _submit_alone(head)
     server = NatsServer(folder / "alone", None)
     server.launch(sync=True)
     try:
@@ -85,6 +87,12 @@ def _cancel(head: Head) -> dict[str, float]:
     if len(head.client.jobs(states=["cancelled"])) != _JOBS:
         raise click.ClickException("not every job was cancelled")
     return {"cancel": seconds, "cancel_ratio": seconds / submit_s}
+
+
+def _submit_alone(head: Head) -> dict[str, float]:
+    """No task runs meanwhile, so this is the most that separate jobs could reach."""
+    cost = head.cost(lambda: [head.client.submit(["true"], gpu=1) for _ in range(_SMALL_WRITES)])
+    return {"submit_alone": _SMALL_WRITES / cost.seconds}
 
 
 def _upload(head: Head, megabytes: int) -> dict[str, float]:
