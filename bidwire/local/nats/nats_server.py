@@ -17,6 +17,9 @@ from bidwire_shared.transport.server_proof import listener, serves_from
 
 HOST = "127.0.0.1"
 START_S = 60.0
+# While a write is synced, Go's runtime wakes every 20 µs. Letting its timers be a millisecond late saves over
+# a third of the server's CPU. Only a process itself may ask for that, and exec keeps it.
+_WITH_TIMER_SLACK = ("/bin/sh", "-c", '{ echo 1000000 >/proc/self/timerslack_ns; } 2>&-; exec "$@"', "sh")
 
 
 def server_command(
@@ -41,6 +44,7 @@ def server_command(
     config.write_bytes(os.fsencode(f"jetstream {{ {', '.join(settings)} }}\n{included}"))
     ipv4_only = [sys.executable, "-IS", str(Path(__file__).with_name("ipv4_only.py"))]
     return [
+        *(_WITH_TIMER_SLACK if sync else ()),
         *(ipv4_only if host == "0.0.0.0" else []),
         program,
         *("--config", str(config)),
