@@ -63,7 +63,7 @@ log = Logger()
 def log_bid(event: BidEvent) -> None:
     """There are several for each task, so they go past structlog."""
     if _writer:
-        _writer.write(_bid_line(event))
+        _writer.write(partial(_bid_line, event))
 
 
 def fill_standard_streams() -> None:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 _MAX_WAITING_CHARS = 4 * 2**20
+_USUAL_CHARS = 200
 _GATHER_S = 0.02
 
 
@@ -17,7 +18,7 @@ class LogWriter:
         self._fd = fd
         self._dropped_line = dropped_line
         self._lock = threading.Lock()
-        self._lines: list[str] = []
+        self._lines: list[str | Callable[[], str]] = []
         self._chars = 0
         self._dropped = 0
         self._wanted = threading.Event()
@@ -25,7 +26,8 @@ class LogWriter:
         self._thread = threading.Thread(target=self._keep_writing, name="log", daemon=True)
         self._thread.start()
 
-    def write(self, line: str) -> None:
+    def write(self, line: str | Callable[[], str]) -> None:
+        """A function is called in the thread, so that its caller does not wait for the wording."""
         with self._lock:
             if self._chars > _MAX_WAITING_CHARS:
                 self._dropped += 1
@@ -33,7 +35,7 @@ class LogWriter:
             if not self._lines:
                 self._wanted.set()
             self._lines.append(line)
-            self._chars += len(line)
+            self._chars += len(line) if isinstance(line, str) else _USUAL_CHARS
 
     def close(self, timeout_s: float = 2.0) -> None:
         """Write what is waiting, unless the log is stuck."""
@@ -52,8 +54,9 @@ class LogWriter:
                 closing, lines, dropped = self._closing, self._lines, self._dropped + failed
                 self._lines, self._chars, self._dropped = [], 0, 0
             notice = [self._dropped_line(dropped)] if dropped else []
+            texts = [line if isinstance(line, str) else line() for line in lines]
             try:
-                self._send("\n".join([*lines, *notice, ""]).encode(errors="backslashreplace"))
+                self._send("\n".join([*texts, *notice, ""]).encode(errors="backslashreplace"))
                 failed = 0
             except OSError:
                 failed = dropped + len(lines)

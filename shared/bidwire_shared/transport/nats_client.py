@@ -19,6 +19,8 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
+from bidwire_shared.runtime.ticks import next_tick
+
 # A plain function is called as the message is read. A coroutine has a queue and a task of its own.
 Handler = Callable[[Msg], Awaitable[None] | None]
 
@@ -125,6 +127,11 @@ class NatsClient(Client):
 
     async def _flush_pending(self, force_flush: bool = False) -> Any:
         self._write_soon()
+
+    async def _ping_interval(self) -> None:
+        """In step with the machine's other connections, so that the server wakes once for them all."""
+        await next_tick(self.options["ping_interval"])
+        await super()._ping_interval()
 
     async def _process_connect_init(self) -> None:
         """The socket is connected by now, and nothing has been sent on it."""
