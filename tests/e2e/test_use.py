@@ -84,7 +84,8 @@ def test_workers_at_once_add_up_and_the_pages_that_they_share_count_once(machine
     (cluster.work / "forks.gate").touch()
     finish(cluster, job)
     assert 260 * MIB < (peak := usage(cluster, job)["peak_memory_bytes"]) < 310 * MIB
-    assert max(point["memory_bytes"] for point in look(cluster, "series", job)["use"]) == peak
+    # The series is stored a moment after the end.
+    until(lambda: max((it["memory_bytes"] for it in look(cluster, "series", job)["use"]), default=0) == peak)
 
 
 def test_each_holder_of_a_gpu_has_its_own_use_and_an_ended_job_gets_advice(machine):

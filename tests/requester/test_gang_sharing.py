@@ -55,7 +55,7 @@ def test_of_two_that_want_the_same_nodes_one_reserves_them_all_and_the_other_non
     first, second = (submit(world, owner, job(1, nodes=3, resources=WHOLE)) for owner in ("ada", "bob"))
     world.run(4)
     assert list(reserved(world).values()) == [first.id] * 3
-    assert "but reserved for it as its tasks end (3 nodes)" in why(world, first).summary
+    assert "3 nodes are busy, with too little CPU free, but reserved for it" in why(world, first).summary
     finish(world, first, second)
 
 
