@@ -41,7 +41,9 @@ def leftovers(folder: Path, plan: Plan) -> list[psutil.Process]:
 
     A stored pid could be another process's by now, so they are known by their arguments and their mark.
     """
-    arguments = [child.command[1:] for child in plan.children]
+    # The server's command may start with programs that have since replaced themselves with it.
+    commands = (child.command for child in plan.children)
+    arguments = [each[-2:] if serves_from(folder / "nats", each) else each[1:] for each in commands]
     found: list[tuple[int, psutil.Process]] = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
