@@ -83,7 +83,8 @@ def test_workers_at_once_add_up_and_the_pages_that_they_share_count_once(machine
     until(lambda: (node(cluster, "a")["used"] or {}).get("memory_bytes", 0) > 260 * MIB)
     (cluster.work / "forks.gate").touch()
     finish(cluster, job)
-    assert 260 * MIB < (peak := usage(cluster, job)["peak_memory_bytes"]) < 310 * MIB
+    peak = usage(cluster, job)["peak_memory_bytes"]
+    assert 260 * MIB < peak < 310 * MIB
     # The series is stored a moment after the end.
     until(lambda: max((it["memory_bytes"] for it in look(cluster, "series", job)["use"]), default=0) == peak)
 
