@@ -73,6 +73,7 @@ def _failures(cluster: SchedulerState, queued: QueuedJob, task: Task) -> Counter
         # Such a task may have no other node to turn to, though others suit it.
         return Counter(set(failed))
     unwilling = {node for node, declined in queued.declines.items() if not declined.busy}
+    unwilling.update(cluster.suspensions.barred(queued), cluster.suspensions.closed_to(queued))
     failures: Counter[str] = Counter()
     for name in failed:
         failures[name] += 1

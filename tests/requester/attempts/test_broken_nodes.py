@@ -137,6 +137,15 @@ def test_a_job_that_fails_everywhere_fails_promptly_and_takes_no_node_out(nodes,
     assert max(len(task.attempts) for task in typo.tasks.values()) <= (1 if started or nodes == 1 else 4)
 
 
+def test_a_retry_does_not_wait_for_a_node_that_is_out():
+    world = cluster(node("bad"), node("b"))
+    break_node(world.machines[0], started=False)
+    break_node(world.machines[1], started=True, fails=lambda launch: launch.grant.index == 19)
+    sweep = submit(world, job(0.1, count=20, retries=4), wait=0)
+    assert world.run(5, lambda: sweep.ended_at)
+    assert (sweep.counts["succeeded"], sweep.counts["failed"], runs(sweep)["b"]) == (19, 1, 19 + 5)
+
+
 def test_a_typo_does_not_wait_for_nodes_that_are_busy_with_other_work():
     world, _ = one_bad_of_three(started=False)
     submit(world, job(FOREVER, count=4, select="name!=bad"))
