@@ -422,7 +422,8 @@ class ComputeNode:
         if exited.started_at is not None:
             held.report = Started(held.seq, exited.started_at, held.identity.fresh_folder)
             self._resend_at = min(self._resend_at, self._now + _BRIEF_PUBLISHING_S)
-        self._handle(protocol.LogGrew(held.seq, exited.stdout_bytes, exited.stderr_bytes))
+        if exited.stdout_bytes or exited.stderr_bytes:
+            self._handle(protocol.LogGrew(held.seq, exited.stdout_bytes, exited.stderr_bytes))
         self.table.move(held, "clearing")
         held.exited = exited
         self._commands.finishes.append(Finish(held.identity, exited))

@@ -7,6 +7,7 @@ leaves there for its age or its size.
 """
 
 import contextlib
+import functools
 import math
 import os
 import pwd
@@ -39,7 +40,7 @@ class StagingArea:
         self._removed_at = -math.inf
 
     def folder(self, seq: int) -> AttemptFolder:
-        return AttemptFolder(self._root / str(seq))
+        return _folder(self._root, seq)
 
     def folders(self) -> list[AttemptFolder]:
         """With those that an earlier agent was removing."""
@@ -107,6 +108,12 @@ class StagingArea:
             finally:
                 self._is_gathering = False
             await self.remove_discarded()
+
+
+@functools.lru_cache(maxsize=256)
+def _folder(root: Path, seq: int) -> AttemptFolder:
+    """Each step of a task asks for it, and making its paths again is a good part of a short task's cost."""
+    return AttemptFolder(root / str(seq))
 
 
 def _folders_in(root: Path) -> list[AttemptFolder]:

@@ -102,6 +102,11 @@ def test_a_task_that_a_full_disk_kept_from_starting_is_not_to_blame(cause, rerun
     assert node.last(Ended).rerun == rerun
 
 
+def test_a_task_that_printed_nothing_leaves_nothing_in_the_log_shipper():
+    node = publishing()
+    assert node.first.growths == node.step(Delivered(1, "there")).growths == []
+
+
 def test_an_end_waits_for_the_log_as_well():
     node = publishing(replace(EXITED, stdout_bytes=5))
     assert [growth.final for growth in node.first.growths] == [False]
