@@ -7,11 +7,12 @@ import shutil
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import click
 import uvloop
-from head import Head, head_in, write_random
+from head import READS_AND_WRITES, Head, head_in, write_random
 from measuring import run_timed
 
 from bidwire.local.nats.nats_server import NatsServer
@@ -25,6 +26,7 @@ from bidwire_shared.transport.connection import Connection
 ROWS = {
     "with_files": "tasks with an upload and an output, tasks/s",
     "with_files_ratio": "that over the rate of plain tasks",
+    "with_files_bare": "the same by a bare loop that syncs each output, tasks/s",
     "small_writes": "synced writes to nats-server alone, one at a time, writes/s",
     "submit_alone": "`submit` of jobs that wait, a call each, jobs/s",
     "stdout": "`stdout()` of each of 500 tasks, s",
@@ -65,7 +67,24 @@ def measure(folder: Path, tasks: int, megabytes: int) -> dict[str, float]:
 def _with_files(head: Head, tasks: int) -> dict[str, float]:
     plain_s = head.cost(lambda: head.run(["/bin/true"], tasks)).seconds
     seconds = head.cost(lambda: head.with_files(tasks)).seconds
-    return {"with_files": tasks / seconds, "with_files_ratio": plain_s / seconds}
+    with ThreadPoolExecutor(2) as slots:
+        bare_s = head.cost(lambda: list(slots.map(_bare_task, range(tasks)))).seconds
+    return {
+        "with_files": tasks / seconds,
+        "with_files_ratio": plain_s / seconds,
+        "with_files_bare": tasks / bare_s,
+    }
+
+
+def _bare_task(index: int) -> None:
+    """Only what any scheduler must do for it: a fresh folder, the input, the run, and the result on disk."""
+    folder = Path(f"bare-{index}")
+    shutil.copytree("code", folder / "code")
+    subprocess.run(READS_AND_WRITES, cwd=folder, check=True)
+    with open("bare-results", "ab", buffering=0) as results:
+        results.write((folder / "out").read_bytes())
+        os.fsync(results)
+    shutil.rmtree(folder)
 
 
 def _stdout(head: Head) -> dict[str, float]:
