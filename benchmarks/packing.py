@@ -22,7 +22,7 @@ from msgspec.structs import replace
 
 from bidwire.cli.display.output import print_lines, print_table
 from bidwire.simulator.cluster import Timing
-from bidwire.simulator.inputs import read_jobs, read_nodes
+from bidwire.simulator.inputs import SAMPLE_JOBS, SAMPLE_NODES, read_jobs, read_nodes
 from bidwire.simulator.replay import Summary, replay
 from bidwire.simulator.trace import TraceJob, TraceNode, gpu_capacity, inflate
 from bidwire.simulator.waits import Waits
@@ -158,18 +158,27 @@ def difference(ours: Sequence[float], theirs: Sequence[float], digits: int) -> s
     return f"{fmean(each):+.{digits}f} ± {2.01 * stdev(each) / math.sqrt(len(each)):.{digits}f}"
 
 
+def sample_mix() -> tuple[list[TraceJob], list[TraceNode]]:
+    """The GPU jobs and GPU nodes of `simulate --sample`, whose largest jobs want the commonest model."""
+    nodes = [node for node in read_nodes(SAMPLE_NODES) if node.hardware.gpus]
+    copies = [replace(node, name=f"{node.name}-{copy}") for node in nodes for copy in range(20)]
+    return [job for job in read_jobs(SAMPLE_JOBS, []) if job.gpu_demand], copies
+
+
 def print_small(data: Path, nodes: list[TraceNode], seeds: range) -> None:
     """Each seed is a cluster and its jobs, which all policies get alike."""
-    traces = {name: trace(data, name) for name in SMALL_TRACES}
+    mixes = {name: (trace(data, name), nodes, TRACES.index(name)) for name in SMALL_TRACES}
+    mixes["sample"] = *sample_mix(), len(TRACES)
     for title, measure, digits, clusters in (
         ("allocated (%)", allocation, 2, {4: 200, 12: 100, 48: 50}),
         ("mean wait (s)", mean_wait, 0, {4: 50, 12: 50, 48: 50}),
     ):
         rows = []
-        for (size, count), name in product(clusters.items(), traces):
-            first = seeds.start + 1000 * TRACES.index(name)
+        for (size, count), name in product(clusters.items(), mixes):
+            jobs, pool, number = mixes[name]
+            first = seeds.start + 1000 * number
             ours, *others = (
-                [measure(traces[name], nodes, size, seed, policy) for seed in range(first, first + count)]
+                [measure(jobs, pool, size, seed, policy) for seed in range(first, first + count)]
                 for policy in RIVALS
             )
             leads = (difference(ours, theirs, digits) for theirs in others)

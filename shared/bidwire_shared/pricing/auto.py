@@ -28,9 +28,9 @@ SCARCITY_POWER = 1.5
 LEAST_REACH = 0.005
 # A gap that nothing in the mix fits keeps some worth, since the mix is only a forecast.
 DOUBT = 0.1
-# Unseen tasks may insist on any one kind of device. The second goes by the part of the demand that names
-# models, and in a small cluster it stays however much has been seen.
-RARE, RARE_IF_NAMED = 1.1, 20.0
+# Unseen tasks may insist on any one kind of device. That is likelier the more of the demand names models, and
+# likelier still for the models that it names. All three fade, since `SCARCE` speaks for those seen.
+RARE, RARE_IF_ANY_NAMED, RARE_IF_NAMED = 1.1, 6.0, 10.0
 # For each GPU of a node that has them all free. The second goes by the node's free CPU, steeply, since the
 # largest node is the only hope of the largest task.
 UNTOUCHED, SMALL_UNTOUCHED = 10.0, 350.0
@@ -40,6 +40,22 @@ UNTOUCHED_POWER = 4
 SMALL_TOGETHER, SMALL_TOGETHER_IF_WANTED = 150.0, 850.0
 # A share that exactly fills a used GPU pays only this part, so that it does not break a free one.
 EXACT_FILL = 0.1
+
+
+def _rarities(mix: Mix, named: list[tuple[Resources, float]]) -> dict[Device, float]:
+    """What each kind of device is worth to unseen tasks. `named` has shapes and their parts of demand."""
+
+    def rarity(tariffs: list[Tariff]) -> float:
+        return 1 / max(sum(tariff.reach for tariff in tariffs), LEAST_REACH) - 1
+
+    any_kind = (RARE + RARE_IF_ANY_NAMED * sum(part for _, part in named)) / max(len(mix.tariffs), 1)
+    worths = {tariff.device: any_kind * rarity([tariff]) for tariff in mix.tariffs}
+    for need, part in named:
+        suitable = [tariff for tariff in mix.tariffs if share_of(tariff.device, need)]
+        worth = RARE_IF_NAMED * part * rarity(suitable)
+        for tariff in suitable:
+            worths[tariff.device] += worth
+    return {device: mix.unseen * worth for device, worth in worths.items()}
 
 
 class Auto(BatchPolicy):
@@ -67,12 +83,11 @@ class Auto(BatchPolicy):
         self._feeds = THRIFT * demand.sum() / appetite[self._wanted]
 
         parts = list(zip(shapes, (demand / demand.sum()).tolist(), strict=True))
-        named = sum(part for shape, part in parts if shape.need.gpu_models)
+        named = [(shape.need, part) for shape, part in parts if shape.need.gpu_models]
         several = sum(part for shape, part in parts if shape.need.gpu_count > 1)
         self._doubt = DOUBT + (1 - DOUBT) * mix.unseen
         self._fed = FED + small * SMALL_FED
-        rare = RARE * mix.unseen + RARE_IF_NAMED * named * (mix.unseen + small)
-        self._rare = rare / max(len(mix.tariffs), 1)
+        self._rare = _rarities(mix, named)
         self._together = small * (
             SMALL_TOGETHER * (1 if several else mix.unseen) + SMALL_TOGETHER_IF_WANTED * several
         )
@@ -91,7 +106,7 @@ class Auto(BatchPolicy):
         if tariff.costs:
             filled = WHOLE_GPU * best_fillings([*tariff.costs, (WHOLE_GPU, 1)])[0]
             gaps = self._doubt * free + (1 - self._doubt) * filled
-        if_fed = gaps * (self._fed + self._rare * (1 / max(tariff.reach, LEAST_REACH) - 1))
+        if_fed = gaps * (self._fed + self._rare.get(device, 0.0))
         is_whole, is_used = free == WHOLE_GPU, free < WHOLE_GPU
         rows = np.column_stack((gaps, if_fed, is_whole, is_used)).astype(np.float32)
         self._table = np.vstack((self._table, rows))

@@ -152,6 +152,13 @@ def test_auto_keeps_the_largest_node_whole_before_any_task_has_asked_for_it():
     assert winner(pricer, task, [state(large), state(small)]) == 1
 
 
+def test_jobs_that_name_the_common_model_keep_others_off_it_and_not_off_a_rare_one():
+    common, rare = node(*[A100] * 4), node(*[T4] * 4)
+    picky = Resources(WHOLE.cpu_milli, gpu_milli=1000, gpu_models=("A100",))
+    pricer = after_seeing([WHOLE, WHOLE, picky] * 500, [rare, *[common] * 3])
+    assert winner(pricer, WHOLE, [state(common), state(rare)]) == 1
+
+
 def test_auto_spares_a_rare_model_until_many_jobs_have_not_asked_for_it():
     rare, common = node(*[A100] * 4), node(*[T4] * 4)
 
