@@ -159,6 +159,8 @@ def test_a_task_keeps_its_measurements_through_the_deaths_of_the_agent_and_the_r
     until((cluster.work / "ended").exists)
     agent.start()
     assert finish(cluster, job) == [("a", "succeeded")]
+    # An agent that has just started may report the end before it has stored the series.
+    until(lambda: len(look(cluster, "series", job)["metrics"]["step"]) == 3)
     series = look(cluster, "series", job)
     assert [point["value"] for point in series["metrics"]["step"]] == [1, 2, 3]
     assert series["use"][0] == before[0]

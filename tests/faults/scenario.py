@@ -227,7 +227,7 @@ def _make_moody(world, machine):
 
 def _stream(world, storm):
     """Short jobs in quick succession, which enter the queue in groups. Returns the calls' tokens."""
-    began, ids = world.rng.uniform(0.1, 1), [f"short{number}" for number in range(12)]
+    began, ids = world.rng.uniform(0.1, 1), [f"short{number:02}" for number in range(12)]
     for number, job_id in enumerate(ids):
         world.after(began + 0.002 * number, world.call, api.Submit([api.NewJob(job_id, job(0.002))]), job_id)
     world.after(began + world.rng.uniform(0, 0.04), storm.strike)
