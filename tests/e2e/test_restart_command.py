@@ -1,5 +1,6 @@
 """`bidwire restart` under running tasks, and the units of `install-service`. tests/vm has a real systemd."""
 
+import contextlib
 import os
 import shlex
 
@@ -14,7 +15,12 @@ from tests.last_release import old_code, old_server
 def daemons(cluster):
     """The pids of NATS, the requester and the agents."""
     words = ("--ports_file_dir", "requester", "node")
-    return {one.pid for one in cluster.processes() if any(word in one.cmdline() for word in words)}
+    pids = set()
+    for one in cluster.processes():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if any(word in one.cmdline() for word in words):
+                pids.add(one.pid)
+    return pids
 
 
 def supervisor(cluster):

@@ -81,6 +81,8 @@ def test_workers_at_once_add_up_and_the_pages_that_they_share_count_once(machine
     )
     job = cluster.submit("--", sys.executable, "-S", "forks.py")
     until(lambda: (node(cluster, "a")["used"] or {}).get("memory_bytes", 0) > 260 * MIB)
+    # A task that ends after a single look has no series.
+    until(lambda: look(cluster, "series", job)["use"])
     (cluster.work / "forks.gate").touch()
     finish(cluster, job)
     peak = usage(cluster, job)["peak_memory_bytes"]
