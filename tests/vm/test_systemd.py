@@ -57,7 +57,7 @@ def test_a_memory_limit_outlasts_the_restart_of_a_users_own_unit(vm):
         {AS_HEAD} invite node desk | install -o ada -m 600 /dev/stdin ~ada/token
         cat >/etc/systemd/user/node.service <<END
 [Service]
-ExecStart=/opt/bidwire/bin/bidwire node --join %h/token
+ExecStart=/opt/bidwire/bin/bidwire node --join %h/token --trust ada
 Delegate=yes
 END
         systemctl restart user@2000

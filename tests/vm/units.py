@@ -16,7 +16,8 @@ def start_cluster(vm):
         BIDWIRE_HOME=/var/lib/bidwire bidwire install-service
         {AS_HEAD} invite client ada --admin | bidwire join -
         useradd --system --create-home bidwire-task
-        mkdir /results
+        install -d -o bidwire-task /results
+        sync
         {AS_HEAD} invite node gpu-1 >/root/token
         {AS_NODE} node --join /root/token --run-as bidwire-task --allow-path /results --trust ada \\
             </dev/null &>/root/node.log &
