@@ -15,7 +15,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, product
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean, median, stdev
 
 import click
 from msgspec.structs import replace
@@ -34,6 +34,7 @@ PUBLISHED = ("random", "fgd")
 RIVALS = ("auto", "fgd", "best-fit")
 # Every n-th node of the list. The trace never has more than some tens of GPUs in use at once.
 CUTS = (100, 120, 150, 200, 250, 300)
+OWN_TIMES_NODES, OWN_TIMES_CLUSTERS = 12, 50
 STEADY_JOBS = 4000
 STEADY_LONGEST_S = 6 * 3600.0
 SMALL_TRACES = ("default", "gpuspec33", "multigpu50")
@@ -186,6 +187,25 @@ def print_small(data: Path, nodes: list[TraceNode], seeds: range) -> None:
         show([title, "nodes", "clusters", "auto", *(f"minus {policy}" for policy in RIVALS[1:])], rows)
 
 
+def print_own_times(data: Path, nodes: list[TraceNode], seeds: range) -> None:
+    """As `waits`, on random clusters, since on any one it is luck where the month-long jobs land."""
+    jobs = trace(data, "default", timed=True)
+    waits: dict[str, list[float]] = {policy: [] for policy in RIVALS}
+    for seed in range(seeds.start, seeds.start + OWN_TIMES_CLUSTERS):
+        few, _ = small_cluster(jobs, nodes, OWN_TIMES_NODES, seed)
+        for policy in RIVALS:
+            found = replay(few, jobs, policy, seed, Timing()).summary.waits
+            assert found
+            waits[policy].append(found.mean_s)
+    rows = []
+    for policy, theirs in waits.items():
+        pairs = list(zip(waits["auto"], theirs, strict=True))
+        counts = f"{sum(one < other for one, other in pairs)} / {sum(one > other for one, other in pairs)}"
+        figures = (f"{figure(theirs):,.0f}" for figure in (median, fmean, max))
+        rows.append([policy, *figures, difference(waits["auto"], theirs, 0), counts])
+    show(["mean wait (s)", "median", "mean", "most", "auto minus it", "auto shorter / longer"], rows)
+
+
 def print_reservations(data: Path, nodes: list[TraceNode], seeds: range) -> None:
     jobs, some = trace(data, "default", timed=True), nodes[::50]
     cases = {f"steady, {load:.0%}": (some, [steady(jobs, some, load, s) for s in seeds]) for load in (0.8, 1)}
@@ -226,6 +246,7 @@ PARTS: dict[str, Callable[[Path, list[TraceNode], range], None]] = {
     "packing": print_packing,
     "waits": print_waits,
     "small": print_small,
+    "own-times": print_own_times,
     "reservations": print_reservations,
     "moves": print_moves,
 }
