@@ -31,7 +31,7 @@ from bidwire_shared.runtime.threads import in_thread
 
 _AT_ONCE = 4
 _MARKED_AT_ONCE = 10_000
-# How often a save may turn out to have been replaced while it was fetched.
+# How often a save, or the requester, may turn out to have been replaced during one fetch.
 _REPLACEMENTS = 10
 _PARTIAL = re.compile(r"\.([0-9]+)\.partial-[0-9a-f]{8}")
 # The other tasks would fare no better.
@@ -235,14 +235,15 @@ class Fetcher:
         return save
 
     async def _from_cluster(self, result: Result, draft: Path) -> None:
-        try:
-            await receive_folder(self._link, result, Place.at(draft))
-        except ClusterError as error:
-            if error.code != "forbidden" or not self._channel.address.admin:
-                raise
+        for left in reversed(range(_REPLACEMENTS)):
+            try:
+                await receive_folder(self._link, result, Place.at(draft))
+                return
+            except ClusterError as error:
+                if error.code != "forbidden" or not (left and self._channel.address.admin):
+                    raise
             # A requester learns from this that we are an admin, and it may be a new one.
             await self._channel.ask(api.GetStatus(result.job, limit=0), JobStatus)
-            await receive_folder(self._link, result, Place.at(draft))
 
 
 async def download_published(s3: S3, job: JobStatus, result: Result, node: str, target: Path) -> None:

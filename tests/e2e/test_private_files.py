@@ -6,10 +6,12 @@ import hashlib
 import os
 from unittest import mock
 
+import anyio
 import msgspec
 import pytest
 
 import bidwire
+from bidwire.client import results
 from tests.cluster import PATIENCE_S
 from tests.e2e.scene import start
 from tests.file_servers import web  # noqa: F401
@@ -43,6 +45,22 @@ def test_only_the_owner_and_an_admin_get_a_result_until_it_is_shared(lab, tokens
     lab.cli("share", job, env=tokens["ada"])
     lab.cli("get", job, "-o", "bob", env=tokens["bob"])
     assert {(lab.work / name / "0" / "out").read_text() for name in ("ada", "admin", "bob")} == {"mine\n"}
+
+
+def test_an_admins_get_outlasts_two_changes_of_the_requester(lab, tokens, monkeypatch):
+    job = lab.cli("submit", "--output=out", "--shell", "echo mine > out", env=tokens["ada"]).stdout.strip()
+    lab.cli("wait", job)
+    restarts, receive = [lambda: (lab.requester.stop(), lab.requester.start())] * 2, results.receive_folder
+
+    async def receive_after_a_restart(*arguments):
+        if restarts:
+            await anyio.to_thread.run_sync(restarts.pop())
+        await receive(*arguments)
+
+    monkeypatch.setattr(results, "receive_folder", receive_after_a_restart)
+    with mock.patch.dict(os.environ, lab.env), bidwire.Client(patience_s=PATIENCE_S) as client:
+        (folder,) = client.get(job, lab.work / job)
+    assert not restarts and (folder / "out").read_text() == "mine\n"
 
 
 def test_anothers_upload_comes_neither_from_the_store_nor_from_the_cache(lab, tokens):
