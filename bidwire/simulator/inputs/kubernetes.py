@@ -1,5 +1,6 @@
 """Turns Kubernetes objects into nodes, and into a job for each pod that they would run."""
 
+import difflib
 from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
@@ -19,6 +20,9 @@ from bidwire_shared.wire import MAX_AMOUNT
 SUFFIXES = (".yaml", ".yml", ".json")
 REPLICATED = ("Deployment", "ReplicaSet", "ReplicationController", "StatefulSet")
 WORKLOADS = ("Pod", "Job", "CronJob", *REPLICATED, "DaemonSet")
+_KINDS = {kind.lower(): kind for kind in ("Node", *WORKLOADS)}
+# How alike a word has to be to count as a slip. Real kinds, such as DeploymentConfig, are less so.
+_SLIP = 0.85
 
 
 def read_nodes(path: Path) -> list[TraceNode]:
@@ -151,4 +155,16 @@ def _read_objects(path: Path) -> Iterator[tuple[str, Field, Path]]:
             and not any(part.startswith(".") for part in file.relative_to(path).parts)
         )
     for file in files:
-        yield from ((kind, item, file) for kind, item in objects(File(str(file)), read_text(file)))
+        for kind, item in objects(File(str(file)), read_text(file)):
+            yield _known_kind(kind, item), item, file
+
+
+def _known_kind(typed: str, item: Field) -> str:
+    """Other kinds are passed over, so a slip in one of ours would leave its pods or its node out unseen."""
+    if not typed and item["metadata"] and (item["spec"] or item["status"]):
+        raise item.error("the kind is missing: add one, such as `kind: Deployment`")
+    if known := _KINDS.get(typed.lower()):
+        return known
+    if close := difflib.get_close_matches(typed[:100].lower(), _KINDS, 1, _SLIP):
+        raise item["kind"].error(f"there is no kind {quoted(typed)}: did you mean {_KINDS[close[0]]!r}?")
+    return typed

@@ -71,6 +71,12 @@ def test_a_workload_gives_the_pods_that_run_at_once(read, kind, spec, pods):
     assert len({job.name for job in jobs}) == pods
 
 
+def test_a_kind_counts_in_any_letter_case_and_other_kinds_are_passed_over(read):
+    others = "DeploymentConfig", "JobSet", "CSINode", "PodTemplate", "CronTab", "ControllerRevision"
+    _, jobs = read(item("deployment", TEMPLATE), "replicas: 3", *(item(kind, TEMPLATE) for kind in others))
+    assert [job.name for job in jobs] == ["w-0"]
+
+
 def test_a_dump_counts_each_pod_once_and_no_ended_one(read):
     owned = item(
         "Pod", {"containers": CONTAINERS}, name="w-x", ownerReferences=[{"kind": "Job", "name": "w"}]
@@ -139,8 +145,11 @@ def test_pods_fill_exactly_the_nodes_that_they_may_run_on(read, spec, allowed, b
         ("[" * 500, "nest deeper than the limit"),
         ("kind: Service", "has no jobs"),
         (item("Deployment", TEMPLATE | {"replicas": 10**9}), "above the limit of 1,000,000"),
+        (item("Deploymnet", TEMPLATE), "no kind 'Deploymnet': did you mean 'Deployment'"),
+        (item("Jobs", TEMPLATE), "did you mean 'Job'"),
+        (item("", TEMPLATE), "the kind is missing"),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_a_bad_manifest_names_the_place_and_the_cause(read, text, message):
     with pytest.raises(InputError, match=message):
