@@ -25,6 +25,7 @@ from bidwire_shared.model.units import format_size
 from bidwire_shared.model.volumes import Volume
 from bidwire_shared.runtime.daemon_log import log
 from bidwire_shared.runtime.threads import in_thread
+from bidwire_shared.runtime.ticks import next_tick
 from bidwire_shared.wire import clip
 
 _LOOK_EVERY_S = 2.0
@@ -73,7 +74,7 @@ class Volumes:
 
     async def _watch(self) -> None:
         while True:
-            await anyio.sleep(_LOOK_EVERY_S)
+            await next_tick(_LOOK_EVERY_S)
             await self._look()
 
     async def _look(self) -> None:
