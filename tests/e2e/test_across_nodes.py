@@ -3,7 +3,9 @@
 import json
 import os
 import re
+import signal
 import socket
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -132,6 +134,33 @@ def test_every_rank_resumes_from_all_ranks_files_and_never_from_a_step_that_one_
         save = task(job).checkpoint.save
         kept = sorted(path.name for path in (cluster.work / f"saves/{job.id}/0/checkpoints").iterdir())
         assert kept == [f"3-{save}", f"3-{save}-rank-1"]
+
+
+@pytest.mark.parametrize("away", ["briefly", pytest.param("for long", marks=pytest.mark.slow)])
+def test_the_last_save_outlasts_a_restart_of_the_agent_whose_rank_has_ended_first(cluster, client, away):
+    gate = cluster.work / f"finish-{len(away)}"
+    script = f"echo ready; until [ -e {gate} ]; do sleep 0.1; done; echo last > ckpt/model"
+    job = submit(cluster, client, script, "--only-rank-0", "--checkpoint=ckpt")
+    until(lambda: "ready" in printed(job, 0), "the start")
+    first, other = (cluster.nodes[member.node] for member in task(job).attempts[0].members)
+    # No save is made until this one has offered its part.
+    other.process.send_signal(signal.SIGSTOP)
+    try:
+        gate.touch()
+        until(lambda: task(job).attempts[0].members[0].state == "succeeded", "rank 0's end")
+        first.stop()
+    finally:
+        other.process.send_signal(signal.SIGCONT)
+    if away == "for long":
+        job.wait(PATIENCE_S)
+    first.start()
+    assert job.wait(PATIENCE_S).state == "succeeded"
+    if away == "briefly":
+        assert files(job.get(cluster.work / job.id)[0]) == {"ckpt/model": "last"}
+    else:
+        kept = until(lambda: re.search(r"stays on the node, in (.*)\)", task(job).not_saved or ""))[1]
+        until(lambda: files(Path(kept, "ckpt")) == {"model": "last"}, "the folder to be kept")
+    until(lambda: not list(cluster.folder.glob("state-*/checkpoints-1/*")), "the nodes to tidy up")
 
 
 def test_ranks_cannot_keep_their_files_in_one_folder(cluster):

@@ -266,13 +266,16 @@ class _Agent:
             spawn = self._launcher.spawn_order(launch)
             self._machine.launched(launch.seq, spawn.identity)
             orders.append(spawn)
-        orders += (kill for kill in commands.kills if not self._stager.savers.delays(kill, self._keeper.send))
+        savers, send = self._stager.savers, self._keeper.send
+        orders += (kill for kill in commands.kills if not savers.delays_stop(kill, send))
         if self._abilities.sets_timeouts:
             orders += commands.timeouts
         if commands.forgets:
-            orders.append(Forget(commands.forgets))
+            orders.append(
+                Forget([seq for seq in commands.forgets if not savers.delays_forgetting(seq, send)])
+            )
             self._meters.forget(commands.forgets)
-        self._keeper.send(orders)
+        send(orders)
         self._stager.carry_out(commands)
         if up := commands.up:
             if any(isinstance(item, Heartbeat) for item in up.items):

@@ -360,6 +360,7 @@ class Stager:
         self._put(Cleared(seq, _REBOOTED if lost else trouble, lost))
         if receipt:
             kept = folder.must_stay()
+            self.savers.finish_reported(exited)
         else:
             ran_s = exited.at - (exited.started_at or exited.at)
             ran_well = exited.exit_code == 0 and ran_s >= _LONG_RUN_S

@@ -104,7 +104,7 @@ class SaveRounds:
         )
 
     def _stops_others(self, member: Attempt) -> bool:
-        """Otherwise its end waits for the save, since its node forgets an ended attempt at a restart."""
+        """Otherwise its end waits for the save, so that no silence of its node ends the round early."""
         spec, offer = self._spec, self._offers.get(member.rank)
         has_finished = offer is not None and any(state.ending == "finished" for state in offer.states)
         return not member.stop and (not has_finished or spec.is_only_rank_0 or spec.keeps_running)

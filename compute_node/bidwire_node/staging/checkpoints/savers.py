@@ -12,7 +12,7 @@ from anyio.abc import TaskGroup
 
 from bidwire_node.events import Launch
 from bidwire_node.keeper.end_marks import mark, marked_at
-from bidwire_node.keeper.protocol import Exited, Identity, Inventory, Kill, Order
+from bidwire_node.keeper.protocol import Exited, Forget, Identity, Inventory, Kill, Order
 from bidwire_node.programs import remove_path
 from bidwire_node.staging.attempt_folder import name_of
 from bidwire_node.staging.checkpoints.member_saver import MemberSaver
@@ -35,7 +35,8 @@ class _Attempt:
     """`last` is set once the last save has been stored or given up, and `note` then says what it lacks.
 
     The attempt's end is reported once it is `released`, which across nodes may be earlier. If its folder has
-    the only copy of finished work, `refuge` is where that is to stay.
+    the only copy of finished work, `refuge` is where that is to stay. It `is_late` if an earlier agent has
+    reported its end, so that the other ranks may have given up on its part.
     """
 
     saver: Saver
@@ -44,6 +45,7 @@ class _Attempt:
     released: anyio.Event = field(default_factory=anyio.Event)
     note: str = ""
     refuge: Path | None = None
+    is_late: bool = False
     is_stopping: bool = False
     may_stop: bool = False
 
@@ -121,7 +123,7 @@ class Savers:
 
         self._tasks.start_soon(run)
 
-    def delays(self, kill: Kill, send: Callable[[list[Order]], None]) -> bool:
+    def delays_stop(self, kill: Kill, send: Callable[[list[Order]], None]) -> bool:
         """Whether it will `send` the stop itself. A task with no handler would die wherever that found it."""
         attempt = self._attempts.get(kill.seq)
         if not attempt or attempt.may_stop or (kill.grace_s is not None and kill.grace_s < _SHORT_GRACE_S):
@@ -140,14 +142,39 @@ class Savers:
             self._tasks.start_soon(stop)
         return True
 
+    def delays_forgetting(self, seq: int, send: Callable[[list[Order]], None]) -> bool:
+        """Whether it will `send` the `Forget` itself. A new agent takes up only what the keeper still has."""
+        attempt = self._attempts.get(seq)
+        if not (attempt and (last := attempt.last) and not last.is_set()):
+            return False
+
+        async def forget() -> None:
+            await last.wait()
+            send([Forget([seq])])
+
+        self._tasks.start_soon(forget)
+        return True
+
     async def finish(self, exited: Exited) -> str:
         """Make the last save, and say what it lacks, if anything. It goes on if this is cancelled."""
-        if not (attempt := self._attempts.get(exited.seq)) or exited.started_at is None:
+        if not (attempt := self._begin_last(exited)):
             return ""
-        attempt.last = anyio.Event()
-        self._tasks.start_soon(self._finish, attempt, exited, attempt.last)
         await attempt.released.wait()
         return attempt.note
+
+    def finish_reported(self, exited: Exited) -> None:
+        """An earlier agent has dealt with the end. A member's last save may have been under way still."""
+        if (attempt := self._attempts.get(exited.seq)) and attempt.saver.plan.nodes > 1:
+            attempt.is_late = True
+            self._begin_last(exited)
+
+    def _begin_last(self, exited: Exited) -> _Attempt | None:
+        if not (attempt := self._attempts.get(exited.seq)) or exited.started_at is None:
+            return None
+        if not attempt.last:
+            attempt.last = anyio.Event()
+            self._tasks.start_soon(self._finish, attempt, exited, attempt.last)
+        return attempt
 
     async def _finish(self, attempt: _Attempt, exited: Exited, done: anyio.Event) -> None:
         saver, identity = attempt.saver, attempt.saver.plan.identity
@@ -155,13 +182,15 @@ class Savers:
         attempt.scope.cancel()
         kept = self._unpublished / f"{name_of(identity)}-checkpoint"
         has_finished = (exited.how, exited.exit_code) == ("exited", 0)
+        is_unsaved = attempt.note.startswith(CANNOT_SAVE) or (attempt.is_late and attempt.note)
         with contextlib.suppress(OSError, BidwireError):
             if is_unsent and (path := saver.saves.take_over()) and len(list((path / FILES).iterdir())) > 1:
                 kept.mkdir(0o700)
                 attempt.note += f" (it stays on the node, in {shutil.move(path / FILES, kept / 'task')})"
-            elif has_finished and identity.fresh_folder and attempt.note.startswith(CANNOT_SAVE):
+            elif has_finished and identity.fresh_folder and is_unsaved:
                 attempt.refuge = kept
                 attempt.note += f" (it stays on the node, in {kept / 'task'})"
+                await saver.store.tell_trouble(attempt.note)
             elif saver.current and not has_finished:
                 await saver.keep_for_next_attempt()
                 self._remember(identity, saver.store.cached_as(saver.current))
@@ -178,10 +207,11 @@ class Savers:
 
     async def forget(self, seq: int) -> Path | None:
         """Gives the attempt's `refuge`."""
-        if not (attempt := self._attempts.pop(seq, None)):
+        if not (attempt := self._attempts.get(seq)):
             return None
         if attempt.last:
             await attempt.last.wait()
+        self._attempts.pop(seq, None)
         attempt.scope.cancel()
         await remove_path(attempt.saver.saves.path)
         return attempt.refuge
