@@ -65,7 +65,9 @@ def flood(cluster: Cluster, node_flags: list[str], least_bytes: int) -> bool:
     print(f"  nodes lost: {losses}")
     print("  peak RSS in MB:", ", ".join(f"{name} {mb:.0f}" for name, mb in peaks.items()), end="")
     print(f"; nats-server {peak_rss_mb(cluster.nats.process.pid):.0f}")
-    whole = run.returncode == 0 and least_bytes <= received <= FLOOD_BYTES
+    # `run` exits with 125 if it could not print all.
+    code = 0 if least_bytes == FLOOD_BYTES else 125
+    whole = run.returncode == code and least_bytes <= received <= FLOOD_BYTES
     return whole and not losses and max(waits) < STALLED_S and max(peaks.values()) <= MAX_RSS_MB
 
 
