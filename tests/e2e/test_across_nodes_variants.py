@@ -137,10 +137,12 @@ def test_s3_keeps_each_ranks_part_and_a_link_may_lead_into_anothers(cluster, s3_
 def test_containers_reach_each_other_over_the_hosts_network(cluster, podman):  # noqa: F811
     cluster.env |= podman.env
     start(cluster, a="--engine container", b="--engine container")
-    script = """if [ $BIDWIRE_NODE_RANK = 0 ]; then nc -l -p $MASTER_PORT > ckpt/heard; cat $BIDWIRE_HOSTFILE
+    # A plain `nc -l` hangs up at the end of its stdin, which may be before the other has spoken.
+    script = """if [ $BIDWIRE_NODE_RANK = 0 ]; then
+            nc -l -p $MASTER_PORT -e sh -c 'cat > ckpt/heard'; cat ckpt/heard $BIDWIRE_HOSTFILE
         else until echo hello | nc $MASTER_ADDR $MASTER_PORT; do sleep 0.1; done; echo 1 > ckpt/own; fi"""
     flags = "--nodes=2", f"--image={IMAGE}", "--checkpoint=ckpt", "--name=both"
-    assert cluster.cli("run", *flags, "--shell", script).stdout == "127.0.0.1 slots=1\n" * 2
+    assert cluster.cli("run", *flags, "--shell", script).stdout == "hello\n" + "127.0.0.1 slots=1\n" * 2
     cluster.cli("get", "both")
     assert {p.name: p.read_text() for p in (cluster.work / "results/0/ckpt").iterdir()} == {
         "heard": "hello\n",
