@@ -7,7 +7,6 @@ import json
 import os
 import re
 import sys
-import tempfile
 import zipfile
 from collections.abc import Mapping
 from importlib import resources
@@ -17,6 +16,7 @@ from bidwire.home.folder import home, private_folder
 from bidwire.slurm import runtime
 from bidwire.slurm.runtime import layout
 from bidwire_shared.model.job import Input
+from bidwire_shared.runtime.durable import write_once
 
 _PACKAGE = "slurm_runtime"
 
@@ -59,10 +59,5 @@ def _zipped(members: Mapping[str, bytes]) -> bytes:
 def _kept(name: str, data: bytes) -> Path:
     """A private file in the home. Of those who submit at once, the first writes it."""
     path = private_folder(home() / "slurm") / name
-    if not path.exists():
-        with tempfile.NamedTemporaryFile(dir=path.parent) as draft, contextlib.suppress(FileExistsError):
-            draft.write(data)
-            draft.flush()
-            os.fsync(draft.fileno())
-            os.link(draft.name, path)
+    write_once(path, data)
     return path

@@ -18,7 +18,7 @@ from bidwire_shared.model.node_description import parse_name
 from bidwire_shared.model.units import exact_size, parse_size
 from bidwire_shared.model.webhook import Webhook, parse_allowed
 from bidwire_shared.protocol.subjects import subject_id
-from bidwire_shared.runtime.durable import write_whole
+from bidwire_shared.runtime.durable import write_once
 from bidwire_shared.text import printable
 
 _MAX_FILE_BYTES = 2**20
@@ -103,9 +103,8 @@ def with_secrets_key(config: Config, default_file: Path) -> Config:
     """The first start makes the key."""
     path = config.secrets_key_file or default_file
     try:
-        if not path.exists():
-            path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            write_whole(path, SecretsKey().stored_form())
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        write_once(path, SecretsKey().stored_form())
         return replace(config, secrets_key=SecretsKey.read(path))
     except OSError as error:
         raise InputError(

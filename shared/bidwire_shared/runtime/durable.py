@@ -1,6 +1,8 @@
 """Writes a small file so that it survives a crash or a power cut."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -9,13 +11,29 @@ def write_whole(path: Path, data: bytes) -> None:
 
     Once this returns, a power cut cannot bring the old ones back, which may admit someone who was revoked.
     """
-    draft = path.with_name(f"{path.name}.new")
-    draft.unlink(missing_ok=True)
-    with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    with _draft(path, data) as draft:
+        draft.replace(path)
+
+
+def write_once(path: Path, data: bytes) -> None:
+    """As `write_whole`, unless the file is there. Of several who write at once, the first one's stays."""
+    if not path.exists():
+        with _draft(path, data) as draft, contextlib.suppress(FileExistsError):
+            os.link(draft, path)
+
+
+@contextlib.contextmanager
+def _draft(path: Path, data: bytes) -> Iterator[Path]:
+    """Each writer has its own, so that none puts another's in place half written."""
+    draft = path.with_name(f"{path.name}.{os.urandom(4).hex()}.new")
+    try:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        yield draft
+    finally:
+        draft.unlink(missing_ok=True)
     sync_folder(path.parent)
 
 
