@@ -7,6 +7,7 @@ machine: the tests replace its image of that name, and remove all containers nam
 import contextlib
 import io
 import os
+import re
 import shutil
 import subprocess
 import tarfile
@@ -86,10 +87,20 @@ class Docker(Podman):
         }
 
 
-def busybox_tree(without=""):
+def python_files(python="/usr/bin/python3"):
+    """What an image needs of the system's Python to run it."""
+    ask = [python, "-c", "import sysconfig; print(sysconfig.get_path('stdlib'))"]
+    library = Path(subprocess.check_output(ask, text=True).strip())
+    linked = subprocess.check_output(["ldd", python, *library.glob("lib-dynload/*.so")], text=True)
+    return {python, *map(str, library.rglob("*.py")), *re.findall(r"/[^\s:]+", linked)}
+
+
+def busybox_tree(without="", files=()):
     busybox, archive = shutil.which("busybox"), io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w", dereference=True) as tar:
         tar.add(busybox, "bin/busybox")
+        for path in filter(os.path.exists, files):
+            tar.add(path)
         for name in set(subprocess.check_output([busybox, "--list"], text=True).split()) - {
             "busybox",
             without,

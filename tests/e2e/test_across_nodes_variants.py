@@ -20,7 +20,7 @@ from tests.e2e.scene import start
 from tests.file_servers import s3_server  # noqa: F401
 from tests.package_index import PackageIndex, wheel, write_files
 from tests.places import ROOT
-from tests.podman import IMAGE, podman  # noqa: F401
+from tests.podman import IMAGE, busybox_tree, podman, python_files  # noqa: F401
 
 pytestmark = pytest.mark.slow
 
@@ -150,6 +150,18 @@ def test_containers_reach_each_other_over_the_hosts_network(cluster, podman):  #
     }
     refused = cluster.cli("run", *flags[:2], "--only-rank-0", "--", "sleep", "60", code=127).stderr
     assert "--only-rank-0 needs python3" in refused
+
+
+@pytest.mark.skipif(not os.path.exists("/usr/bin/python3"), reason="the image is made of the system's Python")
+def test_a_command_that_rank_0_sends_runs_in_the_other_ranks_container(cluster, podman):  # noqa: F811
+    tree = busybox_tree(files=python_files())
+    podman("import", "--change=ENV PATH=/bin:/usr/bin", "-", "localhost/python", stdin=tree)
+    cluster.env |= podman.env
+    start(cluster, a="--engine container", b="--engine container")
+    script = """echo piped | "$BIDWIRE_RSH" --stdin 1 'cat; echo $BIDWIRE_NODE_RANK; readlink /bin/sh; exit 7'
+        echo code $?"""
+    done = cluster.cli("run", "--nodes=2", "--only-rank-0", "--image=localhost/python", "--shell", script)
+    assert done.stdout == "piped\n1\nbusybox\ncode 7\n"
 
 
 def test_each_task_of_a_sweep_has_its_own_members_in_their_environment(cluster):
