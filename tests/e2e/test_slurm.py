@@ -116,6 +116,16 @@ def test_srun_spreads_tasks_over_the_nodes(site):
     assert site.text("wide.sh.out").splitlines() == ["2", *tasks, "given", "given", "1"]
 
 
+def test_a_step_on_several_nodes_empties_just_the_files_that_it_writes(site):
+    (site.work / "below").mkdir()
+    for name in "kept.txt", "below/kept.txt", "own-0.txt", "own-1.txt":
+        (site.work / name).write_text("old\n")
+    body = "srun -D below -o kept.txt echo new; srun -o own-%t.txt -e errors.txt echo new"
+    assert ended(site, site.submit(site.script("files.sh", "-N2", body))) == "succeeded"
+    found = [site.text(name) for name in ("kept.txt", "below/kept.txt", "own-0.txt", "own-1.txt")]
+    assert found == ["old\n", "new\nnew\n", "new\n", "new\n"]
+
+
 @pytest.mark.slow
 def test_steps_side_by_side_take_turns_at_the_gpus(site):
     step = "mkdir held-$CUDA_VISIBLE_DEVICES && sleep 0.3 && rmdir held-$CUDA_VISIBLE_DEVICES && echo ok"

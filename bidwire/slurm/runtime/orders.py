@@ -26,19 +26,16 @@ def orders_for(
     counts = [share.tasks for share in shares]
     shared = {**_changes(options), **_step_variables(placement, shares, step)}
     output, error = text("output"), text("error") or text("output")
-    truncates = (
-        not values.appends(options["open-mode"])
-        if text("open-mode")
-        else layout.setting("OPEN_MODE") != "append"
+    appends = (
+        values.appends(options["open-mode"]) if text("open-mode") else layout.setting("OPEN_MODE") == "append"
     )
-    if truncates and len(shares) > 1:
+    to_empty = [] if appends else sorted({output, error} - {"", "all", "none"})
+    if len(shares) > 1 and os.path.isdir(text("chdir") or "."):
         # A file that the nodes share is emptied once, before any of them writes.
-        for pattern in {output, error} - {""}:
-            if not re.search("%[0-9]*[tnN]", pattern):
-                os.close(
-                    open_output(file_name(pattern, {**os.environ, "SLURM_STEP_ID": str(step)}), truncate=True)
-                )
-                truncates = False
+        for pattern in [each for each in to_empty if not re.search("%[0-9]*[tnN]", each)]:
+            name = file_name(pattern, {**os.environ, "SLURM_STEP_ID": str(step)})
+            os.close(open_output(os.path.join(text("chdir"), name), truncate=True))
+            to_empty.remove(pattern)
     bound = values.bound_gpus(
         options.get("gpu-bind") or Option("gpu-bind", os.environ.get("SLURM_GPU_BIND", ""))
     )
@@ -57,7 +54,7 @@ def orders_for(
             output=output,
             error=error,
             input=text("input"),
-            truncates=truncates,
+            to_empty=to_empty,
             labels="label" in options,
             by_line="label" in options or (sum(counts) > 1 and "unbuffered" not in options),
             stops_on_failure="kill-on-bad-exit" in options and text("kill-on-bad-exit") != "0",

@@ -30,7 +30,8 @@ class Order(NamedTuple):
     output: str
     error: str
     input: str
-    truncates: bool
+    # Those of `output` and `error` whose files the node empties first.
+    to_empty: list[str]
     labels: bool
     by_line: bool
     stops_on_failure: bool

@@ -89,7 +89,7 @@ class _Tasks:
             return otherwise
         path = file_name(pattern, env)
         if path not in self._files:
-            self._files[path] = open_output(path, truncate=self._order.truncates)
+            self._files[path] = open_output(path, truncate=pattern in self._order.to_empty)
         return self._files[path]
 
     def run(self, signals_path: str) -> int:
