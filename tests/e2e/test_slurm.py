@@ -126,6 +126,16 @@ def test_a_step_on_several_nodes_empties_just_the_files_that_it_writes(site):
     assert found == ["old\n", "new\nnew\n", "new\n", "new\n"]
 
 
+def test_the_logs_go_on_after_a_script_has_emptied_its_output_file(site):
+    body = "seq 100; until [ -e copied ]; do sleep 0.05; done; echo failed > /dev/stderr"
+    job = site.submit(site.script("short.sh", "", body))
+    with mock.patch.dict(os.environ, site.cluster.env), bidwire.Client() as client:
+        until(lambda: site.text("short.sh.out") and client.stdout(job).endswith(b"100\n"), "the first lines")
+        (site.work / "copied").touch()
+        ended(site, job)
+        assert client.stdout(job).endswith(b"100\nfailed\n")
+
+
 @pytest.mark.slow
 def test_steps_side_by_side_take_turns_at_the_gpus(site):
     step = "mkdir held-$CUDA_VISIBLE_DEVICES && sleep 0.3 && rmdir held-$CUDA_VISIBLE_DEVICES && echo ok"

@@ -38,7 +38,10 @@ class _Copy:
 
     def catch_up(self) -> None:
         # No further than its end now, or a fast writer would keep the signals waiting.
-        left = os.fstat(self._file).st_size - os.lseek(self._file, 0, os.SEEK_CUR)
+        size, at = os.fstat(self._file).st_size, os.lseek(self._file, 0, os.SEEK_CUR)
+        if size < at:  # It has been emptied, as by `echo > /dev/stderr`.
+            at = os.lseek(self._file, 0, os.SEEK_SET)
+        left = size - at
         while left > 0 and (data := os.read(self._file, min(left, 2**20))):
             processes.write_all(self._stream, data)
             left -= len(data)
