@@ -38,6 +38,8 @@ def callers_environment(export: Option | None) -> dict[str, str]:
         # This is itself a script's job, and what its node set for it is not for the next one.
         for name in ("BASH_ENV", *os.environ[layout.SETTING + "THREADS"].split()):
             env.pop(name, None)
+        meeting = json.loads(os.environ.get(layout.MEETING, "{}"))
+        env = {name: value for name, value in env.items() if meeting.get(name) != value}
     return env | named
 
 

@@ -136,6 +136,17 @@ def test_the_logs_go_on_after_a_script_has_emptied_its_output_file(site):
         assert client.stdout(job).endswith(b"100\nfailed\n")
 
 
+def test_a_job_that_a_script_submits_gets_its_own_hostfile_and_what_the_script_set(site):
+    show = "echo $OMPI_MCA_orte_default_hostfile $NCCL_SOCKET_IFNAME"
+    child = site.script("child.sh", "-N2", f"{show}; [ -e $OMPI_MCA_orte_default_hostfile ]")
+    body = f"NCCL_SOCKET_IFNAME=chosen sbatch --parsable -d afterok:$SLURM_JOB_ID {child}; {show}"
+    assert ended(site, site.submit(site.script("parent.sh", "-N2", body))) == "succeeded"
+    number, parents, _ = site.text("parent.sh.out").split()
+    assert ended(site, number) == "succeeded"
+    hostfile, interface = site.text("child.sh.out").split()
+    assert (hostfile != parents, interface) == (True, "chosen")
+
+
 @pytest.mark.slow
 def test_steps_side_by_side_take_turns_at_the_gpus(site):
     step = "mkdir held-$CUDA_VISIBLE_DEVICES && sleep 0.3 && rmdir held-$CUDA_VISIBLE_DEVICES && echo ok"

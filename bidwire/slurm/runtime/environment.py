@@ -15,6 +15,8 @@ from .task_variables import follow_resources, slurm_variables
 
 # The node sets these for a launcher that is started once on each node. A Slurm script arranges that itself.
 _FOR_LAUNCHERS = re.compile(r"PET_\w+|NODE_RANK|JAX_COORDINATOR_ADDRESS")
+# The node sets these for one job across nodes, so a job that its script submits must get its own.
+_FOR_MEETING = re.compile(r"MASTER_(ADDR|PORT)|(GLOO|NCCL)_SOCKET_IFNAME|(OMPI|PRTE)_MCA_\w+")
 # These would outrank an OMP_NUM_THREADS that the script exports.
 _FOLLOW_OPENMP = re.compile(r"(MKL|OPENBLAS|BLIS|NUMEXPR)_NUM_THREADS")
 _THREAD_COUNT = re.compile(r"\w+_THREADS|\w+_CPU_COUNT|GOMAXPROCS")
@@ -34,7 +36,10 @@ def job_environment() -> dict[str, str]:
     }
     callers = _callers()
     counts = [name for name in env if _THREAD_COUNT.fullmatch(name) and env[name] == env["BIDWIRE_CPUS"]]
-    env[layout.SETTING + "THREADS"] = " ".join(set(counts) - set(callers) - set(setting("GIVEN").split()))
+    chosen = {*callers, *setting("GIVEN").split()}
+    env[layout.SETTING + "THREADS"] = " ".join(set(counts) - chosen)
+    if meeting := {name: env[name] for name in env if _FOR_MEETING.fullmatch(name) and name not in chosen}:
+        env[layout.MEETING] = json.dumps(meeting)
     path = [own_file("bin"), *callers.get("PATH", "").split(":"), *env["PATH"].split(":"), own_file("last")]
     env.update(callers)
     env["PATH"] = ":".join(dict.fromkeys(filter(None, path)))

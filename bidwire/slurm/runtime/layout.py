@@ -20,6 +20,8 @@ exit 127
 SETTING = "BIDWIRE_SLURM_"
 # The job's secret of this name has the caller's variables, as compressed JSON in base64.
 ENVIRONMENT = "BIDWIRE_SBATCH_ENVIRONMENT"
+# In a script's environment: as JSON, the variables by which the node lets this job's members find each other.
+MEETING = SETTING + "MEETING"
 # The exit code with which a task asks to be queued again.
 REQUEUE_CODE = 213
 COMMANDS = ("sbatch", "srun", "squeue", "sacct", "scancel", "sinfo", "scontrol")
