@@ -147,6 +147,15 @@ def test_a_job_that_a_script_submits_gets_its_own_hostfile_and_what_the_script_s
     assert (hostfile != parents, interface) == (True, "chosen")
 
 
+def test_a_comma_in_brackets_is_an_arrays_and_any_other_parts_two_ids(site):
+    submit = "sbatch --parsable -H -a 1-3 --wrap true"
+    first, second = site.sh(f"{submit}; {submit}").stdout.split()
+    site.sh(f"scancel '{first}_[1,3],{second}'")
+    listing = site.sh(f"sacct -nP -o JobID,State -j '{first}_[1,2],{second}_1'").stdout
+    assert listing.split() == [f"{first}_1|CANCELLED", f"{first}_2|PENDING", f"{second}_1|CANCELLED"]
+    site.sh(f"scancel {first}")
+
+
 @pytest.mark.slow
 def test_steps_side_by_side_take_turns_at_the_gpus(site):
     step = "mkdir held-$CUDA_VISIBLE_DEVICES && sleep 0.3 && rmdir held-$CUDA_VISIBLE_DEVICES && echo ok"

@@ -3,7 +3,7 @@
 import signal
 
 from bidwire.cli.slurm.rows import states_named
-from bidwire.cli.slurm.session import listed, tell, with_client
+from bidwire.cli.slurm.session import items_in, listed, tell, with_client
 from bidwire.cli.slurm.squeue import chosen_rows
 from bidwire.client.async_client import AsyncClient
 from bidwire.client.slurm_numbers import find_job
@@ -25,8 +25,7 @@ _FILTERS |= {"jobname": "name", "state": "states"}
 
 def main(arguments: list[str]) -> int:
     given, words = GRAMMAR.read_argv(arguments, anywhere=True)
-    # A comma in brackets is an array's.
-    ids = [text for word in words for text in ([word] if "[" in word else word.split(",")) if text]
+    ids = [text for word in words for text in items_in(word)]
     filters = [option._replace(name=_FILTERS[option.name]) for option in given if option.name in _FILTERS]
     if empty := next(
         (option for option in filters if option.name != "me" and not option.value.strip(",")), None

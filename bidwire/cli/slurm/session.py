@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import sys
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
@@ -38,7 +39,12 @@ def tell(command: str, text: str) -> None:
 
 def listed(options: Iterable[Option], *names: str) -> list[str]:
     """The values of an option that takes a list, and may be repeated."""
-    return [item for option in options if option.name in names for item in option.value.split(",") if item]
+    return [item for option in options if option.name in names for item in items_in(option.value)]
+
+
+def items_in(text: str) -> list[str]:
+    """Commas part them, except in brackets, as in an array's `ID_[1,3]`."""
+    return re.findall(r"(?:\[[^\]]*\]|[^,])+", text)
 
 
 def owners(client: AsyncClient, users: Iterable[str]) -> set[str]:
