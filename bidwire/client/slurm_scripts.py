@@ -1,11 +1,15 @@
 """Asks the cluster what the job of a Slurm script depends on, and completes the job with that."""
 
+import asyncio
+import contextlib
 import glob
+from collections.abc import AsyncIterator
 
 from msgspec.structs import replace
 
 from bidwire.client.job_queries import JobQueries
 from bidwire.client.slurm_numbers import find_job
+from bidwire.home.folder import home, private_folder
 from bidwire.slurm.dependencies import INSTEAD, Dependencies, conditions
 from bidwire.slurm.exported import as_secret
 from bidwire.slurm.needs import Cluster
@@ -16,12 +20,28 @@ from bidwire_shared.errors import InputError
 from bidwire_shared.model.job import ENDED_STATES, JobSpec
 from bidwire_shared.protocol import api
 from bidwire_shared.protocol.node_views import NodeView, PoolView
+from bidwire_shared.runtime.locks import try_lock
+
+_RETRY_S = 0.02
 
 
 async def cluster_of(client: JobQueries) -> Cluster:
     nodes = await client._channel.ask(api.ListNodes(), list[NodeView])
     pools = await client._channel.ask(api.ListPools(), list[PoolView])
     return Cluster([node for node in nodes if node.state != "lost"], [pool.name for pool in pools], True)
+
+
+@contextlib.asynccontextmanager
+async def in_turn(script: ScriptJob) -> AsyncIterator[None]:
+    """A singleton waits for the jobs that it sees, so those of one home are submitted one at a time."""
+    option = script.options.get("dependency")
+    if not (option and any(each.kind == "singleton" for each in conditions(option))):
+        yield
+        return
+    with open(private_folder(home() / "slurm") / "singleton.lock", "a") as lock:
+        while not try_lock(lock.fileno()):  # noqa: ASYNC110
+            await asyncio.sleep(_RETRY_S)
+        yield
 
 
 async def script_spec(client: JobQueries, script: ScriptJob) -> JobSpec:

@@ -156,6 +156,15 @@ def test_a_comma_in_brackets_is_an_arrays_and_any_other_parts_two_ids(site):
     site.sh(f"scancel {first}")
 
 
+def test_singletons_that_are_submitted_at_once_each_wait_for_those_before(site):
+    site.sh("for _ in 1 2 3 4 5; do sbatch -H -J single -d singleton --wrap true & done; wait")
+    with mock.patch.dict(os.environ, site.cluster.env), bidwire.Client() as client:
+        jobs = client.jobs(name="single")
+        waits_for = sorted(len(client.spec(job.id).after_any) for job in jobs)
+        client.cancel_many(job.id for job in jobs)
+    assert waits_for == [0, 1, 2, 3, 4]
+
+
 @pytest.mark.slow
 def test_steps_side_by_side_take_turns_at_the_gpus(site):
     step = "mkdir held-$CUDA_VISIBLE_DEVICES && sleep 0.3 && rmdir held-$CUDA_VISIBLE_DEVICES && echo ok"
