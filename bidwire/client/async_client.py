@@ -1,5 +1,6 @@
 """The client for asyncio programs."""
 
+import contextlib
 import itertools
 import os
 import warnings
@@ -278,16 +279,20 @@ class AsyncClient(StreamCalls, ClusterCalls, BuyingCalls):
     async def _submit_script(self, script: "ScriptJob | JobSpec") -> AsyncJob:
         """Two clients that follow the same job choose the same number, and the cluster takes only one."""
         from bidwire.client.slurm_numbers import next_number
+        from bidwire.client.slurm_scripts import in_turn, is_singleton
         from bidwire.slurm.runtime.numbers import id_of
 
-        spec, number = await self._upload_script(script), 0
-        while True:
-            number = await next_number(self, spec.count, number)
-            try:
-                return (await self._submit([spec], id_of(number)))[0]
-            except InputError as error:
-                if error.code != "conflict":
-                    raise
+        # A singleton waits only for the jobs that it sees, and an array's numbers must be clear of theirs.
+        async with in_turn("singleton") if is_singleton(script) else contextlib.nullcontext():
+            spec, number = await self._upload_script(script), 0
+            async with in_turn("number"):
+                while True:
+                    number = await next_number(self, spec.count, number)
+                    try:
+                        return (await self._submit([spec], id_of(number)))[0]
+                    except InputError as error:
+                        if error.code != "conflict":
+                            raise
 
     async def job(self, job: JobRef) -> AsyncJob:
         """The handle of an existing job. It stays with that job when a newer one takes the name."""

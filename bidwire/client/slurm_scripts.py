@@ -32,16 +32,21 @@ async def cluster_of(client: JobQueries) -> Cluster:
 
 
 @contextlib.asynccontextmanager
-async def in_turn(script: ScriptJob) -> AsyncIterator[None]:
-    """A singleton waits for the jobs that it sees, so those of one home are submitted one at a time."""
-    option = script.options.get("dependency")
-    if not (option and any(each.kind == "singleton" for each in conditions(option))):
-        yield
-        return
-    with open(private_folder(home() / "slurm") / "singleton.lock", "a") as lock:
-        while not try_lock(lock.fileno()):  # noqa: ASYNC110
-            await asyncio.sleep(_RETRY_S)
-        yield
+async def in_turn(what: str) -> AsyncIterator[None]:
+    """One at a time, of all who submit from this home."""
+    path = private_folder(home() / "slurm") / f"{what}.lock"
+    while True:
+        with open(path, "a") as lock:
+            if try_lock(lock.fileno()):
+                yield
+                return
+        await asyncio.sleep(_RETRY_S)
+
+
+def is_singleton(script: ScriptJob | JobSpec) -> bool:
+    option = None if isinstance(script, JobSpec) else script.options.get("dependency")
+    with as_input_errors():
+        return option is not None and any(each.kind == "singleton" for each in conditions(option))
 
 
 async def script_spec(client: JobQueries, script: ScriptJob) -> JobSpec:

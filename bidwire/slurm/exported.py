@@ -36,10 +36,9 @@ def callers_environment(export: Option | None) -> dict[str, str]:
         del env["BIDWIRE_URL"]
     if layout.SETTING + "THREADS" in os.environ:
         # This is itself a script's job, and what its node set for it is not for the next one.
-        for name in ("BASH_ENV", *os.environ[layout.SETTING + "THREADS"].split()):
-            env.pop(name, None)
-        meeting = json.loads(os.environ.get(layout.MEETING, "{}"))
-        env = {name: value for name, value in env.items() if meeting.get(name) != value}
+        nodes = dict.fromkeys(os.environ[layout.SETTING + "THREADS"].split(), os.environ.get("BIDWIRE_CPUS"))
+        nodes |= json.loads(os.environ.get(layout.MEETING, "{}"))
+        env = {name: value for name, value in env.items() if name != "BASH_ENV" and nodes.get(name) != value}
     return env | named
 
 

@@ -1,5 +1,6 @@
 """Slurm's scripts and commands on real nodes."""
 
+import asyncio
 import itertools
 import os
 import pty
@@ -11,6 +12,7 @@ from unittest import mock
 import pytest
 
 import bidwire
+from bidwire.slurm.runtime.numbers import number_of
 from tests.cluster import PATIENCE_S, until
 from tests.e2e.scene import attempts, finish, look
 from tests.e2e.slurm_site import Site
@@ -137,14 +139,15 @@ def test_the_logs_go_on_after_a_script_has_emptied_its_output_file(site):
 
 
 def test_a_job_that_a_script_submits_gets_its_own_hostfile_and_what_the_script_set(site):
-    show = "echo $OMPI_MCA_orte_default_hostfile $NCCL_SOCKET_IFNAME"
+    show = "echo $OMPI_MCA_orte_default_hostfile $NCCL_SOCKET_IFNAME $OMP_NUM_THREADS"
     child = site.script("child.sh", "-N2", f"{show}; [ -e $OMPI_MCA_orte_default_hostfile ]")
-    body = f"NCCL_SOCKET_IFNAME=chosen sbatch --parsable -d afterok:$SLURM_JOB_ID {child}; {show}"
+    own = "NCCL_SOCKET_IFNAME=chosen OMP_NUM_THREADS=7"
+    body = f"{own} sbatch --parsable -d afterok:$SLURM_JOB_ID {child}; {show}"
     assert ended(site, site.submit(site.script("parent.sh", "-N2", body))) == "succeeded"
-    number, parents, _ = site.text("parent.sh.out").split()
+    number, parents, *_ = site.text("parent.sh.out").split()
     assert ended(site, number) == "succeeded"
-    hostfile, interface = site.text("child.sh.out").split()
-    assert (hostfile != parents, interface) == (True, "chosen")
+    hostfile, *chosen = site.text("child.sh.out").split()
+    assert hostfile != parents and chosen == ["chosen", "7"]
 
 
 def test_a_comma_in_brackets_is_an_arrays_and_any_other_parts_two_ids(site):
@@ -163,6 +166,32 @@ def test_singletons_that_are_submitted_at_once_each_wait_for_those_before(site):
         waits_for = sorted(len(client.spec(job.id).after_any) for job in jobs)
         client.cancel_many(job.id for job in jobs)
     assert waits_for == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.anyio
+async def test_arrays_that_are_submitted_at_once_share_no_number(cluster, monkeypatch):
+    """A cluster's first numbers come from the home, and later ones follow its last job."""
+    cluster.start_requester()
+    submit, ranges, has_a_number = bidwire.AsyncClient._submit, [], asyncio.Event()
+
+    async def late_submit(self, specs, chosen_id):
+        has_a_number.set()
+        await asyncio.sleep({2: 0.5, 3: 1, 4: 1, 20: 0}[specs[0].count])
+        return await submit(self, specs, chosen_id)
+
+    async def sbatch(client, *counts):
+        for count in counts:
+            (script := cluster.work / f"{count}.sh").write_text(f"#!/bin/sh\n#SBATCH -a 1-{count}\ntrue\n")
+            first = number_of((await client.submit(script)).id)
+            ranges.extend(range(first, first + count))
+
+    monkeypatch.setattr(bidwire.AsyncClient, "_submit", late_submit)
+    with mock.patch.dict(os.environ, cluster.env):
+        async with bidwire.AsyncClient() as client:
+            first = asyncio.create_task(sbatch(client, 2, 20))
+            await has_a_number.wait()
+            await asyncio.gather(first, sbatch(client, 3), sbatch(client, 4))
+    assert len(set(ranges)) == 29
 
 
 @pytest.mark.slow

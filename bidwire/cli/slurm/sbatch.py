@@ -6,7 +6,7 @@ import sys
 from bidwire.cli.slurm.session import show, tell, with_client
 from bidwire.cli.slurm.stuck import why_stuck
 from bidwire.client.async_client import AsyncClient
-from bidwire.client.slurm_scripts import cluster_of, in_turn
+from bidwire.client.slurm_scripts import cluster_of
 from bidwire.slurm.runtime.arguments import by_name
 from bidwire.slurm.runtime.numbers import number_of
 from bidwire.slurm.runtime.options import SBATCH
@@ -48,8 +48,7 @@ async def _submit(client: AsyncClient, job: ScriptJob, notes: list[str]) -> int:
         for note in [*notes, "the job is valid, and was not submitted"]:
             tell("sbatch", note)
         return 0
-    async with in_turn(job):
-        handle = await client._submit_script(job)
+    handle = await client._submit_script(job)
     number, is_parsed = number_of(handle.id), "parsable" in job.options
     if is_parsed or "quiet" not in job.options:
         show([str(number) if is_parsed else f"Submitted batch job {number}"])
