@@ -68,6 +68,7 @@ _TIDY_ON_LEAVING_S = 3.0
 _MAX_PATIENCE_S = 3600.0
 _LONG_RUN_S = 60.0
 _REBOOTED = "the machine restarted before the outputs were published, so they may be incomplete"
+_REBOOTED_UNSAVED = "the machine restarted before the last checkpoint was saved"
 _OVERTAKEN = "its node was away for so long that another task was let write the same outputs"
 
 
@@ -355,9 +356,13 @@ class Stager:
         await self._volumes.empty(seq)
         receipt = folder.receipt()
         # The exit was synced to disk, but the task's files were not.
-        rebooted = bool(staged.outputs) and staged.boot != self._boot and exited.how == "exited"
+        rebooted = (
+            bool(staged.outputs or staged.saves) and staged.boot != self._boot and exited.how == "exited"
+        )
         lost = receipt.lost if receipt else rebooted
-        self._put(Cleared(seq, _REBOOTED if lost else trouble, lost))
+        if lost:
+            trouble = _REBOOTED if staged.outputs else _REBOOTED_UNSAVED
+        self._put(Cleared(seq, trouble, lost))
         if receipt:
             kept = folder.must_stay()
             self.savers.finish_reported(exited)

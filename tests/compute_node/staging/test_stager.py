@@ -28,8 +28,9 @@ def finish(tmp_path):
         name="n", state_dir=tmp_path / "state", allow_paths=(tmp_path / "results",), gpus=()
     )
 
-    async def by_a_new_agent(boot):
-        staged = Staged("process", f"{tmp_path}/callers", ("a",), f"file://{tmp_path}/results", boot=boot)
+    async def by_a_new_agent(boot, outputs=("a",), saves=""):
+        publish = f"file://{tmp_path}/results"
+        staged = Staged("process", f"{tmp_path}/callers", outputs, publish, boot=boot, saves=saves)
         work = Finish(Identity("job", 0, 1, staged=staged), Exited(1, 2.0, exit_code=0, started_at=1.0))
         launcher, events = Launcher(settings, HardwareInventory(settings).info), []
         files = Files(settings, Address("nats://127.0.0.1:1"))
@@ -54,6 +55,12 @@ async def test_outputs_that_a_restart_of_the_machine_may_have_cut_short_are_neve
         cleared, delivered = await finish("an earlier boot")
         assert cleared.lost
         assert delivered.result
+
+
+async def test_a_task_whose_last_save_a_restart_of_the_machine_prevented_is_lost(finish, tmp_path):
+    for _ in range(2):
+        cleared, _ = await finish("an earlier boot", (), f"{tmp_path}/state/checkpoints-1/1")
+        assert cleared.lost and "checkpoint" in cleared.error
 
 
 async def test_a_receipt_in_the_first_format_stands_after_a_restart_of_the_machine(finish, tmp_path):
