@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 from unittest import mock
 
@@ -283,3 +284,18 @@ def test_a_last_save_that_cannot_be_sent_stays_on_the_node(site):
     assert task(job).not_saved.startswith("cannot save the checkpoint: ")
     assert f"it stays on the node, in {kept}" in printed(job, 0, 1)
     assert (kept / "step").read_text() == "1\n"
+
+
+def refuge(site, job, node):
+    """The job's kept folder, once the node has tidied up."""
+    site.wait_until_tidy(node)
+    return site.state(node) / f"unpublished/{job.id}-0-1-checkpoint/task"
+
+
+def test_a_last_save_that_can_be_neither_copied_nor_sent_stays_on_the_node(site):
+    (in_the_way := site.shared / "a-file").touch()
+    too_large = f"truncate -s {shutil.disk_usage(site.shared).total} ckpt/9/sparse"
+    job = site.submit(f"mkdir ckpt/9; echo last > ckpt/9/model; {too_large}", publish=f"file://{in_the_way}")
+    kept = refuge(site, job, site.end(job).node)
+    assert [path.read_text() for path in find(kept, "model")] == ["last\n"]
+    assert f"it stays on the node, in {kept}" in task(job).not_saved

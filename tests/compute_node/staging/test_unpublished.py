@@ -2,23 +2,26 @@
 
 import os
 import pwd
+import shutil
 import socket
 import subprocess
 import tempfile
 from contextlib import asynccontextmanager
 from pathlib import Path
+from unittest import mock
 
 import anyio
 import pytest
 
 from bidwire_node.engines.engine_set import EngineSet
 from bidwire_node.engines.launch import Launcher
-from bidwire_node.events import Cleared, Commands, Finish, Launch
+from bidwire_node.events import Cleared, Commands, Delivered, Finish, Launch
 from bidwire_node.hardware.inventory import HardwareInventory
 from bidwire_node.keeper.protocol import Exited, Identity, Inventory, SetTimeout, Staged
 from bidwire_node.settings import NodeSettings
 from bidwire_node.staging import stager
 from bidwire_node.staging.area import StagingArea, rescue
+from bidwire_node.staging.checkpoints.store import Store
 from bidwire_node.staging.transfers import Files
 from bidwire_node.staging.volumes import Volumes
 from bidwire_shared.model.job import Input, JobSpec
@@ -144,6 +147,30 @@ async def test_a_temporary_node_hands_on_a_killed_tasks_outputs_but_no_empty_fol
     node.ran(2, {"input": "1"})
     assert rescue(node.state, tmp_path / "saved")
     assert os.listdir(tmp_path / "saved") == ["job-1-1"]
+
+
+async def ends_with_no_snapshot(node, agent, monkeypatch, after_unsent_save=False):
+    """The task finishes, and leaves a checkpoint of which no snapshot can be taken."""
+    monkeypatch.setattr(Store, "tell_trouble", told := mock.AsyncMock())
+    spec = JobSpec(("true",), checkpoint="ckpt", checkpoint_every_s=0.2, publish="file:///not-allowed")
+    agent.carry_out(Commands(prepares=[Launch(1, "job", spec, Grant(0, 1))]))
+    await until(lambda: node.events)
+    identity, checkpoint = node.events[0].order.identity, node.area.folder(1).task / "ckpt"
+    agent.make_way(1)
+    if after_unsent_save:
+        (checkpoint / "model").write_text("an hour of work")
+        await until(lambda: told.called)
+    shutil.rmtree(checkpoint)
+    checkpoint.write_text("days of work")
+    agent.carry_out(Commands(finishes=[Finish(identity, Exited(1, 2.0, exit_code=0, started_at=1.0))]))
+    await until(lambda: isinstance(node.events[-1], Delivered))
+
+
+async def test_an_older_unsent_save_is_not_kept_in_place_of_a_finished_tasks_last(node, monkeypatch):
+    async with node.agent() as agent:
+        await ends_with_no_snapshot(node, agent, monkeypatch, after_unsent_save=True)
+        agent.carry_out(Commands(forgets=[1]))
+    assert read_files(node.state / "unpublished/job-0-1-checkpoint/task") == {"ckpt": "days of work"}
 
 
 async def test_nothing_goes_for_its_age(node):

@@ -42,11 +42,15 @@ class NotYet(Exception):
 
 
 class Saver:
-    """`current` is the task's save, as far as this attempt knows."""
+    """`current` is the task's save, as far as this attempt knows.
+
+    It `lacks_last` if there is no snapshot of the state in which the task ended.
+    """
 
     def __init__(self, rules: AccessRules, plan: Plan, saves: SavesFolder) -> None:
         self.plan, self.saves, self.store = plan, saves, Store(rules, plan)
         self.current: Result | None = None
+        self.lacks_last = False
         self._rights = plan.reading(rules.rights)
         self._marks, self._name = str(saves.path), quoted(plan.name, 200)
         self._seen, self._watched = Seen(), anyio.Event()
@@ -149,6 +153,7 @@ class Saver:
                 )
         except Exception as error:
             trouble = why_not_saved(error)
+        self.lacks_last = bool(trouble)
         return ending, trouble, is_torn
 
     async def save_last(self, exited: Exited, release: Callable[[], None]) -> tuple[str, bool]:

@@ -18,7 +18,7 @@ from bidwire_node.staging.attempt_folder import name_of
 from bidwire_node.staging.checkpoints.member_saver import MemberSaver
 from bidwire_node.staging.checkpoints.open_files import ticks_since_boot
 from bidwire_node.staging.checkpoints.saver import CANNOT_SAVE, Saver
-from bidwire_node.staging.checkpoints.saves_folder import FILES, Plan, SavesFolder
+from bidwire_node.staging.checkpoints.saves_folder import FILES, Plan, SavesFolder, Snapshot
 from bidwire_node.staging.transfers import Files
 from bidwire_shared.errors import BidwireError
 from bidwire_shared.files import safe_paths
@@ -184,9 +184,9 @@ class Savers:
         has_finished = (exited.how, exited.exit_code) == ("exited", 0)
         is_unsaved = attempt.note.startswith(CANNOT_SAVE) or (attempt.is_late and attempt.note)
         with contextlib.suppress(OSError, BidwireError):
-            if is_unsent and (path := saver.saves.take_over()) and len(list((path / FILES).iterdir())) > 1:
+            if is_unsent and not (has_finished and saver.lacks_last) and (copy := _newest_copy(saver.saves)):
                 kept.mkdir(0o700)
-                attempt.note += f" (it stays on the node, in {shutil.move(path / FILES, kept / 'task')})"
+                attempt.note += f" (it stays on the node, in {shutil.move(copy, kept / 'task')})"
             elif has_finished and identity.fresh_folder and is_unsaved:
                 attempt.refuge = kept
                 attempt.note += f" (it stays on the node, in {kept / 'task'})"
@@ -215,3 +215,10 @@ class Savers:
         attempt.scope.cancel()
         await remove_path(attempt.saver.saves.path)
         return attempt.refuge
+
+
+def _newest_copy(saves: SavesFolder) -> Path | None:
+    """The newest snapshot's files, unless it has only its manifest, or the disk had no room for them."""
+    if not (path := saves.take_over()) or Snapshot.read(path).live_root:
+        return None
+    return path / FILES if len(list((path / FILES).iterdir())) > 1 else None
