@@ -299,3 +299,20 @@ def test_a_last_save_that_can_be_neither_copied_nor_sent_stays_on_the_node(site)
     kept = refuge(site, job, site.end(job).node)
     assert [path.read_text() for path in find(kept, "model")] == ["last\n"]
     assert f"it stays on the node, in {kept}" in task(job).not_saved
+
+
+@pytest.mark.parametrize("outputs", ["published", "published late"])
+def test_a_folder_that_has_the_only_last_save_outlasts_a_restart_of_the_agent(site, outputs):
+    publish = site.shared / os.urandom(4).hex()
+    if outputs == "published late":
+        publish.touch()
+    script = "echo last > out; mv ckpt real; cp out real; ln -s real ckpt"
+    job = site.submit(script, outputs=("out",), publish=f"file://{publish}")
+    kept = refuge(site, job, node := site.end(job).node)
+    site.cluster.nodes[node].kill()
+    if outputs == "published late":
+        publish.unlink()
+    site.cluster.nodes[node].start()
+    until(lambda: not find(kept.parents[1], f"{job.id}*/private/identity-1"), "the outputs to be dealt with")
+    assert (kept / "real/out").read_text() == "last\n"
+    assert site.results(job) == {"0/out": "last\n"}

@@ -147,7 +147,7 @@ def rescue(state_dir: Path, target: Path) -> bool:
 
 def _holds_work(folder: AttemptFolder) -> bool:
     identity, receipt = folder.identity(), folder.receipt()
-    if not (identity and identity.staged):
+    if folder.pinned_name() or not (identity and identity.staged):
         return True
     if not identity.fresh_folder:
         return folder.saved.exists()

@@ -46,7 +46,7 @@ class AttemptFolder:
         # There for as long as the outputs are to be published.
         self._identity = f"{self.private}/identity-1"
         self._receipt = f"{self.private}/receipt"
-        # Earlier releases marked a folder to keep with this link to its name, and not in the receipt.
+        # A link to the name under which the folder is to stay, whatever becomes of its outputs.
         self._keep = f"{self.private}/keep-1"
 
     @property
@@ -101,18 +101,24 @@ class AttemptFolder:
         except FileNotFoundError:
             return b""
 
+    def pin(self, name: str) -> None:
+        """It has work besides its outputs, so it is to stay under this name until a person deletes it."""
+        with contextlib.suppress(OSError):
+            os.symlink(name, self._keep)
+
+    def pinned_name(self) -> str | None:
+        return Path(self._keep).readlink().name if os.path.islink(self._keep) else None
+
     def must_stay(self) -> bool:
-        if os.path.islink(self._keep):
+        if self.pinned_name():
             return True
         if receipt := self.receipt():
             return receipt.kept
         return os.path.isdir(self.task) and not os.path.exists(self._disposable)
 
-    def unpublished_name(self) -> str:
-        if identity := self.identity():
-            return name_of(identity)
-        is_named = os.path.islink(self._keep)
-        return Path(self._keep).readlink().name if is_named else f"unknown-{self.path.name}"
+    def unpublished_name(self, identity: Identity | None = None) -> str:
+        identity = identity or self.identity()
+        return self.pinned_name() or (name_of(identity) if identity else f"unknown-{self.path.name}")
 
 
 def name_of(identity: Identity) -> str:

@@ -83,7 +83,7 @@ class LateDelivery:
             if not failure.job_removed:
                 raise
             fault = None
-        if fault and identity.fresh_folder and receipt and receipt.ran_well:
+        if folder.pinned_name() or (fault and identity.fresh_folder and receipt and receipt.ran_well):
             await read_as_user.drop_copies(folder)
             folder.stop_publishing()
         else:

@@ -46,7 +46,7 @@ from bidwire_node.keeper.protocol import (
 from bidwire_node.settings import NodeSettings
 from bidwire_node.staging import read_as_user
 from bidwire_node.staging.area import StagingArea, is_wanted
-from bidwire_node.staging.attempt_folder import AttemptFolder, Receipt, name_of
+from bidwire_node.staging.attempt_folder import AttemptFolder, Receipt
 from bidwire_node.staging.checkpoints.saver import NotYet
 from bidwire_node.staging.checkpoints.savers import Savers
 from bidwire_node.staging.environments.store import Environments
@@ -124,7 +124,7 @@ class Stager:
         self._late, self._changed = LateDelivery(self._area, files, changed), changed
         self.deliver_late, self.obstacle = self._late.run, self._claims.obstacle
         self.environments = Environments(settings, launcher, files, self._area, tasks, changed)
-        self.savers = Savers(settings.state_dir, self._area.unpublished, files, tasks, changed)
+        self.savers = Savers(settings.state_dir, self._area, files, tasks, changed)
         self.ports = Ports(settings.address)
         # The latest work on each attempt that may have a folder.
         self._work: dict[int, _Work] = {}
@@ -243,7 +243,7 @@ class Stager:
         await self._claims.release(folder.private)
         if keep:
             try:
-                folder = self._area.keep(folder, name_of(identity) if identity else folder.unpublished_name())
+                folder = self._area.keep(folder, folder.unpublished_name(identity))
             except OSError as error:
                 log.warning("a task's folder stays where it is", folder=str(path), error=error.strerror)
             if identity:
@@ -403,7 +403,8 @@ class Stager:
             return Published(error="the node lost the task's folder before its outputs were published"), False
         if await self._claims.was_taken(folder.private):
             return Published(error=_OVERTAKEN), False
-        where = self._area.unpublished / name_of(identity) / "task" if fresh else identity.staged.folder
+        kept = self._area.unpublished / folder.unpublished_name(identity)
+        where = kept / "task" if fresh else identity.staged.folder
         try:
             published = await self._publish(seq, identity, patience_s)
         except Exception as error:

@@ -173,6 +173,14 @@ async def test_an_older_unsent_save_is_not_kept_in_place_of_a_finished_tasks_las
     assert read_files(node.state / "unpublished/job-0-1-checkpoint/task") == {"ckpt": "days of work"}
 
 
+async def test_the_next_agent_keeps_a_folder_that_has_the_only_last_save(node, monkeypatch):
+    async with node.agent() as agent:
+        await ends_with_no_snapshot(node, agent, monkeypatch)
+    async with node.agent() as agent:
+        agent.sweep(Inventory([]))
+    assert read_files(node.state / "unpublished/job-0-1-checkpoint/task") == {"ckpt": "days of work"}
+
+
 async def test_nothing_goes_for_its_age(node):
     await node.finish(1)
     os.utime(node.state / "unpublished/job-1-1", (0, 0))

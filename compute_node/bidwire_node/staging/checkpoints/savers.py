@@ -14,6 +14,7 @@ from bidwire_node.events import Launch
 from bidwire_node.keeper.end_marks import mark, marked_at
 from bidwire_node.keeper.protocol import Exited, Forget, Identity, Inventory, Kill, Order
 from bidwire_node.programs import remove_path
+from bidwire_node.staging.area import StagingArea
 from bidwire_node.staging.attempt_folder import name_of
 from bidwire_node.staging.checkpoints.member_saver import MemberSaver
 from bidwire_node.staging.checkpoints.open_files import ticks_since_boot
@@ -54,9 +55,9 @@ class Savers:
     """`changed` is called when `holds` may have."""
 
     def __init__(
-        self, state_dir: Path, unpublished: Path, files: Files, tasks: TaskGroup, changed: Callable[[], None]
+        self, state_dir: Path, area: StagingArea, files: Files, tasks: TaskGroup, changed: Callable[[], None]
     ) -> None:
-        self._root, self._unpublished = state_dir.resolve() / "checkpoints-1", unpublished
+        self._root, self._area = state_dir.resolve() / "checkpoints-1", area
         self._files, self._tasks, self._changed = files, tasks, changed
         self._attempts: dict[int, _Attempt] = {}
         # For each task whose attempt ended here: that attempt's key, and its save's name in the cache.
@@ -180,7 +181,7 @@ class Savers:
         saver, identity = attempt.saver, attempt.saver.plan.identity
         attempt.note, is_unsent = await saver.save_last(exited, attempt.released.set)
         attempt.scope.cancel()
-        kept = self._unpublished / f"{name_of(identity)}-checkpoint"
+        kept = self._area.unpublished / f"{name_of(identity)}-checkpoint"
         has_finished = (exited.how, exited.exit_code) == ("exited", 0)
         is_unsaved = attempt.note.startswith(CANNOT_SAVE) or (attempt.is_late and attempt.note)
         with contextlib.suppress(OSError, BidwireError):
@@ -189,6 +190,7 @@ class Savers:
                 attempt.note += f" (it stays on the node, in {shutil.move(copy, kept / 'task')})"
             elif has_finished and identity.fresh_folder and is_unsaved:
                 attempt.refuge = kept
+                self._area.folder(exited.seq).pin(kept.name)
                 attempt.note += f" (it stays on the node, in {kept / 'task'})"
                 await saver.store.tell_trouble(attempt.note)
             elif saver.current and not has_finished:
