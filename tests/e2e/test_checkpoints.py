@@ -316,3 +316,20 @@ def test_a_folder_that_has_the_only_last_save_outlasts_a_restart_of_the_agent(si
     until(lambda: not find(kept.parents[1], f"{job.id}*/private/identity-1"), "the outputs to be dealt with")
     assert (kept / "real/out").read_text() == "last\n"
     assert site.results(job) == {"0/out": "last\n"}
+
+
+def test_a_finished_ranks_folder_stays_if_another_node_is_lost_before_the_last_save(site):
+    gate = site.cluster.work / "ranks"
+    script = f"echo ready; until [ -e {gate} ]; do sleep 0.1; done; echo last > ckpt/model"
+    job = site.client.job(
+        site.cluster.submit("--nodes=2", "--only-rank-0", "--checkpoint=ckpt", "--shell", script)
+    )
+    until(lambda: "ready" in printed(job, 0, 1), "the start")
+    first, other = (member.node for member in task(job).attempts[0].members)
+    with paused(site.cluster.nodes[other]):
+        gate.touch()
+        assert job.wait(PATIENCE_S).state == "succeeded"
+        until(lambda: not list(site.state(first).glob("checkpoints-1/*")), "the last save to be given up")
+    kept = refuge(site, job, first)
+    assert (kept / "ckpt/model").read_text() == "last\n"
+    assert f"it stays on the node, in {kept}" in task(job).not_saved

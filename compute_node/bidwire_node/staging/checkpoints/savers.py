@@ -36,8 +36,7 @@ class _Attempt:
     """`last` is set once the last save has been stored or given up, and `note` then says what it lacks.
 
     The attempt's end is reported once it is `released`, which across nodes may be earlier. If its folder has
-    the only copy of finished work, `refuge` is where that is to stay. It `is_late` if an earlier agent has
-    reported its end, so that the other ranks may have given up on its part.
+    the only copy of finished work, `refuge` is where that is to stay.
     """
 
     saver: Saver
@@ -46,7 +45,6 @@ class _Attempt:
     released: anyio.Event = field(default_factory=anyio.Event)
     note: str = ""
     refuge: Path | None = None
-    is_late: bool = False
     is_stopping: bool = False
     may_stop: bool = False
 
@@ -166,7 +164,7 @@ class Savers:
     def finish_reported(self, exited: Exited) -> None:
         """An earlier agent has dealt with the end. A member's last save may have been under way still."""
         if (attempt := self._attempts.get(exited.seq)) and attempt.saver.plan.nodes > 1:
-            attempt.is_late = True
+            attempt.released.set()
             self._begin_last(exited)
 
     def _begin_last(self, exited: Exited) -> _Attempt | None:
@@ -183,7 +181,8 @@ class Savers:
         attempt.scope.cancel()
         kept = self._area.unpublished / f"{name_of(identity)}-checkpoint"
         has_finished = (exited.how, exited.exit_code) == ("exited", 0)
-        is_unsaved = attempt.note.startswith(CANNOT_SAVE) or (attempt.is_late and attempt.note)
+        # A rank whose end is reported already may have made the task succeed.
+        is_unsaved = attempt.note.startswith(CANNOT_SAVE) or (attempt.released.is_set() and attempt.note)
         with contextlib.suppress(OSError, BidwireError):
             if is_unsent and not (has_finished and saver.lacks_last) and (copy := _newest_copy(saver.saves)):
                 kept.mkdir(0o700)
