@@ -125,6 +125,10 @@ def name_of(identity: Identity) -> str:
     return f"{identity.job}-{identity.index}-{identity.number}"
 
 
+def checkpoint_name(identity: Identity) -> str:
+    return f"{name_of(identity)}-checkpoint"
+
+
 def result_of(identity: Identity) -> Result:
     return Result(identity.job, identity.index, identity.number, rank=identity.rank)
 

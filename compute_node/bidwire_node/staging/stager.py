@@ -46,7 +46,7 @@ from bidwire_node.keeper.protocol import (
 from bidwire_node.settings import NodeSettings
 from bidwire_node.staging import read_as_user
 from bidwire_node.staging.area import StagingArea, is_wanted
-from bidwire_node.staging.attempt_folder import AttemptFolder, Receipt
+from bidwire_node.staging.attempt_folder import AttemptFolder, Receipt, checkpoint_name
 from bidwire_node.staging.checkpoints.saver import NotYet
 from bidwire_node.staging.checkpoints.savers import Savers
 from bidwire_node.staging.environments.store import Environments
@@ -362,6 +362,9 @@ class Stager:
         lost = receipt.lost if receipt else rebooted
         if lost:
             trouble = _REBOOTED if staged.outputs else _REBOOTED_UNSAVED
+        if rebooted and staged.saves and identity.fresh_folder and exited.exit_code == 0:
+            # Its checkpoint may be the only copy of finished work. A rank's end may even be reported already.
+            folder.pin(checkpoint_name(identity))
         self._put(Cleared(seq, trouble, lost))
         if receipt:
             kept = folder.must_stay()
@@ -386,7 +389,7 @@ class Stager:
             stderr_bytes = self._add_to_stderr(exited, note) if note else 0
             receipt = Receipt(published.result, digest, published.error, stderr_bytes, kept, ran_well, lost)
             folder.write_receipt(receipt)
-        if kept:
+        if kept or (rebooted and folder.pinned_name()):
             self._plan_to_keep(seq)
         else:
             work.keep = None

@@ -181,6 +181,21 @@ async def test_the_next_agent_keeps_a_folder_that_has_the_only_last_save(node, m
     assert read_files(node.state / "unpublished/job-0-1-checkpoint/task") == {"ckpt": "days of work"}
 
 
+async def test_a_finished_tasks_checkpoint_stays_if_the_machine_restarts_before_its_save(node, monkeypatch):
+    spec = JobSpec(("true",), checkpoint="ckpt", publish="file:///not-allowed")
+    async with node.agent() as agent:
+        agent.carry_out(Commands(prepares=[Launch(1, "job", spec, Grant(0, 1))]))
+        await until(lambda: node.events)
+    (node.area.folder(1).task / "ckpt/model").write_text("days of work")
+    finish = Finish(node.events[0].order.identity, Exited(1, 2.0, exit_code=0, started_at=1.0))
+    monkeypatch.setattr(stager, "boot_id", lambda: "a later boot")
+    async with node.agent() as agent:
+        agent.carry_out(Commands(finishes=[finish]))
+        await until(lambda: isinstance(node.events[-1], Delivered))
+        agent.carry_out(Commands(forgets=[1]))
+    assert read_files(node.state / "unpublished/job-0-1-checkpoint/task") == {"ckpt/model": "days of work"}
+
+
 async def test_nothing_goes_for_its_age(node):
     await node.finish(1)
     os.utime(node.state / "unpublished/job-1-1", (0, 0))

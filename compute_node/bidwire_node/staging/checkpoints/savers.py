@@ -15,7 +15,7 @@ from bidwire_node.keeper.end_marks import mark, marked_at
 from bidwire_node.keeper.protocol import Exited, Forget, Identity, Inventory, Kill, Order
 from bidwire_node.programs import remove_path
 from bidwire_node.staging.area import StagingArea
-from bidwire_node.staging.attempt_folder import name_of
+from bidwire_node.staging.attempt_folder import checkpoint_name
 from bidwire_node.staging.checkpoints.member_saver import MemberSaver
 from bidwire_node.staging.checkpoints.open_files import ticks_since_boot
 from bidwire_node.staging.checkpoints.saver import CANNOT_SAVE, Saver
@@ -179,7 +179,7 @@ class Savers:
         saver, identity = attempt.saver, attempt.saver.plan.identity
         attempt.note, is_unsent = await saver.save_last(exited, attempt.released.set)
         attempt.scope.cancel()
-        kept = self._area.unpublished / f"{name_of(identity)}-checkpoint"
+        kept = self._area.unpublished / checkpoint_name(identity)
         has_finished = (exited.how, exited.exit_code) == ("exited", 0)
         # A rank whose end is reported already may have made the task succeed.
         is_unsaved = attempt.note.startswith(CANNOT_SAVE) or (attempt.released.is_set() and attempt.note)
