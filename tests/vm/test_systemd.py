@@ -78,7 +78,7 @@ def test_a_node_that_may_make_no_scope_restarts_and_watches_memory(vm):
         useradd --create-home bob
         {AS_HEAD} invite node plain | install -o bob -m 600 /dev/stdin ~bob/token
         systemd-run --unit plain --uid bob -p KillMode=process -p Delegate=yes \\
-            -p DelegateSubgroup=bidwire-daemons bidwire node --join ~bob/token
+            -p DelegateSubgroup=bidwire-daemons bidwire node --join ~bob/token --trust ada
     """)
     vm.until("bidwire nodes | grep plain")
     try:
@@ -107,7 +107,7 @@ def test_a_disk_limit_stops_a_task(vm):
 
 def test_a_task_that_takes_all_memory_dies_and_no_daemon_does(vm):
     daemons = (
-        "systemctl show --value -p MainPID bidwire-up bidwire-node; pgrep -f 'compute_node[.]keeper /var'"
+        "systemctl show --value -p MainPID bidwire-up bidwire-node; pgrep -f 'bidwire_node[.]keeper /var'"
     )
     before = vm.run(daemons)
     job = submit(vm, "", "cat /proc/self/oom_score_adj; exec tail /dev/zero")
