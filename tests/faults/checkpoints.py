@@ -130,7 +130,7 @@ class Story:
             self.world.leader.saves.note(lambda failure: None, save)
 
     def sweep_later(self):
-        """By a clock so far on that a save which is stored, and not yet reported, counts as abandoned."""
+        """By a clock so far on that a save which is stored, and not yet reported, looks abandoned."""
         self.world.wall_offset += GRACE_S
         self.world.store.squeeze()
 

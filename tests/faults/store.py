@@ -42,7 +42,7 @@ class Store:
     def squeeze(self):
         """Any requester that thinks it leads wants all the room that it can get, as `Retention` would."""
         for process in self.world.requesters:
-            rules = FileRules(process.machine.cluster.state, self.world.now.wall)
+            rules = FileRules(process.machine.cluster.state, self.world.now.wall, self.files.values())
             for file in rules.to_free(self.files.values(), len(self.files)):
                 result = file.result
                 record = ResultsRemoved(result.job, [(result.index, result.number)], FOR_ROOM)

@@ -42,12 +42,10 @@ class Run:
         self.state.record(records.AttemptEnded("a", self.number, 2, state, then))
         return then
 
-    def goes(self, number, save, **config):
-        """For room, and for its age."""
-        file, rules = (
-            StoredFile("key", 100, 1, Result("j", 0, number, save)),
-            FileRules(self.state, time.time()),
-        )
+    def goes(self, number, save, later=(), **config):
+        """For room, and for its age. The `later` saves are stored too."""
+        file, *others = (StoredFile("key", 100, 1, Result("j", 0, number, it)) for it in (save, *later))
+        rules = FileRules(self.state, time.time(), [file, *others])
         return bool(rules.to_free([file], 100)), bool(rules.expired([file], replace(Config(), **config)))
 
 
@@ -75,6 +73,15 @@ def test_only_losses_without_progress_add_up():
         assert run.end("lost") == "queued"
         run.award()
     assert run.end("lost") == "failed"
+
+
+def test_a_save_that_may_yet_be_reported_stays_however_old_until_a_later_one_is_stored():
+    run = Run()
+    run.save(1, 1)
+    assert run.goes(1, 2) == (False, False)
+    assert run.goes(1, 2, later=[3]) == (True, True)
+    run.end("lost"), run.award()
+    assert run.goes(1, 2) == (True, True)
 
 
 def test_the_current_save_stays_until_the_task_has_succeeded_and_it_is_fetched():

@@ -48,11 +48,21 @@ def uploads_of(job: Job) -> list[str]:
     return job.spec.upload_hashes
 
 
-class FileRules:
-    """Judges files by the state as it is now. Make a new one after a job has been submitted."""
+def _saver_of(save: Result) -> tuple[str, int, int, int]:
+    return save.job, save.index, save.number, save.rank
 
-    def __init__(self, state: State, now: float) -> None:
+
+class FileRules:
+    """Judges files by the state as it is now. Make a new one after a job has been submitted.
+
+    `stored` has the files that are known to be in the store.
+    """
+
+    def __init__(self, state: State, now: float, stored: Iterable[StoredFile]) -> None:
         self._state, self._now = state, now
+        self._newest_saves: dict[tuple[str, int, int, int], int] = {}
+        for save in (file.result for file in stored if file.result and file.result.save):
+            self._newest_saves[_saver_of(save)] = max(save.save, self._newest_saves.get(_saver_of(save), 0))
         self._users: defaultdict[str, list[Job]] = defaultdict(list)
         for job in state.jobs.values():
             for sha256 in uploads_of(job):
@@ -73,8 +83,9 @@ class FileRules:
         job = self._state.jobs.get(result.job)
         if not job or not (task := job.tasks.get(result.index)):
             return Standing(job.owner if job else NOBODY, job, "garbage", 0)
-        if task.may_save(result.number, result.save) and self._now < file.at + GRACE_S:
-            # Its node is about to report it.
+        is_given_up = result.save < self._newest_saves.get(_saver_of(result), 0)
+        if task.may_save(result.number, result.save) and (not is_given_up or self._now < file.at + GRACE_S):
+            # Its node may yet report it: after an outage of any length, and just as it would be removed.
             return Standing(job.owner, job, "unfetched", math.inf)
         if not task.checkpoint or task.checkpoint.removed or not task.is_current(result.number, result.save):
             return Standing(job.owner, job, "garbage", 0)

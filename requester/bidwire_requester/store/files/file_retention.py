@@ -83,7 +83,7 @@ class Retention:
         return [each.parts for each in self._listed.values()]
 
     def rules(self) -> FileRules:
-        return FileRules(self._context.state, time.time())
+        return FileRules(self._context.state, time.time(), (each.file for each in self._listed.values()))
 
     async def free_bytes(self) -> int:
         """Below zero if the files take more than a setting allows."""
