@@ -66,7 +66,7 @@ def _follow_corrected_date(cluster: SchedulerState) -> None:
     for job in [queued.job for queued in cluster.queue.jobs.values() if queued.job.spec.cron]:
         due_at, later = job.not_before or 0, now + _WRONG_DATE_S
         if due_at > later and due_at > (first_start(job.spec, later) or 0):
-            cluster.record(records.Updated(job.id, JobUpdate(), first_start(job.spec, now), now))
+            cluster.record(records.Updated(job.id, JobUpdate(), next_start(cluster, job, job.spec), now))
 
 
 def _fire(cluster: SchedulerState, schedule: Job, due_at: float, rng: random.Random) -> None:

@@ -60,8 +60,8 @@ class Promises:
         if spec.cron and record.not_before < self.due[job.id]:
             far = _next_firing(spec, now + DAY_S) <= self.due[job.id]
             assert far, f"{job.id} is set to repeat a firing: {record}"
-            self._set(job.id, spec, now)
-            self.fired_at.pop(job.id, None)
+            fired_at = self.fired_at.get(job.id, 0)
+            self._set(job.id, spec, fired_at if now < fired_at <= now + DAY_S else now)
 
     def _fired(self, schedule, record):
         assert schedule.ended_at is None, f"{schedule.id} fires after it was cancelled"

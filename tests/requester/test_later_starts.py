@@ -87,6 +87,19 @@ def test_a_firing_waits_for_the_last_job_and_a_clock_set_back_repeats_none():
     assert len(made(world)) == 2
 
 
+def test_a_wrong_date_that_is_corrected_to_before_the_last_firing_repeats_none():
+    world = cluster(node("a"))
+    schedule, days_s = submit(world, job(0.1, cron=EACH_MINUTE)), 3 * 86400
+    world.run(70)
+    call(world, api.Cancel(schedule.id))
+    world.wall_offset += days_s
+    call(world, api.Retry(schedule.id, "again"))
+    world.run(2)
+    world.wall_offset -= days_s + 60
+    world.run(120)
+    assert [each.spec.name[-4:] for each in made(world)] == ["0801", "0802"]
+
+
 def test_a_schedule_takes_another_line_and_nothing_may_wait_for_its_success():
     world = cluster(node("a"))
     schedule = submit(world, job(0.1, cron="CRON_TZ=UTC @yearly"))
