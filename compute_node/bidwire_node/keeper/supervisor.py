@@ -119,7 +119,7 @@ class Supervisor:
             self._record(Exited(order.seq, time.time(), exit_code=error.exit_code, error=clip(str(error))))
             return
         self.running[order.seq] = self._by_pid[attempt.pid] = attempt
-        self._oom_kills.sample(time.monotonic())
+        self._oom_kills.sample(time.monotonic(), was_idle=len(self.running) == 1)
         self._disks.add(attempt)
         self.wake_at = min(self.wake_at, attempt.settle_at, attempt.timeout_at)
 

@@ -35,10 +35,11 @@ class OomKills:
         self._older = self._newer = _count()
         self._sampled_at = time.monotonic()
 
-    def sample(self, now: float) -> None:
+    def sample(self, now: float, was_idle: bool = False) -> None:
+        """Kills from while no task ran are left out. A long gap is no sign of that: a machine may thrash."""
         if now >= self._sampled_at + _SAMPLE_EVERY_S:
-            count, paused = _count(), now > self._sampled_at + 5 * _SAMPLE_EVERY_S
-            self._older, self._newer, self._sampled_at = count if paused else self._newer, count, now
+            count = _count()
+            self._older, self._newer, self._sampled_at = count if was_idle else self._newer, count, now
 
     def any_lately(self) -> bool:
         return _count() > self._older
