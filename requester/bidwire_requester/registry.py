@@ -132,7 +132,8 @@ class Registry:
         old = cluster.state.nodes.get(name)
         if old:
             self._settle_attempts(old, up, beat)
-        last_seq = max(old.last_seq if old else 0, up.applied)
+        # It may be a forgotten node, to which an award from before is still on its way.
+        last_seq = max(old.last_seq if old else cluster.state.forgotten_seq, up.applied)
         cluster.record(
             records.NodeJoined(up.node_id, up.incarnation, beat.boot, beat.revision, info, last_seq)
         )

@@ -3,6 +3,7 @@
 import pytest
 
 from bidwire_shared.protocol import api
+from bidwire_shared.protocol.messages import Award
 from tests.faults.driving import call, cluster, nodes_of, restart_requester, submit
 from tests.faults.scenario import job, node
 
@@ -55,3 +56,27 @@ def test_a_node_has_as_long_to_get_a_new_token_as_to_restart(action):
     assert held.tasks[0].attempts[0].state == "running"
     world.run(20)
     assert held.tasks[0].attempts[0].state == "lost"
+
+
+def test_an_award_from_before_a_node_was_forgotten_is_not_taken_for_a_later_one():
+    world, held_up = cluster(node("a", 2)), []
+    machine, receive = world.machines[0], world.machines[0].receive
+
+    def hold_up_awards(message):
+        has_award = any(isinstance(item, Award) for item in getattr(message, "items", ()))
+        (held_up.append if has_award else receive)(message)
+
+    machine.receive = hold_up_awards
+    submit(world, job(10_000, on_lost="fail"))
+    world.cut_off.add(machine)
+    world.run(10)
+    call(world, api.Forget("a"))
+    assert "a" not in world.journal.committed.nodes
+    world.heal()
+    assert world.run(10, lambda: "a" in world.journal.committed.nodes)
+    later = submit(world, job(0.1))
+    machine.receive = receive
+    for message in held_up:
+        receive(message)
+    world.run(10)
+    assert later.state == "succeeded"

@@ -32,6 +32,7 @@ class Snapshot(msgspec.Struct):
     access_seen: dict[str, int] = {}
     hours: Hours | None = None
     notices: dict[str, Notice] = {}
+    forgotten_seq: int = 0
 
 
 _decode_snapshot = msgspec.msgpack.Decoder(Snapshot).decode
@@ -43,7 +44,8 @@ class Contents:
     `dependants` has, for a job's id, the jobs that were submitted to run after it before it succeeded,
     and `readers` those that have its outputs as an input.
     `forgotten` has the latest jobs to be forgotten, the oldest first. `unfinished` counts each owner's
-    jobs that have not ended. `secrets` are by owner and name.
+    jobs that have not ended. `secrets` are by owner and name. `forgotten_seq` is the highest seq that any
+    node had got when it was forgotten.
     """
 
     def __init__(self) -> None:
@@ -64,6 +66,7 @@ class Contents:
                 *audit,
                 self.hours,
                 self.notices,
+                self.forgotten_seq,
             )
         )
 
@@ -73,7 +76,7 @@ class Contents:
     def _restore(self, snapshot: Snapshot) -> None:
         self.last_order, self.fleet = snapshot.last_order, snapshot.fleet
         self.jobs = {job.id: job for job in snapshot.jobs}
-        self.notices = snapshot.notices
+        self.notices, self.forgotten_seq = snapshot.notices, snapshot.forgotten_seq
         self.forgotten = OrderedDict(snapshot.forgotten)
         self.secrets, self.audit = snapshot.secrets, AuditLog(snapshot.audit, snapshot.access_seen)
         self.unfinished = Counter(job.owner for job in snapshot.jobs if job.ended_at is None)

@@ -49,6 +49,7 @@ def _released(state: Contents, record: records.NodeReleased) -> None:
 
 
 def _node_forgotten(state: Contents, record: records.NodeForgotten) -> None:
+    state.forgotten_seq = max(state.forgotten_seq, state.nodes[record.node].last_seq)
     del state.nodes[record.node], state.live[record.node]
 
 
