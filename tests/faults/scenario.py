@@ -12,7 +12,7 @@ from tests.faults.volumes import Volumes
 from tests.faults.world import CONFIG, World
 
 STORM_S = 12.0
-CALM_S = 900.0
+CALM_S = 1800.0
 # What a seed adds to its jobs and faults, by its remainder.
 STORIES = [
     (),
