@@ -276,7 +276,8 @@ class JobSpec(Wire):
             it.storage == "inline" or (it.storage == "upload" and not it.in_parts) for it in self.inputs
         )
         more = self.workdir or self.verify or self.checkpoint or self.requirements or self.nodes > 1
-        return bool(self.inputs) and small and self.engine == "process" and not more
+        is_plain = self.engine == "process" and not (more or self.resources.volumes)
+        return bool(self.inputs) and small and is_plain
 
     @property
     def is_preemptible(self) -> bool:
