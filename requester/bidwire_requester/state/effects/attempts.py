@@ -23,8 +23,17 @@ def _awarded(state: Contents, record: records.Awarded) -> None:
     job, node = state.jobs[record.job], state.nodes[record.node]
     job.take_unstarted([grant.index for grant in record.grants if grant.index not in job.tasks])
     for seq, grant in enumerate(record.grants, record.first_seq):
+        if job.spec.checkpoint and (task := job.tasks.get(grant.index)):
+            _rule_out_adoption(state, task)
         _add_attempt(job, _new_live(state, job, node, seq, grant))
     state.touch(job)
+
+
+def _rule_out_adoption(state: Contents, task: Task) -> None:
+    """Also if the new attempt is handed back. A lost one that was refused a save meanwhile saves no more."""
+    for lost in task.attempts[-1:]:
+        if node := state.nodes.get(lost.node):
+            node.missing.pop(lost.seq, None)
 
 
 def _new_live(state: Contents, job: Job, node: Node, seq: int, grant: Grant) -> Attempt:
