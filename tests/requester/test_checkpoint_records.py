@@ -62,6 +62,16 @@ def test_a_lost_attempt_may_save_until_the_next_is_awarded():
     assert again.jobs["j"].tasks[0] == run.task
 
 
+def test_a_lost_attempt_is_not_adopted_once_another_was_awarded_though_that_is_handed_back():
+    """Its saves were refused meanwhile, so it would run on with none."""
+    run = Run()
+    run.end("lost")
+    assert run.state.adoptable("a", 1)
+    run.award()
+    run.state.record(records.AttemptReturned("a", 2, at=3))
+    assert run.task.state == "queued" and not run.state.adoptable("a", 1)
+
+
 def test_only_losses_without_progress_add_up():
     run = Run()
     for save in range(1, 3 * MAX_LOSSES):

@@ -4,7 +4,10 @@ import itertools
 import random
 
 import pytest
+from msgspec.structs import replace
 
+from bidwire_shared.model.job import Input, JobSpec
+from bidwire_shared.model.resources import Resources
 from bidwire_shared.model.volumes import KINDS, MAX_VOLUMES, Volume, VolumeRequest, fit_on, pick_volumes
 
 
@@ -50,3 +53,9 @@ def test_it_finds_a_way_whenever_there_is_one():
 def test_a_hopeless_search_ends():
     volumes = [("shared", 1000 + at) for at in range(MAX_VOLUMES // 2 - 1)]
     assert picks(volumes, *((360 + at,) for at in range(MAX_VOLUMES))) is None
+
+
+def test_a_task_with_a_volume_is_never_sent_ahead_since_such_an_award_names_none():
+    spec = JobSpec(("true",), inputs=(Input(target="in"),))
+    assert spec.starts_quickly
+    assert not replace(spec, resources=Resources(volumes=(VolumeRequest("data", 1),))).starts_quickly
