@@ -230,6 +230,14 @@ class Cluster:
     def processes(self):
         return processes_under(self.folder)
 
+    def processes_with(self, text):
+        """In their command line. One that ends meanwhile is passed over."""
+        found = []
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found += [process] * (text in " ".join(process.cmdline()))
+        return found
+
     def close(self):
         """Print the daemons' logs, which pytest shows after a failure, and leave no process."""
         doomed = self.processes()

@@ -65,7 +65,7 @@ def test_values_of_any_shape_arrive_whole_and_show_on_no_command_line(site):
     env = {"KEY": f"-----\n{secret}'\"$(id)\\\r\nOTHER=b\n\n", "LONG": "x" * 70_000}
     job = site.submit('printf "%s|%s|%s|" "$KEY" "$OTHER" "$LONG"; echo ready; sleep 600', env=env)
     site.printed(job, "ready")
-    assert not any(secret in " ".join(process.cmdline()) for process in site.cluster.processes())
+    assert not site.cluster.processes_with(secret)
     assert job.stdout().decode() == f"{env['KEY']}||{env['LONG']}|ready\n"
     job.cancel()
     site.end(job)

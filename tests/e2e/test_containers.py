@@ -146,7 +146,7 @@ def test_a_container_outlives_its_agent_and_a_stray_one_is_swept(site):
     secret = os.urandom(8).hex()
     job = site.submit("trap 'echo after; exit 5' USR1; echo before; sleep 60 & wait", env={"TOKEN": secret})
     site.printed(job, "before")
-    assert not any(secret in " ".join(process.cmdline()) for process in site.cluster.processes())
+    assert not site.cluster.processes_with(secret)
     [name] = site.podman.containers(job.id)
     site.cluster.nodes["a"].kill()
     site.podman("create", "--name=bidwire-stray", f"--label=bidwire.node={name[-12:]}", IMAGE, "true")

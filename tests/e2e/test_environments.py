@@ -188,7 +188,7 @@ def test_a_build_that_is_cancelled_or_killed_leaves_nothing_and_one_in_use_stays
     file, gate = listing(cluster, "stuck", "stuck"), index.hold("stuck")
 
     def builders():
-        return [process for process in cluster.processes() if "--link-mode=copy" in process.cmdline()]
+        return cluster.processes_with("--link-mode=copy")
 
     job = cluster.submit("--requirements", file, "--", "stuck-tool")
     until(lambda: index.times_asked("stuck") == 1)

@@ -81,7 +81,7 @@ def test_an_evicted_shell_and_one_whose_keeper_died_are_not_started_again(cluste
         if name == "evicted":
             cluster.cli("drain", "a", "--evict")
         else:
-            next(each for each in cluster.processes() if "bidwire_node.keeper" in each.cmdline()).kill()
+            cluster.processes_with("bidwire_node.keeper")[0].kill()
         said = shell.end(1 if name == "evicted" else 125)
         assert ("evicted" if name == "evicted" else "lost with its node's keeper") in said
         assert len(finish(cluster, name)) == 1

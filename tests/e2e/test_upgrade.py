@@ -63,7 +63,7 @@ def test_a_store_tokens_flags_and_a_running_task_survive_the_upgrade(cluster):
     running = submit(TRAINING.format(work), "--cpu=4")
     until(lambda: cluster.cli("logs", running).stdout == "before\n", "the task to run")
     queued = submit("cp in/data model")
-    (keeper,) = [one for one in cluster.processes() if "compute_node.keeper" in " ".join(one.cmdline())]
+    (keeper,) = cluster.processes_with("compute_node.keeper")
     listed = {job["id"]: job["state"] for job in cluster.json("jobs", "--limit=200")}
     assert (len(listed), listed[queued]) == (104, "queued")
     stop_up(cluster)

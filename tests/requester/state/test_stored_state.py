@@ -117,10 +117,11 @@ def test_the_snapshot_and_the_journal_agree():
     states = replayed(), loaded()
     [first], [second] = (owner_usage(state, GetOwnerUsage(), 2e9) for state in states)
     assert first.cpu_hours == pytest.approx(second.cpu_hours)
-    # A snapshot of format 1 tells only of the jobs that it has kept, and not of an adoption.
+    # A snapshot of format 1 tells only of the jobs that it has kept, and of no adoption or forgotten node.
     assert loaded().hours.accounts
     for state in states:
         state.hours.accounts.clear()
+        state.forgotten_seq = 0
         state.jobs["adopted"].tasks[0].attempts[0].charged_until = 0.0
     assert states[0].snapshot() == states[1].snapshot()
 
